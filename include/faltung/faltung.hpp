@@ -1,0 +1,10 @@
+// Faltung's C++ interface. Start at Engine.
+#pragma once
+
+#include "faltung/device.hpp"
+#include "faltung/engine.hpp"
+#include "faltung/error.hpp"
+#include "faltung/layers.hpp"
+#include "faltung/options.hpp"
+#include "faltung/problem.hpp"
+#include "faltung/tensor.hpp"

@@ -1,0 +1,37 @@
+// Lists of layers: lines of the text form, tables and benchdnn descriptors.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "faltung/device.hpp"
+#include "faltung/problem.hpp"
+
+namespace faltung {
+
+/// One pass of a layer. Name and family are empty where the list gives none.
+struct Layer {
+  std::string name;
+  std::string family;
+  Problem problem;
+};
+
+struct LayerOptions {
+  /// The passes to keep. When empty, a layer that names no pass gives forward, backward_data and
+  /// backward_filter, and one that names a pass gives that.
+  std::vector<Pass> passes = {};
+  /// Fields of the text form for layers that leave them out, such as "dtype=bf16 layout=nhwc".
+  std::string defaults = {};
+  /// Replaces every layer's batch.
+  std::optional<std::int64_t> batch = {};
+  /// For the CPU, a table's cpu_batch column replaces its batch column, and 0 drops the row.
+  std::optional<Device> device = {};
+};
+
+/// Tells the format from the contents. An error names the line and the cause.
+std::vector<Layer> parse_layers(std::string_view contents, const LayerOptions& options = {});
+
+}  // namespace faltung

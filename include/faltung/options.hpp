@@ -1,0 +1,74 @@
+// Everything about a convolution except its tensors.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "faltung/tensor.hpp"
+
+namespace faltung {
+
+/// Zeros around the input. One value serves every spatial axis; a negative one crops.
+struct Padding {
+  enum class Rule : std::uint8_t { given, same, causal };
+
+  constexpr Padding(std::int64_t everywhere = 0) : before(everywhere), after(everywhere) {}
+  Padding(std::initializer_list<std::int64_t> per_axis) : before(per_axis), after(per_axis) {}
+  Padding(const Dims& per_axis) : before(per_axis), after(per_axis) {}
+  constexpr explicit Padding(Rule rule) : rule(rule) {}
+
+  static Padding uneven(const Dims& before, const Dims& after) {
+    Padding padding(before);
+    padding.after = after;
+    return padding;
+  }
+
+  bool operator==(const Padding&) const = default;
+
+  Rule rule = Rule::given;
+  Dims before;
+  Dims after;
+};
+
+/// No padding.
+inline constexpr Padding valid = 0;
+/// The output has ceil(input / stride) positions. An odd zero goes after.
+inline constexpr Padding same(Padding::Rule::same);
+/// All padding goes before, so that no output sees a later input.
+inline constexpr Padding causal(Padding::Rule::causal);
+
+/// GELU is the exact one, by the error function.
+enum class Activation : std::uint8_t { none, relu, gelu, silu };
+
+/// Which departures from plain arithmetic an algorithm may make.
+struct MathPolicy {
+  /// f32 products may round their inputs to 10 bits of mantissa.
+  bool allow_tf32 = false;
+  /// f16 may accumulate in f16.
+  bool allow_half_accumulation = false;
+  /// Only algorithms whose results repeat bit for bit.
+  bool deterministic = false;
+  /// Winograd, FFT and zero-filled rewrites, which can spread a NaN beyond its receptive field.
+  bool allow_transforms = true;
+
+  bool operator==(const MathPolicy&) const = default;
+};
+
+/// Every pass computes out = activation(alpha * result + beta * out + bias).
+struct Options {
+  Dims stride = 1;
+  Padding padding = 0;
+  Dims dilation = 1;
+  std::int64_t groups = 1;
+  /// True convolution, with the filter reversed on every spatial axis.
+  bool flip = false;
+  double alpha = 1;
+  /// With 0 the old output is never read.
+  double beta = 0;
+  Activation activation = Activation::none;
+  MathPolicy math = {};
+
+  bool operator==(const Options&) const = default;
+};
+
+}  // namespace faltung

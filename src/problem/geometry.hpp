@@ -1,0 +1,56 @@
+// A problem as kernels want it: always three spatial axes, in plain integers. GPU kernels take
+// these structs as arguments, so this header includes nothing.
+#pragma once
+
+namespace faltung {
+
+class Problem;
+
+using Index = long long;
+
+/// Output `o` and tap `t` meet input `o * stride + t * dilation - pad`.
+struct SpatialAxis {
+  Index in = 1;
+  Index out = 1;
+  Index taps = 1;
+  Index stride = 1;
+  Index dilation = 1;
+  Index pad = 0;
+};
+
+/// In elements. `outer` is the batch of an image and the output channel of a filter.
+struct Strides {
+  Index outer = 0;
+  Index channel = 0;
+  Index space[3] = {};
+};
+
+struct Geometry {
+  Index batch = 0;
+  Index groups = 1;
+  Index in_channels = 0;   // Per group.
+  Index out_channels = 0;  // Per group.
+  /// Depth, height, width. A 1-D or 2-D problem has leading axes of size 1.
+  SpatialAxis axes[3];
+  Strides x;
+  Strides w;
+  Strides y;
+  /// The offset of tap zero. A flipped filter starts at its far end and has negated strides.
+  Index w_origin = 0;
+  Index bias_stride = 0;
+};
+
+/// The scalar part of out = activation(alpha * result + beta * out + bias).
+struct Epilogue {
+  /// The values of Activation.
+  enum Function : unsigned char { none, relu, gelu, silu };
+
+  double alpha = 1;
+  double beta = 0;
+  Function activation = none;
+};
+
+Geometry geometry_of(const Problem& problem);
+Epilogue epilogue_of(const Problem& problem);
+
+}  // namespace faltung

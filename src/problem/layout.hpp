@@ -1,0 +1,37 @@
+// Questions about where a tensor's elements lie in memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "faltung/tensor.hpp"
+
+namespace faltung {
+
+/// Axes from the slowest in memory to the fastest. Entries past the rank are unused.
+using AxisOrder = std::array<int, Dims::capacity>;
+
+AxisOrder memory_order(const TensorDesc& desc);
+
+bool is_packed(const TensorDesc& desc, Layout layout);
+
+/// nhwc when the channels vary faster than space, otherwise nchw.
+Layout nearest_layout(const TensorDesc& desc);
+
+/// The same tensor without gaps or broadcasts, with its axes in the same order in memory.
+TensorDesc packed_like(const TensorDesc& desc);
+
+/// The offsets, in elements from the first element, that a tensor reaches: [begin, end).
+struct Reach {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+Reach reach_of(const TensorDesc& desc);
+
+/// The stride of an axis, or 0 where it addresses nothing and so may hold any value.
+inline std::int64_t effective_stride(const TensorDesc& desc, int axis) {
+  return desc.shape[axis] > 1 ? desc.strides[axis] : 0;
+}
+
+}  // namespace faltung

@@ -1,0 +1,29 @@
+#include "problem/names.hpp"
+
+#include "problem/operands.hpp"
+
+namespace faltung {
+namespace {
+
+template <class Enum, std::size_t Count>
+std::string_view look_up(const std::array<std::string_view, Count>& names, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < Count ? names[index] : "unknown";
+}
+
+}  // namespace
+
+std::string_view to_string(DType dtype) { return look_up(dtype_names, dtype); }
+std::string_view to_string(Layout layout) { return look_up(layout_names, layout); }
+std::string_view to_string(Activation activation) { return look_up(activation_names, activation); }
+std::string_view to_string(Pass pass) { return look_up(pass_names, pass); }
+std::string_view to_string(Operand operand) { return look_up(operand_names, operand); }
+
+std::string_view name_in(Pass pass, Operand operand) {
+  constexpr std::array<std::string_view, 4> gradient_names{"dx", "dw", "dy", "db"};
+  const bool is_gradient =
+      pass != Pass::forward && (operand == Operand::y || operand == output_of(pass));
+  return look_up(is_gradient ? gradient_names : operand_names, operand);
+}
+
+}  // namespace faltung

@@ -1,0 +1,27 @@
+// The words for enumerations, shared by printing and parsing.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "faltung/problem.hpp"
+
+namespace faltung {
+
+// Each list is in the order of its enumeration.
+inline constexpr std::array<std::string_view, 4> dtype_names{"f64", "f32", "f16", "bf16"};
+inline constexpr std::array<std::string_view, 5> layout_names{"nchw", "nhwc", "oihw", "ohwi",
+                                                              "hwio"};
+inline constexpr std::array<std::string_view, 4> activation_names{"none", "relu", "gelu", "silu"};
+inline constexpr std::array<std::string_view, 4> pass_names{"forward", "backward_data",
+                                                            "backward_filter", "backward_bias"};
+inline constexpr std::array<std::string_view, 4> operand_names{"x", "w", "y", "bias"};
+
+std::string_view to_string(Layout layout);
+std::string_view to_string(Activation activation);
+std::string_view to_string(Operand operand);
+
+/// What the caller knows an operand as in a pass: "dy" rather than "y" in the backward ones.
+std::string_view name_in(Pass pass, Operand operand);
+
+}  // namespace faltung

@@ -1,0 +1,183 @@
+#include "faltung/problem.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
+#include "problem/shapes.hpp"
+#include "problem/validation.hpp"
+
+namespace faltung {
+namespace {
+
+void check_groups(Pass pass, const Dims& x, const Dims& w, std::int64_t groups) {
+  const std::string_view x_name = name_in(pass, Operand::x);
+  const std::string_view w_name = name_in(pass, Operand::w);
+  if (groups < 1) reject("groups is {}, expected at least 1", groups);
+  if (x[1] % groups != 0) {
+    reject("{} has {} channels, expected a multiple of groups={}", x_name, x[1], groups);
+  }
+  if (w[0] % groups != 0) {
+    reject("{} has {} output channels, expected a multiple of groups={}", w_name, w[0], groups);
+  }
+  if (w[1] != x[1] / groups) {
+    reject("{} ({}) has {} input channels per group, expected {}: {} has {} channels and groups={}",
+           w_name, to_string(w), w[1], x[1] / groups, x_name, x[1], groups);
+  }
+}
+
+void check_output(const Problem& problem) {
+  const TensorDesc& output = problem.output();
+  if (overlaps_itself(output)) {
+    reject("the output {} ({}, strides {}) overlaps itself, expected an address for each element",
+           name_in(problem.pass(), output_of(problem.pass())), to_string(output.shape),
+           to_string(output.strides));
+  }
+}
+
+// With one channel, x fits both layouts and only the filter's strides can tell what the caller
+// uses.
+Layout inferred_layout(const TensorDesc& x, const TensorDesc& w) {
+  const bool ambiguous = is_packed(x, Layout::nchw) && is_packed(x, Layout::nhwc);
+  if (!ambiguous) return nearest_layout(x);
+  const int last = x.shape.size() - 1;
+  const auto says_channels_last = [&](const TensorDesc& desc) {
+    return desc.strides[1] == 1 && desc.strides[2] > 1 && desc.strides[last] == desc.shape[1];
+  };
+  return says_channels_last(x) || says_channels_last(w) ? Layout::nhwc : Layout::nchw;
+}
+
+}  // namespace
+
+Problem::Problem(Pass pass, const Operands& operands, const Options& options)
+    : pass_(pass), options_(options) {
+  if (static_cast<std::size_t>(pass) >= pass_names.size()) {
+    reject("pass is number {}, expected one of the four passes", static_cast<int>(pass));
+  }
+  const auto name = [&](Operand operand) { return name_in(pass, operand); };
+  x_ = checked_tensor(name(Operand::x), operands.x, 3, Dims::capacity);
+  w_ = checked_tensor(name(Operand::w), operands.w, 3, Dims::capacity);
+  expect_filter(name(Operand::w), w_, name(Operand::x), x_);
+  check_groups(pass, x_.shape, w_.shape, options.groups);
+  options_ = resolve_geometry(x_.shape, w_.shape, options);
+
+  const Dims y_shape = output_shape(x_.shape, w_.shape, options_);
+  const int rank = y_shape.size();
+  y_ = checked_tensor(
+      name(Operand::y),
+      operands.y ? *operands.y : TensorDesc::packed(x_.dtype, y_shape, inferred_layout(x_, w_)),
+      rank, rank);
+  expect_tensor(name(Operand::y), y_, x_.dtype, y_shape);
+
+  if (pass == Pass::backward_bias) {
+    *this =
+        backward_bias(y_, operands.bias.value_or(TensorDesc::packed(dtype(), y_shape[1])), options);
+    return;
+  }
+  check_epilogue(pass, options, operands.bias.has_value());
+  if (operands.bias) {
+    bias_ = checked_tensor("bias", *operands.bias, 1, 1);
+    expect_tensor("bias", *bias_, dtype(), output().shape[1]);
+  }
+  check_output(*this);
+}
+
+Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const Options& options) {
+  check_epilogue(Pass::backward_bias, options, false);
+  Problem problem;
+  problem.pass_ = Pass::backward_bias;
+  problem.y_ = checked_tensor("dy", dy, 3, Dims::capacity);
+  problem.bias_ = checked_tensor("db", db, 1, 1);
+  expect_tensor("db", db, dy.dtype, dy.shape[1]);
+  problem.options_ = {.alpha = options.alpha, .beta = options.beta, .math = options.math};
+  check_output(problem);
+  return problem;
+}
+
+Problem Problem::transposed(const Operands& operands, const Options& options,
+                            const Dims& output_padding) {
+  const TensorDesc x = checked_tensor("x", operands.x, 3, Dims::capacity);
+  const TensorDesc w = checked_tensor("w", operands.w, 3, Dims::capacity);
+  expect_filter("w", w, "x", x);
+  if (w.shape[0] != x.shape[1]) {
+    reject("w ({}) has {} input channels on its first axis, expected {} like x", to_string(w.shape),
+           w.shape[0], x.shape[1]);
+  }
+  if (options.groups < 1 || x.shape[1] % options.groups != 0) {
+    reject("groups is {}, expected a divisor of the {} channels of x", options.groups, x.shape[1]);
+  }
+  const auto [y_shape, resolved] = transposed_geometry(x.shape, w.shape, options, output_padding);
+  const TensorDesc y = checked_tensor(
+      "y", operands.y ? *operands.y : TensorDesc::packed(x.dtype, y_shape, inferred_layout(x, w)),
+      y_shape.size(), y_shape.size());
+  expect_tensor("y", y, x.dtype, y_shape);
+  return {Pass::backward_data, {y, w, x, operands.bias}, resolved};
+}
+
+const TensorDesc& Problem::output() const { return *find_operand(*this, output_of(pass_)); }
+
+double Problem::flops() const {
+  const auto outputs = static_cast<double>(y_.element_count());
+  if (pass_ == Pass::backward_bias || outputs == 0) return outputs;
+  return 2 * outputs * static_cast<double>(w_.element_count()) / static_cast<double>(w_.shape[0]);
+}
+
+Problem Problem::gradient(Operand input) const {
+  if (pass_ == Pass::backward_bias) {
+    reject("the gradient of backward_bias is a broadcast, expected a pass that is a convolution");
+  }
+  if (options_.activation != Activation::none) {
+    reject("the problem has activation {}, expected none: differentiate the activation separately",
+           to_string(options_.activation));
+  }
+  if (!reads(*this, input)) {
+    reject("{} does not read {}, expected one of its inputs", to_string(pass_), to_string(input));
+  }
+  const TensorDesc result = packed_like(*find_operand(*this, input));
+  if (input == Operand::bias) return backward_bias(output(), result, {.math = options_.math});
+
+  // The three passes are the three partial derivatives of one trilinear form in x, w and y.
+  constexpr std::array writers{Pass::backward_data, Pass::backward_filter, Pass::forward};
+  Operands operands{x_, w_, y_};
+  set_operand(operands, input, result);
+  Options options = options_;
+  options.beta = 0;
+  return {writers[static_cast<std::size_t>(input)], operands, options};
+}
+
+std::size_t Problem::hash() const {
+  auto state = static_cast<std::uint64_t>(pass_) << 8U | static_cast<std::uint64_t>(dtype());
+  const auto mix = [&](std::int64_t value) {
+    state = (std::rotl(state, 23) ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15U;
+  };
+  for (const Operand operand : all_operands) {
+    const TensorDesc* desc = find_operand(*this, operand);
+    if (desc == nullptr) continue;
+    const bool empty = desc->element_count() == 0;
+    mix(desc->alignment);
+    for (int axis = 0; axis < desc->shape.size(); ++axis) {
+      mix(desc->shape[axis]);
+      mix(empty ? 0 : effective_stride(*desc, axis));
+    }
+  }
+  const Options& o = options_;
+  for (const Dims* dims : {&o.stride, &o.dilation, &o.padding.before, &o.padding.after}) {
+    std::ranges::for_each(*dims, mix);
+  }
+  // Adding zero turns -0.0 into 0.0, which compares equal to it.
+  mix(std::bit_cast<std::int64_t>(o.alpha + 0.0));
+  mix(std::bit_cast<std::int64_t>(o.beta + 0.0));
+  mix(static_cast<std::int64_t>(o.activation));
+  for (const bool flag : {o.flip, o.math.allow_tf32, o.math.allow_half_accumulation,
+                          o.math.deterministic, o.math.allow_transforms}) {
+    mix(flag ? 1 : 0);
+  }
+  return state ^ (state >> 32U);
+}
+
+}  // namespace faltung

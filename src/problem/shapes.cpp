@@ -1,0 +1,91 @@
+#include "problem/shapes.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "problem/checked.hpp"
+#include "problem/validation.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr std::int64_t least_padding = -std::numeric_limits<std::int32_t>::max();
+
+std::int64_t filter_span(const Dims& w, const Options& options, int axis) {
+  return checked_add(checked_mul(w[axis + 2] - 1, options.dilation[axis]), 1);
+}
+
+}  // namespace
+
+Options resolve_geometry(const Dims& x, const Dims& w, const Options& options) {
+  const int axes = x.size() - 2;
+  Options resolved = options;
+  resolved.stride = per_axis("stride", options.stride, axes, 1);
+  resolved.dilation = per_axis("dilation", options.dilation, axes, 1);
+  Padding padding = options.padding;
+  if (padding.rule != Padding::Rule::given) {
+    padding = Padding(Dims());
+    for (int axis = 0; axis < axes; ++axis) {
+      const std::int64_t span = filter_span(w, resolved, axis);
+      const std::int64_t past_last_start = (x[axis + 2] - 1) % resolved.stride[axis] + 1;
+      const std::int64_t total = std::max<std::int64_t>(span - past_last_start, 0);
+      const bool is_causal = options.padding.rule == Padding::Rule::causal;
+      padding.before.push_back(is_causal ? span - 1 : total / 2);
+      padding.after.push_back(is_causal ? 0 : total - total / 2);
+    }
+  }
+  resolved.padding = Padding::uneven(per_axis("padding", padding.before, axes, least_padding),
+                                     per_axis("padding", padding.after, axes, least_padding));
+  return resolved;
+}
+
+Dims output_shape(const Dims& x, const Dims& w, const Options& resolved) {
+  Dims shape{x[0], w[0]};
+  for (int axis = 0; axis < x.size() - 2; ++axis) {
+    const std::int64_t span = filter_span(w, resolved, axis);
+    const std::int64_t padded =
+        x[axis + 2] + resolved.padding.before[axis] + resolved.padding.after[axis];
+    if (padded < span) {
+      reject(
+          "x ({}) has {} positions with padding on spatial axis {}, expected at least the {} "
+          "that w ({}) spans",
+          to_string(x), padded, axis, span, to_string(w));
+    }
+    shape.push_back((padded - span) / resolved.stride[axis] + 1);
+  }
+  return shape;
+}
+
+std::pair<Dims, Options> transposed_geometry(const Dims& input, const Dims& w,
+                                             const Options& options, const Dims& output_padding) {
+  const int axes = input.size() - 2;
+  const Dims extra = per_axis("output_padding", output_padding, axes, 0);
+  Options resolved = resolve_geometry(input, w, options);
+  const bool by_rule = options.padding.rule != Padding::Rule::given;
+  Dims shape{input[0], checked_mul(w[1], options.groups)};
+  for (int axis = 0; axis < axes; ++axis) {
+    const std::int64_t stride = resolved.stride[axis];
+    const std::int64_t limit = by_rule ? 1 : std::max(stride, resolved.dilation[axis]);
+    if (extra[axis] >= limit) {
+      reject("output_padding is {}, expected {}", to_string(output_padding),
+             by_rule ? "0 with same or causal padding"
+                     : "values below the stride or the dilation of their axis");
+    }
+    const std::int64_t padding = resolved.padding.before[axis] + resolved.padding.after[axis];
+    const std::int64_t size =
+        by_rule ? checked_mul(input[axis + 2], stride)
+                : checked_add(checked_add(checked_mul(input[axis + 2] - 1, stride),
+                                          filter_span(w, resolved, axis)),
+                              extra[axis] - padding);
+    if (size < 1) {
+      reject("padding leaves y {} positions on spatial axis {}, expected at least 1", size, axis);
+    }
+    shape.push_back(size);
+    // A whole stride of extra output would otherwise call for one more input position.
+    if (extra[axis] >= stride) resolved.padding.after[axis] -= extra[axis];
+  }
+  if (by_rule) resolved.padding = options.padding;
+  return {shape, resolved};
+}
+
+}  // namespace faltung

@@ -1,0 +1,20 @@
+// Shape inference. The shapes given have been checked: one rank, and no empty spatial axis.
+#pragma once
+
+#include <utility>
+
+#include "faltung/options.hpp"
+
+namespace faltung {
+
+/// `options` with stride, dilation and padding checked and spelled out for each axis.
+Options resolve_geometry(const Dims& x, const Dims& w, const Options& options);
+
+Dims output_shape(const Dims& x, const Dims& w, const Options& resolved);
+
+/// The shape of a transposed convolution's output, and the options of the convolution that maps
+/// that output back to `input`.
+std::pair<Dims, Options> transposed_geometry(const Dims& input, const Dims& w,
+                                             const Options& options, const Dims& output_padding);
+
+}  // namespace faltung

@@ -1,0 +1,159 @@
+#include "problem/validation.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
+
+namespace faltung {
+namespace {
+
+// Far above any memory, and low enough that sums of a few byte offsets cannot wrap.
+constexpr std::int64_t most_elements = std::int64_t{1} << 56;
+constexpr std::int64_t most_per_axis = std::numeric_limits<std::int32_t>::max();
+
+void check_extent(std::string_view name, const TensorDesc& desc) {
+  // In floating point, which cannot wrap. Empty axes count as 1, to bound every partial product.
+  double elements = 1;
+  double reach = 0;
+  for (int axis = 0; axis < desc.shape.size(); ++axis) {
+    const auto size = static_cast<double>(std::max<std::int64_t>(desc.shape[axis], 1));
+    elements *= size;
+    reach += (size - 1) * std::abs(static_cast<double>(desc.strides[axis]));
+  }
+  if (std::max(elements, reach) > static_cast<double>(most_elements)) {
+    reject("{} has shape {} and strides {}, expected at most 2^56 elements from first to last",
+           name, to_string(desc.shape), to_string(desc.strides));
+  }
+}
+
+void check_address(std::string_view name, const void* address, const TensorDesc& desc) {
+  if (desc.element_count() == 0) return;
+  if (address == nullptr) {
+    reject("{} is null, expected the address of a {} tensor", name, to_string(desc.shape));
+  }
+  const auto bits = reinterpret_cast<std::uintptr_t>(address);
+  if (bits % desc.alignment != 0) {
+    reject("{} is aligned to {} bytes, expected {} as its description says", name,
+           std::uintptr_t{1} << std::countr_zero(bits), desc.alignment);
+  }
+}
+
+}  // namespace
+
+TensorDesc checked_tensor(std::string_view name, const TensorDesc& desc, int least_rank,
+                          int most_rank) {
+  const int rank = desc.shape.size();
+  if (static_cast<std::size_t>(desc.dtype) >= dtype_names.size()) {
+    reject("{} has type number {}, expected f64, f32, f16 or bf16", name,
+           static_cast<int>(desc.dtype));
+  }
+  if (rank < least_rank || rank > most_rank) {
+    reject("{} has {} axes ({}), expected {}", name, rank, to_string(desc.shape),
+           least_rank == most_rank ? fmt::format("{}", least_rank)
+                                   : fmt::format("{} to {}", least_rank, most_rank));
+  }
+  if (desc.strides.size() != rank) {
+    reject("{} has {} strides, expected one for each of its {} axes", name, desc.strides.size(),
+           rank);
+  }
+  if (std::ranges::any_of(desc.shape, [](std::int64_t size) { return size < 0; })) {
+    reject("{} has shape {}, expected no negative size", name, to_string(desc.shape));
+  }
+  check_extent(name, desc);
+  const auto element_size = static_cast<int>(size_of(desc.dtype));
+  if (desc.alignment < element_size || !std::has_single_bit(unsigned(desc.alignment))) {
+    reject("{} is aligned to {} bytes, expected a power of two that is at least {} for {}", name,
+           desc.alignment, element_size, to_string(desc.dtype));
+  }
+  TensorDesc checked = desc;
+  checked.alignment = std::min(desc.alignment, TensorDesc::full_alignment);
+  return checked;
+}
+
+void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, const Dims& shape) {
+  if (desc.dtype != dtype) {
+    reject("{} has type {}, expected {} like the other tensors", name, to_string(desc.dtype),
+           to_string(dtype));
+  }
+  if (desc.shape != shape) {
+    reject("{} has shape {}, expected {}", name, to_string(desc.shape), to_string(shape));
+  }
+}
+
+void expect_filter(std::string_view name, const TensorDesc& filter, std::string_view image_name,
+                   const TensorDesc& image) {
+  if (filter.shape.size() != image.shape.size()) {
+    reject("{} has {} axes ({}), expected {} like {} ({})", name, filter.shape.size(),
+           to_string(filter.shape), image.shape.size(), image_name, to_string(image.shape));
+  }
+  expect_tensor(name, filter, image.dtype, filter.shape);
+  for (int axis = 2; axis < image.shape.size(); ++axis) {
+    if (filter.shape[axis] == 0 || image.shape[axis] == 0) {
+      const bool in_filter = filter.shape[axis] == 0;
+      reject("{} has shape {}, expected a size of at least 1 on each spatial axis",
+             in_filter ? name : image_name, to_string(in_filter ? filter.shape : image.shape));
+    }
+  }
+}
+
+Dims per_axis(std::string_view name, const Dims& values, int axes, std::int64_t least) {
+  if (values.size() != 1 && values.size() != axes) {
+    reject("{} has {} values ({}), expected one, or one for each of the {} spatial axes", name,
+           values.size(), to_string(values), axes);
+  }
+  Dims spelled_out;
+  for (int axis = 0; axis < axes; ++axis) {
+    const std::int64_t value = values[values.size() == 1 ? 0 : axis];
+    if (value < least || value > most_per_axis) {
+      reject("{} is {}, expected values from {} to {}", name, to_string(values), least,
+             most_per_axis);
+    }
+    spelled_out.push_back(value);
+  }
+  return spelled_out;
+}
+
+void check_epilogue(Pass pass, const Options& options, bool has_bias) {
+  if (!std::isfinite(options.alpha) || !std::isfinite(options.beta)) {
+    reject("alpha is {} and beta is {}, expected finite numbers", options.alpha, options.beta);
+  }
+  if (static_cast<std::size_t>(options.activation) >= activation_names.size()) {
+    reject("activation is number {}, expected none, relu, gelu or silu",
+           static_cast<int>(options.activation));
+  }
+  if (pass == Pass::forward || pass == Pass::backward_data) return;
+  if (options.activation != Activation::none) {
+    reject("{} got activation {}, expected none", to_string(pass), to_string(options.activation));
+  }
+  if (has_bias) reject("{} got a bias to add, expected none", to_string(pass));
+}
+
+void check_tensors(const Problem& problem, const Tensors& tensors) {
+  const std::string_view output_name = name_in(problem.pass(), output_of(problem.pass()));
+  check_address(output_name, tensors.out, problem.output());
+  for (const Operand operand : all_operands) {
+    const std::string_view name = name_in(problem.pass(), operand);
+    const void* address = tensors.*input_slot(operand);
+    if (!reads(problem, operand)) {
+      // Quietly dropping a bias would be a wrong result; a spare x or w is harmless.
+      if (operand == Operand::bias && address != nullptr) {
+        reject("bias has an address, expected none: the problem was made without a bias to add");
+      }
+      continue;
+    }
+    const TensorDesc& desc = *find_operand(problem, operand);
+    check_address(name, address, desc);
+    if (overlap(tensors.out, problem.output(), address, desc)) {
+      reject("the output {} overlaps the input {}, expected separate memory", output_name, name);
+    }
+  }
+}
+
+}  // namespace faltung

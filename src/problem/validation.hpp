@@ -1,0 +1,30 @@
+// The checks behind Problem's constructors. Each throws InvalidArgument, naming what it was given.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "faltung/problem.hpp"
+
+namespace faltung {
+
+/// Checks a tensor on its own, and returns it with an alignment of at most full_alignment.
+TensorDesc checked_tensor(std::string_view name, const TensorDesc& desc, int least_rank,
+                          int most_rank);
+
+/// Checks that `desc` has the type and shape that the other operands call for.
+void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, const Dims& shape);
+
+/// Checks that a filter has the type and rank of the image, and at least one tap on each axis.
+void expect_filter(std::string_view name, const TensorDesc& filter, std::string_view image_name,
+                   const TensorDesc& image);
+
+/// Spells out one value for each spatial axis, and checks their range.
+Dims per_axis(std::string_view name, const Dims& values, int axes, std::int64_t least);
+
+void check_epilogue(Pass pass, const Options& options, bool has_bias);
+
+/// Checks the addresses for one run: present, aligned as planned, and the output clear of inputs.
+void check_tensors(const Problem& problem, const Tensors& tensors);
+
+}  // namespace faltung
