@@ -1,0 +1,66 @@
+// The one interface behind our kernels, vendor libraries and rewrites.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "faltung/device.hpp"
+#include "faltung/problem.hpp"
+
+namespace faltung {
+
+/// A planned run. It allocates nothing, compiles nothing and never synchronises.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual std::size_t workspace_bytes() const { return 0; }
+  /// `workspace` is aligned to Backend::allocation_alignment and holds leftovers.
+  virtual void run(const Tensors& tensors, void* workspace, Stream stream) const = 0;
+};
+
+using ExecutablePtr = std::shared_ptr<const Executable>;
+
+/// One way for an algorithm to run a problem.
+struct Config {
+  /// Unique among the algorithm's configs for the problem.
+  std::string name = {};
+  /// Whatever the algorithm needs to plan it.
+  std::vector<std::int64_t> parameters = {};
+  /// An optimistic guess that spares the planner hopeless runs. 0 asks always to be timed.
+  double estimated_seconds = 0;
+  /// Smaller problems that this config runs. The planner solves them first; their time counts on
+  /// top of the estimate.
+  std::vector<Problem> parts = {};
+};
+
+/// Configs, the most promising first, or the reason that there are none.
+struct Offer {
+  std::vector<Config> configs;
+  std::string refusal = {};
+};
+
+inline Offer refuse(std::string reason) { return {{}, std::move(reason)}; }
+
+/// Bound to one device, and otherwise without state: any thread may call it.
+class Algorithm {
+ public:
+  virtual ~Algorithm() = default;
+  virtual std::string_view name() const = 0;
+  virtual Offer offer(const Problem& problem) const = 0;
+  /// `parts` holds a plan for each of config.parts. Throws Error if the config turns out not to
+  /// run.
+  virtual ExecutablePtr plan(const Problem& problem, const Config& config,
+                             const std::vector<ExecutablePtr>& parts) const = 0;
+};
+
+using Registry = std::vector<std::unique_ptr<const Algorithm>>;
+
+/// Whether there is nothing to multiply, which leaves at most the epilogue to run.
+inline bool is_empty(const Problem& problem) { return problem.flops() == 0; }
+
+}  // namespace faltung

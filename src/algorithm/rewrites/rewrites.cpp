@@ -1,0 +1,140 @@
+#include "algorithm/rewrites/rewrites.hpp"
+
+#include <algorithm>
+
+#include "algorithm/rewrites/staged_plan.hpp"
+#include "problem/layout.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr std::array convolved_operands{Operand::x, Operand::w, Operand::y};
+
+bool has_bias_or_activation(const Problem& problem) {
+  return problem.bias() || problem.options().activation != Activation::none;
+}
+
+// The copy out of the workspace applies all of the epilogue but alpha.
+void leave_epilogue_to_copy(Operands& operands, Options& options) {
+  operands.bias.reset();
+  options.beta = 0;
+  options.activation = Activation::none;
+}
+
+Offer offer_part(std::string_view name, const Problem& part) {
+  return {{Config{.name = std::string(name), .parts = {part}}}};
+}
+
+// Copies views, unaligned tensors and filters of another format into one packed layout.
+Offer repack(const Problem& problem) {
+  if (common_packed_layout(problem)) return refuse("the tensors are already packed in one layout");
+  const bool x_is_larger = problem.x().element_count() >= problem.y().element_count();
+  const bool x_decides = problem.y().shape[1] == 1 || (x_is_larger && problem.x().shape[1] > 1);
+  const Layout layout = nearest_layout(x_decides ? problem.x() : problem.y());
+  Operands operands = operands_of(problem);
+  Options options = problem.options();
+  for (const Operand operand : convolved_operands) {
+    const TensorDesc& given = *find_operand(problem, operand);
+    const TensorDesc packed = TensorDesc::packed(given.dtype, given.shape, layout);
+    set_operand(operands, operand, packed);
+    if (operand == output_of(problem.pass()) && packed != given) {
+      leave_epilogue_to_copy(operands, options);
+    }
+  }
+  return offer_part(to_string(layout), {problem.pass(), operands, options});
+}
+
+// Applies bias and activation in a second pass over the output.
+Offer split_epilogue(const Problem& problem) {
+  if (!has_bias_or_activation(problem)) return refuse("there is no bias or activation");
+  if (!common_packed_layout(problem)) return refuse("it applies after repack");
+  Operands operands = operands_of(problem);
+  Options options = problem.options();
+  operands.bias.reset();
+  options.activation = Activation::none;
+  return offer_part("", {problem.pass(), operands, options});
+}
+
+// Moves the uneven or negative part of the padding into a copy of x.
+Offer pad(const Problem& problem) {
+  const Dims& before = problem.options().padding.before;
+  const Dims after = evened_padding_after(problem);
+  if (before == after && std::ranges::min(before) >= 0) return refuse("the padding is even");
+  const auto layout = common_packed_layout(problem);
+  if (!layout || has_bias_or_activation(problem)) {
+    return refuse("it applies after repack and split_epilogue");
+  }
+  Dims shape = problem.x().shape;
+  Dims even;
+  for (int axis = 0; axis < before.size(); ++axis) {
+    even.push_back(std::max<std::int64_t>(0, std::min(before[axis], after[axis])));
+    shape[axis + 2] += before[axis] + after[axis] - 2 * even[axis];
+  }
+  Operands operands = operands_of(problem);
+  Options options = problem.options();
+  operands.x = TensorDesc::packed(problem.dtype(), shape, *layout);
+  options.padding = even;
+  if (problem.pass() == Pass::backward_data) leave_epilogue_to_copy(operands, options);
+  return offer_part("", {problem.pass(), operands, options});
+}
+
+class Rewrite final : public Algorithm {
+ public:
+  using Rule = Offer (*)(const Problem&);
+
+  Rewrite(std::string_view name, Rule rule, CopyPlanner plan_copy)
+      : name_(name), rule_(rule), plan_copy_(std::move(plan_copy)) {}
+
+  std::string_view name() const override { return name_; }
+
+  Offer offer(const Problem& problem) const override {
+    if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
+    return is_empty(problem) ? refuse("the problem is empty") : rule_(problem);
+  }
+
+  ExecutablePtr plan(const Problem& problem, const Config& config,
+                     const std::vector<ExecutablePtr>& parts) const override {
+    return plan_staged(problem, config.parts.front(), parts.front(), plan_copy_);
+  }
+
+ private:
+  std::string_view name_;
+  Rule rule_;
+  CopyPlanner plan_copy_;
+};
+
+}  // namespace
+
+void add_rewrites(Registry& registry, const CopyPlanner& plan_copy) {
+  registry.push_back(std::make_unique<Rewrite>("repack", repack, plan_copy));
+  registry.push_back(std::make_unique<Rewrite>("split_epilogue", split_epilogue, plan_copy));
+  registry.push_back(std::make_unique<Rewrite>("pad", pad, plan_copy));
+}
+
+std::optional<Layout> common_packed_layout(const Problem& problem) {
+  for (const Layout layout : {Layout::nchw, Layout::nhwc}) {
+    const auto fits = [&](Operand operand) {
+      const TensorDesc& desc = *find_operand(problem, operand);
+      return desc == TensorDesc::packed(desc.dtype, desc.shape, layout);
+    };
+    if (std::ranges::all_of(convolved_operands, fits)) return layout;
+  }
+  return std::nullopt;
+}
+
+Dims evened_padding_after(const Problem& problem) {
+  const Options& options = problem.options();
+  Dims after = options.padding.after;
+  for (int axis = 0; axis < after.size(); ++axis) {
+    const std::int64_t before = options.padding.before[axis];
+    const std::int64_t reached = (problem.y().shape[axis + 2] - 1) * options.stride[axis] +
+                                 (problem.w().shape[axis + 2] - 1) * options.dilation[axis] + 1;
+    const std::int64_t unused = problem.x().shape[axis + 2] + 2 * before - reached;
+    if (unused >= 0 && unused < options.stride[axis]) after[axis] = before;
+  }
+  return after;
+}
+
+}  // namespace faltung

@@ -1,0 +1,103 @@
+#include "algorithm/rewrites/staged_plan.hpp"
+
+#include <algorithm>
+
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/operands.hpp"
+#include "runtime/backend.hpp"
+
+namespace faltung {
+namespace {
+
+// How far the elements of `operand` move on each axis, going from one problem to the other.
+Dims shift_between(const Problem& from, const Problem& to, Operand operand) {
+  Dims shift{0, 0};
+  const Dims& before = from.options().padding.before;
+  for (int axis = 0; axis < before.size(); ++axis) {
+    shift.push_back(operand == Operand::x ? before[axis] - to.options().padding.before[axis] : 0);
+  }
+  return shift;
+}
+
+bool is_staged(const Problem& outer, const Problem& inner, Operand operand) {
+  return *find_operand(outer, operand) != *find_operand(inner, operand) ||
+         std::ranges::any_of(shift_between(outer, inner, operand),
+                             [](std::int64_t distance) { return distance != 0; });
+}
+
+class StagedPlan final : public Executable {
+ public:
+  StagedPlan(const Problem& outer, const Problem& inner, ExecutablePtr inner_plan,
+             const CopyPlanner& plan_copy)
+      : inner_(std::move(inner_plan)), inner_adds_bias_(inner.bias().has_value()) {
+    reserve(static_cast<std::int64_t>(inner_->workspace_bytes()));
+    for (const Operand operand : {Operand::x, Operand::w, Operand::y}) {
+      if (!reads(outer, operand) || !is_staged(outer, inner, operand)) continue;
+      const TensorDesc& staged = *find_operand(inner, operand);
+      inputs_.push_back({operand, reserve(staged),
+                         plan_copy({*find_operand(outer, operand), staged,
+                                    shift_between(outer, inner, operand)})});
+    }
+
+    const Operand output = output_of(outer.pass());
+    if (is_staged(outer, inner, output)) output_offset_ = reserve(inner.output());
+    const bool epilogue_is_left = outer.options().activation != inner.options().activation ||
+                                  outer.bias().has_value() != inner_adds_bias_;
+    if (!output_offset_ && !epilogue_is_left) return;
+    CopySpec spec{inner.output(), outer.output(), shift_between(inner, outer, output),
+                  epilogue_of(outer)};
+    spec.epilogue.alpha = 1;
+    if (!output_offset_) spec.epilogue.beta = 0;
+    if (const auto& bias = outer.bias()) spec.bias_stride = effective_stride(*bias, 0);
+    finish_ = plan_copy(spec);
+  }
+
+  std::size_t workspace_bytes() const override { return reserved_; }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    auto* const scratch = static_cast<std::byte*>(workspace);
+    Tensors staged = tensors;
+    for (const Input& input : inputs_) {
+      input.copy(tensors.*input_slot(input.operand), scratch + input.offset, nullptr, stream);
+      staged.*input_slot(input.operand) = scratch + input.offset;
+    }
+    if (output_offset_) staged.out = scratch + *output_offset_;
+    if (!inner_adds_bias_) staged.bias = nullptr;
+    inner_->run(staged, workspace, stream);
+    if (finish_) finish_(staged.out, tensors.out, tensors.bias, stream);
+  }
+
+ private:
+  struct Input {
+    Operand operand;
+    std::int64_t offset;
+    Copy copy;
+  };
+
+  std::int64_t reserve(std::int64_t bytes) {
+    const std::int64_t offset = round_up<std::int64_t>(reserved_, Backend::allocation_alignment);
+    reserved_ = checked_add(offset, bytes);
+    return offset;
+  }
+  std::int64_t reserve(const TensorDesc& packed) {
+    return reserve(
+        checked_mul(packed.element_count(), static_cast<std::int64_t>(size_of(packed.dtype))));
+  }
+
+  ExecutablePtr inner_;
+  bool inner_adds_bias_;
+  std::int64_t reserved_ = 0;
+  std::vector<Input> inputs_;
+  std::optional<std::int64_t> output_offset_;
+  Copy finish_;
+};
+
+}  // namespace
+
+ExecutablePtr plan_staged(const Problem& outer, const Problem& inner, ExecutablePtr inner_plan,
+                          const CopyPlanner& plan_copy) {
+  return std::make_shared<StagedPlan>(outer, inner, std::move(inner_plan), plan_copy);
+}
+
+}  // namespace faltung

@@ -1,0 +1,39 @@
+// Decides whether a plan's results on a trial are right.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "faltung/engine.hpp"
+#include "planner/spot_reference.hpp"
+#include "planner/trial.hpp"
+
+namespace faltung {
+
+/// The limit on norm(result - reference) / norm(reference) for a type and a math policy.
+double error_bound(const Problem& problem);
+
+struct CheckEffort {
+  double multiply_adds;
+  std::int64_t least_spots;
+  /// The share of the error bound that a result may use.
+  double share_of_bound;
+};
+
+/// A winner keeps clear of the bound, since other data and another sample give another error.
+inline constexpr CheckEffort winner_check{0x1p22, 64, 0.85};
+inline constexpr CheckEffort full_check{0x1p25, 256, 1};
+
+class Checker {
+ public:
+  Checker(const Trial& trial, const CheckEffort& effort, std::uint64_t seed);
+
+  Verdict check(const Executable& plan, void* workspace) const;
+
+ private:
+  const Trial& trial_;
+  double bound_;
+  std::vector<Spot> spots_;
+};
+
+}  // namespace faltung

@@ -1,0 +1,76 @@
+#include "planner/timing.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <deque>
+
+#include "planner/trial.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung {
+namespace {
+
+// A run this long dwarfs the cost of being the first: loading code and warming caches.
+constexpr double long_run_seconds = 3;
+// What one candidate's further samples may take together.
+constexpr double sampling_seconds = 0.05;
+
+double run_and_wait(Backend& backend, const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work(backend.own_stream());
+  backend.synchronize(backend.own_stream());
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+int runs_to_fill(double seconds, double one_run, int most) {
+  return static_cast<int>(std::clamp(seconds / std::max(one_run, 1e-9), 1.0, double(most)));
+}
+
+Replay record_repeated(Backend& backend, const Work& work, int times) {
+  return backend.record([work, times](Stream stream) {
+    for (int time = 0; time < times; ++time) work(stream);
+  });
+}
+
+}  // namespace
+
+double race_time(Backend& backend, const Executable& plan, const Tensors& tensors, void* workspace,
+                 double time_to_beat) {
+  const Work work = [&](Stream stream) { plan.run(tensors, workspace, stream); };
+  if (const double first = run_and_wait(backend, work); first > long_run_seconds) return first;
+  Replay replay = backend.record(work);
+  double best = replay();
+  // Short runs go in batches, so that the clock's own cost does not count.
+  const int batch = runs_to_fill(300e-6, best, 16);
+  if (batch > 1) replay = record_repeated(backend, work, batch);
+  const int samples = best > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, best * batch, 5);
+  for (int sample = 0; sample < samples; ++sample) {
+    if (best > 2 * time_to_beat + 20e-6) break;
+    best = std::min(best, replay() / batch);
+  }
+  return best;
+}
+
+double benchmark_time(Backend& backend, const Problem& problem, const Executable& plan) {
+  const auto cache = static_cast<double>(backend.cache_bytes_to_defeat());
+  const double sets = std::clamp(std::ceil(3 * cache / (operand_bytes(problem) + 1)), 1.0, 64.0);
+  std::deque<Trial> trials;
+  while (static_cast<double>(trials.size()) < sets) {
+    trials.emplace_back(backend, problem, trials.size());
+  }
+  const Memory workspace(backend, plan.workspace_bytes());
+  const Work round = [&](Stream stream) {
+    for (const Trial& trial : trials) plan.run(trial.tensors(), workspace.data(), stream);
+  };
+  run_and_wait(backend, round);
+  const double one_round = run_and_wait(backend, round);
+  const int rounds = runs_to_fill(2e-3, one_round, 32);
+  const Replay replay = record_repeated(backend, round, rounds);
+  std::vector<double> samples(std::max(3, runs_to_fill(0.5, one_round * rounds, 21)));
+  for (double& sample : samples) sample = replay() / (rounds * sets);
+  std::ranges::sort(samples);
+  return samples[samples.size() / 2];
+}
+
+}  // namespace faltung

@@ -1,0 +1,64 @@
+#include "planner/trial.hpp"
+
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr std::int64_t margin_bytes = Backend::allocation_alignment;
+
+TrialTensor make_tensor(Backend& backend, const TensorDesc& desc, Operand operand, bool poisoned,
+                        std::uint64_t seed) {
+  const auto size = static_cast<std::int64_t>(size_of(desc.dtype));
+  const Reach reach = reach_of(desc);
+  const std::int64_t skew = desc.alignment % TensorDesc::full_alignment;
+  const std::int64_t origin =
+      (round_up(-reach.begin * size, margin_bytes) + margin_bytes + skew) / size;
+  const std::int64_t elements = origin + reach.end + margin_bytes / size;
+  TrialTensor tensor{desc, Memory(backend, checked_mul(elements, size)), origin,
+                     poisoned ? Pattern::not_a_number(desc.dtype, elements)
+                              : Pattern::random(desc.dtype, operand, elements, seed)};
+  tensor.pattern.fill(backend, tensor.memory.data(), tensor.memory.size());
+  return tensor;
+}
+
+}  // namespace
+
+Trial::Trial(Backend& backend, const Problem& problem, std::uint64_t seed)
+    : backend_(backend), problem_(problem) {
+  for (const Operand operand : all_operands) {
+    const TensorDesc* desc = find_operand(problem, operand);
+    if (desc == nullptr) continue;
+    const bool is_output = operand == output_of(problem.pass());
+    const TrialTensor& tensor = operands_[static_cast<std::size_t>(operand)].emplace(
+        make_tensor(backend, *desc, operand, is_output && problem.options().beta == 0, seed));
+    if (is_output) {
+      tensors_.out = tensor.address();
+    } else {
+      tensors_.*input_slot(operand) = tensor.address();
+    }
+  }
+}
+
+const TrialTensor& Trial::operand(Operand operand) const {
+  const auto& tensor = operands_[static_cast<std::size_t>(operand)];
+  if (!tensor) throw Error(fmt::format("{} has no {}", to_string(problem_), to_string(operand)));
+  return *tensor;
+}
+
+const TrialTensor& Trial::output() const { return operand(output_of(problem_.pass())); }
+
+std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace) const {
+  const Memory& memory = output().memory;
+  output().pattern.fill(backend_, memory.data(), memory.size());
+  plan.run(tensors_, workspace, backend_.own_stream());
+  std::vector<std::byte> result(memory.size());
+  backend_.synchronize(backend_.own_stream());
+  backend_.download(result.data(), memory.data(), memory.size());
+  return result;
+}
+
+}  // namespace faltung

@@ -1,0 +1,49 @@
+// Tensors of the planner's own for one problem, so that timing and checking never touch a caller's.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "algorithm/algorithm.hpp"
+#include "planner/pattern.hpp"
+#include "runtime/memory.hpp"
+
+namespace faltung {
+
+/// One operand, with a margin on both sides that the pattern fills too.
+struct TrialTensor {
+  TensorDesc desc;
+  Memory memory;
+  /// Where the element with all indices zero lies, in elements from the start of `memory`.
+  std::int64_t origin;
+  Pattern pattern;
+
+  std::byte* address() const {
+    return memory.data() + origin * static_cast<std::int64_t>(size_of(desc.dtype));
+  }
+};
+
+class Trial {
+ public:
+  /// Inputs are random, and aligned no better than the problem promises. The output is random too,
+  /// or NaN when beta is 0.
+  Trial(Backend& backend, const Problem& problem, std::uint64_t seed);
+
+  const Problem& problem() const { return problem_; }
+  const Tensors& tensors() const { return tensors_; }
+  /// Throws if the problem has no such operand.
+  const TrialTensor& operand(Operand operand) const;
+  const TrialTensor& output() const;
+
+  /// Restores the output, runs `plan` once, and returns the output's memory with its margins.
+  std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
+
+ private:
+  Backend& backend_;
+  Problem problem_;
+  std::array<std::optional<TrialTensor>, 4> operands_;
+  Tensors tensors_;
+};
+
+}  // namespace faltung
