@@ -1,0 +1,77 @@
+// Accepts every problem and needs no workspace, so that there is always an answer.
+#include <omp.h>
+
+#include "algorithm/direct_sums.hpp"
+#include "cpu/algorithms/algorithms.hpp"
+#include "cpu/kernels/activation.hpp"
+#include "problem/element.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+constexpr double flops_per_thread = 2e9;
+// Below this, waking other threads takes longer than the work.
+constexpr double least_parallel_flops = 2e4;
+
+template <class Element>
+class SimplePlan final : public Executable {
+ public:
+  explicit SimplePlan(const Problem& problem)
+      : pass_(problem.pass()),
+        geometry_(geometry_of(problem)),
+        epilogue_(epilogue_of(problem)),
+        walk_(output_walk_of(problem)),
+        parallel_(problem.flops() > least_parallel_flops) {}
+
+  void run(const Tensors& tensors, void* /*workspace*/, Stream /*stream*/) const override {
+    const auto* bias = static_cast<const Element*>(tensors.bias);
+#pragma omp parallel for schedule(static) if (parallel_)
+    for (Index number = 0; number < walk_.count; ++number) {
+      const Position at = position_of(number, walk_.channels, walk_.space, walk_.channels_last);
+      Element& out =
+          static_cast<Element*>(tensors.out)[walk_.origin + offset_of(at, walk_.strides)];
+      double value = epilogue_.alpha * sum(tensors, at);
+      if (epilogue_.beta != 0) value += epilogue_.beta * out;
+      if (bias != nullptr) value += bias[at.channel * geometry_.bias_stride];
+      out = narrow_to<Element>(activate(epilogue_.activation, value));
+    }
+  }
+
+ private:
+  double sum(const Tensors& tensors, const Position& at) const {
+    const auto* x = static_cast<const Element*>(tensors.x);
+    const auto* w = static_cast<const Element*>(tensors.w);
+    const auto* dy = static_cast<const Element*>(tensors.dy);
+    if (pass_ == Pass::forward) return image_sum<false>(geometry_, x, w, at);
+    if (pass_ == Pass::backward_data) return image_sum<true>(geometry_, dy, w, at);
+    return filter_sum(geometry_, pass_ == Pass::backward_filter ? x : nullptr, dy, at);
+  }
+
+  Pass pass_;
+  Geometry geometry_;
+  Epilogue epilogue_;
+  OutputWalk walk_;
+  bool parallel_;
+};
+
+class Simple final : public Algorithm {
+ public:
+  std::string_view name() const override { return "simple"; }
+
+  Offer offer(const Problem& problem) const override {
+    return {{{.estimated_seconds = problem.flops() / flops_per_thread / omp_get_max_threads()}}};
+  }
+
+  ExecutablePtr plan(const Problem& problem, const Config& /*config*/,
+                     const std::vector<ExecutablePtr>& /*parts*/) const override {
+    return visit_element(problem.dtype(), [&]<class Element>(Element) -> ExecutablePtr {
+      return std::make_shared<SimplePlan<Element>>(problem);
+    });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_simple() { return std::make_unique<Simple>(); }
+
+}  // namespace faltung::cpu

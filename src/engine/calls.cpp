@@ -1,0 +1,165 @@
+// The one-call convolutions: each turns its views into a problem, finds the winner and runs it.
+#include <array>
+#include <bit>
+
+#include "engine/engine_state.hpp"
+#include "problem/checked.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
+#include "problem/validation.hpp"
+
+namespace faltung {
+namespace {
+
+// A problem with its addresses, checked and ready to run.
+struct Call {
+  Problem problem;
+  Tensors tensors;
+  Device device;
+};
+
+// In a single call the address itself tells the alignment.
+TensorDesc describe(const TensorView& view) {
+  const auto bits = reinterpret_cast<std::uintptr_t>(view.data) | TensorDesc::full_alignment;
+  TensorDesc desc = view.desc;
+  desc.alignment = 1 << std::countr_zero(bits);
+  return desc;
+}
+
+std::optional<TensorDesc> describe(const TensorView* view) {
+  return view == nullptr ? std::nullopt : std::optional(describe(*view));
+}
+
+// `inputs` is in the order of Operand, with null for what the pass does not read.
+Call make_call(const Problem& problem, const std::array<const TensorView*, 4>& inputs,
+               const Tensor& out) {
+  Call call{problem, {.out = out.data}, out.device};
+  for (const Operand operand : all_operands) {
+    const TensorView* input = inputs[static_cast<std::size_t>(operand)];
+    if (input == nullptr) continue;
+    if (input->device != out.device) {
+      reject("{} is on {}, expected {} like the output", name_in(problem.pass(), operand),
+             to_string(input->device), to_string(out.device));
+    }
+    call.tensors.*input_slot(operand) = input->data;
+  }
+  check_tensors(problem, call.tensors);
+  return call;
+}
+
+Call forward_call(const TensorView& x, const TensorView& w, const TensorView* bias, const Tensor& y,
+                  const Options& options) {
+  return make_call(
+      {Pass::forward, {describe(x), describe(w), describe(y), describe(bias)}, options},
+      {&x, &w, nullptr, bias}, y);
+}
+
+Call data_call(const TensorView& dy, const TensorView& w, const Tensor& dx,
+               const Options& options) {
+  return make_call({Pass::backward_data, {describe(dx), describe(w), describe(dy)}, options},
+                   {nullptr, &w, &dy, nullptr}, dx);
+}
+
+Call filter_call(const TensorView& x, const TensorView& dy, const Tensor& dw,
+                 const Options& options) {
+  return make_call({Pass::backward_filter, {describe(x), describe(dw), describe(dy)}, options},
+                   {&x, nullptr, &dy, nullptr}, dw);
+}
+
+Call bias_call(const TensorView& dy, const Tensor& db, const Options& options) {
+  return make_call(Problem::backward_bias(describe(dy), describe(db), options),
+                   {nullptr, nullptr, &dy, nullptr}, db);
+}
+
+Call transposed_call(const TensorView& x, const TensorView& w, const TensorView* bias,
+                     const Tensor& y, const Options& options, const Dims& output_padding) {
+  return make_call(Problem::transposed({describe(x), describe(w), describe(y), describe(bias)},
+                                       options, output_padding),
+                   {nullptr, &w, &x, bias}, y);
+}
+
+void run(DeviceState& device, const Call& call, Stream stream) {
+  device.run(*device.planner.rank(call.problem)->winner, call.tensors, stream);
+}
+
+// One gradient must not land on another, or on an input that only another reads.
+void check_apart(const Call& writer, const Call& other) {
+  for (const Operand operand : all_operands) {
+    const TensorDesc* desc = find_operand(other.problem, operand);
+    if (desc == nullptr) continue;
+    const void* address =
+        reads(other.problem, operand) ? other.tensors.*input_slot(operand) : other.tensors.out;
+    if (overlap(writer.tensors.out, writer.problem.output(), address, *desc)) {
+      reject("the output {} overlaps {}, expected separate memory",
+             name_in(writer.problem.pass(), output_of(writer.problem.pass())),
+             name_in(other.problem.pass(), operand));
+    }
+  }
+}
+
+}  // namespace
+
+void Engine::forward(const TensorView& x, const TensorView& w, const Tensor& y,
+                     const Options& options, Stream stream) {
+  run(*state_->open(y.device), forward_call(x, w, nullptr, y, options), stream);
+}
+
+void Engine::forward(const TensorView& x, const TensorView& w, const TensorView& bias,
+                     const Tensor& y, const Options& options, Stream stream) {
+  run(*state_->open(y.device), forward_call(x, w, &bias, y, options), stream);
+}
+
+void Engine::backward_data(const TensorView& dy, const TensorView& w, const Tensor& dx,
+                           const Options& options, Stream stream) {
+  run(*state_->open(dx.device), data_call(dy, w, dx, options), stream);
+}
+
+void Engine::backward_filter(const TensorView& x, const TensorView& dy, const Tensor& dw,
+                             const Options& options, Stream stream) {
+  run(*state_->open(dw.device), filter_call(x, dy, dw, options), stream);
+}
+
+void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options& options,
+                           Stream stream) {
+  run(*state_->open(db.device), bias_call(dy, db, options), stream);
+}
+
+void Engine::backward(const TensorView& x, const TensorView& w, const TensorView& dy,
+                      const Gradients& gradients, const Options& options, Stream stream) {
+  // Everything is checked before anything runs, so that bad input leaves every gradient as it was.
+  const Problem layer(Pass::backward_filter,
+                      {describe(x), TensorDesc::packed(w.desc.dtype, w.desc.shape), describe(dy)},
+                      options);
+  std::array<std::optional<Call>, 3> calls;
+  if (gradients.dx) {
+    expect_tensor("dx", gradients.dx->desc, layer.dtype(), x.desc.shape);
+    calls[0] = data_call(dy, w, *gradients.dx, options);
+  }
+  if (gradients.dw) {
+    expect_tensor("dw", gradients.dw->desc, layer.dtype(), w.desc.shape);
+    calls[1] = filter_call(x, dy, *gradients.dw, options);
+  }
+  if (gradients.db) calls[2] = bias_call(dy, *gradients.db, options);
+  for (const auto& call : calls) {
+    for (const auto& other : calls) {
+      if (call && other && &call != &other) check_apart(*call, *other);
+    }
+  }
+  for (const auto& call : calls) {
+    if (call) run(*state_->open(call->device), *call, stream);
+  }
+}
+
+void Engine::transposed(const TensorView& x, const TensorView& w, const Tensor& y,
+                        const Options& options, const Dims& output_padding, Stream stream) {
+  run(*state_->open(y.device), transposed_call(x, w, nullptr, y, options, output_padding), stream);
+}
+
+void Engine::transposed(const TensorView& x, const TensorView& w, const TensorView& bias,
+                        const Tensor& y, const Options& options, const Dims& output_padding,
+                        Stream stream) {
+  run(*state_->open(y.device), transposed_call(x, w, &bias, y, options, output_padding), stream);
+}
+
+}  // namespace faltung
