@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.22)
+project(faltung VERSION 0.1.0 LANGUAGES CXX)
+
+option(FALTUNG_CUDA "Build the CUDA back end if the toolkit's headers are found" ON)
+option(FALTUNG_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(FALTUNG_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wpedantic $<$<BOOL:${FALTUNG_WERROR}>:-Werror>)
+add_subdirectory(src)
+add_subdirectory(cli)
+if(FALTUNG_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()

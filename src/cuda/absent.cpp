@@ -1,0 +1,13 @@
+// Stands in for the CUDA back end in a build without the toolkit.
+#include "cuda/cuda.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+
+Census find_devices() { return {{}, "this build was made without the CUDA toolkit"}; }
+
+OpenDevice open_device(int index) {
+  reject("the device is cuda:{}, expected cpu: {}", index, find_devices().reason);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,27 @@
+// One factory for each of our own GPU algorithms.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string_view>
+
+#include "algorithm/algorithm.hpp"
+#include "algorithm/copy.hpp"
+#include "cuda/gpu.hpp"
+
+namespace faltung::cuda {
+
+std::unique_ptr<const Algorithm> make_simple(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu);
+Copy plan_copy(Gpu& gpu, const CopySpec& spec);
+
+/// All of them, with the rewrites.
+Registry make_own_algorithms(Gpu& gpu);
+
+/// The name of an element type in device code.
+inline std::string_view device_type(DType dtype) {
+  constexpr std::array<std::string_view, 4> names{"double", "float", "Float16", "BFloat16"};
+  return names[static_cast<std::size_t>(dtype)];
+}
+
+}  // namespace faltung::cuda

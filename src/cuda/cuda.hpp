@@ -1,0 +1,31 @@
+// The CUDA back end, as the engine sees it. A build without the toolkit links absent.cpp instead.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "algorithm/algorithm.hpp"
+#include "runtime/backend.hpp"
+
+namespace faltung::cuda {
+
+struct Census {
+  std::vector<DeviceInfo> devices;
+  /// Why there are none.
+  std::string reason;
+};
+
+/// Creates no context, so it costs no GPU memory.
+Census find_devices();
+
+struct OpenDevice {
+  std::unique_ptr<Backend> backend;
+  /// Must be destroyed before the backend, and so must its plans.
+  Registry registry;
+};
+
+/// Throws InvalidArgument when there is no such GPU.
+OpenDevice open_device(int index);
+
+}  // namespace faltung::cuda

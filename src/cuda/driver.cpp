@@ -1,0 +1,65 @@
+#include "cuda/driver.hpp"
+
+#include <fmt/core.h>
+
+#include "runtime/backend.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+void check_with(const Driver& api, CUresult result, std::string_view action) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  api.cuGetErrorString(result, &text);
+  const std::string message = fmt::format("CUDA could not {}: {} (error {})", action,
+                                          text == nullptr ? "" : text, static_cast<int>(result));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message);
+  throw Error(message);
+}
+
+CUdevice device_at(int index) {
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, index), "find the device");
+  return device;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver* const instance = [] {
+    const Driver api;
+    check_with(api, api.cuInit(0), "start");
+    // Never freed, since an engine with static lifetime needs it to the very end.
+    return new Driver(api);
+  }();
+  return *instance;
+}
+
+void check(CUresult result, std::string_view action) { check_with(driver(), result, action); }
+
+int device_attribute(int index, CUdevice_attribute attribute) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, attribute, device_at(index)), "query the device");
+  return value;
+}
+
+Context::Context(int index) : index_(index), device_(device_at(index)) {
+  check(driver_.cuDevicePrimaryCtxRetain(&context_, device_), "open the device");
+}
+
+Context::~Context() { driver_.cuDevicePrimaryCtxRelease(device_); }
+
+// A failure here shows in the next call that needs the context.
+Context::Scope::Scope(const Context& context) noexcept : driver_(context.driver_) {
+  CUcontext current = nullptr;
+  driver_.cuCtxGetCurrent(&current);
+  pushed_ =
+      current != context.context_ && driver_.cuCtxPushCurrent(context.context_) == CUDA_SUCCESS;
+}
+
+Context::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver_.cuCtxPopCurrent(&popped);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,93 @@
+// The part of the CUDA driver's interface that Faltung calls.
+#pragma once
+
+#include <cuda.h>
+
+#include <string_view>
+
+#include "cuda/library.hpp"
+#include "faltung/device.hpp"
+
+namespace faltung::cuda {
+
+struct Driver {
+  Library library{"libcuda.so.1"};
+  FALTUNG_IMPORT(cuInit);
+  FALTUNG_IMPORT(cuGetErrorString);
+  FALTUNG_IMPORT(cuDriverGetVersion);
+  FALTUNG_IMPORT(cuDeviceGetCount);
+  FALTUNG_IMPORT(cuDeviceGet);
+  FALTUNG_IMPORT(cuDeviceGetName);
+  FALTUNG_IMPORT(cuDeviceGetAttribute);
+  FALTUNG_IMPORT(cuDeviceTotalMem);
+  FALTUNG_IMPORT(cuDevicePrimaryCtxRetain);
+  FALTUNG_IMPORT(cuDevicePrimaryCtxRelease);
+  FALTUNG_IMPORT(cuCtxGetCurrent);
+  FALTUNG_IMPORT(cuCtxPushCurrent);
+  FALTUNG_IMPORT(cuCtxPopCurrent);
+  FALTUNG_IMPORT(cuCtxSynchronize);
+  FALTUNG_IMPORT(cuMemAlloc);
+  FALTUNG_IMPORT(cuMemFree);
+  FALTUNG_IMPORT(cuMemcpy);
+  FALTUNG_IMPORT(cuStreamCreate);
+  FALTUNG_IMPORT(cuStreamDestroy);
+  FALTUNG_IMPORT(cuStreamSynchronize);
+  FALTUNG_IMPORT(cuStreamBeginCapture);
+  FALTUNG_IMPORT(cuStreamEndCapture);
+  FALTUNG_IMPORT(cuGraphInstantiateWithFlags);
+  FALTUNG_IMPORT(cuGraphLaunch);
+  FALTUNG_IMPORT(cuGraphDestroy);
+  FALTUNG_IMPORT(cuGraphExecDestroy);
+  FALTUNG_IMPORT(cuEventCreate);
+  FALTUNG_IMPORT(cuEventDestroy);
+  FALTUNG_IMPORT(cuEventRecordWithFlags);
+  FALTUNG_IMPORT(cuEventElapsedTime);
+  FALTUNG_IMPORT(cuModuleLoadData);
+  FALTUNG_IMPORT(cuModuleUnload);
+  FALTUNG_IMPORT(cuModuleGetFunction);
+  FALTUNG_IMPORT(cuLaunchKernel);
+};
+
+/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU.
+const Driver& driver();
+
+/// Throws Error, or OutOfMemory, with what was being done.
+void check(CUresult result, std::string_view action);
+
+int device_attribute(int index, CUdevice_attribute attribute);
+
+inline CUstream native(Stream stream) { return static_cast<CUstream>(stream.handle); }
+
+/// A device's primary context, which is the one that the CUDA runtime and frameworks use.
+class Context {
+ public:
+  /// Makes the context current on this thread, and restores the caller's afterwards.
+  class Scope {
+   public:
+    explicit Scope(const Context& context) noexcept;
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Driver& driver_;
+    bool pushed_ = false;
+  };
+
+  explicit Context(int index);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  int index() const { return index_; }
+  /// For destructors, which must not call anything that throws.
+  const Driver& api() const noexcept { return driver_; }
+
+ private:
+  const Driver& driver_ = driver();
+  int index_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+};
+
+}  // namespace faltung::cuda

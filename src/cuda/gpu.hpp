@@ -1,0 +1,40 @@
+// What our own GPU algorithms see of a GPU: its size, and a way to turn source into a kernel. They
+// never call the driver, so they can be planned and compiled on a machine without one.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "faltung/device.hpp"
+
+namespace faltung::cuda {
+
+/// A kernel is an instance of a function template that takes one struct of arguments.
+struct KernelSpec {
+  /// Under cuda/kernels/.
+  std::string_view header;
+  /// Such as "copy<float, 3>".
+  std::string function;
+  std::string_view arguments_type;
+  int threads;
+  /// Caps the registers, so that this many blocks fit one multiprocessor.
+  int resident_blocks = 1;
+};
+
+std::string source_of(const KernelSpec& spec);
+
+using Kernel = std::function<void(std::int64_t blocks, const void* arguments, Stream stream)>;
+
+class Gpu {
+ public:
+  static constexpr std::int64_t most_blocks = (std::int64_t{1} << 31) - 1;
+
+  virtual ~Gpu() = default;
+  virtual int multiprocessors() const = 0;
+  /// Compiles on first use; any thread may call it. Throws Error.
+  virtual Kernel load(const KernelSpec& spec) = 0;
+};
+
+}  // namespace faltung::cuda

@@ -1,0 +1,88 @@
+#include "cuda/nvrtc.hpp"
+
+#include <fmt/core.h>
+#include <nvrtc.h>
+
+#include <array>
+#include <memory>
+
+#include "cuda/library.hpp"
+#include "faltung/error.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+// These functions are the same in both versions.
+Library open_nvrtc() {
+  try {
+    return Library("libnvrtc.so.13");
+  } catch (const Error&) {
+    return Library("libnvrtc.so.12");
+  }
+}
+
+struct Nvrtc {
+  Library library = open_nvrtc();
+  FALTUNG_IMPORT(nvrtcVersion);
+  FALTUNG_IMPORT(nvrtcGetErrorString);
+  FALTUNG_IMPORT(nvrtcCreateProgram);
+  FALTUNG_IMPORT(nvrtcDestroyProgram);
+  FALTUNG_IMPORT(nvrtcCompileProgram);
+  FALTUNG_IMPORT(nvrtcGetProgramLogSize);
+  FALTUNG_IMPORT(nvrtcGetProgramLog);
+  FALTUNG_IMPORT(nvrtcGetCUBINSize);
+  FALTUNG_IMPORT(nvrtcGetCUBIN);
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc instance;
+  return instance;
+}
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) throw Error(nvrtc().nvrtcGetErrorString(result));
+}
+
+std::string log_of(nvrtcProgram program) {
+  std::size_t size = 0;
+  check(nvrtc().nvrtcGetProgramLogSize(program, &size));
+  std::vector<char> log(size + 1);
+  check(nvrtc().nvrtcGetProgramLog(program, log.data()));
+  return log.data();
+}
+
+}  // namespace
+
+std::string nvrtc_version() {
+  int major = 0;
+  int minor = 0;
+  check(nvrtc().nvrtcVersion(&major, &minor));
+  return fmt::format("{}.{}", major, minor);
+}
+
+std::vector<char> compile_to_cubin(const std::string& source, int architecture) {
+  std::vector<const char*> paths;
+  std::vector<const char*> texts;
+  for (const EmbeddedHeader& header : embedded_headers()) {
+    paths.push_back(header.path);
+    texts.push_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  check(nvrtc().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                   static_cast<int>(paths.size()), texts.data(), paths.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
+      &program, nvrtc().nvrtcDestroyProgram);
+
+  const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
+  const std::array options{target.c_str(), "--std=c++20", "--device-as-default-execution-space"};
+  if (nvrtc().nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+    throw Error("NVRTC could not compile a kernel: " + log_of(program));
+  }
+  std::size_t size = 0;
+  check(nvrtc().nvrtcGetCUBINSize(program, &size));
+  std::vector<char> cubin(size);
+  check(nvrtc().nvrtcGetCUBIN(program, cubin.data()));
+  return cubin;
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,24 @@
+// Compiles device code at run time. It needs NVRTC, but neither a GPU nor the toolkit's headers.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace faltung::cuda {
+
+struct EmbeddedHeader {
+  const char* path;
+  const char* text;
+};
+
+/// The project's headers that device code may include. The build generates this function.
+std::span<const EmbeddedHeader> embedded_headers();
+
+/// Such as "13.0". Throws Error when NVRTC cannot be loaded.
+std::string nvrtc_version();
+
+/// `architecture` is 90 for sm_90. Throws Error with the compiler's log.
+std::vector<char> compile_to_cubin(const std::string& source, int architecture);
+
+}  // namespace faltung::cuda

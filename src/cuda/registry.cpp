@@ -1,0 +1,50 @@
+#include "algorithm/rewrites/rewrites.hpp"
+#include "cuda/algorithms/algorithms.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/cuda.hpp"
+#include "cuda/cudnn/cudnn.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+// Sets `reason` when there are none.
+int count_devices(std::string& reason) {
+  int count = 0;
+  try {
+    check(driver().cuDeviceGetCount(&count), "count devices");
+    reason = fmt::format("the driver reports {} GPUs", count);
+  } catch (const Error& error) {
+    reason = error.what();
+  }
+  return count;
+}
+
+}  // namespace
+
+Registry make_own_algorithms(Gpu& gpu) {
+  Registry registry;
+  registry.push_back(make_depthwise(gpu));
+  registry.push_back(make_simple(gpu));
+  add_rewrites(registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); });
+  return registry;
+}
+
+Census find_devices() {
+  Census census;
+  const int count = count_devices(census.reason);
+  for (int index = 0; index < count; ++index) census.devices.push_back(describe_device(index));
+  return census;
+}
+
+OpenDevice open_device(int index) {
+  if (std::string reason; index < 0 || index >= count_devices(reason)) {
+    reject("the device is cuda:{}, expected one that this machine has: {}", index, reason);
+  }
+  auto backend = std::make_unique<CudaBackend>(index);
+  Registry registry = make_own_algorithms(backend->gpu());
+  registry.push_back(make_cudnn(backend->context()));
+  return {std::move(backend), std::move(registry)};
+}
+
+}  // namespace faltung::cuda
