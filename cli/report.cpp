@@ -1,0 +1,114 @@
+#include "report.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "jobs.hpp"
+#include "progress.hpp"
+
+namespace faltung::cli {
+namespace {
+
+JobResult attempt(const Report& report, const Layer& job) {
+  try {
+    return report.work(job);
+  } catch (const Error& error) {
+    return {fmt::format("FAILED: {}", error.what()), {{"failure", error.what()}}, true};
+  }
+}
+
+}  // namespace
+
+std::string format_seconds(double seconds) {
+  if (seconds < 1e-3) return fmt::format("{:.1f} us", seconds * 1e6);
+  return seconds < 1 ? fmt::format("{:.2f} ms", seconds * 1e3) : fmt::format("{:.2f} s", seconds);
+}
+
+std::string format_bytes(std::size_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  double value = static_cast<double>(bytes) / 1024;
+  std::string_view prefixes = "KMGT";
+  for (; value >= 1024 && prefixes.size() > 1; value /= 1024) prefixes.remove_prefix(1);
+  return fmt::format("{:.1f} {}iB", value, prefixes.front());
+}
+
+std::string format_throughput(double flops, double seconds) {
+  const double rate = seconds > 0 ? flops / seconds : 0;
+  return rate < 1e12 ? fmt::format("{:.1f} GFLOP/s", rate / 1e9)
+                     : fmt::format("{:.1f} TFLOP/s", rate / 1e12);
+}
+
+std::string name_of(const Candidate& candidate) {
+  const bool joins = candidate.config.empty() || candidate.config.starts_with('(');
+  return candidate.algorithm + (joins ? "" : ":") + candidate.config;
+}
+
+Json to_json(const Candidate& candidate) {
+  Json fields{{"algorithm", candidate.algorithm}, {"config", candidate.config}};
+  if (candidate.seconds) {
+    fields["seconds"] = *candidate.seconds;
+    fields["workspace_bytes"] = candidate.workspace_bytes;
+  } else {
+    fields["reason"] = candidate.reason;
+  }
+  return fields;
+}
+
+void print_json(const Json& document) {
+  fmt::print("{}\n", document.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+DeviceInfo device_of(Session& session) {
+  // Opening a device that is not there gives the engine's account of why.
+  session.engine.allocate(0, session.device);
+  const std::vector<DeviceInfo> all = session.engine.devices();
+  return *std::ranges::find(all, session.device, &DeviceInfo::device);
+}
+
+int run_report(Session& session, const std::vector<Layer>& jobs, const Report& report) {
+  const DeviceInfo device = device_of(session);
+  std::size_t width = 0;
+  for (const Layer& job : jobs) width = std::max(width, label_of(job).size());
+  if (!session.json) {
+    fmt::print("{}: {}\n", to_string(device.device), device.name);
+    if (!report.headings.empty()) fmt::print("{:<{}}  {}\n", "layer", width, report.headings);
+  }
+
+  Json results = Json::array();
+  std::size_t failures = 0;
+  Progress progress(jobs.size());
+  for (const Layer& job : jobs) {
+    progress.begin(label_of(job));
+    const JobResult result = attempt(report, job);
+    progress.erase();
+    failures += result.failed ? 1 : 0;
+    if (session.json) {
+      results.push_back(
+          {{"name", job.name}, {"family", job.family}, {"problem", to_string(job.problem)}});
+      results.back().update(result.fields);
+    } else if (report.headings.empty()) {
+      fmt::print("\n{}\n{}\n", to_string(job.problem), result.text);
+    } else {
+      fmt::print("{:<{}}  {}\n", label_of(job), width, result.text);
+    }
+    std::fflush(stdout);
+  }
+
+  const JobResult summary =
+      report.summary ? report.summary(failures) : JobResult{"", Json::object()};
+  if (session.json) {
+    Json document{{"device", to_string(device.device)},
+                  {"device_name", device.name},
+                  {"results", results},
+                  {"failures", failures}};
+    document.update(summary.fields);
+    print_json(document);
+  } else if (!summary.text.empty()) {
+    fmt::print("\n{}\n", summary.text);
+  }
+  return failures == 0 ? success : failure;
+}
+
+}  // namespace faltung::cli

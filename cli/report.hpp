@@ -1,0 +1,44 @@
+// Results on standard output: a table that grows as they come, or one JSON document at the end.
+#pragma once
+
+#include <functional>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "commands.hpp"
+
+namespace faltung::cli {
+
+using Json = nlohmann::ordered_json;
+
+std::string format_seconds(double seconds);
+std::string format_bytes(std::size_t bytes);
+std::string format_throughput(double flops, double seconds);
+/// "cudnn:eng28_k2=3"
+std::string name_of(const Candidate& candidate);
+
+Json to_json(const Candidate& candidate);
+void print_json(const Json& document);
+
+DeviceInfo device_of(Session& session);
+
+struct JobResult {
+  /// What follows the layer's label in the table.
+  std::string text;
+  Json fields;
+  bool failed = false;
+};
+
+struct Report {
+  /// The headings over JobResult::text.
+  std::string headings;
+  std::function<JobResult(const Layer&)> work;
+  /// Its text ends the table, and its fields join the JSON document.
+  std::function<JobResult(std::size_t failures)> summary = {};
+};
+
+/// Works through the jobs with a progress bar. One that fails is reported, and the rest go on.
+int run_report(Session& session, const std::vector<Layer>& jobs, const Report& report);
+
+}  // namespace faltung::cli

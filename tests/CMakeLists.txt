@@ -1,0 +1,18 @@
+include(GoogleTest)
+
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp unit/*.cpp conformance/*.cpp)
+if(FALTUNG_HAS_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
+  if(NOT FALTUNG_CUDNN_INCLUDE)
+    list(FILTER cuda_sources EXCLUDE REGEX "/cudnn_test\\.cpp$")
+  endif()
+  list(APPEND sources ${cuda_sources})
+endif()
+
+add_executable(faltung_tests ${sources})
+target_include_directories(faltung_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(faltung_tests PRIVATE
+  faltung::faltung faltung_internals GTest::gmock GTest::gtest_main)
+# Test code is long to compile and spends little time running.
+target_compile_options(faltung_tests PRIVATE -O1)
+gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

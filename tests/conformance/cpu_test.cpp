@@ -1,0 +1,76 @@
+#include "cpu/cpu.hpp"
+
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+#include <omp.h>
+
+#include "algorithm/rewrites/rewrites.hpp"
+#include "conformance/harness.hpp"
+#include "cpu/kernels/gemm.hpp"
+#include "support/host_copy.hpp"
+#include "support/random_problem.hpp"
+
+namespace faltung::test {
+namespace {
+
+void check_problems(Harness& harness, Flavour flavour, std::uint64_t first_seed, int count) {
+  for (std::uint64_t seed = first_seed; seed < first_seed + count; ++seed) {
+    harness.check(random_problem(flavour, seed), seed);
+  }
+}
+
+void expect_all_ran(Harness& harness) {
+  for (const std::string& name : harness.algorithms()) EXPECT_GT(harness.runs_of(name), 10) << name;
+}
+
+class SimdTarget : public testing::TestWithParam<std::int64_t> {
+ protected:
+  void SetUp() override {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    ASSERT_STREQ(cpu::gemm_kernel().target, hwy::TargetName(GetParam()));
+  }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  std::unique_ptr<Backend> backend = cpu::make_backend();
+  Harness harness{*backend, cpu::make_registry()};
+};
+
+TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
+  check_problems(harness, Flavour::anything, 0, 600);
+  check_problems(harness, Flavour::depthwise, 0, 30);
+  expect_all_ran(harness);
+}
+
+TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
+  check_problems(harness, Flavour::large, 0, 60);
+  expect_all_ran(harness);
+}
+
+INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget,
+                         testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return hwy::TargetName(target.param); });
+
+TEST(CpuConformance, AnyNumberOfThreads) {
+  const int usual = omp_get_max_threads();
+  const auto backend = cpu::make_backend();
+  Harness harness(*backend, cpu::make_registry());
+  for (const int threads : {1, 3, 7}) {
+    omp_set_num_threads(threads);
+    check_problems(harness, Flavour::large, std::uint64_t{100} * threads, 10);
+  }
+  omp_set_num_threads(usual);
+  expect_all_ran(harness);
+}
+
+TEST(CpuConformance, Rewrites) {
+  const auto backend = cpu::make_backend();
+  Registry registry = cpu::make_registry();
+  add_rewrites(registry, plan_host_copy);
+  Harness harness(*backend, std::move(registry));
+  check_problems(harness, Flavour::anything, 1000, 300);
+  check_problems(harness, Flavour::tidy, 1000, 100);
+  expect_all_ran(harness);
+}
+
+}  // namespace
+}  // namespace faltung::test

@@ -1,0 +1,210 @@
+#include "conformance/harness.hpp"
+
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <random>
+
+#include "problem/operands.hpp"
+#include "runtime/parallel.hpp"
+#include "support/reference.hpp"
+
+namespace faltung::test {
+namespace {
+
+// Written out here, apart from the library's table, so that loosening that one fails these tests.
+double bound_of(const Problem& problem) {
+  const MathPolicy& math = problem.options().math;
+  const std::array bounds{1e-12, math.allow_tf32 ? 1e-3 : 1e-5,
+                          math.allow_half_accumulation ? 1e-2 : 1e-3, 5e-3};
+  return bounds[static_cast<std::size_t>(problem.dtype())];
+}
+
+bool is_exact_on_integers(const Problem& problem) {
+  const Options& options = problem.options();
+  return !options.math.allow_transforms && options.activation <= Activation::relu &&
+         options.alpha == std::round(options.alpha) && options.beta == std::round(options.beta);
+}
+
+// One set of inputs in guarded memory, with the results to expect from it.
+class Case {
+ public:
+  Case(Backend& backend, const Problem& problem, std::uint64_t seed, bool integers)
+      : backend_(backend),
+        problem_(problem),
+        edge_(seed % 2 == 0 ? GuardedTensor::Edge::start : GuardedTensor::Edge::end),
+        integers_(integers) {
+    std::mt19937_64 random(seed);
+    OperandValues operands;
+    const std::array members{&operands.x, &operands.w, &operands.y, &operands.bias};
+    for (const Operand operand : all_operands) {
+      const TensorDesc* desc = find_operand(problem, operand);
+      if (desc == nullptr) continue;
+      Values& values = *members[static_cast<std::size_t>(operand)];
+      values.resize(desc->element_count());
+      for (double& value : values) {
+        const double real = static_cast<double>(random() >> 11U) * 0x1p-52 - 1;
+        value = integers ? std::round(real * 1.5) : round_to(desc->dtype, real);
+      }
+      if (reads(problem, operand)) {
+        const GuardedTensor& input = inputs_.emplace_back(backend, *desc, values, edge_);
+        // Read back, since a broadcast keeps only some of the values.
+        values = input.values();
+        tensors_.*input_slot(operand) = input.data();
+      } else if (problem.options().beta != 0) {
+        old_output_ = values;
+      }
+    }
+    expected_ = reference(problem, operands);
+  }
+
+  std::string find_fault(const Executable& plan) const {
+    std::string fault;
+    const Values result = run(plan, fault);
+    if (fault.empty()) fault = compare(result);
+    if (fault.empty() && problem_.options().math.deterministic && run(plan, fault) != result) {
+      fault = "two runs differ";
+    }
+    return fault;
+  }
+
+ private:
+  Values run(const Executable& plan, std::string& fault) const {
+    const GuardedTensor output(backend_, problem_.output(), old_output_, edge_);
+    // Whole blocks of the promised alignment, all NaN to begin with.
+    const auto blocks = static_cast<std::int64_t>((plan.workspace_bytes() + 255) / 256);
+    const GuardedTensor workspace(backend_, TensorDesc::packed(DType::f64, blocks * 32), {}, edge_);
+    Tensors tensors = tensors_;
+    tensors.out = output.data();
+    plan.run(tensors, workspace.data(), backend_.own_stream());
+    backend_.synchronize(backend_.own_stream());
+    if (!output.untouched_outside()) fault = "it wrote outside the output";
+    if (!workspace.untouched_outside()) fault = "it wrote outside the workspace";
+    return output.values();
+  }
+
+  std::string compare(const Values& result) const {
+    const auto norm = [](const Values& values) {
+      double sum = 0;
+      for (const double value : values) sum += value * value;
+      return std::sqrt(sum);
+    };
+    const double bound = bound_of(problem_);
+    const double typical = norm(expected_.magnitudes) / std::sqrt(double(result.size()));
+    const double underflow = problem_.dtype() == DType::f16 ? 0x1p-24 : 0;
+    Values errors(result.size());
+    for (std::size_t at = 0; at < result.size(); ++at) {
+      const double wanted = expected_.values[at];
+      const double magnitude = expected_.magnitudes[at];
+      errors[at] = std::max(std::abs(result[at] - wanted) - underflow, 0.0);
+      // Sums this far below 256 stay exact in bf16, in whatever order they are added.
+      const bool exact = integers_ && magnitude < 32;
+      const double limit = exact ? 0 : 8 * bound * std::max({std::abs(wanted), magnitude, typical});
+      if (!(errors[at] <= limit))
+        return fmt::format("element {} is {}, expected {}", at, result[at], wanted);
+    }
+    // A few outputs may all cancel by chance; only then do the terms set the scale.
+    const double scale = std::max(norm(expected_.values), norm(expected_.magnitudes) / 2);
+    if (norm(errors) <= bound * scale) return "";
+    return fmt::format("the error is {:.2e}, expected at most {:.0e}", norm(errors) / scale, bound);
+  }
+
+  Backend& backend_;
+  const Problem& problem_;
+  GuardedTensor::Edge edge_;
+  bool integers_;
+  std::deque<GuardedTensor> inputs_;
+  Tensors tensors_;
+  Values old_output_;
+  Expectation expected_;
+};
+
+std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed) {
+  std::deque<Case> cases;
+  cases.emplace_back(backend, problem, seed, false);
+  if (is_exact_on_integers(problem)) cases.emplace_back(backend, problem, seed + 1, true);
+  return cases;
+}
+
+std::string first_fault(const std::deque<Case>& cases, const Executable& plan) {
+  for (const Case& one : cases) {
+    if (std::string fault = one.find_fault(plan); !fault.empty()) return fault;
+  }
+  return "";
+}
+
+std::vector<const Algorithm*> addresses_of(const Registry& registry) {
+  std::vector<const Algorithm*> algorithms;
+  for (const auto& algorithm : registry) algorithms.push_back(algorithm.get());
+  return algorithms;
+}
+
+}  // namespace
+
+std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
+                       std::uint64_t seed) {
+  return first_fault(make_cases(backend, problem, seed), plan);
+}
+
+Harness::Harness(Backend& backend, Registry registry)
+    : backend_(backend),
+      algorithms_(addresses_of(registry)),
+      planner_(backend, std::move(registry)) {}
+
+std::vector<std::string> Harness::algorithms() const {
+  std::vector<std::string> names;
+  names.reserve(algorithms_.size());
+  for (const Algorithm* algorithm : algorithms_) names.emplace_back(algorithm->name());
+  return names;
+}
+
+void Harness::check(const Problem& problem, std::uint64_t seed) {
+  struct Subject {
+    const Algorithm* algorithm;
+    Config config;
+    std::vector<ExecutablePtr> parts = {};
+    ExecutablePtr plan = nullptr;
+    std::string fault = {};
+  };
+  SCOPED_TRACE(to_string(problem));
+  std::vector<Subject> subjects;
+  for (const Algorithm* algorithm : algorithms_) {
+    const Offer offer = algorithm->offer(problem);
+    EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
+    EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
+    for (const Config& config : offer.configs) {
+      Subject& subject = subjects.emplace_back(Subject{algorithm, config});
+      for (const Problem& part : config.parts) subject.parts.push_back(planner_.rank(part)->winner);
+    }
+  }
+  // Only a vendor's library may go back on a config that it offered.
+  const auto attempt = [](Subject& subject, const auto& step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      subject.plan = nullptr;
+      if (subject.algorithm->name() != "cudnn") subject.fault = error.what();
+    }
+  };
+  for_each_in_parallel(subjects.size(), [&](std::size_t index) {
+    Subject& subject = subjects[index];
+    attempt(subject, [&] {
+      subject.plan = subject.algorithm->plan(problem, subject.config, subject.parts);
+    });
+  });
+
+  const std::deque<Case> cases = make_cases(backend_, problem, seed);
+  for (Subject& subject : subjects) {
+    const std::string name(subject.algorithm->name());
+    if (subject.plan) attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan); });
+    EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
+    if (!subject.plan) continue;
+    ++runs_[name];
+    EXPECT_TRUE(name != "simple" || subject.plan->workspace_bytes() == 0);
+  }
+}
+
+}  // namespace faltung::test

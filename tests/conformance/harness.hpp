@@ -1,0 +1,39 @@
+// Holds every config of every algorithm in a registry against the reference.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "algorithm/algorithm.hpp"
+#include "planner/planner.hpp"
+#include "runtime/backend.hpp"
+
+namespace faltung::test {
+
+/// What is wrong with a plan's results, or nothing. It runs on random reals within the error
+/// bounds, on small integers exactly, and twice over for a deterministic problem.
+std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
+                       std::uint64_t seed);
+
+class Harness {
+ public:
+  Harness(Backend& backend, Registry registry);
+
+  /// Adds a test failure for each config that is wrong.
+  void check(const Problem& problem, std::uint64_t seed);
+
+  /// How many configs of each algorithm have run, so that a test can insist that they did.
+  int runs_of(const std::string& algorithm) { return runs_[algorithm]; }
+  std::vector<std::string> algorithms() const;
+
+ private:
+  Backend& backend_;
+  std::vector<const Algorithm*> algorithms_;
+  /// Solves the parts of rewrites, and owns the algorithms.
+  Planner planner_;
+  std::map<std::string, int> runs_;
+};
+
+}  // namespace faltung::test

@@ -1,0 +1,83 @@
+// Compiles our GPU kernels without running them, which needs NVRTC but no GPU.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <set>
+
+#include "cuda/algorithms/algorithms.hpp"
+#include "cuda/nvrtc.hpp"
+#include "support/expectations.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+class CollectingGpu final : public Gpu {
+ public:
+  int multiprocessors() const override { return 132; }
+  Kernel load(const KernelSpec& spec) override {
+    sources.insert(source_of(spec));
+    headers.emplace(spec.header);
+    return {};
+  }
+
+  std::set<std::string> sources;
+  std::set<std::string> headers;
+};
+
+class NoPlan final : public Executable {
+  void run(const Tensors& /*tensors*/, void* /*workspace*/, Stream /*stream*/) const override {}
+};
+
+class Architecture : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    try {
+      nvrtc_version();
+    } catch (const Error& error) {
+      GTEST_SKIP() << "no NVRTC: " << error.what();
+    }
+  }
+};
+
+TEST_P(Architecture, EveryKernelCompilesForEveryType) {
+  CollectingGpu gpu;
+  const Registry registry = make_own_algorithms(gpu);
+  std::map<std::string_view, int> plans;
+  for (const std::string dtype : {"f64", "f32", "f16", "bf16"}) {
+    for (const char* text : {
+             "forward x=2x8x9x9 w=8x1x3x3 groups=8 layout=nhwc bias=1 activation=gelu beta=1",
+             "backward_data x=2x6x4x6x9 w=6x1x2x3x3 groups=6 stride=2 pad=0:1 layout=nhwc",
+             "backward_filter x=2x3x4x5x6 w=4x3x1x2x3 layout=nhwc filter=hwio",
+         }) {
+      const Problem problem = Problem::parse(text + (" dtype=" + dtype));
+      for (const auto& algorithm : registry) {
+        const Offer offer = algorithm->offer(problem);
+        if (offer.configs.empty()) continue;
+        algorithm->plan(problem, offer.configs.front(), {std::make_shared<NoPlan>()});
+        ++plans[algorithm->name()];
+      }
+    }
+  }
+  // A new algorithm or kernel file has to get a problem in the list above.
+  for (const auto& algorithm : registry)
+    EXPECT_GT(plans[algorithm->name()], 0) << algorithm->name();
+  for (const EmbeddedHeader& header : embedded_headers()) {
+    if (std::string_view(header.text).find("blockIdx") == std::string_view::npos) continue;
+    const std::string path = header.path;
+    EXPECT_TRUE(gpu.headers.contains(path.substr(path.rfind('/') + 1))) << path;
+  }
+  for (const std::string& source : gpu.sources) {
+    EXPECT_FALSE(compile_to_cubin(source, GetParam()).empty()) << source;
+  }
+}
+
+TEST_P(Architecture, ABrokenKernelGivesTheCompilersLog) {
+  EXPECT_THAT([] { compile_to_cubin("__global__ void broken() { undeclared(); }", GetParam()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("undeclared")));
+}
+
+INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 90),
+                         [](const auto& one) { return "sm_" + std::to_string(one.param); });
+
+}  // namespace
+}  // namespace faltung::cuda

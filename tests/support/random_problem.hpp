@@ -1,0 +1,23 @@
+// Seeded random problems that between them use every feature of Problem.
+#pragma once
+
+#include <cstdint>
+
+#include "faltung/problem.hpp"
+
+namespace faltung::test {
+
+enum class Flavour : std::uint8_t {
+  /// Small, with any geometry, view and epilogue, empty ones too.
+  anything,
+  /// Packed, with channels in eights, as fast vendor kernels want them.
+  tidy,
+  /// Channels last, one channel per group, with filters up to long ones.
+  depthwise,
+  /// Enough rows, columns and depth to cross the cache blocks of a matrix product.
+  large,
+};
+
+Problem random_problem(Flavour flavour, std::uint64_t seed);
+
+}  // namespace faltung::test

@@ -1,0 +1,118 @@
+#include "support/reference.hpp"
+
+#include <cmath>
+#include <numbers>
+
+namespace faltung::test {
+namespace {
+
+// Flat spatial indices of one input, one tap and one output that meet.
+struct Meeting {
+  std::int64_t input = 0;
+  std::int64_t tap = 0;
+  std::int64_t output = 0;
+};
+
+std::vector<Meeting> meetings_of(const Problem& problem) {
+  const Options& options = problem.options();
+  std::vector<Meeting> meetings(1);
+  for (int axis = 0; axis < options.stride.size(); ++axis) {
+    const std::int64_t inputs = problem.x().shape[axis + 2];
+    const std::int64_t taps = problem.w().shape[axis + 2];
+    const std::int64_t outputs = problem.y().shape[axis + 2];
+    std::vector<Meeting> longer;
+    for (const Meeting& so_far : meetings) {
+      for (std::int64_t output = 0; output < outputs; ++output) {
+        for (std::int64_t tap = 0; tap < taps; ++tap) {
+          const std::int64_t input = output * options.stride[axis] + tap * options.dilation[axis] -
+                                     options.padding.before[axis];
+          if (input < 0 || input >= inputs) continue;
+          longer.push_back({so_far.input * inputs + input,
+                            so_far.tap * taps + (options.flip ? taps - 1 - tap : tap),
+                            so_far.output * outputs + output});
+        }
+      }
+    }
+    meetings = std::move(longer);
+  }
+  return meetings;
+}
+
+std::int64_t volume(const TensorDesc& desc) {
+  std::int64_t volume = 1;
+  for (int axis = 2; axis < desc.shape.size(); ++axis) volume *= desc.shape[axis];
+  return volume;
+}
+
+void add(Expectation& sums, std::int64_t index, double term) {
+  sums.values[index] += term;
+  sums.magnitudes[index] += term * term;
+}
+
+void add_products(const Problem& problem, const OperandValues& in, Expectation& sums) {
+  const std::vector<Meeting> meetings = meetings_of(problem);
+  const std::int64_t channels = problem.x().shape[1];
+  const std::int64_t filters = problem.w().shape[0];
+  const std::int64_t depth = problem.w().shape[1];
+  for (std::int64_t n = 0; n < problem.x().shape[0]; ++n) {
+    for (std::int64_t k = 0; k < filters; ++k) {
+      const std::int64_t group = k / (filters / problem.options().groups);
+      for (std::int64_t c = 0; c < depth; ++c) {
+        const std::int64_t x = (n * channels + group * depth + c) * volume(problem.x());
+        const std::int64_t w = (k * depth + c) * volume(problem.w());
+        const std::int64_t y = (n * filters + k) * volume(problem.y());
+        for (const auto& [input, tap, output] : meetings) {
+          if (problem.pass() == Pass::forward) {
+            add(sums, y + output, in.x[x + input] * in.w[w + tap]);
+          } else if (problem.pass() == Pass::backward_data) {
+            add(sums, x + input, in.y[y + output] * in.w[w + tap]);
+          } else {
+            add(sums, w + tap, in.x[x + input] * in.y[y + output]);
+          }
+        }
+      }
+    }
+  }
+}
+
+double apply(Activation activation, double value) {
+  switch (activation) {
+    case Activation::relu:
+      return std::fmax(value, 0);
+    case Activation::gelu:
+      return 0.5 * value * (1 + std::erf(value / std::numbers::sqrt2));
+    case Activation::silu:
+      return 0.5 * value * (1 + std::tanh(value / 2));
+    default:
+      return value;
+  }
+}
+
+}  // namespace
+
+Expectation reference(const Problem& problem, const OperandValues& operands) {
+  const TensorDesc& output = problem.output();
+  const Options& options = problem.options();
+  Expectation result{Values(output.element_count()), Values(output.element_count())};
+  const bool sums_bias = problem.pass() == Pass::backward_bias;
+  if (sums_bias) {
+    for (std::int64_t at = 0; at < std::ssize(operands.y); ++at) {
+      add(result, at / volume(problem.y()) % output.shape[0], operands.y[at]);
+    }
+  } else {
+    add_products(problem, operands, result);
+  }
+  const std::array olds{&operands.y, &operands.x, &operands.w, &operands.bias};
+  const Values& old = *olds[static_cast<std::size_t>(problem.pass())];
+  for (std::int64_t at = 0; at < std::ssize(result.values); ++at) {
+    const double kept = options.beta == 0 ? 0 : options.beta * old[at];
+    const double bias =
+        problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
+    result.values[at] = apply(options.activation, options.alpha * result.values[at] + kept + bias);
+    result.magnitudes[at] =
+        std::hypot(options.alpha * std::sqrt(result.magnitudes[at]), kept, bias);
+  }
+  return result;
+}
+
+}  // namespace faltung::test

@@ -1,0 +1,27 @@
+// The float64 reference of the tests. It shares no code with the kernels or the planner's check,
+// and works the other way round: it lists every product of the forward pass once, and adds it to
+// whichever tensor the pass writes.
+#pragma once
+
+#include "faltung/problem.hpp"
+#include "support/host_tensor.hpp"
+
+namespace faltung::test {
+
+/// The output's member holds its old values.
+struct OperandValues {
+  Values x;
+  Values w;
+  Values y;
+  Values bias;
+};
+
+struct Expectation {
+  Values values;
+  /// For each output, the root of the sum of its squared terms.
+  Values magnitudes;
+};
+
+Expectation reference(const Problem& problem, const OperandValues& operands);
+
+}  // namespace faltung::test
