@@ -16,3 +16,14 @@ target_link_libraries(faltung_tests PRIVATE
 # Test code is long to compile and spends little time running.
 target_compile_options(faltung_tests PRIVATE -O1)
 gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# A Python that comes first on the PATH may not be the one that has the system's packages.
+foreach(python python3 /usr/bin/python3)
+  execute_process(COMMAND ${python} -c "import numpy, pytest" RESULT_VARIABLE missing ERROR_QUIET)
+  if(missing EQUAL 0)
+    add_test(NAME CommandLine COMMAND ${CMAKE_COMMAND} -E env
+      FALTUNG_COMMAND=$<TARGET_FILE:faltung_cli> ${python} -m pytest -q -rs ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+    return()
+  endif()
+endforeach()
+message(WARNING "The command line's tests are left out: they need python3-numpy and python3-pytest")

@@ -23,6 +23,20 @@ void leave_epilogue_to_copy(Operands& operands, Options& options) {
   options.activation = Activation::none;
 }
 
+// The padding after each axis, made equal to the padding before wherever that changes nothing.
+Dims evened_padding_after(const Problem& problem) {
+  const Options& options = problem.options();
+  Dims after = options.padding.after;
+  for (int axis = 0; axis < after.size(); ++axis) {
+    const std::int64_t before = options.padding.before[axis];
+    const std::int64_t reached = (problem.y().shape[axis + 2] - 1) * options.stride[axis] +
+                                 (problem.w().shape[axis + 2] - 1) * options.dilation[axis] + 1;
+    const std::int64_t unused = problem.x().shape[axis + 2] + 2 * before - reached;
+    if (unused >= 0 && unused < options.stride[axis]) after[axis] = before;
+  }
+  return after;
+}
+
 Offer offer_part(std::string_view name, const Problem& part) {
   return {{Config{.name = std::string(name), .parts = {part}}}};
 }
@@ -61,7 +75,7 @@ Offer split_epilogue(const Problem& problem) {
 Offer pad(const Problem& problem) {
   const Dims& before = problem.options().padding.before;
   const Dims after = evened_padding_after(problem);
-  if (before == after && std::ranges::min(before) >= 0) return refuse("the padding is even");
+  if (has_even_padding(problem)) return refuse("the padding is even");
   const auto layout = common_packed_layout(problem);
   if (!layout || has_bias_or_activation(problem)) {
     return refuse("it applies after repack and split_epilogue");
@@ -124,17 +138,9 @@ std::optional<Layout> common_packed_layout(const Problem& problem) {
   return std::nullopt;
 }
 
-Dims evened_padding_after(const Problem& problem) {
-  const Options& options = problem.options();
-  Dims after = options.padding.after;
-  for (int axis = 0; axis < after.size(); ++axis) {
-    const std::int64_t before = options.padding.before[axis];
-    const std::int64_t reached = (problem.y().shape[axis + 2] - 1) * options.stride[axis] +
-                                 (problem.w().shape[axis + 2] - 1) * options.dilation[axis] + 1;
-    const std::int64_t unused = problem.x().shape[axis + 2] + 2 * before - reached;
-    if (unused >= 0 && unused < options.stride[axis]) after[axis] = before;
-  }
-  return after;
+bool has_even_padding(const Problem& problem) {
+  const Dims& before = problem.options().padding.before;
+  return evened_padding_after(problem) == before && std::ranges::min(before) >= 0;
 }
 
 }  // namespace faltung

@@ -14,7 +14,7 @@ void add_rewrites(Registry& registry, const CopyPlanner& plan_copy);
 /// nchw or nhwc, if x, w and y are all packed in it and fully aligned.
 std::optional<Layout> common_packed_layout(const Problem& problem);
 
-/// The padding after each axis, made equal to the padding before wherever that changes nothing.
-Dims evened_padding_after(const Problem& problem);
+/// Whether the padding before each axis is not negative and, used after it too, changes nothing.
+bool has_even_padding(const Problem& problem);
 
 }  // namespace faltung

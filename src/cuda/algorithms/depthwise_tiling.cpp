@@ -1,7 +1,6 @@
 #include "cuda/algorithms/depthwise_tiling.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 #include <map>
 
@@ -144,9 +143,8 @@ std::vector<DepthwiseTiling> rank_tilings(const DepthwiseShape& shape, int multi
     }
   }
   std::vector<DepthwiseTiling> best;
-  const std::size_t limit = getenv("DWN") ? atoi(getenv("DWN")) : most_tilings;  // TEMPORARY
   for (const auto& [cost, tiling] : by_cost) {
-    if (best.size() < limit) best.push_back(tiling);
+    if (best.size() < most_tilings) best.push_back(tiling);
   }
   return best;
 }

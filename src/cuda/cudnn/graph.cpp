@@ -1,7 +1,5 @@
 #include "cuda/cudnn/graph.hpp"
 
-#include <algorithm>
-
 #include "algorithm/algorithm.hpp"
 #include "algorithm/rewrites/rewrites.hpp"
 
@@ -64,6 +62,7 @@ Descriptor make_tensor(const TensorDesc& given, Layout layout, std::int64_t id) 
 Descriptor make_convolution(const Problem& problem, bool accumulate_in_half) {
   const Options& options = problem.options();
   const Dims stride = lift(options.stride, 0, 1);
+  const Dims padding = lift(options.padding.before, 0, 0);
   const bool is_narrow = size_of(problem.dtype()) == 2 && !accumulate_in_half;
   return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
       .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE,
@@ -73,8 +72,8 @@ Descriptor make_convolution(const Problem& problem, bool accumulate_in_half) {
       .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, std::int64_t{stride.size()})
       .set_integers(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, stride)
       .set_integers(CUDNN_ATTR_CONVOLUTION_DILATIONS, lift(options.dilation, 0, 1))
-      .set_integers(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, lift(options.padding.before, 0, 0))
-      .set_integers(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, lift(evened_padding_after(problem), 0, 0))
+      .set_integers(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, padding)
+      .set_integers(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, padding)
       .finalize("describe the convolution");
 }
 
@@ -88,10 +87,8 @@ std::string find_obstacle(const Problem& problem) {
   if (problem.bias() || problem.options().activation != Activation::none) {
     return "its convolution has no bias or activation";
   }
-  if (std::ranges::min(problem.options().padding.before) < 0 ||
-      std::ranges::min(evened_padding_after(problem)) < 0) {
-    return "the padding is negative";
-  }
+  // Some engines accept uneven padding and then return wrong numbers.
+  if (!has_even_padding(problem)) return "the padding is uneven or negative";
   return "";
 }
 

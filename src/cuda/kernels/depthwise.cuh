@@ -24,11 +24,11 @@ struct AxisShape {
   /// The inputs under one tile and one block.
   static constexpr int inputs = ((Tile - 1) * Stride + (Block - 1) * Dilation) / Upsample + 1;
 
-  /// The output of the tile that meets `input` at `tap` of a block, or -1.
-  static constexpr int output_for(int input, int tap) {
-    const int distance = input * Upsample - tap * Dilation;
-    return distance >= 0 && distance % Stride == 0 && distance / Stride < Tile ? distance / Stride
-                                                                               : -1;
+  /// The tap of a block at which `input` meets `output` of the tile, or -1.
+  static constexpr int tap_for(int input, int output) {
+    const int distance = input * Upsample - output * Stride;
+    const bool meets = distance >= 0 && distance % Dilation == 0 && distance / Dilation < Block;
+    return meets ? distance / Dilation : -1;
   }
 
   /// Finds the first input under a block, or returns false if the block meets only zeros. The host
@@ -57,30 +57,35 @@ struct DepthwiseTile {
     for (int row = 0; row < Height::inputs; ++row) {
       const Element* line = in + row * arguments.in_strides.space[1];
       const bool row_is_inside = is_inside(top + row, arguments.axes[1].in);
+      Values inputs[Width::inputs];
 #pragma unroll
       for (int column = 0; column < Width::inputs; ++column) {
-        add_input(Values::load(line + Index{column} * column_stride,
-                               row_is_inside && is_inside(left + column, arguments.axes[2].in)),
-                  row, column, filter);
+        inputs[column] =
+            Values::load(line + Index{column} * column_stride,
+                         row_is_inside && is_inside(left + column, arguments.axes[2].in));
+      }
+#pragma unroll
+      for (int out_row = 0; out_row < Height::tile; ++out_row) {
+        const int tap_row = Height::tap_for(row, out_row);
+        if (tap_row >= 0)
+          add_row(inputs, filter + tap_row * Width::taps * tap_stride, sums[out_row]);
       }
     }
   }
 
-  __forceinline__ void add_input(const Values& input, int row, int column, const Real* filter) {
+  static __forceinline__ void add_row(const Values (&inputs)[Width::inputs], const Real* filter,
+                                      Weights (&row_sums)[Width::tile]) {
 #pragma unroll
-    for (int tap_row = 0; tap_row < Height::block; ++tap_row) {
-      const int out_row = Height::output_for(row, tap_row);
-      if (out_row < 0) continue;
+    for (int tap = 0; tap < Width::block; ++tap) {
+      // The compiler loads each weight once, and keeps it for the rows below that need it.
+      const auto weights = Weights::load(filter + tap * tap_stride);
 #pragma unroll
-      for (int tap_column = 0; tap_column < Width::block; ++tap_column) {
-        const int out_column = Width::output_for(column, tap_column);
-        if (out_column < 0) continue;
-        // The compiler loads each weight once, and keeps it for as long as it is needed.
-        const auto weights =
-            Weights::load(filter + (tap_row * Width::taps + tap_column) * tap_stride);
+      for (int column = 0; column < Width::tile; ++column) {
+        const int position = column * Width::stride + tap * Width::dilation;
+        if (position % Width::upsample != 0) continue;
 #pragma unroll
         for (int c = 0; c < Channels; ++c) {
-          sums[out_row][out_column].at[c] += input.at[c] * weights.at[c];
+          row_sums[column].at[c] += inputs[position / Width::upsample].at[c] * weights.at[c];
         }
       }
     }

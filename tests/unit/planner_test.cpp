@@ -1,0 +1,165 @@
+#include "planner/planner.hpp"
+
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <thread>
+
+#include "conformance/harness.hpp"
+#include "cpu/algorithms/algorithms.hpp"
+#include "cpu/cpu.hpp"
+#include "support/expectations.hpp"
+#include "support/random_problem.hpp"
+
+namespace faltung::test {
+namespace {
+
+using testing::HasSubstr;
+using Tamper = std::function<void(float* out)>;
+
+// Runs the simple algorithm, and then does something more to the output.
+class Tampered final : public Executable {
+ public:
+  Tampered(const Problem& problem, Tamper tamper)
+      : inner_(cpu::make_simple()->plan(problem, {}, {})), tamper_(std::move(tamper)) {}
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    inner_->run(tensors, workspace, stream);
+    tamper_(static_cast<float*>(tensors.out));
+  }
+
+ private:
+  ExecutablePtr inner_;
+  Tamper tamper_;
+};
+
+class Scripted final : public Algorithm {
+ public:
+  Scripted(const char* name, Tamper tamper, double estimate, std::atomic<int>& offers)
+      : name_(name), tamper_(std::move(tamper)), estimate_(estimate), offers_(offers) {}
+
+  std::string_view name() const override { return name_; }
+  Offer offer(const Problem& /*problem*/) const override {
+    ++offers_;
+    return tamper_ ? Offer{{{.estimated_seconds = estimate_}}} : refuse("not today");
+  }
+  ExecutablePtr plan(const Problem& problem, const Config& /*config*/,
+                     const std::vector<ExecutablePtr>& /*parts*/) const override {
+    return std::make_shared<Tampered>(problem, tamper_);
+  }
+
+ private:
+  const char* name_;
+  Tamper tamper_;
+  double estimate_;
+  std::atomic<int>& offers_;
+};
+
+void leave(float* /*out*/) {}
+void dawdle(float* /*out*/) { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
+void spoil(float* out) { out[0] += 1; }
+
+class PlannerTest : public testing::Test {
+ protected:
+  void add(const char* name, const Tamper& tamper, double estimate = 0) {
+    registry.push_back(std::make_unique<Scripted>(name, tamper, estimate, offers));
+  }
+  std::vector<Candidate> rank() {
+    const auto ranking = Planner(*backend, std::move(registry)).rank(problem);
+    std::vector<Candidate> candidates;
+    for (const Entry& entry : ranking->entries) candidates.push_back(entry.candidate);
+    return candidates;
+  }
+
+  // Rows of six outputs, two apart.
+  const Problem problem = Problem::parse("x=1x3x8 w=2x3x3 y_strides=16x8x1");
+  std::unique_ptr<Backend> backend = cpu::make_backend();
+  Registry registry;
+  std::atomic<int> offers = 0;
+};
+
+TEST_F(PlannerTest, RanksByTimeAndKeepsTheReasonsOfTheRest) {
+  add("refuses", nullptr);
+  add("slow", dawdle);
+  add("throws", [](float*) { throw Error("broken"); });
+  add("fast", leave);
+  add("hopeless", leave, 100);
+  const auto candidates = rank();
+  ASSERT_EQ(candidates.size(), 5U);
+  EXPECT_EQ(candidates[0].algorithm, "fast");
+  EXPECT_EQ(candidates[1].algorithm, "slow");
+  EXPECT_GE(candidates[1].seconds, 0.02);
+  EXPECT_EQ(candidates[2].reason, "not today");
+  EXPECT_EQ(candidates[3].reason, "broken");
+  EXPECT_THAT(candidates[4].reason, HasSubstr("not timed"));
+}
+
+TEST_F(PlannerTest, AWrongWinnerGivesWayEvenToAHopelessCandidate) {
+  add("wrong", spoil);
+  add("hopeless", leave, 100);
+  const auto candidates = rank();
+  EXPECT_EQ(candidates[0].algorithm, "hopeless");
+  EXPECT_THAT(candidates[1].reason, HasSubstr("failed the check: element [0, 0, 0]"));
+}
+
+TEST_F(PlannerTest, NoRightCandidateIsAnError) {
+  add("wrong", spoil);
+  EXPECT_THAT([&] { rank(); }, testing::ThrowsMessage<Error>(HasSubstr("failed the check")));
+}
+
+TEST_F(PlannerTest, ThreadsThatMeetOneProblemRankItOnce) {
+  add("slow", dawdle);
+  Planner planner(*backend, std::move(registry));
+  {
+    std::array<std::jthread, 4> threads;
+    for (auto& thread : threads) thread = std::jthread([&] { planner.rank(problem); });
+  }
+  EXPECT_EQ(offers, 1);
+}
+
+TEST_F(PlannerTest, BothChecksCatchEveryKindOfFault) {
+  Planner planner(*backend, {});
+  const std::map<std::string, Tamper> faults{
+      {"last element", [](float* out) { out[13] += 0.001F; }},
+      {"slight bias",
+       [](float* out) {
+         for (int at = 0; at < 6; ++at) out[at] *= 1.00005F;
+       }},
+      {"not a number", [](float* out) { out[3] = NAN; }},
+      {"write into a gap", [](float* out) { out[6] = 0; }},
+      {"write past the end", [](float* out) { out[14] = 0; }}};
+  EXPECT_TRUE(planner.verify(problem, Tampered(problem, leave), 0).passed);
+  EXPECT_EQ(find_fault(*backend, problem, Tampered(problem, leave), 0), "");
+  for (const auto& [name, tamper] : faults) {
+    EXPECT_FALSE(planner.verify(problem, Tampered(problem, tamper), 0).passed) << name;
+    EXPECT_NE(find_fault(*backend, problem, Tampered(problem, tamper), 0), "") << name;
+  }
+}
+
+TEST_F(PlannerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
+  const Problem large = Problem::parse("x=2x4x200x200 w=4x4x3x3 pad=1");
+  Planner planner(*backend, {});
+  const auto verify = [&](const Tamper& tamper) {
+    return planner.verify(large, Tampered(large, tamper), 0);
+  };
+  EXPECT_LT(verify(leave).compared_elements, large.y().element_count());
+  EXPECT_TRUE(verify(leave).passed);
+  EXPECT_FALSE(verify([](float* out) { out[319'999] += 0.01F; }).passed);
+  EXPECT_THAT(verify([](float* out) { out[123'456] = NAN; }).reason,
+              HasSubstr("1 outputs are NaN"));
+  EXPECT_THAT(verify([](float* out) { out[-1] = 0; }).reason, HasSubstr("outside the output"));
+}
+
+TEST_F(PlannerTest, TheCheckAcceptsRightResultsOfEveryKind) {
+  Planner planner(*backend, {});
+  std::vector<Problem> problems{Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e6"),
+                                Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e-7")};
+  for (std::uint64_t seed = 0; seed < 400; ++seed)
+    problems.push_back(random_problem(Flavour::anything, seed));
+  for (const Problem& one : problems) {
+    EXPECT_EQ(planner.verify(one, *cpu::make_simple()->plan(one, {}, {}), 0).reason, "") << one;
+  }
+}
+
+}  // namespace
+}  // namespace faltung::test
