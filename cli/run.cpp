@@ -56,7 +56,7 @@ class Text {
         tensor == "w" && !value("filter").empty() ? value("filter") : value("layout");
     if (rank >= 3 && format == "hwio") {
       std::swap(axes[0], axes[1]);
-      std::rotate(axes.begin(), axes.begin() + 2, axes.end());
+      std::ranges::rotate(axes, axes.begin() + 2);
     } else if (rank >= 3 && (format.ends_with('c') || format == "ohwi")) {
       std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
     }

@@ -30,6 +30,8 @@ std::size_t physical_memory() {
 
 class CpuBackend final : public Backend {
  public:
+  Device device() const override { return Device::cpu(); }
+
   DeviceInfo info() const override {
     return {Device::cpu(),
             processor_name(),

@@ -18,6 +18,7 @@ class CudaBackend final : public Backend {
   const Context& context() const { return context_; }
   Gpu& gpu() { return jit_; }
 
+  Device device() const override { return Device::cuda(context_.index()); }
   DeviceInfo info() const override { return describe_device(context_.index()); }
   std::size_t cache_bytes_to_defeat() const override;
   void* allocate(std::size_t bytes) override;

@@ -30,6 +30,7 @@ class Library {
 #define FALTUNG_SPELL(name) #name
 /// Declares a member that calls `name` in the Library member called `library`. Going through two
 /// macros applies the headers' renamings, such as cuMemAlloc to cuMemAlloc_v2.
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FALTUNG_IMPORT(name) \
   decltype(&::name) name = library.find<decltype(::name)>(FALTUNG_SPELL(name))
+// NOLINTEND(bugprone-macro-parentheses)

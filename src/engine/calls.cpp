@@ -84,7 +84,10 @@ void run(DeviceState& device, const Call& call, Stream stream) {
 }
 
 // One gradient must not land on another, or on an input that only another reads.
-void check_apart(const Call& writer, const Call& other) {
+void check_apart(const std::optional<Call>& first, const std::optional<Call>& second) {
+  if (!first || !second || &first == &second) return;
+  const Call& writer = *first;
+  const Call& other = *second;
   for (const Operand operand : all_operands) {
     const TensorDesc* desc = find_operand(other.problem, operand);
     if (desc == nullptr) continue;
@@ -142,9 +145,7 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   }
   if (gradients.db) calls[2] = bias_call(dy, *gradients.db, options);
   for (const auto& call : calls) {
-    for (const auto& other : calls) {
-      if (call && other && &call != &other) check_apart(*call, *other);
-    }
+    for (const auto& other : calls) check_apart(call, other);
   }
   for (const auto& call : calls) {
     if (call) run(*state_->open(call->device), *call, stream);

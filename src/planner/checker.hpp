@@ -21,7 +21,7 @@ struct CheckEffort {
 };
 
 /// A winner keeps clear of the bound, since other data and another sample give another error.
-inline constexpr CheckEffort winner_check{0x1p22, 64, 0.85};
+inline constexpr CheckEffort winner_check{0x1p22, 128, 0.85};
 inline constexpr CheckEffort full_check{0x1p25, 256, 1};
 
 class Checker {

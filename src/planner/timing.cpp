@@ -13,14 +13,26 @@ namespace {
 
 // A run this long dwarfs the cost of being the first: loading code and warming caches.
 constexpr double long_run_seconds = 3;
+// Waiting this long for queued work is no longer a matter of the scheduler's whims.
+constexpr double long_wait_seconds = 5e-3;
 // What one candidate's further samples may take together.
 constexpr double sampling_seconds = 0.05;
 
-double run_and_wait(Backend& backend, const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
+struct WallTime {
+  double total;
+  /// After the work was queued. A library loads its kernels before that.
+  double waiting;
+};
+
+WallTime run_and_wait(Backend& backend, const Work& work) {
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  const auto start = Clock::now();
   work(backend.own_stream());
+  const auto queued = Clock::now();
   backend.synchronize(backend.own_stream());
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const auto done = Clock::now();
+  return {Seconds(done - start).count(), Seconds(done - queued).count()};
 }
 
 int runs_to_fill(double seconds, double one_run, int most) {
@@ -38,7 +50,9 @@ Replay record_repeated(Backend& backend, const Work& work, int times) {
 double race_time(Backend& backend, const Executable& plan, const Tensors& tensors, void* workspace,
                  double time_to_beat) {
   const Work work = [&](Stream stream) { plan.run(tensors, workspace, stream); };
-  if (const double first = run_and_wait(backend, work); first > long_run_seconds) return first;
+  const WallTime first = run_and_wait(backend, work);
+  const bool is_beaten = first.waiting > long_wait_seconds + 4 * time_to_beat;
+  if (is_beaten || first.total > long_run_seconds) return first.total;
   Replay replay = backend.record(work);
   double best = replay();
   // Short runs go in batches, so that the clock's own cost does not count.
@@ -64,7 +78,7 @@ double benchmark_time(Backend& backend, const Problem& problem, const Executable
     for (const Trial& trial : trials) plan.run(trial.tensors(), workspace.data(), stream);
   };
   run_and_wait(backend, round);
-  const double one_round = run_and_wait(backend, round);
+  const double one_round = run_and_wait(backend, round).total;
   const int rounds = runs_to_fill(2e-3, one_round, 32);
   const Replay replay = record_repeated(backend, round, rounds);
   std::vector<double> samples(std::max(3, runs_to_fill(0.5, one_round * rounds, 21)));

@@ -33,6 +33,7 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
+  virtual Device device() const = 0;
   virtual DeviceInfo info() const = 0;
   /// A benchmark rotates over more data than this, to keep its tensors out of the cache.
   virtual std::size_t cache_bytes_to_defeat() const = 0;

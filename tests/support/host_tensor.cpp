@@ -41,7 +41,7 @@ GuardedTensor::GuardedTensor(Backend& backend, const TensorDesc& desc, const Val
     : backend_(backend), desc_(desc) {
   const std::size_t element = size_of(desc.dtype);
   const Reach reach = reach_of(desc);
-  const bool on_host = backend.cache_bytes_to_defeat() == 0;
+  const bool on_host = backend.device() == Device::cpu();
   origin_ = round_up<std::size_t>(-reach.begin * element, 16) + (edge == Edge::end ? margin : 0) +
             desc.alignment % TensorDesc::full_alignment;
   size_ = origin_ + reach.end * element + (edge == Edge::start ? margin : 0);

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <span>
 #include <type_traits>
 
 #include "cpu/kernels/activation.hpp"
@@ -76,24 +77,77 @@ HWY_INLINE bool is_inside(Index coordinate, Index limit) {
   return static_cast<std::uint64_t>(coordinate) < static_cast<std::uint64_t>(limit);
 }
 
+// Elements that follow each other along the fastest axis of a view's columns.
+struct Run {
+  Place place;
+  Index length;
+};
+
+// The part of a run that is not padding.
+HWY_INLINE Range clip(const MatrixView& view, const Place& row, const Run& run) {
+  const ViewAxis& along = view.columns.fastest();
+  for (int axis = 0; axis < 3; ++axis) {
+    const bool is_fixed = along.step == 0 || axis != along.spatial;
+    if (is_fixed &&
+        !is_inside(row.coordinates[axis] + run.place.coordinates[axis], view.limits[axis]))
+      return {};
+  }
+  const Index first = row.coordinates[along.spatial] + run.place.coordinates[along.spatial];
+  const Index limit = view.limits[along.spatial];
+  Index begin = 0;
+  Index end = run.length;
+  while (begin < end && !is_inside(first + begin * along.step, limit)) ++begin;
+  while (begin < end && !is_inside(first + (end - 1) * along.step, limit)) --end;
+  return {begin, end - begin};
+}
+
+template <class Tag, class Real>
+HWY_INLINE void zero_run(Tag tag, Real* to, Index to_stride, Index count) {
+  constexpr auto lanes = static_cast<Index>(hn::MaxLanes(Tag()));
+  if (to_stride != 1) {
+    for (Index at = 0; at < count; ++at) to[at * to_stride] = 0;
+  } else if (count >= lanes) {
+    for (Index at = 0; at < count; at += lanes) {
+      hn::StoreU(hn::Zero(tag), tag, to + std::min(at, count - lanes));
+    }
+  } else if constexpr (lanes > 1) {
+    zero_run(hn::Half<Tag>(), to, 1, count);
+  }
+}
+
+// One run in each of `repeats` rows that have their padding in the same places.
+template <class Element, class Real>
+HWY_INLINE void copy_runs(Block<const Element> from, Block<Real> to, Index repeats, Index length,
+                          Range inside) {
+  const hn::ScalableTag<Real> tag;
+  const Index end = inside.first + inside.count;
+  for (Index repeat = 0; repeat < repeats; ++repeat) {
+    Real* const row = to.data + repeat * to.row_stride;
+    if (inside.first > 0) zero_run(tag, row, to.column_stride, inside.first);
+    if (inside.count > 0) {
+      copy_run(from.data + repeat * from.row_stride, from.column_stride,
+               row + inside.first * to.column_stride, to.column_stride, inside.count);
+    }
+    if (end < length) zero_run(tag, row + end * to.column_stride, to.column_stride, length - end);
+  }
+}
+
 template <class Element, class Real>
 void gather_by_rows(const MatrixView& view, const Element* source, Range rows, Range columns,
                     Block<Real> block) {
-  struct Run {
-    Place place;
-    Index length;
-  };
-  const ViewAxis along = view.columns.fastest();
-  const int first_other = (along.spatial + 1) % 3;
-  const int second_other = (along.spatial + 2) % 3;
-  const std::array<Index, 3> limits = view.limits;
-  const Index to_stride = block.column_stride;
+  // Rows that differ only on their slowest axis, such as one tap in every channel, are clipped
+  // alike. Copying them together pays for the clipping, and for its branches, once.
+  const ViewAxis& slowest = view.rows.slowest();
+  const Index period = slowest.step == 0 ? view.rows.size() / slowest.extent : view.rows.size();
+  const Index least_repeats = rows.count / period;
+  const Index longer_rows = rows.count % period;
+  const Index stride = view.columns.fastest().stride;
 
   // All rows split into the same runs, so those are worked out once, a batch at a time.
   std::array<Run, 64> runs;
   Cursor column(view.columns, columns.first, {});
   for (Index done = 0; done < columns.count;) {
-    Real* const batch_start = block.data + done * to_stride;
+    Real* const batch_start = block.data + done * block.column_stride;
     std::size_t run_count = 0;
     for (; run_count < runs.size() && done < columns.count; ++run_count) {
       runs[run_count] = {column.place(), std::min(column.run_length(), columns.count - done)};
@@ -101,33 +155,15 @@ void gather_by_rows(const MatrixView& view, const Element* source, Range rows, R
       done += runs[run_count].length;
     }
     Cursor row(view.rows, rows.first, view.origin);
-    for (Index index = 0; index < rows.count; ++index, row.advance(1)) {
-      const Place start = row.place();
+    for (Index index = 0; index < std::min(period, rows.count); ++index, row.advance(1)) {
       Real* to = batch_start + index * block.row_stride;
-      for (std::size_t number = 0; number < run_count; ++number) {
-        const Run& run = runs[number];
-        const auto coordinate = [&](int axis) {
-          return start.coordinates[axis] + run.place.coordinates[axis];
-        };
-        Index begin = 0;
-        Index end = run.length;
-        const Index first = coordinate(along.spatial);
-        const Index limit = limits[along.spatial];
-        if (!is_inside(coordinate(first_other), limits[first_other]) ||
-            !is_inside(coordinate(second_other), limits[second_other]) ||
-            (along.step == 0 && !is_inside(first, limit))) {
-          for (; begin < end; ++begin) to[begin * to_stride] = 0;
-        } else {
-          for (; begin < end && !is_inside(first + begin * along.step, limit); ++begin) {
-            to[begin * to_stride] = 0;
-          }
-          for (; begin < end && !is_inside(first + (end - 1) * along.step, limit); --end) {
-            to[(end - 1) * to_stride] = 0;
-          }
-          copy_run(source + (start.offset + run.place.offset + begin * along.stride), along.stride,
-                   to + begin * to_stride, to_stride, end - begin);
-        }
-        to += run.length * to_stride;
+      for (const Run& run : std::span(runs).first(run_count)) {
+        const Range inside = clip(view, row.place(), run);
+        const Index offset = row.place().offset + run.place.offset + inside.first * stride;
+        copy_runs<Element, Real>({source + (inside.count > 0 ? offset : 0), slowest.stride, stride},
+                                 {to, period * block.row_stride, block.column_stride},
+                                 least_repeats + (index < longer_rows ? 1 : 0), run.length, inside);
+        to += run.length * block.column_stride;
       }
     }
   }

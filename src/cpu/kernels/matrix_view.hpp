@@ -30,8 +30,7 @@ class IndexSpace {
     if (last.step == 0 && axis.step == 0 && last.stride == axis.extent * axis.stride) {
       last = {last.extent * axis.extent, axis.stride};
     } else {
-      std::shift_left(axes_.begin(), axes_.end(), 1);
-      last = axis;
+      axes_ = {axes_[1], axes_[2], last, axis};
     }
   }
 
@@ -39,6 +38,10 @@ class IndexSpace {
   /// Slowest first. Unused ones lead, with an extent of 1.
   const std::array<ViewAxis, 4>& axes() const { return axes_; }
   const ViewAxis& fastest() const { return axes_.back(); }
+  const ViewAxis& slowest() const {
+    return *std::find_if(axes_.begin(), axes_.end() - 1,
+                         [](const auto& axis) { return axis.extent != 1; });
+  }
 
  private:
   std::array<ViewAxis, 4> axes_;
