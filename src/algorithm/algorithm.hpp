@@ -33,8 +33,7 @@ struct Config {
   std::vector<std::int64_t> parameters = {};
   /// An optimistic guess that spares the planner hopeless runs. 0 asks always to be timed.
   double estimated_seconds = 0;
-  /// Smaller problems that this config runs. The planner solves them first; their time counts on
-  /// top of the estimate.
+  /// Smaller problems that this config runs. The planner solves them first.
   std::vector<Problem> parts = {};
 };
 

@@ -13,6 +13,14 @@ namespace {
 
 constexpr std::array<std::int64_t, 4> periods{65521, 65519, 65497, 65479};
 
+void repeat(Backend& backend, const std::vector<std::byte>& block, std::byte* memory,
+            std::size_t bytes) {
+  backend.upload(memory, block.data(), std::min(bytes, block.size()));
+  for (std::size_t filled = block.size(); filled < bytes; filled *= 2) {
+    backend.copy(memory + filled, memory, std::min(filled, bytes - filled));
+  }
+}
+
 }  // namespace
 
 Pattern::Pattern(DType dtype, std::vector<double> values)
@@ -40,10 +48,12 @@ Pattern Pattern::not_a_number(DType dtype, std::int64_t elements) {
 }
 
 void Pattern::fill(Backend& backend, std::byte* memory, std::size_t bytes) const {
-  backend.upload(memory, bytes_.data(), std::min(bytes, bytes_.size()));
-  for (std::size_t filled = bytes_.size(); filled < bytes; filled *= 2) {
-    backend.copy(memory + filled, memory, std::min(filled, bytes - filled));
-  }
+  repeat(backend, bytes_, memory, bytes);
+}
+
+void poison(Backend& backend, std::byte* memory, std::size_t bytes) {
+  repeat(backend, std::vector(std::min<std::size_t>(bytes, 1U << 16U), std::byte{0xff}), memory,
+         bytes);
 }
 
 }  // namespace faltung

@@ -32,4 +32,7 @@ class Pattern {
   std::vector<std::byte> bytes_;
 };
 
+/// Sets every bit, which reads as NaN in all four types.
+void poison(Backend& backend, std::byte* memory, std::size_t bytes);
+
 }  // namespace faltung

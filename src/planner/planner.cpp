@@ -61,7 +61,6 @@ Entry Planner::make_entry(const Algorithm& algorithm, Config config) {
       const auto ranking = rank(part);
       const Candidate& pick = ranking->entries.front().candidate;
       entry.parts.push_back(ranking->winner);
-      entry.config.estimated_seconds += pick.seconds.value_or(0);
       entry.candidate.config +=
           "(" + pick.algorithm + (pick.config.empty() ? "" : ":") + pick.config + ")";
     }

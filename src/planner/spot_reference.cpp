@@ -166,7 +166,9 @@ double value_at(const TrialTensor& tensor, const Dims& index) {
 void compute(const Trial& trial, Spot& spot) {
   const Problem& problem = trial.problem();
   const Options& options = problem.options();
-  (problem.pass() == Pass::backward_bias ? sum_channel : convolve)(trial, spot);
+  // An empty tensor may have other axes that are far too long to list.
+  if (!is_empty(problem))
+    (problem.pass() == Pass::backward_bias ? sum_channel : convolve)(trial, spot);
   const double old = options.beta == 0 ? 0 : options.beta * value_at(trial.output(), spot.index);
   const double bias =
       reads(problem, Operand::bias) ? value_at(trial.operand(Operand::bias), spot.index[1]) : 0;

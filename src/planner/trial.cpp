@@ -25,6 +25,15 @@ TrialTensor make_tensor(Backend& backend, const TensorDesc& desc, Operand operan
   return tensor;
 }
 
+// A kernel that reads past an input and multiplies by zero is right only until it meets a NaN
+// there.
+void poison_margins(Backend& backend, const TrialTensor& tensor) {
+  const auto size = static_cast<std::int64_t>(size_of(tensor.desc.dtype));
+  const Reach reach = reach_of(tensor.desc);
+  poison(backend, tensor.memory.data(), (tensor.origin + reach.begin) * size);
+  poison(backend, tensor.address() + reach.end * size, margin_bytes);
+}
+
 }  // namespace
 
 Trial::Trial(Backend& backend, const Problem& problem, std::uint64_t seed)
@@ -38,6 +47,7 @@ Trial::Trial(Backend& backend, const Problem& problem, std::uint64_t seed)
     if (is_output) {
       tensors_.out = tensor.address();
     } else {
+      poison_margins(backend, tensor);
       tensors_.*input_slot(operand) = tensor.address();
     }
   }
@@ -54,6 +64,7 @@ const TrialTensor& Trial::output() const { return operand(output_of(problem_.pas
 std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace) const {
   const Memory& memory = output().memory;
   output().pattern.fill(backend_, memory.data(), memory.size());
+  poison(backend_, static_cast<std::byte*>(workspace), plan.workspace_bytes());
   plan.run(tensors_, workspace, backend_.own_stream());
   std::vector<std::byte> result(memory.size());
   backend_.synchronize(backend_.own_stream());

@@ -11,7 +11,7 @@
 
 namespace faltung {
 
-/// One operand, with a margin on both sides that the pattern fills too.
+/// One operand, with a margin on both sides: NaN for an input, more of the pattern for the output.
 struct TrialTensor {
   TensorDesc desc;
   Memory memory;
@@ -36,7 +36,8 @@ class Trial {
   const TrialTensor& operand(Operand operand) const;
   const TrialTensor& output() const;
 
-  /// Restores the output, runs `plan` once, and returns the output's memory with its margins.
+  /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
+  /// with its margins.
   std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
 
  private:

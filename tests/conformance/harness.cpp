@@ -8,6 +8,7 @@
 #include <deque>
 #include <random>
 
+#include "planner/checker.hpp"
 #include "problem/operands.hpp"
 #include "runtime/parallel.hpp"
 #include "support/reference.hpp"
@@ -136,6 +137,12 @@ std::string first_fault(const std::deque<Case>& cases, const Executable& plan) {
   return "";
 }
 
+bool is_barred(Backend& backend, const Problem& problem, const Executable& plan) {
+  const Trial trial(backend, problem, 0);
+  const Memory workspace(backend, plan.workspace_bytes());
+  return !Checker(trial, winner_check, 0).check(plan, workspace.data()).passed;
+}
+
 std::vector<const Algorithm*> addresses_of(const Registry& registry) {
   std::vector<const Algorithm*> algorithms;
   for (const auto& algorithm : registry) algorithms.push_back(algorithm.get());
@@ -200,6 +207,9 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   for (Subject& subject : subjects) {
     const std::string name(subject.algorithm->name());
     if (subject.plan) attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan); });
+    // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
+    if (name == "cudnn" && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
+      continue;
     EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
     if (!subject.plan) continue;
     ++runs_[name];

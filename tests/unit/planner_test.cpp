@@ -136,6 +136,42 @@ TEST_F(PlannerTest, BothChecksCatchEveryKindOfFault) {
   }
 }
 
+// Adds zero times a value that it has no right to rely on.
+class Careless final : public Executable {
+ public:
+  using Stray = const float* (*)(const Tensors&, const void* workspace);
+
+  Careless(const Problem& problem, Stray stray) : inner_(problem, leave), stray_(stray) {}
+
+  std::size_t workspace_bytes() const override { return sizeof(float); }
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    const float value = *stray_(tensors, workspace);
+    inner_.run(tensors, workspace, stream);
+    *static_cast<float*>(tensors.out) += 0 * value;
+  }
+
+ private:
+  Tampered inner_;
+  Stray stray_;
+};
+
+TEST_F(PlannerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
+  Planner planner(*backend, {});
+  const auto passes = [&](Careless::Stray stray) {
+    return planner.verify(problem, Careless(problem, stray), 0).passed;
+  };
+  EXPECT_TRUE(
+      passes([](const Tensors& t, const void*) { return static_cast<const float*>(t.x) + 23; }));
+  EXPECT_FALSE(
+      passes([](const Tensors& t, const void*) { return static_cast<const float*>(t.x) + 24; }));
+  EXPECT_FALSE(
+      passes([](const Tensors& t, const void*) { return static_cast<const float*>(t.w) - 1; }));
+  EXPECT_FALSE(
+      passes([](const Tensors& t, const void*) { return static_cast<const float*>(t.out); }));
+  EXPECT_FALSE(passes(
+      [](const Tensors&, const void* scratch) { return static_cast<const float*>(scratch); }));
+}
+
 TEST_F(PlannerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
   const Problem large = Problem::parse("x=2x4x200x200 w=4x4x3x3 pad=1");
   Planner planner(*backend, {});
@@ -152,7 +188,8 @@ TEST_F(PlannerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
 
 TEST_F(PlannerTest, TheCheckAcceptsRightResultsOfEveryKind) {
   Planner planner(*backend, {});
-  std::vector<Problem> problems{Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e6"),
+  std::vector<Problem> problems{Problem::parse("backward_filter x=0x1x1000000000000 w=1x1x3"),
+                                Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e6"),
                                 Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e-7")};
   for (std::uint64_t seed = 0; seed < 400; ++seed)
     problems.push_back(random_problem(Flavour::anything, seed));
