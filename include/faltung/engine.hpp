@@ -45,8 +45,8 @@ class Plan {
   const Problem& problem() const;
   const Candidate& candidate() const;
 
-  /// Queues the work on `stream`. It compiles and times nothing, and allocates only when the
-  /// stream's workspace has to grow.
+  /// Queues the work on `stream`. It compiles and times nothing, and allocates device memory only
+  /// when the stream's workspace has to grow.
   void run(const Tensors& tensors, Stream stream = {}) const;
 
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.

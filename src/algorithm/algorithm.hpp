@@ -14,7 +14,7 @@
 
 namespace faltung {
 
-/// A planned run. It allocates nothing, compiles nothing and never synchronises.
+/// A planned run. It allocates no device memory, compiles nothing and never synchronises.
 class Executable {
  public:
   virtual ~Executable() = default;
