@@ -15,10 +15,6 @@ constexpr const char* columns = "{:>9}  {:>13}  {:>9}  {:>8}  {}";
 // The race's quick timing may misorder close engines, so several get the careful one.
 constexpr int cudnn_finalists = 3;
 
-bool runs_cudnn(const Candidate& candidate) {
-  return name_of(candidate).find("cudnn") != std::string::npos;
-}
-
 class Bench {
  public:
   Bench(Session& session, std::uint64_t seed)
@@ -32,11 +28,12 @@ class Bench {
   JobResult measure(const Layer& job) {
     const Plan plan = session_.engine.plan(job.problem, session_.device);
     if (const Verdict verdict = plan.verify(seed_); !verdict.passed) {
-      throw Error(fmt::format("{} is wrong: {}", name_of(plan.candidate()), verdict.reason));
+      throw Error(fmt::format("{} is wrong: {}", to_string(plan.candidate()), verdict.reason));
     }
     Candidate pick = plan.candidate();
     const double seconds = plan.benchmark();
     pick.seconds = seconds;
+    pick.estimated = false;
     Json fields = to_json(pick);
     fields["flops"] = job.problem.flops();
 
@@ -58,7 +55,7 @@ class Bench {
     return {fmt::format(columns, format_seconds(seconds),
                         format_throughput(job.problem.flops(), seconds),
                         yardstick > 0 ? format_seconds(yardstick) : "-",
-                        yardstick > 0 ? format_ratio(yardstick / seconds) : "-", name_of(pick)),
+                        yardstick > 0 ? format_ratio(yardstick / seconds) : "-", to_string(pick)),
             fields};
   }
 
@@ -87,14 +84,16 @@ class Bench {
 
   std::optional<Candidate> best_cudnn(const Problem& problem, const Candidate& pick) {
     std::optional<Candidate> best;
+    if (!session_.engine.supports(problem, session_.device, "cudnn")) return best;
+    Engine yardstick = session_.engine.with(
+        {.mode = Select::exhaustive, .pins = {"cudnn", "cudnn", "cudnn"}, .strict = false});
     int finalists = 0;
-    for (Candidate candidate : session_.engine.find(problem, session_.device)) {
-      if (!candidate.seconds || !runs_cudnn(candidate)) continue;
+    for (Candidate candidate : yardstick.find(problem, session_.device)) {
+      if (!candidate.seconds || to_string(candidate).find("cudnn") == std::string::npos) continue;
       if (finalists++ == cudnn_finalists) break;
-      candidate.seconds =
-          name_of(candidate) == name_of(pick)
-              ? pick.seconds
-              : session_.engine.plan(problem, session_.device, candidate).benchmark();
+      candidate.seconds = to_string(candidate) == to_string(pick)
+                              ? pick.seconds
+                              : yardstick.plan(problem, session_.device, candidate).benchmark();
       if (!best || candidate.seconds < best->seconds) best = candidate;
     }
     return best;

@@ -43,11 +43,20 @@ struct RunArguments {
   std::string out;
 };
 
+struct StoreArguments {
+  std::string action;
+  std::string file;
+  std::optional<double> max_days;
+  StoreSettings settings;
+  bool only_chosen_device = false;
+};
+
 int run(Session& session, const RunArguments& arguments);
 int tune(Session& session, const LayerArguments& arguments);
 int bench(Session& session, const LayerArguments& arguments);
 int explain(Session& session, const LayerArguments& arguments);
 int verify(Session& session, const LayerArguments& arguments, bool all_candidates);
+int store(Session& session, const StoreArguments& arguments);
 int devices(Session& session, bool only_chosen);
 
 }  // namespace faltung::cli

@@ -12,16 +12,16 @@ int explain(Session& session, const LayerArguments& arguments) {
     const std::vector<Candidate> candidates = session.engine.find(job.problem, session.device);
     std::size_t width = 0;
     for (const Candidate& candidate : candidates)
-      width = std::max(width, name_of(candidate).size());
+      width = std::max(width, to_string(candidate).size());
     std::vector<std::string> lines;
     Json list = Json::array();
     for (const Candidate& candidate : candidates) {
       const std::string outcome =
-          candidate.seconds
-              ? fmt::format("{:>9}  {:>10} workspace", format_seconds(*candidate.seconds),
-                            format_bytes(candidate.workspace_bytes))
-              : candidate.reason;
-      lines.push_back(fmt::format("{} {:<{}}  {}", lines.empty() ? '*' : ' ', name_of(candidate),
+          candidate.seconds ? fmt::format("{:>9}  {:>10} workspace{}", format_time(candidate),
+                                          format_bytes(candidate.workspace_bytes),
+                                          candidate.deterministic ? "" : ", not deterministic")
+                            : candidate.reason;
+      lines.push_back(fmt::format("{} {:<{}}  {}", lines.empty() ? '*' : ' ', to_string(candidate),
                                   width, outcome));
       list.push_back(to_json(candidate));
     }

@@ -30,7 +30,8 @@ std::string read_all(std::FILE* file, const std::string& name) {
 // A problem has fields, and a benchdnn descriptor has channel counts; a missing file has neither.
 bool is_inline(const std::string& source) {
   std::error_code ignored;
-  const auto has = [&](const char* text) { return source.find(text) != std::string::npos; };
+  const std::string code = source.substr(0, source.find(" #"));
+  const auto has = [&](const char* text) { return code.find(text) != std::string::npos; };
   return !std::filesystem::exists(source, ignored) && !has("/") &&
          (has("=") || (has("ic") && has("oc") && !has(".")));
 }

@@ -40,9 +40,9 @@ std::string format_throughput(double flops, double seconds) {
                      : fmt::format("{:.1f} TFLOP/s", rate / 1e12);
 }
 
-std::string name_of(const Candidate& candidate) {
-  const bool joins = candidate.config.empty() || candidate.config.starts_with('(');
-  return candidate.algorithm + (joins ? "" : ":") + candidate.config;
+std::string format_time(const Candidate& candidate) {
+  return fmt::format("{}{}", candidate.estimated ? "~" : "",
+                     format_seconds(candidate.seconds.value_or(0)));
 }
 
 Json to_json(const Candidate& candidate) {
@@ -50,10 +50,28 @@ Json to_json(const Candidate& candidate) {
   if (candidate.seconds) {
     fields["seconds"] = *candidate.seconds;
     fields["workspace_bytes"] = candidate.workspace_bytes;
+    fields["estimated"] = candidate.estimated;
+    fields["deterministic"] = candidate.deterministic;
+    fields["half_accumulation"] = candidate.half_accumulation;
   } else {
     fields["reason"] = candidate.reason;
   }
   return fields;
+}
+
+Json to_json(const Statistics& statistics) {
+  return {{"cache_hits", statistics.cache_hits},
+          {"selections", statistics.selections},
+          {"store_hits", statistics.store_hits},
+          {"near_reuses", statistics.near_reuses},
+          {"tunings", statistics.tunings},
+          {"candidates_timed", statistics.candidates_timed},
+          {"compilations", statistics.compilations},
+          {"fallbacks", statistics.fallbacks},
+          {"barred", statistics.barred},
+          {"unchecked", statistics.unchecked},
+          {"selecting_seconds", statistics.selecting_seconds},
+          {"peak_workspace_bytes", statistics.peak_workspace_bytes}};
 }
 
 void print_json(const Json& document) {
@@ -102,7 +120,8 @@ int run_report(Session& session, const std::vector<Layer>& jobs, const Report& r
     Json document{{"device", to_string(device.device)},
                   {"device_name", device.name},
                   {"results", results},
-                  {"failures", failures}};
+                  {"failures", failures},
+                  {"statistics", to_json(session.engine.statistics())}};
     document.update(summary.fields);
     print_json(document);
   } else if (!summary.text.empty()) {

@@ -15,10 +15,11 @@ using Json = nlohmann::ordered_json;
 std::string format_seconds(double seconds);
 std::string format_bytes(std::size_t bytes);
 std::string format_throughput(double flops, double seconds);
-/// "cudnn:eng28_k2=3"
-std::string name_of(const Candidate& candidate);
+/// With a tilde before an estimate.
+std::string format_time(const Candidate& candidate);
 
 Json to_json(const Candidate& candidate);
+Json to_json(const Statistics& statistics);
 void print_json(const Json& document);
 
 DeviceInfo device_of(Session& session);

@@ -177,10 +177,11 @@ int run(Session& session, const RunArguments& arguments) {
                   {"out", arguments.out},
                   {"shape", std::vector(result.shape.begin(), result.shape.end())}};
     document.update(to_json(plan.candidate()));
+    document["statistics"] = to_json(session.engine.statistics());
     print_json(document);
   } else {
     fmt::print("{}: {} {}, by {} on {}\n", arguments.out, to_string(result.shape),
-               to_string(result.dtype), name_of(plan.candidate()), to_string(session.device));
+               to_string(result.dtype), to_string(plan.candidate()), to_string(session.device));
   }
   return success;
 }

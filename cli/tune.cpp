@@ -12,9 +12,8 @@ int tune(Session& session, const LayerArguments& arguments) {
     const double seconds = pick.seconds.value_or(0);
     Json fields = to_json(pick);
     fields["flops"] = job.problem.flops();
-    return {fmt::format(columns, format_seconds(seconds),
-                        format_throughput(job.problem.flops(), seconds),
-                        format_bytes(pick.workspace_bytes), name_of(pick)),
+    return {fmt::format(columns, format_time(pick), format_throughput(job.problem.flops(), seconds),
+                        format_bytes(pick.workspace_bytes), to_string(pick)),
             fields};
   };
   return run_report(session, load_jobs(arguments, session.device),

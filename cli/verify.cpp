@@ -26,7 +26,7 @@ int verify(Session& session, const LayerArguments& arguments, bool all_candidate
         result.text = fmt::format(
             columns, verdict.passed ? "ok" : "FAILED", fmt::format("{:.1e}", verdict.error),
             fmt::format("{:.0e}", verdict.bound), verdict.compared_elements,
-            name_of(candidate) + (verdict.passed ? "" : ": " + verdict.reason));
+            to_string(candidate) + (verdict.passed ? "" : ": " + verdict.reason));
         result.failed = !verdict.passed;
       }
       worst = std::max({worst, 0.0, verdict.error});

@@ -1,6 +1,6 @@
 # Sources are found by folder, so that a new kernel is its own files and one registry row.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  problem/*.cpp runtime/*.cpp algorithm/*.cpp planner/*.cpp cpu/*.cpp engine/*.cpp)
+  problem/*.cpp runtime/*.cpp algorithm/*.cpp store/*.cpp planner/*.cpp cpu/*.cpp engine/*.cpp)
 add_library(faltung STATIC ${sources})
 add_library(faltung::faltung ALIAS faltung)
 target_compile_features(faltung PUBLIC cxx_std_20)
@@ -14,7 +14,16 @@ target_link_libraries(faltung_internals INTERFACE
 # Register tiles are arrays of vectors, which vectors of unknown length cannot form.
 target_compile_definitions(faltung_internals INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3)")
-target_link_libraries(faltung PRIVATE faltung_internals)
+target_link_libraries(faltung PRIVATE faltung_internals nlohmann_json::nlohmann_json)
+
+file(GLOB_RECURSE timed_sources CONFIGURE_DEPENDS algorithm/* cpu/* cuda/* problem/geometry.*)
+set(identity ${CMAKE_CURRENT_BINARY_DIR}/build_identity.cpp)
+add_custom_command(OUTPUT ${identity}
+  COMMAND ${CMAKE_COMMAND} -DVERSION=${PROJECT_VERSION} "-DSOURCES=${timed_sources}"
+          -DOUTPUT=${identity} -P ${PROJECT_SOURCE_DIR}/cmake/build_identity.cmake
+  DEPENDS ${timed_sources} ${PROJECT_SOURCE_DIR}/cmake/build_identity.cmake
+  VERBATIM)
+target_sources(faltung PRIVATE ${identity})
 
 if(NOT FALTUNG_HAS_CUDA)
   target_sources(faltung PRIVATE cuda/absent.cpp)

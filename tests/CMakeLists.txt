@@ -13,6 +13,7 @@ add_executable(faltung_tests ${sources})
 target_include_directories(faltung_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_tests PRIVATE
   faltung::faltung faltung_internals GTest::gmock GTest::gtest_main)
+target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 # Test code is long to compile and spends little time running.
 target_compile_options(faltung_tests PRIVATE -O1)
 gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

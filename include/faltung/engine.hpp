@@ -6,14 +6,20 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "faltung/device.hpp"
 #include "faltung/options.hpp"
 #include "faltung/problem.hpp"
+#include "faltung/settings.hpp"
 #include "faltung/tensor.hpp"
 
 namespace faltung {
+
+namespace internal {
+struct Policy;
+}
 
 /// One config of one algorithm, and how it did on a problem.
 struct Candidate {
@@ -25,6 +31,48 @@ struct Candidate {
   std::size_t workspace_bytes = 0;
   /// Why it is out of the race.
   std::string reason;
+  /// Its results repeat bit for bit.
+  bool deterministic = true;
+  bool half_accumulation = false;
+  /// `seconds` comes from a cost model or from another shape, and not from timing this problem.
+  bool estimated = false;
+};
+
+/// A name that pins it, such as "cudnn:eng28_k2=3" or "pad(cudnn:eng28_k2=3)".
+std::string to_string(const Candidate& candidate);
+
+struct Support {
+  bool supported = false;
+  /// Why not.
+  std::string reason;
+
+  explicit operator bool() const { return supported; }
+};
+
+/// Totals over an engine's life and all its devices.
+struct Statistics {
+  /// Calls and plans whose choice was ready, and those that had to make one.
+  std::uint64_t cache_hits = 0;
+  std::uint64_t selections = 0;
+  /// Rankings that came from the store, served another shape, and were made by timing.
+  std::uint64_t store_hits = 0;
+  std::uint64_t near_reuses = 0;
+  std::uint64_t tunings = 0;
+  std::uint64_t candidates_timed = 0;
+  /// Our own kernels, and those that cuDNN compiles.
+  std::uint64_t compilations = 0;
+  /// Choices that broke a pin or passed over a faster candidate for want of workspace, and runs
+  /// that could not get the workspace of their choice.
+  std::uint64_t fallbacks = 0;
+  /// Candidates that failed the check, and choices that had no chance to take it.
+  std::uint64_t barred = 0;
+  std::uint64_t unchecked = 0;
+  double selecting_seconds = 0;
+  /// With Settings::time_runs. Runs that a CUDA graph captured do not count.
+  double computing_seconds = 0;
+  /// Held now, and at most, with tuning's.
+  std::size_t workspace_bytes = 0;
+  std::size_t peak_workspace_bytes = 0;
 };
 
 /// A plan's results on random data, held against float64.
@@ -45,9 +93,12 @@ class Plan {
   const Problem& problem() const;
   const Candidate& candidate() const;
 
-  /// Queues the work on `stream`. It compiles and times nothing, and allocates device memory only
-  /// when the stream's workspace has to grow.
+  /// Queues the work on `stream`. It times nothing, and allocates only when the stream's workspace
+  /// has to grow. If that fails, the next candidate in the ranking is planned and runs.
   void run(const Tensors& tensors, Stream stream = {}) const;
+  /// Runs in the caller's workspace: candidate().workspace_bytes or more, aligned to 256 bytes.
+  void run(const Tensors& tensors, void* workspace, std::size_t workspace_bytes,
+           Stream stream = {}) const;
 
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.
   double benchmark() const;
@@ -58,7 +109,7 @@ class Plan {
  private:
   friend class Engine;
   struct State;
-  explicit Plan(std::shared_ptr<const State> state);
+  explicit Plan(State state);
   std::shared_ptr<const State> state_;
 };
 
@@ -85,11 +136,17 @@ struct Gradients {
   std::optional<Tensor> db = {};
 };
 
-/// Safe to share between threads. The first call on a problem tunes it, on tensors of the engine's
-/// own; later calls reuse the winner. A call runs on the device that holds its tensors.
+/// Safe to share between threads. The first call on a problem chooses an algorithm, on tensors of
+/// the engine's own; later calls reuse the choice. A call runs on the device that holds its
+/// tensors.
 class Engine {
  public:
   Engine();
+  explicit Engine(const Settings& settings);
+
+  /// The same engine, with its rankings, workspace and statistics, under another selection. Fields
+  /// that are unset stay as they are. For one call: engine.with({...}).forward(x, w, y).
+  Engine with(const Selection& selection) const;
 
   void forward(const TensorView& x, const TensorView& w, const Tensor& y,
                const Options& options = {}, Stream stream = {});
@@ -110,12 +167,23 @@ class Engine {
   void transposed(const TensorView& x, const TensorView& w, const TensorView& bias, const Tensor& y,
                   const Options& options = {}, const Dims& output_padding = 0, Stream stream = {});
 
-  /// The fastest candidate whose results passed the check.
+  /// The choice that a call makes once warm-up is over.
   Plan plan(const Problem& problem, Device device = Device::cpu());
-  /// One of the timed candidates that find() returned.
+  /// For a stream that may be capturing a CUDA graph, or have work queued that would upset timing.
+  Plan plan(const Problem& problem, Device device, Stream stream);
+  /// One of the candidates with a time that find() returned. It is not checked and has no fallback.
   Plan plan(const Problem& problem, Device device, const Candidate& candidate);
-  /// All candidates: the pick, the others by time, then those out of the race.
+  /// All candidates: the pick, the others by time, then those out of the race. Unless the mode is
+  /// heuristic, the times are this problem's own.
   std::vector<Candidate> find(const Problem& problem, Device device = Device::cpu());
+  /// Whether the algorithm, named as for a pin, takes the problem. It runs and compiles nothing.
+  Support supports(const Problem& problem, Device device, std::string_view algorithm);
+
+  /// With Settings::time_runs, it waits for the runs that are queued.
+  Statistics statistics() const;
+  /// Forgets the choices in memory, starts warm-up again and frees the workspace. Plans, captured
+  /// graphs and the store stay as they are.
+  void reset();
 
   /// The CPU, then each usable GPU.
   std::vector<DeviceInfo> devices();
@@ -124,6 +192,7 @@ class Engine {
  private:
   struct State;
   std::shared_ptr<State> state_;
+  std::shared_ptr<const internal::Policy> policy_;
 };
 
 }  // namespace faltung

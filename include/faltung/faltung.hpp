@@ -7,4 +7,6 @@
 #include "faltung/layers.hpp"
 #include "faltung/options.hpp"
 #include "faltung/problem.hpp"
+#include "faltung/settings.hpp"
+#include "faltung/store.hpp"
 #include "faltung/tensor.hpp"

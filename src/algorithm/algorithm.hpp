@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -21,18 +22,24 @@ class Executable {
   virtual std::size_t workspace_bytes() const { return 0; }
   /// `workspace` is aligned to Backend::allocation_alignment and holds leftovers.
   virtual void run(const Tensors& tensors, void* workspace, Stream stream) const = 0;
+  /// Called on a pick, so that it can store whatever was slow to make and serves it alone.
+  virtual void on_picked() const {}
 };
 
 using ExecutablePtr = std::shared_ptr<const Executable>;
 
 /// One way for an algorithm to run a problem.
 struct Config {
-  /// Unique among the algorithm's configs for the problem.
+  /// Free of parentheses. It means the same config at every batch and image size.
   std::string name = {};
   /// Whatever the algorithm needs to plan it.
   std::vector<std::int64_t> parameters = {};
-  /// An optimistic guess that spares the planner hopeless runs. 0 asks always to be timed.
-  double estimated_seconds = 0;
+  /// Without its parts. It orders the race, and decides when nothing is timed.
+  double likely_seconds = 0;
+  /// An optimistic guess that spares the planner hopeless runs.
+  double least_seconds = 0;
+  bool deterministic = true;
+  bool half_accumulation = false;
   /// Smaller problems that this config runs. The planner solves them first.
   std::vector<Problem> parts = {};
 };
@@ -45,12 +52,24 @@ struct Offer {
 
 inline Offer refuse(std::string reason) { return {{}, std::move(reason)}; }
 
+inline std::optional<Config> take_config(Offer offer, std::string_view name) {
+  for (Config& config : offer.configs) {
+    if (config.name == name) return std::move(config);
+  }
+  return std::nullopt;
+}
+
 /// Bound to one device, and otherwise without state: any thread may call it.
 class Algorithm {
  public:
   virtual ~Algorithm() = default;
   virtual std::string_view name() const = 0;
   virtual Offer offer(const Problem& problem) const = 0;
+  /// The config of that name, if it is right for the problem. Names come from pins and from the
+  /// store, so they may be anything. Override it to go past the offer, or to be quicker.
+  virtual std::optional<Config> find_config(const Problem& problem, std::string_view name) const {
+    return take_config(offer(problem), name);
+  }
   /// `parts` holds a plan for each of config.parts. Throws Error if the config turns out not to
   /// run.
   virtual ExecutablePtr plan(const Problem& problem, const Config& config,

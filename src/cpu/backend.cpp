@@ -2,7 +2,6 @@
 #include <omp.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <new>
@@ -10,6 +9,7 @@
 #include "cpu/cpu.hpp"
 #include "cpu/kernels/gemm.hpp"
 #include "problem/text.hpp"
+#include "runtime/digest.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -28,21 +28,40 @@ std::size_t physical_memory() {
   return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
 }
 
+// Unlike sysconf's figure, it includes the file cache, which the kernel gives up on demand.
+std::optional<std::size_t> available_memory() {
+  std::ifstream meminfo("/proc/meminfo");
+  std::size_t kibibytes = 0;
+  for (std::string word; meminfo >> word;) {
+    if (word == "MemAvailable:" && meminfo >> kibibytes) return kibibytes * 1024;
+  }
+  return std::nullopt;
+}
+
 class CpuBackend final : public Backend {
  public:
   Device device() const override { return Device::cpu(); }
 
   DeviceInfo info() const override {
     return {Device::cpu(),
-            processor_name(),
+            name_,
             physical_memory(),
             {{"threads", std::to_string(omp_get_max_threads())}, {"simd", gemm_kernel().target}}};
   }
 
+  std::string fingerprint() const override {
+    return fmt::format("{}; {} threads; {}; faltung {}", name_, omp_get_max_threads(),
+                       gemm_kernel().target, build_identity());
+  }
+  MemoryStatus memory_status() const override {
+    return {available_memory().value_or(memory_bytes_), memory_bytes_};
+  }
+  double bytes_per_second() const override { return 2e10 * omp_get_max_threads(); }
+
   // Between the layers of a model a CPU's tensors do stay in its cache.
   std::size_t cache_bytes_to_defeat() const override { return 0; }
 
-  void* allocate(std::size_t bytes) override {
+  void* allocate(std::size_t bytes, Stream /*stream*/) override {
     // The kernel may promise more than there is, and then kill the process that touches it.
     void* memory = bytes > memory_bytes_ ? nullptr : operator new(bytes, alignment, std::nothrow);
     if (memory == nullptr) {
@@ -53,27 +72,30 @@ class CpuBackend final : public Backend {
   }
   void release(void* memory) noexcept override { operator delete(memory, alignment); }
 
-  void upload(void* to, const void* host, std::size_t bytes) override { copy(to, host, bytes); }
-  void download(void* host, const void* from, std::size_t bytes) override {
-    copy(host, from, bytes);
-  }
-  void copy(void* to, const void* from, std::size_t bytes) override {
+  void copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) override {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
   Stream own_stream() override { return {}; }
   void synchronize(Stream /*stream*/) override {}
+  void synchronize_all() noexcept override {}
   std::uintptr_t queue_identity(Stream /*stream*/) const override { return 0; }
 
   Replay record(const Work& work) override {
-    return [work] {
-      const auto start = std::chrono::steady_clock::now();
-      work({});
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    };
+    return [this, work] { return time(work); };
+  }
+  Stopwatch run_timed(const Work& work, Stream /*stream*/) override {
+    return [seconds = time(work)](bool) { return seconds; };
   }
 
  private:
+  double time(const Work& work) const {
+    const double start = now();
+    work({});
+    return now() - start;
+  }
+
+  std::string name_ = processor_name();
   std::size_t memory_bytes_ = physical_memory();
 };
 

@@ -6,7 +6,7 @@ namespace faltung::cuda {
 
 Census find_devices() { return {{}, "this build was made without the CUDA toolkit"}; }
 
-OpenDevice open_device(int index) {
+OpenDevice open_device(int index, KernelCache& /*kernels*/) {
   reject("the device is cuda:{}, expected cpu: {}", index, find_devices().reason);
 }
 

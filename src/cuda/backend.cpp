@@ -2,59 +2,37 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <bit>
-
-#include "cuda/cudnn/cudnn.hpp"
-#include "cuda/nvrtc.hpp"
+#include <tuple>
 
 namespace faltung::cuda {
 namespace {
 
 CUdeviceptr device_address(const void* address) { return std::bit_cast<CUdeviceptr>(address); }
 
-std::string version_or_reason(std::string (*version)()) {
-  try {
-    return version();
-  } catch (const Error& error) {
-    return fmt::format("missing ({})", error.what());
-  }
+bool is_default(Stream stream) {
+  return stream.handle == nullptr || native(stream) == CU_STREAM_LEGACY;
+}
+
+double seconds_between(CUevent start, CUevent stop) {
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start, stop), "read its clock");
+  return milliseconds * 1e-3;
 }
 
 }  // namespace
 
-DeviceInfo describe_device(int index) {
-  CUdevice device = 0;
-  std::array<char, 256> name{};
-  std::size_t memory = 0;
-  int version = 0;
-  check(driver().cuDeviceGet(&device, index), "find the device");
-  check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "name the device");
-  check(driver().cuDeviceTotalMem(&memory, device), "query the device");
-  check(driver().cuDriverGetVersion(&version), "query the driver");
-  const auto attribute = [&](CUdevice_attribute which) { return device_attribute(index, which); };
-  return {Device::cuda(index),
-          name.data(),
-          memory,
-          {{"architecture",
-            fmt::format("sm_{}{}", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))},
-           {"multiprocessors", std::to_string(attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))},
-           {"cuda driver", fmt::format("{}.{}", version / 1000, version % 1000 / 10)},
-           {"nvrtc", version_or_reason(nvrtc_version)},
-           {"cudnn", version_or_reason(cudnn_version)}}};
-}
-
 template <class Object>
 std::shared_ptr<Object> CudaBackend::own(Object* object, CUresult (*destroy)(Object*)) const {
   return {object, [this, destroy](Object* owned) {
-            const Context::Scope scope(context_);
+            const Context::SideScope scope(context_);
             if (owned != nullptr) destroy(owned);
           }};
 }
 
-CudaBackend::CudaBackend(int index) : context_(index), jit_(context_) {
-  const Context::Scope scope(context_);
+CudaBackend::CudaBackend(int index, KernelCache& kernels)
+    : context_(index), jit_(context_, kernels) {
+  const Context::SideScope scope(context_);
   CUstream stream = nullptr;
   check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
   stream_ = own(stream, driver().cuStreamDestroy);
@@ -68,41 +46,95 @@ std::shared_ptr<CUevent_st> CudaBackend::make_event() const {
   return own(event, driver().cuEventDestroy);
 }
 
+std::string CudaBackend::fingerprint() const {
+  std::call_once(described_, [&] { fingerprint_ = fingerprint_of(context_.index()); });
+  return fingerprint_;
+}
+
+MemoryStatus CudaBackend::memory_status() const {
+  const Context::SideScope scope(context_);
+  MemoryStatus status{};
+  check(driver().cuMemGetInfo(&status.free, &status.total), "measure its free memory");
+  return status;
+}
+
 std::size_t CudaBackend::cache_bytes_to_defeat() const {
   return device_attribute(context_.index(), CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
 }
 
-void* CudaBackend::allocate(std::size_t bytes) {
-  const Context::Scope scope(context_);
+void* CudaBackend::allocate(std::size_t bytes, Stream /*stream*/) {
+  const Context::SideScope scope(context_);
   CUdeviceptr address = 0;
   check(driver().cuMemAlloc(&address, bytes), fmt::format("allocate {} bytes", bytes));
   return std::bit_cast<void*>(address);
 }
 
 void CudaBackend::release(void* memory) noexcept {
-  const Context::Scope scope(context_);
+  const Context::SideScope scope(context_);
   // Freeing waits for the work that is queued on any stream.
   context_.api().cuMemFree(device_address(memory));
 }
 
-void CudaBackend::copy(void* to, const void* from, std::size_t bytes) {
+void CudaBackend::copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes == 0) return;
-  const Context::Scope scope(context_);
-  check(driver().cuMemcpy(device_address(to), device_address(from), bytes), "copy memory");
-  // A copy to the device may return early, and our own stream would not wait for it.
-  synchronize({});
+  const Context::SideScope scope(context_);
+  check(driver().cuMemcpyAsync(device_address(to), device_address(from), bytes, native(stream)),
+        "copy memory");
+  synchronize(stream);
 }
 
 void CudaBackend::synchronize(Stream stream) {
-  const Context::Scope scope(context_);
+  const Context::SideScope scope(context_);
   check(driver().cuStreamSynchronize(native(stream)), "finish its work");
+}
+
+void CudaBackend::synchronize_all() noexcept {
+  const Context::SideScope scope(context_);
+  context_.api().cuCtxSynchronize();
 }
 
 std::uintptr_t CudaBackend::queue_identity(Stream stream) const {
   // This handle means a different stream on every thread.
   static thread_local const char this_thread = 0;
   const void* identity = native(stream) == CU_STREAM_PER_THREAD ? &this_thread : stream.handle;
-  return std::bit_cast<std::uintptr_t>(identity);
+  return is_default(stream) ? 0 : std::bit_cast<std::uintptr_t>(identity);
+}
+
+std::optional<GraphId> CudaBackend::capture_on(Stream stream) const {
+  // It cannot capture, and asking about it is an error while another stream does.
+  if (is_default(stream)) return std::nullopt;
+  const Context::Scope scope(context_);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  check(driver().capture_info(native(stream), &status, &id, nullptr, nullptr, nullptr),
+        "query the stream");
+  if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    throw Error("the stream is capturing a graph that an earlier error has spoiled");
+  }
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? std::optional<GraphId>(id) : std::nullopt;
+}
+
+// The graph's copies and instances share the object. The driver destroys it when the last of them
+// is gone and has finished running.
+std::weak_ptr<void> CudaBackend::watch_capture(Stream stream) {
+  const Context::SideScope scope(context_);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUgraph graph = nullptr;
+  check(driver().capture_info(native(stream), &status, nullptr, &graph, nullptr, nullptr),
+        "query the stream");
+  using Life = std::shared_ptr<char>;
+  auto owner = std::make_unique<Life>(std::make_shared<char>());
+  const std::weak_ptr<void> life = *owner;
+  CUuserObject object = nullptr;
+  check(driver().cuUserObjectCreate(
+            &object, owner.get(), [](void* ended) { delete static_cast<Life*>(ended); }, 1,
+            CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+        "watch a graph");
+  std::ignore = owner.release();
+  const CUresult retained = driver().cuGraphRetainUserObject(graph, object, 1, 0);
+  driver().cuUserObjectRelease(object, 1);
+  check(retained, "watch a graph");
+  return life;
 }
 
 std::shared_ptr<CUgraph_st> CudaBackend::capture(const Work& work) {
@@ -122,7 +154,7 @@ std::shared_ptr<CUgraph_st> CudaBackend::capture(const Work& work) {
 
 // The events are nodes of the graph, so the time has neither launches nor the host's delays in it.
 Replay CudaBackend::record(const Work& work) {
-  const Context::Scope scope(context_);
+  const Context::SideScope scope(context_);
   const auto graph = capture([&](Stream stream) {
     const auto mark = [&](CUevent event) {
       check(driver().cuEventRecordWithFlags(event, native(stream), CU_EVENT_RECORD_EXTERNAL),
@@ -135,12 +167,25 @@ Replay CudaBackend::record(const Work& work) {
   CUgraphExec instance = nullptr;
   check(driver().cuGraphInstantiateWithFlags(&instance, graph.get(), 0), "prepare a graph");
   return [this, instance = own(instance, driver().cuGraphExecDestroy)] {
-    const Context::Scope replaying(context_);
+    const Context::SideScope replaying(context_);
     check(driver().cuGraphLaunch(instance.get(), stream_.get()), "launch a graph");
     synchronize(own_stream());
-    float milliseconds = 0;
-    check(driver().cuEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "read its clock");
-    return milliseconds * 1e-3;
+    return seconds_between(start_.get(), stop_.get());
+  };
+}
+
+Stopwatch CudaBackend::run_timed(const Work& work, Stream stream) {
+  const Context::SideScope scope(context_);
+  const auto start = make_event();
+  const auto stop = make_event();
+  check(driver().cuEventRecordWithFlags(start.get(), native(stream), 0), "record an event");
+  work(stream);
+  check(driver().cuEventRecordWithFlags(stop.get(), native(stream), 0), "record an event");
+  return [this, start, stop](bool wait) -> std::optional<double> {
+    const Context::SideScope reading(context_);
+    if (!wait && driver().cuEventQuery(stop.get()) == CUDA_ERROR_NOT_READY) return std::nullopt;
+    check(driver().cuEventSynchronize(stop.get()), "finish its work");
+    return seconds_between(start.get(), stop.get());
   };
 }
 

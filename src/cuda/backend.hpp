@@ -2,36 +2,40 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
+#include "cuda/cost_model.hpp"
+#include "cuda/description.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/jit.hpp"
 #include "runtime/backend.hpp"
 
 namespace faltung::cuda {
 
-DeviceInfo describe_device(int index);
-
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index);
+  CudaBackend(int index, KernelCache& kernels);
 
   const Context& context() const { return context_; }
   Gpu& gpu() { return jit_; }
 
   Device device() const override { return Device::cuda(context_.index()); }
   DeviceInfo info() const override { return describe_device(context_.index()); }
+  std::string fingerprint() const override;
+  MemoryStatus memory_status() const override;
+  double bytes_per_second() const override { return rates_of(jit_.multiprocessors()).bytes; }
   std::size_t cache_bytes_to_defeat() const override;
-  void* allocate(std::size_t bytes) override;
+  void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
-  void upload(void* to, const void* host, std::size_t bytes) override { copy(to, host, bytes); }
-  void download(void* host, const void* from, std::size_t bytes) override {
-    copy(host, from, bytes);
-  }
-  void copy(void* to, const void* from, std::size_t bytes) override;
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
   Stream own_stream() override { return {stream_.get()}; }
   void synchronize(Stream stream) override;
+  void synchronize_all() noexcept override;
   std::uintptr_t queue_identity(Stream stream) const override;
+  std::optional<GraphId> capture_on(Stream stream) const override;
+  std::weak_ptr<void> watch_capture(Stream stream) override;
   Replay record(const Work& work) override;
+  Stopwatch run_timed(const Work& work, Stream stream) override;
 
  private:
   template <class Object>
@@ -44,6 +48,8 @@ class CudaBackend final : public Backend {
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUevent_st> start_;
   std::shared_ptr<CUevent_st> stop_;
+  mutable std::once_flag described_;
+  mutable std::string fingerprint_;
 };
 
 }  // namespace faltung::cuda

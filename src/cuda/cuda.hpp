@@ -7,6 +7,7 @@
 
 #include "algorithm/algorithm.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/kernel_cache.hpp"
 
 namespace faltung::cuda {
 
@@ -26,6 +27,6 @@ struct OpenDevice {
 };
 
 /// Throws InvalidArgument when there is no such GPU.
-OpenDevice open_device(int index);
+OpenDevice open_device(int index, KernelCache& kernels);
 
 }  // namespace faltung::cuda

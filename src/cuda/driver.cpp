@@ -62,4 +62,11 @@ Context::Scope::~Scope() {
   if (pushed_) driver_.cuCtxPopCurrent(&popped);
 }
 
+Context::SideScope::SideScope(const Context& context) noexcept
+    : scope_(context), driver_(context.driver_) {
+  driver_.cuThreadExchangeStreamCaptureMode(&other_mode_);
+}
+
+Context::SideScope::~SideScope() { driver_.cuThreadExchangeStreamCaptureMode(&other_mode_); }
+
 }  // namespace faltung::cuda

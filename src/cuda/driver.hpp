@@ -28,12 +28,21 @@ struct Driver {
   FALTUNG_IMPORT(cuCtxSynchronize);
   FALTUNG_IMPORT(cuMemAlloc);
   FALTUNG_IMPORT(cuMemFree);
-  FALTUNG_IMPORT(cuMemcpy);
+  FALTUNG_IMPORT(cuMemGetInfo);
+  FALTUNG_IMPORT(cuMemcpyAsync);
   FALTUNG_IMPORT(cuStreamCreate);
   FALTUNG_IMPORT(cuStreamDestroy);
   FALTUNG_IMPORT(cuStreamSynchronize);
   FALTUNG_IMPORT(cuStreamBeginCapture);
   FALTUNG_IMPORT(cuStreamEndCapture);
+  FALTUNG_IMPORT(cuThreadExchangeStreamCaptureMode);
+  // By its old name, which every driver has: the newer toolkits' name needs driver 12.3.
+  using CaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                               const CUgraphNode** dependencies, std::size_t* count);
+  CaptureInfo* capture_info = library.find<CaptureInfo>("cuStreamGetCaptureInfo_v2");
+  FALTUNG_IMPORT(cuUserObjectCreate);
+  FALTUNG_IMPORT(cuUserObjectRelease);
+  FALTUNG_IMPORT(cuGraphRetainUserObject);
   FALTUNG_IMPORT(cuGraphInstantiateWithFlags);
   FALTUNG_IMPORT(cuGraphLaunch);
   FALTUNG_IMPORT(cuGraphDestroy);
@@ -41,6 +50,8 @@ struct Driver {
   FALTUNG_IMPORT(cuEventCreate);
   FALTUNG_IMPORT(cuEventDestroy);
   FALTUNG_IMPORT(cuEventRecordWithFlags);
+  FALTUNG_IMPORT(cuEventQuery);
+  FALTUNG_IMPORT(cuEventSynchronize);
   FALTUNG_IMPORT(cuEventElapsedTime);
   FALTUNG_IMPORT(cuModuleLoadData);
   FALTUNG_IMPORT(cuModuleUnload);
@@ -72,6 +83,21 @@ class Context {
    private:
     const Driver& driver_;
     bool pushed_ = false;
+  };
+
+  /// For all work but launches. While any thread captures a graph, the driver by default takes an
+  /// allocation or a wait for a mistake and spoils that graph. Ours are no part of it.
+  class SideScope {
+   public:
+    explicit SideScope(const Context& context) noexcept;
+    SideScope(const SideScope&) = delete;
+    SideScope& operator=(const SideScope&) = delete;
+    ~SideScope();
+
+   private:
+    Scope scope_;
+    const Driver& driver_;
+    CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
   explicit Context(int index);

@@ -27,8 +27,9 @@ std::string source_of(const KernelSpec& spec) {
       spec.function);
 }
 
-Jit::Jit(const Context& context)
+Jit::Jit(const Context& context, KernelCache& cache)
     : context_(context),
+      cache_(cache),
       architecture_(
           10 * device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
           device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
@@ -36,7 +37,7 @@ Jit::Jit(const Context& context)
           device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {}
 
 Jit::~Jit() {
-  const Context::Scope scope(context_);
+  const Context::SideScope scope(context_);
   if (!modules_.empty()) context_.api().cuCtxSynchronize();
   for (CUmodule module : modules_) context_.api().cuModuleUnload(module);
 }
@@ -48,7 +49,9 @@ Kernel Jit::load(const KernelSpec& spec) {
     const std::scoped_lock lock(mutex_);
     auto& known = functions_[source];
     if (!known.valid()) {
-      known = std::async(std::launch::deferred, &Jit::build, this, source, entry_name(spec));
+      known = std::async(std::launch::deferred, &Jit::build, this,
+                         KernelKey{describe_compiler(architecture_), spec.function, source},
+                         entry_name(spec));
     }
     future = known;
   }
@@ -72,9 +75,24 @@ Kernel Jit::load(const KernelSpec& spec) {
   };
 }
 
-CUfunction Jit::build(const std::string& source, const std::string& entry) {
-  const std::vector<char> cubin = compile_to_cubin(source, architecture_);
-  const Context::Scope scope(context_);
+CUfunction Jit::build(const KernelKey& key, const std::string& entry) {
+  if (const std::optional<std::string> stored = cache_.find(key)) {
+    try {
+      return load_binary(*stored, entry);
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (
+        const Error&) {  // NOLINT(bugprone-empty-catch): a binary that does not load is a miss.
+    }
+  }
+  const std::string cubin = compile_to_cubin(key.source, architecture_);
+  cache_.count_compilation();
+  cache_.keep(key, cubin);
+  return load_binary(cubin, entry);
+}
+
+CUfunction Jit::load_binary(const std::string& cubin, const std::string& entry) {
+  const Context::SideScope scope(context_);
   CUmodule module = nullptr;
   check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
   {

@@ -1,4 +1,4 @@
-// Compiles kernels for one GPU, once each, and launches them.
+// Compiles kernels for one GPU, unless the cache has them, and launches them.
 #pragma once
 
 #include <future>
@@ -9,12 +9,13 @@
 
 #include "cuda/driver.hpp"
 #include "cuda/gpu.hpp"
+#include "runtime/kernel_cache.hpp"
 
 namespace faltung::cuda {
 
 class Jit final : public Gpu {
  public:
-  explicit Jit(const Context& context);
+  Jit(const Context& context, KernelCache& cache);
   Jit(const Jit&) = delete;
   Jit& operator=(const Jit&) = delete;
   ~Jit() override;
@@ -23,9 +24,11 @@ class Jit final : public Gpu {
   Kernel load(const KernelSpec& spec) override;
 
  private:
-  CUfunction build(const std::string& source, const std::string& entry);
+  CUfunction build(const KernelKey& key, const std::string& entry);
+  CUfunction load_binary(const std::string& cubin, const std::string& entry);
 
   const Context& context_;
+  KernelCache& cache_;
   int architecture_;
   int multiprocessors_;
   std::mutex mutex_;

@@ -1,13 +1,16 @@
 #include "cuda/nvrtc.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "cuda/library.hpp"
 #include "faltung/error.hpp"
+#include "runtime/digest.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -51,6 +54,11 @@ std::string log_of(nvrtcProgram program) {
   return log.data();
 }
 
+std::array<std::string, 3> options_for(int architecture) {
+  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++20",
+          "--device-as-default-execution-space"};
+}
+
 }  // namespace
 
 std::string nvrtc_version() {
@@ -60,7 +68,18 @@ std::string nvrtc_version() {
   return fmt::format("{}.{}", major, minor);
 }
 
-std::vector<char> compile_to_cubin(const std::string& source, int architecture) {
+std::string describe_compiler(int architecture) {
+  static const std::string headers = [] {
+    std::string all;
+    for (const EmbeddedHeader& header : embedded_headers())
+      all.append(header.path).append(header.text);
+    return hex_digest_of(all);
+  }();
+  return fmt::format("nvrtc {}; {}; headers {}", nvrtc_version(),
+                     fmt::join(options_for(architecture), " "), headers);
+}
+
+std::string compile_to_cubin(const std::string& source, int architecture) {
   std::vector<const char*> paths;
   std::vector<const char*> texts;
   for (const EmbeddedHeader& header : embedded_headers()) {
@@ -73,14 +92,15 @@ std::vector<char> compile_to_cubin(const std::string& source, int architecture) 
   const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
       &program, nvrtc().nvrtcDestroyProgram);
 
-  const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
-  const std::array options{target.c_str(), "--std=c++20", "--device-as-default-execution-space"};
+  const auto words = options_for(architecture);
+  std::array<const char*, words.size()> options{};
+  std::ranges::transform(words, options.begin(), &std::string::c_str);
   if (nvrtc().nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
     throw Error("NVRTC could not compile a kernel: " + log_of(program));
   }
   std::size_t size = 0;
   check(nvrtc().nvrtcGetCUBINSize(program, &size));
-  std::vector<char> cubin(size);
+  std::string cubin(size, '\0');
   check(nvrtc().nvrtcGetCUBIN(program, cubin.data()));
   return cubin;
 }

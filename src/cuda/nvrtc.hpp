@@ -3,7 +3,6 @@
 
 #include <span>
 #include <string>
-#include <vector>
 
 namespace faltung::cuda {
 
@@ -18,7 +17,10 @@ std::span<const EmbeddedHeader> embedded_headers();
 /// Such as "13.0". Throws Error when NVRTC cannot be loaded.
 std::string nvrtc_version();
 
+/// All that a binary depends on but its own source: version, options and the embedded headers.
+std::string describe_compiler(int architecture);
+
 /// `architecture` is 90 for sm_90. Throws Error with the compiler's log.
-std::vector<char> compile_to_cubin(const std::string& source, int architecture);
+std::string compile_to_cubin(const std::string& source, int architecture);
 
 }  // namespace faltung::cuda

@@ -26,7 +26,9 @@ Registry make_own_algorithms(Gpu& gpu) {
   Registry registry;
   registry.push_back(make_depthwise(gpu));
   registry.push_back(make_simple(gpu));
-  add_rewrites(registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); });
+  add_rewrites(
+      registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
+      rates_of(gpu.multiprocessors()).bytes / 2);
   return registry;
 }
 
@@ -37,13 +39,13 @@ Census find_devices() {
   return census;
 }
 
-OpenDevice open_device(int index) {
+OpenDevice open_device(int index, KernelCache& kernels) {
   if (std::string reason; index < 0 || index >= count_devices(reason)) {
     reject("the device is cuda:{}, expected one that this machine has: {}", index, reason);
   }
-  auto backend = std::make_unique<CudaBackend>(index);
+  auto backend = std::make_unique<CudaBackend>(index, kernels);
   Registry registry = make_own_algorithms(backend->gpu());
-  registry.push_back(make_cudnn(backend->context()));
+  registry.push_back(make_cudnn(backend->context(), kernels));
   return {std::move(backend), std::move(registry)};
 }
 

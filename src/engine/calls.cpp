@@ -1,4 +1,4 @@
-// The one-call convolutions: each turns its views into a problem, finds the winner and runs it.
+// The one-call convolutions: each turns its views into a problem and hands it to its device.
 #include <array>
 #include <bit>
 
@@ -79,8 +79,8 @@ Call transposed_call(const TensorView& x, const TensorView& w, const TensorView*
                    {nullptr, &w, &x, bias}, y);
 }
 
-void run(DeviceState& device, const Call& call, Stream stream) {
-  device.run(*device.planner.rank(call.problem)->winner, call.tensors, stream);
+void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream stream) {
+  device.call(call.problem, policy, call.tensors, stream);
 }
 
 // One gradient must not land on another, or on an input that only another reads.
@@ -105,27 +105,27 @@ void check_apart(const std::optional<Call>& first, const std::optional<Call>& se
 
 void Engine::forward(const TensorView& x, const TensorView& w, const Tensor& y,
                      const Options& options, Stream stream) {
-  run(*state_->open(y.device), forward_call(x, w, nullptr, y, options), stream);
+  run(*state_->open(y.device), policy_, forward_call(x, w, nullptr, y, options), stream);
 }
 
 void Engine::forward(const TensorView& x, const TensorView& w, const TensorView& bias,
                      const Tensor& y, const Options& options, Stream stream) {
-  run(*state_->open(y.device), forward_call(x, w, &bias, y, options), stream);
+  run(*state_->open(y.device), policy_, forward_call(x, w, &bias, y, options), stream);
 }
 
 void Engine::backward_data(const TensorView& dy, const TensorView& w, const Tensor& dx,
                            const Options& options, Stream stream) {
-  run(*state_->open(dx.device), data_call(dy, w, dx, options), stream);
+  run(*state_->open(dx.device), policy_, data_call(dy, w, dx, options), stream);
 }
 
 void Engine::backward_filter(const TensorView& x, const TensorView& dy, const Tensor& dw,
                              const Options& options, Stream stream) {
-  run(*state_->open(dw.device), filter_call(x, dy, dw, options), stream);
+  run(*state_->open(dw.device), policy_, filter_call(x, dy, dw, options), stream);
 }
 
 void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options& options,
                            Stream stream) {
-  run(*state_->open(db.device), bias_call(dy, db, options), stream);
+  run(*state_->open(db.device), policy_, bias_call(dy, db, options), stream);
 }
 
 void Engine::backward(const TensorView& x, const TensorView& w, const TensorView& dy,
@@ -148,19 +148,21 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
     for (const auto& other : calls) check_apart(call, other);
   }
   for (const auto& call : calls) {
-    if (call) run(*state_->open(call->device), *call, stream);
+    if (call) run(*state_->open(call->device), policy_, *call, stream);
   }
 }
 
 void Engine::transposed(const TensorView& x, const TensorView& w, const Tensor& y,
                         const Options& options, const Dims& output_padding, Stream stream) {
-  run(*state_->open(y.device), transposed_call(x, w, nullptr, y, options, output_padding), stream);
+  run(*state_->open(y.device), policy_, transposed_call(x, w, nullptr, y, options, output_padding),
+      stream);
 }
 
 void Engine::transposed(const TensorView& x, const TensorView& w, const TensorView& bias,
                         const Tensor& y, const Options& options, const Dims& output_padding,
                         Stream stream) {
-  run(*state_->open(y.device), transposed_call(x, w, &bias, y, options, output_padding), stream);
+  run(*state_->open(y.device), policy_, transposed_call(x, w, &bias, y, options, output_padding),
+      stream);
 }
 
 }  // namespace faltung

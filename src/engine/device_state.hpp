@@ -3,32 +3,48 @@
 
 #include <memory>
 
+#include "engine/caller_heap.hpp"
+#include "engine/chooser.hpp"
+#include "engine/run_clock.hpp"
 #include "faltung/engine.hpp"
-#include "planner/planner.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/workspace.hpp"
 
 namespace faltung {
 
 struct DeviceState {
-  DeviceState(std::unique_ptr<Backend> opened, Registry registry)
-      : backend(std::move(opened)), planner(*backend, std::move(registry)), workspace(*backend) {}
+  /// It stays alive for as long as a captured graph needs its workspace or its kernels.
+  static std::shared_ptr<DeviceState> open(std::shared_ptr<Commons> commons,
+                                           std::unique_ptr<Backend> backend, Registry registry);
 
-  /// `tensors` have been checked against the plan's problem.
-  void run(const Executable& plan, const Tensors& tensors, Stream stream) {
-    plan.run(tensors, workspace.lease(stream, plan.workspace_bytes()).data(), stream);
-  }
+  DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened, Registry registry);
 
+  // `tensors` have been checked against the problem.
+  void call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream);
+  void run(const Problem& problem, const Choice& choice, const Tensors& tensors, Stream stream);
+  void run_in(void* scratch, const Choice& choice, const Tensors& tensors, Stream stream);
+
+  void reset();
+
+  std::shared_ptr<Commons> commons;
   std::unique_ptr<Backend> backend;
-  Planner planner;
+  CallerHeap heap;
+  Chooser chooser;
+  /// After the chooser, since the plans that it holds for graphs must go before their algorithms.
   Workspace workspace;
+  RunClock clock;
+
+ private:
+  void run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
+                        Stream stream, std::optional<GraphId> graph);
+  void launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
+              bool is_captured);
 };
 
 struct Plan::State {
   std::shared_ptr<DeviceState> device;
   Problem problem;
-  Candidate candidate;
-  ExecutablePtr executable;
+  ChoicePtr choice;
 };
 
 struct Buffer::State {

@@ -1,6 +1,4 @@
 // The engine's devices and plans. Its one-call convolutions are in calls.cpp.
-#include <algorithm>
-
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
 #include "engine/engine_state.hpp"
@@ -10,55 +8,77 @@ namespace faltung {
 
 std::shared_ptr<DeviceState> Engine::State::open(Device device) {
   const std::scoped_lock lock(mutex);
-  for (const auto& [known, state] : devices) {
-    if (known == device) return state;
+  for (const auto& state : devices) {
+    if (state->backend->device() == device) return state;
   }
-  std::shared_ptr<DeviceState> state;
   if (device.kind == Device::Kind::cuda) {
-    auto [backend, registry] = cuda::open_device(device.index);
-    state = std::make_shared<DeviceState>(std::move(backend), std::move(registry));
-  } else if (device == Device::cpu()) {
-    state = std::make_shared<DeviceState>(cpu::make_backend(), cpu::make_registry());
-  } else {
-    reject("the CPU has index {}, expected 0", device.index);
+    auto [backend, registry] = cuda::open_device(device.index, commons->archive);
+    return devices.emplace_back(
+        DeviceState::open(commons, std::move(backend), std::move(registry)));
   }
-  devices.emplace_back(device, state);
-  return state;
+  if (device != Device::cpu()) reject("the CPU has index {}, expected 0", device.index);
+  return devices.emplace_back(
+      DeviceState::open(commons, cpu::make_backend(), cpu::make_registry()));
 }
 
-Engine::Engine() : state_(std::make_shared<State>()) {}
+std::vector<std::shared_ptr<DeviceState>> Engine::State::opened() {
+  const std::scoped_lock lock(mutex);
+  return devices;
+}
+
+Engine::Engine() : Engine(Settings()) {}
+
+Engine::Engine(const Settings& settings)
+    : state_(std::make_shared<State>(settings)),
+      policy_(overlay(state_->commons->settings.selection)) {}
+
+Engine Engine::with(const Selection& selection) const {
+  Engine engine = *this;
+  engine.policy_ = overlay(selection, *policy_);
+  return engine;
+}
 
 Plan Engine::plan(const Problem& problem, Device device) {
   auto state = state_->open(device);
-  const auto ranking = state->planner.rank(problem);
-  return Plan(std::make_shared<const Plan::State>(
-      Plan::State{std::move(state), problem, ranking->entries.front().candidate, ranking->winner}));
+  ChoicePtr choice = state->chooser.for_plan(problem, policy_, {});
+  return Plan(Plan::State{std::move(state), problem, std::move(choice)});
+}
+
+Plan Engine::plan(const Problem& problem, Device device, Stream stream) {
+  auto state = state_->open(device);
+  const Occasion occasion{stream, state->backend->capture_on(stream).has_value()};
+  ChoicePtr choice = state->chooser.for_plan(problem, policy_, occasion);
+  return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
 Plan Engine::plan(const Problem& problem, Device device, const Candidate& candidate) {
   auto state = state_->open(device);
-  const auto ranking = state->planner.rank(problem);
-  const auto entry = std::ranges::find_if(ranking->entries, [&](const Entry& known) {
-    return known.candidate.algorithm == candidate.algorithm &&
-           known.candidate.config == candidate.config;
-  });
-  if (entry == ranking->entries.end() || !entry->candidate.seconds) {
-    reject("got candidate {} {} ({}), expected one that find() timed", candidate.algorithm,
-           candidate.config, entry == ranking->entries.end() ? "unknown" : entry->candidate.reason);
-  }
-  ExecutablePtr executable = entry == ranking->entries.begin()
-                                 ? ranking->winner
-                                 : entry->algorithm->plan(problem, entry->config, entry->parts);
-  return Plan(std::make_shared<const Plan::State>(
-      Plan::State{std::move(state), problem, entry->candidate, std::move(executable)}));
+  ChoicePtr choice = state->chooser.for_candidate(problem, *policy_, candidate);
+  return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
 std::vector<Candidate> Engine::find(const Problem& problem, Device device) {
-  const auto ranking = state_->open(device)->planner.rank(problem);
-  std::vector<Candidate> candidates;
-  candidates.reserve(ranking->entries.size());
-  for (const Entry& entry : ranking->entries) candidates.push_back(entry.candidate);
-  return candidates;
+  return state_->open(device)->chooser.list(problem, policy_);
+}
+
+Support Engine::supports(const Problem& problem, Device device, std::string_view algorithm) {
+  return state_->open(device)->chooser.with_planner(
+      [&](const Planner& planner) { return planner.supports(problem, algorithm); });
+}
+
+Statistics Engine::statistics() const {
+  Statistics totals = state_->commons->telemetry.totals();
+  for (const auto& device : state_->opened()) {
+    const Workspace::Usage usage = device->workspace.usage();
+    totals.workspace_bytes += usage.held;
+    totals.peak_workspace_bytes += usage.peak;
+    totals.computing_seconds += device->clock.seconds();
+  }
+  return totals;
+}
+
+void Engine::reset() {
+  for (const auto& device : state_->opened()) device->reset();
 }
 
 std::vector<DeviceInfo> Engine::devices() {

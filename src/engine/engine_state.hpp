@@ -11,10 +11,14 @@
 namespace faltung {
 
 struct Engine::State {
-  std::shared_ptr<DeviceState> open(Device device);
+  explicit State(const Settings& settings) : commons(std::make_shared<Commons>(settings)) {}
 
+  std::shared_ptr<DeviceState> open(Device device);
+  std::vector<std::shared_ptr<DeviceState>> opened();
+
+  std::shared_ptr<Commons> commons;
   std::mutex mutex;
-  std::vector<std::pair<Device, std::shared_ptr<DeviceState>>> devices;
+  std::vector<std::shared_ptr<DeviceState>> devices;
 };
 
 }  // namespace faltung

@@ -1,6 +1,11 @@
 // Plan and Buffer: the handles that an engine gives out.
+#include <bit>
+
 #include "engine/device_state.hpp"
 #include "problem/checked.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
 #include "problem/validation.hpp"
 
 namespace faltung {
@@ -10,25 +15,59 @@ void check_host(const void* host, std::size_t bytes) {
   if (host == nullptr && bytes > 0) reject("the host address is null, expected {} bytes", bytes);
 }
 
+void check_workspace(const Problem& problem, const Tensors& tensors, const void* workspace,
+                     std::size_t given, std::size_t needed) {
+  if (needed == 0) return;
+  if (workspace == nullptr || given < needed) {
+    reject("the workspace has {} bytes, expected at least {}", workspace == nullptr ? 0 : given,
+           needed);
+  }
+  if (const auto bits = reinterpret_cast<std::uintptr_t>(workspace);
+      bits % Heap::allocation_alignment != 0) {
+    reject("the workspace is aligned to {} bytes, expected {}",
+           std::uintptr_t{1} << std::countr_zero(bits), Heap::allocation_alignment);
+  }
+  const TensorDesc used = TensorDesc::packed(
+      problem.dtype(), static_cast<std::int64_t>(ceil_div(needed, size_of(problem.dtype()))));
+  for (const Operand operand : all_operands) {
+    const TensorDesc* desc = find_operand(problem, operand);
+    const void* address = reads(problem, operand) ? tensors.*input_slot(operand) : tensors.out;
+    if (desc != nullptr && overlap(workspace, used, address, *desc)) {
+      reject("the workspace overlaps {}, expected separate memory",
+             name_in(problem.pass(), operand));
+    }
+  }
+}
+
 }  // namespace
 
-Plan::Plan(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+Plan::Plan(State state) : state_(std::make_shared<const State>(std::move(state))) {}
 
 const Problem& Plan::problem() const { return state_->problem; }
 
-const Candidate& Plan::candidate() const { return state_->candidate; }
+const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
 void Plan::run(const Tensors& tensors, Stream stream) const {
-  check_tensors(state_->problem, tensors);
-  state_->device->run(*state_->executable, tensors, stream);
+  check_tensors(problem(), tensors);
+  state_->device->run(problem(), *state_->choice, tensors, stream);
+}
+
+void Plan::run(const Tensors& tensors, void* workspace, std::size_t workspace_bytes,
+               Stream stream) const {
+  check_tensors(problem(), tensors);
+  check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
+  state_->device->run_in(workspace, *state_->choice, tensors, stream);
 }
 
 double Plan::benchmark() const {
-  return state_->device->planner.benchmark(state_->problem, *state_->executable);
+  return state_->device->chooser.with_planner(
+      [&](const Planner& planner) { return planner.benchmark(problem(), *state_->choice->plan); });
 }
 
 Verdict Plan::verify(std::uint64_t seed) const {
-  return state_->device->planner.verify(state_->problem, *state_->executable, seed);
+  return state_->device->chooser.with_planner([&](const Planner& planner) {
+    return planner.verify(problem(), *state_->choice->plan, seed);
+  });
 }
 
 Buffer::Buffer(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -39,12 +78,12 @@ std::size_t Buffer::size() const { return state_->memory.size(); }
 
 void Buffer::upload(const void* host) {
   check_host(host, size());
-  state_->device->backend->upload(data(), host, size());
+  state_->device->backend->copy(data(), host, size(), {});
 }
 
 void Buffer::download(void* host) const {
   check_host(host, size());
-  state_->device->backend->download(host, data(), size());
+  state_->device->backend->copy(host, data(), size(), {});
 }
 
 }  // namespace faltung

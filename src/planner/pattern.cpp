@@ -15,9 +15,9 @@ constexpr std::array<std::int64_t, 4> periods{65521, 65519, 65497, 65479};
 
 void repeat(Backend& backend, const std::vector<std::byte>& block, std::byte* memory,
             std::size_t bytes) {
-  backend.upload(memory, block.data(), std::min(bytes, block.size()));
+  backend.copy(memory, block.data(), std::min(bytes, block.size()), backend.own_stream());
   for (std::size_t filled = block.size(); filled < bytes; filled *= 2) {
-    backend.copy(memory + filled, memory, std::min(filled, bytes - filled));
+    backend.copy(memory + filled, memory, std::min(filled, bytes - filled), backend.own_stream());
   }
 }
 

@@ -1,73 +1,138 @@
 #include "planner/planner.hpp"
 
+#include <algorithm>
+
 #include "planner/checker.hpp"
-#include "planner/race.hpp"
+#include "planner/search.hpp"
 #include "planner/timing.hpp"
+#include "problem/checked.hpp"
 
 namespace faltung {
 
-std::shared_ptr<const Ranking> Planner::rank(const Problem& problem) {
-  if (auto ranking = remembered(problem)) return ranking;
-  const std::scoped_lock measuring(measuring_);
-  // Another thread may have ranked it while this one waited.
-  if (auto ranking = remembered(problem)) return ranking;
-  auto ranking = std::make_shared<const Ranking>(race(backend_, problem, collect_entries(problem)));
-  const std::scoped_lock lock(rankings_mutex_);
-  rankings_.emplace(problem, ranking);
-  return ranking;
+std::string to_string(const Candidate& candidate) {
+  return join_name(candidate.algorithm, candidate.config);
 }
 
-double Planner::benchmark(const Problem& problem, const Executable& plan) {
-  const std::scoped_lock measuring(measuring_);
-  return benchmark_time(backend_, problem, plan);
+Candidate candidate_of(const Standing& standing, bool is_estimated) {
+  const bool has_time = standing.outcome == Outcome::timed;
+  return {standing.algorithm,
+          standing.config + standing.parts,
+          has_time ? std::optional(standing.seconds) : std::nullopt,
+          standing.workspace_bytes,
+          standing.reason,
+          standing.deterministic,
+          standing.half_accumulation,
+          has_time && is_estimated};
 }
 
-Verdict Planner::verify(const Problem& problem, const Executable& plan, std::uint64_t seed) {
-  const std::scoped_lock measuring(measuring_);
-  const Trial trial(backend_, problem, seed);
-  const Memory workspace(backend_, plan.workspace_bytes());
-  return Checker(trial, full_check, seed).check(plan, workspace.data());
-}
-
-std::shared_ptr<const Ranking> Planner::remembered(const Problem& problem) const {
-  const std::shared_lock lock(rankings_mutex_);
-  const auto found = rankings_.find(problem);
-  return found == rankings_.end() ? nullptr : found->second;
-}
-
-std::vector<Entry> Planner::collect_entries(const Problem& problem) {
-  std::vector<Entry> entries;
-  for (const auto& algorithm : registry_) {
-    Offer offer;
-    try {
-      offer = algorithm->offer(problem);
-    } catch (const Error& error) {
-      offer = refuse(error.what());
-    }
-    if (offer.configs.empty()) {
-      entries.push_back({{std::string(algorithm->name()), "", {}, 0, offer.refusal}});
-    }
-    for (Config& config : offer.configs)
-      entries.push_back(make_entry(*algorithm, std::move(config)));
-  }
-  return entries;
-}
-
-Entry Planner::make_entry(const Algorithm& algorithm, Config config) {
-  Entry entry{
-      {std::string(algorithm.name()), config.name, {}, 0, ""}, &algorithm, std::move(config)};
+// Takes the pin out of `request` if it cannot be kept.
+template <class Step>
+auto Planner::keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step) {
+  request.workspace_limit =
+      std::min(request.workspace_limit, site_.workspace.budget(firm_claim_for(problem)));
+  if (request.pin.empty()) return step(request);
+  std::string reason;
   try {
-    for (const Problem& part : entry.config.parts) {
-      const auto ranking = rank(part);
-      const Candidate& pick = ranking->entries.front().candidate;
-      entry.parts.push_back(ranking->winner);
-      entry.candidate.config +=
-          "(" + pick.algorithm + (pick.config.empty() ? "" : ":") + pick.config + ")";
-    }
+    return step(request);
   } catch (const Error& error) {
-    entry.candidate.reason = error.what();
+    const Support support = supports(problem, request.pin);
+    if (request.strict && support) throw;
+    reason = support ? error.what() : support.reason;
   }
-  return entry;
+  if (request.strict) {
+    reject("the algorithm is {}, expected one that takes {}: {}", request.pin, to_string(problem),
+           reason);
+  }
+  site_.log(problem, fmt::format("falling back from the pinned {}: {}", request.pin, reason));
+  request.pin.clear();
+  return step(request);
+}
+
+Pick Planner::choose(const Problem& problem, const Request& request) {
+  Request met = request;
+  Pick pick = keeping_pin_if_possible(problem, met, [&](const Request& kept) {
+    return Search(site_, roster_, rankings_, problem, kept).decide();
+  });
+  pick.is_fallback |= met.pin != request.pin;
+  return announce(problem, std::move(pick));
+}
+
+std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& problem,
+                                                      const Request& request) {
+  Request met = request;
+  auto [pick, ranking] = keeping_pin_if_possible(problem, met, [&](Request kept) {
+    if (kept.mode != Select::heuristic) kept.retune = Retune::always;
+    Pick found = Search(site_, roster_, rankings_, problem, kept).decide();
+    return std::pair(std::move(found), Search(site_, roster_, rankings_, problem, kept).rank());
+  });
+  pick.is_fallback |= met.pin != request.pin;
+  const bool has_own_times = ranking->effort != Select::heuristic;
+  const Standing* listed = find_standing(ranking, pick.standing);
+  if (has_own_times && listed != nullptr && listed->outcome == Outcome::timed) {
+    pick.standing.seconds = listed->seconds;
+    pick.is_estimated = false;
+  }
+  std::vector candidates{candidate_of(pick.standing, pick.is_estimated)};
+  for (const Standing& standing : ranking->standings) {
+    if (&standing != listed) candidates.push_back(candidate_of(standing, !has_own_times));
+  }
+  return {announce(problem, std::move(pick)), std::move(candidates)};
+}
+
+Pick Planner::plan_candidate(const Problem& problem, const Request& request,
+                             const Candidate& candidate) {
+  const std::string name = to_string(candidate);
+  const Request unchecked{.may_run = false};
+  Request met = request;
+  const RankingPtr ranking = keeping_pin_if_possible(problem, met, [&](const Request& kept) {
+    return Search(site_, roster_, rankings_, problem, kept).rank();
+  });
+  const std::string config = candidate.config.substr(0, candidate.config.find('('));
+  const Standing* listed = find_standing(ranking, {candidate.algorithm, config});
+  // Not being timed is no fault: a find() under another selection may have listed it.
+  if (listed == nullptr || (listed->outcome != Outcome::timed && !candidate.seconds) ||
+      listed->outcome == Outcome::barred || listed->outcome == Outcome::failed) {
+    reject("got candidate {} ({}), expected one that find() timed", name,
+           listed == nullptr ? "unknown" : listed->reason);
+  }
+  Pick pick{*listed, nullptr, ranking->effort == Select::heuristic};
+  pick.standing.parts = candidate.config.substr(config.size());
+  if (listed->outcome != Outcome::timed) {
+    pick.standing.outcome = Outcome::timed;
+    pick.standing.seconds = candidate.seconds.value_or(0);
+    pick.standing.reason.clear();
+    pick.is_estimated = candidate.estimated;
+  }
+  pick.plan = Search(site_, roster_, rankings_, problem, unchecked).rebuild(pick.standing);
+  pick.standing.workspace_bytes = pick.plan->workspace_bytes();
+  return pick;
+}
+
+Support Planner::supports(const Problem& problem, std::string_view name) const {
+  return roster_.supports(problem, Pin(name));
+}
+
+double Planner::benchmark(const Problem& problem, const Executable& plan) const {
+  const Workspace::Lease scratch = site_.workspace.borrow(
+      plan.workspace_bytes(), site_.workspace.budget(firm_claim_for(problem)));
+  return benchmark_time(site_.backend, site_.heap, problem, plan, scratch.data());
+}
+
+Verdict Planner::verify(const Problem& problem, const Executable& plan, std::uint64_t seed) const {
+  const Workspace::Lease scratch = site_.workspace.borrow(
+      plan.workspace_bytes(), site_.workspace.budget(firm_claim_for(problem)));
+  const Trial trial(site_.backend, site_.heap, problem, seed);
+  return Checker(trial, full_check, seed).check(plan, scratch.data());
+}
+
+Pick Planner::announce(const Problem& problem, Pick pick) {
+  const Standing& standing = pick.standing;
+  if (!standing.checked) site_.telemetry.add(&Statistics::unchecked);
+  site_.log(problem, fmt::format("picked {} ({}{:.1f} us, {} bytes of workspace{}) {}",
+                                 name_of(standing), pick.is_estimated ? "about " : "",
+                                 standing.seconds * 1e6, standing.workspace_bytes,
+                                 standing.checked ? "" : ", unchecked", pick.origin));
+  return pick;
 }
 
 }  // namespace faltung

@@ -1,57 +1,44 @@
-// Races the algorithms of one device on a problem and remembers the ranking. It names no algorithm
-// and no device.
+// Chooses among the algorithms of one device. It names no algorithm and no device.
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <mutex>
-#include <shared_mutex>
-#include <unordered_map>
 #include <vector>
 
-#include "algorithm/algorithm.hpp"
 #include "faltung/engine.hpp"
-#include "runtime/backend.hpp"
+#include "planner/rankings.hpp"
+#include "planner/request.hpp"
+#include "planner/roster.hpp"
 
 namespace faltung {
 
-struct Entry {
-  Candidate candidate;
-  const Algorithm* algorithm = nullptr;
-  Config config = {};
-  /// The winners of config.parts.
-  std::vector<ExecutablePtr> parts = {};
-};
+Candidate candidate_of(const Standing& standing, bool is_estimated);
 
-struct Ranking {
-  /// The winner, the other timed entries by time, then those out of the race.
-  std::vector<Entry> entries;
-  ExecutablePtr winner;
-};
-
-/// Safe to share between threads. It measures one thing at a time, so that timings stay clean.
+/// One thread at a time, which also keeps the timings clean.
 class Planner {
  public:
-  Planner(Backend& backend, Registry registry)
-      : backend_(backend), registry_(std::move(registry)) {}
+  Planner(const Site& site, Registry registry, Archive& archive, std::size_t most_layers)
+      : site_(site), roster_(std::move(registry)), rankings_(site, archive, most_layers) {}
 
-  /// Throws Error when no candidate gives right results.
-  std::shared_ptr<const Ranking> rank(const Problem& problem);
+  /// Throws Error when no candidate gives right results, or a strict pin cannot be kept.
+  Pick choose(const Problem& problem, const Request& request);
+  /// Returns the pick too, which is the first of the candidates.
+  std::pair<Pick, std::vector<Candidate>> list(const Problem& problem, const Request& request);
+  /// One of the candidates that list() gives a time. Throws InvalidArgument for any other.
+  Pick plan_candidate(const Problem& problem, const Request& request, const Candidate& candidate);
+  Support supports(const Problem& problem, std::string_view name) const;
+  void forget() { rankings_.forget(); }
 
-  double benchmark(const Problem& problem, const Executable& plan);
-  Verdict verify(const Problem& problem, const Executable& plan, std::uint64_t seed);
+  double benchmark(const Problem& problem, const Executable& plan) const;
+  Verdict verify(const Problem& problem, const Executable& plan, std::uint64_t seed) const;
 
  private:
-  std::shared_ptr<const Ranking> remembered(const Problem& problem) const;
-  std::vector<Entry> collect_entries(const Problem& problem);
-  Entry make_entry(const Algorithm& algorithm, Config config);
+  template <class Step>
+  auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
+  Pick announce(const Problem& problem, Pick pick);
 
-  Backend& backend_;
-  Registry registry_;
-  /// Recursive, because ranking a problem ranks the parts of its rewrites.
-  std::recursive_mutex measuring_;
-  mutable std::shared_mutex rankings_mutex_;
-  std::unordered_map<Problem, std::shared_ptr<const Ranking>> rankings_;
+  Site site_;
+  Roster roster_;
+  Rankings rankings_;
 };
 
 }  // namespace faltung

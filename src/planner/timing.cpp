@@ -1,9 +1,9 @@
 #include "planner/timing.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <deque>
+#include <limits>
 
 #include "planner/trial.hpp"
 #include "problem/operands.hpp"
@@ -25,14 +25,12 @@ struct WallTime {
 };
 
 WallTime run_and_wait(Backend& backend, const Work& work) {
-  using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
-  const auto start = Clock::now();
+  const double start = backend.now();
   work(backend.own_stream());
-  const auto queued = Clock::now();
+  const double queued = backend.now();
   backend.synchronize(backend.own_stream());
-  const auto done = Clock::now();
-  return {Seconds(done - start).count(), Seconds(done - queued).count()};
+  const double done = backend.now();
+  return {done - start, done - queued};
 }
 
 int runs_to_fill(double seconds, double one_run, int most) {
@@ -45,37 +43,54 @@ Replay record_repeated(Backend& backend, const Work& work, int times) {
   });
 }
 
+// Short runs go in batches, so that the clock's own cost does not count.
+int batch_for(double one_run) { return runs_to_fill(300e-6, one_run, 16); }
+
 }  // namespace
 
-double race_time(Backend& backend, const Executable& plan, const Tensors& tensors, void* workspace,
-                 double time_to_beat) {
-  const Work work = [&](Stream stream) { plan.run(tensors, workspace, stream); };
+double race_time(Backend& backend, const Work& work, double time_to_beat) {
   const WallTime first = run_and_wait(backend, work);
   const bool is_beaten = first.waiting > long_wait_seconds + 4 * time_to_beat;
   if (is_beaten || first.total > long_run_seconds) return first.total;
   Replay replay = backend.record(work);
   double best = replay();
-  // Short runs go in batches, so that the clock's own cost does not count.
-  const int batch = runs_to_fill(300e-6, best, 16);
+  const int batch = batch_for(best);
   if (batch > 1) replay = record_repeated(backend, work, batch);
   const int samples = best > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, best * batch, 5);
   for (int sample = 0; sample < samples; ++sample) {
-    if (best > 2 * time_to_beat + 20e-6) break;
     best = std::min(best, replay() / batch);
+    // One slow sample may be bad luck, so it takes two.
+    if (best > 2 * time_to_beat + 20e-6) break;
   }
   return best;
 }
 
-double benchmark_time(Backend& backend, const Problem& problem, const Executable& plan) {
+std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
+                                  double rough_seconds) {
+  if (works.size() < 2 || rough_seconds > sampling_seconds) return {};
+  const int batch = batch_for(rough_seconds);
+  std::vector<Replay> replays;
+  replays.reserve(works.size());
+  for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
+  std::vector<double> least(works.size(), std::numeric_limits<double>::infinity());
+  for (int round = runs_to_fill(sampling_seconds, rough_seconds * batch, 6); round >= 0; --round) {
+    for (std::size_t at = 0; at < works.size(); ++at) {
+      least[at] = std::min(least[at], replays[at]() / batch);
+    }
+  }
+  return least;
+}
+
+double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
+                      void* workspace) {
   const auto cache = static_cast<double>(backend.cache_bytes_to_defeat());
   const double sets = std::clamp(std::ceil(3 * cache / (operand_bytes(problem) + 1)), 1.0, 64.0);
   std::deque<Trial> trials;
   while (static_cast<double>(trials.size()) < sets) {
-    trials.emplace_back(backend, problem, trials.size());
+    trials.emplace_back(backend, heap, problem, trials.size());
   }
-  const Memory workspace(backend, plan.workspace_bytes());
   const Work round = [&](Stream stream) {
-    for (const Trial& trial : trials) plan.run(trial.tensors(), workspace.data(), stream);
+    for (const Trial& trial : trials) plan.run(trial.tensors(), workspace, stream);
   };
   run_and_wait(backend, round);
   const double one_round = run_and_wait(backend, round).total;

@@ -1,17 +1,24 @@
-// Two ways to time a plan: quickly, to rank it, and carefully, to report it.
+// Ways to time work on the backend's own stream: quickly, to rank it, and carefully, to report it.
 #pragma once
+
+#include <vector>
 
 #include "algorithm/algorithm.hpp"
 #include "runtime/backend.hpp"
 
 namespace faltung {
 
-/// The least seconds of a few runs on the same tensors. It stops early once the plan is clearly
-/// slower than `time_to_beat`.
-double race_time(Backend& backend, const Executable& plan, const Tensors& tensors, void* workspace,
-                 double time_to_beat);
+/// The least seconds of a few runs after a warm-up. It stops early once the work is clearly slower
+/// than `time_to_beat`.
+double race_time(Backend& backend, const Work& work, double time_to_beat);
+
+/// The least seconds of each, from rounds in which they take turns. Empty if there is nothing to
+/// compare, or a run is so long that noise does not matter.
+std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
+                                  double rough_seconds);
 
 /// The median seconds of many runs, rotating over more tensors than the device's cache holds.
-double benchmark_time(Backend& backend, const Problem& problem, const Executable& plan);
+double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
+                      void* workspace);
 
 }  // namespace faltung

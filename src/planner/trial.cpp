@@ -10,15 +10,15 @@ namespace {
 
 constexpr std::int64_t margin_bytes = Backend::allocation_alignment;
 
-TrialTensor make_tensor(Backend& backend, const TensorDesc& desc, Operand operand, bool poisoned,
-                        std::uint64_t seed) {
+TrialTensor make_tensor(Backend& backend, Heap& heap, const TensorDesc& desc, Operand operand,
+                        bool poisoned, std::uint64_t seed) {
   const auto size = static_cast<std::int64_t>(size_of(desc.dtype));
   const Reach reach = reach_of(desc);
   const std::int64_t skew = desc.alignment % TensorDesc::full_alignment;
   const std::int64_t origin =
       (round_up(-reach.begin * size, margin_bytes) + margin_bytes + skew) / size;
   const std::int64_t elements = origin + reach.end + margin_bytes / size;
-  TrialTensor tensor{desc, Memory(backend, checked_mul(elements, size)), origin,
+  TrialTensor tensor{desc, Memory(heap, checked_mul(elements, size), backend.own_stream()), origin,
                      poisoned ? Pattern::not_a_number(desc.dtype, elements)
                               : Pattern::random(desc.dtype, operand, elements, seed)};
   tensor.pattern.fill(backend, tensor.memory.data(), tensor.memory.size());
@@ -36,14 +36,14 @@ void poison_margins(Backend& backend, const TrialTensor& tensor) {
 
 }  // namespace
 
-Trial::Trial(Backend& backend, const Problem& problem, std::uint64_t seed)
+Trial::Trial(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed)
     : backend_(backend), problem_(problem) {
   for (const Operand operand : all_operands) {
     const TensorDesc* desc = find_operand(problem, operand);
     if (desc == nullptr) continue;
     const bool is_output = operand == output_of(problem.pass());
     const TrialTensor& tensor = operands_[static_cast<std::size_t>(operand)].emplace(
-        make_tensor(backend, *desc, operand, is_output && problem.options().beta == 0, seed));
+        make_tensor(backend, heap, *desc, operand, is_output && problem.options().beta == 0, seed));
     if (is_output) {
       tensors_.out = tensor.address();
     } else {
@@ -67,8 +67,7 @@ std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace
   poison(backend_, static_cast<std::byte*>(workspace), plan.workspace_bytes());
   plan.run(tensors_, workspace, backend_.own_stream());
   std::vector<std::byte> result(memory.size());
-  backend_.synchronize(backend_.own_stream());
-  backend_.download(result.data(), memory.data(), memory.size());
+  backend_.copy(result.data(), memory.data(), memory.size(), backend_.own_stream());
   return result;
 }
 

@@ -28,7 +28,7 @@ class Trial {
  public:
   /// Inputs are random, and aligned no better than the problem promises. The output is random too,
   /// or NaN when beta is 0.
-  Trial(Backend& backend, const Problem& problem, std::uint64_t seed);
+  Trial(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed);
 
   const Problem& problem() const { return problem_; }
   const Tensors& tensors() const { return tensors_; }

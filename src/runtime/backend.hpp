@@ -2,10 +2,13 @@
 // nothing about convolutions.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "faltung/device.hpp"
 #include "faltung/error.hpp"
@@ -23,38 +26,70 @@ using Work = std::function<void(Stream)>;
 /// Runs recorded work once more, waits for it, and returns the seconds that the device took.
 using Replay = std::function<double()>;
 
-/// Safe to share between threads, except that one thread at a time uses own_stream() and record().
-class Backend {
+/// The seconds that some queued work took. Without `wait` it is absent while the work goes on.
+using Stopwatch = std::function<std::optional<double>(bool wait)>;
+
+/// Tells the graphs that streams capture apart.
+using GraphId = std::uint64_t;
+
+struct MemoryStatus {
+  std::size_t free;
+  std::size_t total;
+};
+
+/// A source of one device's memory.
+class Heap {
  public:
   static constexpr std::size_t allocation_alignment = 256;
 
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
+  Heap() = default;
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  virtual ~Heap() = default;
 
+  /// For work on `stream`, which may be capturing a graph. Throws OutOfMemory.
+  virtual void* allocate(std::size_t bytes, Stream stream) = 0;
+  /// Waits for queued work that may still use the memory.
+  virtual void release(void* memory) noexcept = 0;
+};
+
+/// Safe to share between threads, except that one thread at a time uses own_stream() and record().
+class Backend : public Heap {
+ public:
   virtual Device device() const = 0;
   virtual DeviceInfo info() const = 0;
+  /// The model, then "; " and each further thing that a timing depends on.
+  virtual std::string fingerprint() const = 0;
+  virtual MemoryStatus memory_status() const = 0;
+  /// Roughly, and on the high side.
+  virtual double bytes_per_second() const = 0;
   /// A benchmark rotates over more data than this, to keep its tensors out of the cache.
   virtual std::size_t cache_bytes_to_defeat() const = 0;
 
-  /// Throws OutOfMemory.
-  virtual void* allocate(std::size_t bytes) = 0;
-  /// Waits for queued work that may still use the memory.
-  virtual void release(void* memory) noexcept = 0;
-
-  // These return when the copy is done.
-  virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
-  virtual void download(void* host, const void* from, std::size_t bytes) = 0;
-  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Either side may be the host's memory. It follows the stream's work, and returns when done.
+  virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
 
   /// For tuning, apart from the caller's streams.
   virtual Stream own_stream() = 0;
   virtual void synchronize(Stream stream) = 0;
+  virtual void synchronize_all() noexcept = 0;
   /// Work queued under one identity runs in order, and so can share scratch memory.
   virtual std::uintptr_t queue_identity(Stream stream) const = 0;
+
+  /// The graph that the stream is capturing, if any.
+  virtual std::optional<GraphId> capture_on(Stream /*stream*/) const { return std::nullopt; }
+  /// Expires once that graph can never run again.
+  virtual std::weak_ptr<void> watch_capture(Stream /*stream*/) { return {}; }
+
+  /// The host's clock, in seconds.
+  virtual double now() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
+  }
   /// Prepares work for timing, without the host's cost of launching it where the device allows.
   virtual Replay record(const Work& work) = 0;
+  /// Queues work once, and waits for nothing.
+  virtual Stopwatch run_timed(const Work& work, Stream stream) = 0;
 };
 
 }  // namespace faltung

@@ -10,30 +10,23 @@ namespace faltung {
 
 class Memory {
  public:
-  explicit Memory(Backend& backend, std::size_t bytes = 0) : block_(nullptr, Release{&backend}) {
-    grow_to(bytes);
-  }
+  Memory() = default;
+  /// Throws OutOfMemory.
+  Memory(Heap& heap, std::size_t bytes, Stream stream = {})
+      : block_(bytes == 0 ? nullptr : static_cast<std::byte*>(heap.allocate(bytes, stream)),
+               Release{&heap, bytes}) {}
 
   std::byte* data() const { return block_.get(); }
-  std::size_t size() const { return size_; }
-
-  /// Loses the contents. The old block goes first, so that the two never count together.
-  void grow_to(std::size_t bytes) {
-    if (bytes <= size_) return;
-    block_.reset();
-    size_ = 0;
-    block_.reset(static_cast<std::byte*>(block_.get_deleter().backend->allocate(bytes)));
-    size_ = bytes;
-  }
+  std::size_t size() const { return block_ ? block_.get_deleter().bytes : 0; }
 
  private:
   struct Release {
-    Backend* backend;
-    void operator()(std::byte* block) const { backend->release(block); }
+    Heap* heap;
+    std::size_t bytes;
+    void operator()(std::byte* block) const { heap->release(block); }
   };
 
-  std::unique_ptr<std::byte, Release> block_;
-  std::size_t size_ = 0;
+  std::unique_ptr<std::byte, Release> block_{nullptr, Release{}};
 };
 
 }  // namespace faltung

@@ -1,24 +1,204 @@
 #include "runtime/workspace.hpp"
 
-namespace faltung {
+#include <fmt/core.h>
 
-Workspace::Lease Workspace::lease(Stream stream, std::size_t bytes) {
-  Lease lease;
-  if (bytes > 0) {
-    lease.slot_.reset(&take_slot(backend_.queue_identity(stream)));
-    lease.slot_->memory.grow_to(bytes);
+#include <algorithm>
+#include <limits>
+
+namespace faltung {
+namespace {
+
+// No stream has this identity, so a borrower never grows a stream's buffer.
+constexpr std::uintptr_t borrowers_queue = std::numeric_limits<std::uintptr_t>::max();
+
+bool fits(std::size_t held, std::size_t more, std::size_t budget) {
+  return more <= budget && held <= budget - more;
+}
+
+}  // namespace
+
+std::size_t Workspace::budget(Claim claim) const {
+  const std::scoped_lock lock(mutex_);
+  return budget_locked(claim);
+}
+
+Workspace::Usage Workspace::usage() const {
+  const std::scoped_lock lock(mutex_);
+  return usage_;
+}
+
+std::optional<Workspace::Lease> Workspace::lease(Stream stream, std::size_t bytes, Claim claim) {
+  return acquire(backend_.queue_identity(stream), stream, bytes, claim, {});
+}
+
+Workspace::Lease Workspace::borrow(std::size_t bytes, std::size_t budget) {
+  std::optional<Lease> lease =
+      acquire(borrowers_queue, backend_.own_stream(), bytes, Claim::firm, budget);
+  if (!lease) {
+    throw OutOfMemory(fmt::format("there is no room for {} bytes of workspace, with a budget of {}",
+                                  bytes, budget));
   }
+  return std::move(*lease);
+}
+
+std::optional<Workspace::Lease> Workspace::lease_for_graph(GraphId id, Stream stream,
+                                                           std::size_t bytes, Claim claim,
+                                                           std::shared_ptr<const void> plan) {
+  const std::scoped_lock lock(mutex_);
+  Graph& graph = graph_for(id, stream);
+  graph.plans.insert(std::move(plan));
+  if (bytes == 0) return Lease();
+  const std::uintptr_t queue = backend_.queue_identity(stream);
+  if (Slot* slot = find_idle(graph.slots, queue, bytes)) return take(*slot);
+  // Outgrown buffers must stay, so doubling keeps their sum within a few times the largest need.
+  const std::size_t doubled = graph.slots.empty() ? 0 : 2 * graph.slots.back().memory.size();
+  const std::size_t budget = budget_locked(claim);
+  for (const std::size_t size : {std::max(bytes, doubled), bytes}) {
+    if (!fits(usage_.held, size, budget)) continue;
+    if (Slot* slot = allocate(graph.slots, queue, stream, size)) return take(*slot);
+  }
+  return std::nullopt;
+}
+
+void Workspace::trim() {
+  const std::scoped_lock lock(mutex_);
+  free_dead_graphs();
+  free_slots([](const Slot&) { return true; });
+  refused_until_ = 0;
+}
+
+bool Workspace::serves_graphs() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(graphs_, [](const Graph& graph) { return !graph.life.expired(); });
+}
+
+std::size_t Workspace::budget_locked(Claim claim) const {
+  if (limit_.bytes) return *limit_.bytes;
+  const MemoryStatus status = backend_.memory_status();
+  const std::size_t base = claim == Claim::repeatable ? status.total : status.free + usage_.held;
+  return static_cast<std::size_t>(limit_.share_of_free *
+                                  static_cast<double>(base - std::min(base, limit_.reserve_bytes)));
+}
+
+Workspace::Slot* Workspace::find_idle(std::list<Slot>& slots, std::uintptr_t queue,
+                                      std::size_t bytes) {
+  for (Slot& slot : slots) {
+    if (slot.queue == queue && !slot.taken && slot.memory.size() >= bytes) return &slot;
+  }
+  return nullptr;
+}
+
+Workspace::Lease Workspace::take(Slot& slot) {
+  slot.taken = true;
+  slot.last_lease = leases_;
+  Lease lease;
+  lease.slot_ = {&slot, GiveBack{this}};
   return lease;
 }
 
-Workspace::Slot& Workspace::take_slot(std::uintptr_t queue) {
+void Workspace::give_back(Slot& slot) {
   const std::scoped_lock lock(mutex_);
-  for (Slot& slot : slots_) {
-    if (slot.queue == queue && !slot.taken.exchange(true)) return slot;
+  slot.taken = false;
+  if (slot.queue == borrowers_queue) {
+    free_slots([](const Slot& idle) { return idle.queue == borrowers_queue; });
+    refused_until_ = 0;
   }
-  Slot& slot = slots_.emplace_back(backend_, queue);
-  slot.taken = true;
-  return slot;
+  returned_.notify_all();
+}
+
+std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream stream,
+                                                   std::size_t bytes, Claim claim,
+                                                   std::optional<std::size_t> known_budget) {
+  if (bytes == 0) return Lease();
+  std::unique_lock lock(mutex_);
+  ++leases_;
+  while (true) {
+    if (Slot* slot = find_idle(slots_, queue, bytes)) return take(*slot);
+    const bool was_refused =
+        claim == Claim::modest && leases_ < refused_until_ && bytes >= refused_bytes_;
+    if (!was_refused && !known_budget) known_budget = budget_locked(claim);
+    const std::size_t budget = known_budget.value_or(0);
+    if (!was_refused && make_room(queue, bytes, budget, claim)) {
+      if (Slot* slot = allocate(slots_, queue, stream, bytes)) return take(*slot);
+      // The budget has room but the device has none, unless other streams give theirs up.
+      const std::size_t before = usage_.held;
+      if (claim != Claim::modest) free_slots([](const Slot&) { return true; });
+      if (usage_.held < before) continue;
+    }
+    const bool is_worth_waiting = std::ranges::any_of(slots_, [&](const Slot& slot) {
+      const bool would_serve = slot.queue == queue && slot.memory.size() >= bytes;
+      const bool would_give_way = slot.queue == queue || claim != Claim::modest;
+      return slot.taken && (would_serve || (would_give_way && bytes <= budget));
+    });
+    if (is_worth_waiting) {
+      returned_.wait(lock);
+      continue;
+    }
+    if (!was_refused && claim == Claim::modest) {
+      refused_bytes_ = bytes;
+      refused_until_ = leases_ + patience;
+    }
+    return std::nullopt;
+  }
+}
+
+// Frees nothing unless that makes enough room. The stream's old buffer always goes first, so that
+// it never counts together with the new one.
+bool Workspace::make_room(std::uintptr_t queue, std::size_t bytes, std::size_t budget,
+                          Claim claim) {
+  free_dead_graphs();
+  const auto may_go = [&](const Slot& slot) {
+    return slot.queue == queue || claim != Claim::modest || leases_ - slot.last_lease > patience;
+  };
+  std::size_t staying = usage_.held;
+  for (const Slot& slot : slots_) staying -= !slot.taken && may_go(slot) ? slot.memory.size() : 0;
+  if (!fits(staying, bytes, budget)) return false;
+  free_slots([&](const Slot& slot) { return slot.queue == queue; });
+  free_slots([&](const Slot& slot) { return may_go(slot) && !fits(usage_.held, bytes, budget); });
+  return true;
+}
+
+Workspace::Slot* Workspace::allocate(std::list<Slot>& slots, std::uintptr_t queue, Stream stream,
+                                     std::size_t bytes) {
+  try {
+    slots.push_back({queue, Memory(heap_, bytes, stream)});
+  } catch (const OutOfMemory&) {
+    return nullptr;
+  }
+  usage_.held += bytes;
+  usage_.peak = std::max(usage_.peak, usage_.held);
+  return &slots.back();
+}
+
+template <class Predicate>
+void Workspace::free_slots(const Predicate& should_go) {
+  std::erase_if(slots_, [&](const Slot& slot) {
+    const bool goes = !slot.taken && should_go(slot);
+    if (goes) usage_.held -= slot.memory.size();
+    return goes;
+  });
+}
+
+void Workspace::free_dead_graphs() {
+  std::erase_if(graphs_, [&](const Graph& graph) {
+    if (!graph.life.expired() || std::ranges::any_of(graph.slots, &Slot::taken)) return false;
+    for (const Slot& slot : graph.slots) usage_.held -= slot.memory.size();
+    return true;
+  });
+}
+
+// A new graph inherits the buffers of a dead one, since a capture cannot free them.
+Workspace::Graph& Workspace::graph_for(GraphId id, Stream stream) {
+  const auto known = std::ranges::find(graphs_, id, &Graph::id);
+  if (known != graphs_.end()) return *known;
+  std::weak_ptr<void> life = backend_.watch_capture(stream);
+  const auto dead =
+      std::ranges::find_if(graphs_, [](const Graph& graph) { return graph.life.expired(); });
+  Graph& graph = dead == graphs_.end() ? graphs_.emplace_back() : *dead;
+  graph.id = id;
+  graph.life = std::move(life);
+  for (Slot& slot : graph.slots) slot.queue = backend_.queue_identity(stream);
+  return graph;
 }
 
 }  // namespace faltung

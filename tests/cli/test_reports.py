@@ -107,7 +107,9 @@ def test_bad_input_exits_with_2(faltung, arguments, message):
     assert done.stdout == ""
 
 
-@pytest.mark.parametrize("command", ["run", "tune", "bench", "explain", "verify", "devices"])
+@pytest.mark.parametrize(
+    "command", ["run", "tune", "bench", "explain", "verify", "store", "devices"]
+)
 def test_help(faltung, command):
     assert "--device" in faltung(command, "--help").stdout
 

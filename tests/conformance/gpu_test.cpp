@@ -14,7 +14,7 @@ class Part : public testing::TestWithParam<int> {
   void check(Flavour flavour, int count, const std::vector<std::string>& must_run,
              bool with_cudnn) {
     FALTUNG_SKIP_WITHOUT_GPU();
-    auto [backend, registry] = cuda::open_device(0);
+    auto [backend, registry] = cuda::open_device(0, storeless().archive);
     if (!with_cudnn)
       std::erase_if(registry, [](const auto& one) { return one->name() == "cudnn"; });
     Harness harness(*backend, std::move(registry));

@@ -138,7 +138,7 @@ std::string first_fault(const std::deque<Case>& cases, const Executable& plan) {
 }
 
 bool is_barred(Backend& backend, const Problem& problem, const Executable& plan) {
-  const Trial trial(backend, problem, 0);
+  const Trial trial(backend, backend, problem, 0);
   const Memory workspace(backend, plan.workspace_bytes());
   return !Checker(trial, winner_check, 0).check(plan, workspace.data()).passed;
 }
@@ -159,7 +159,7 @@ std::string find_fault(Backend& backend, const Problem& problem, const Executabl
 Harness::Harness(Backend& backend, Registry registry)
     : backend_(backend),
       algorithms_(addresses_of(registry)),
-      planner_(backend, std::move(registry)) {}
+      bench_(backend, std::move(registry)) {}
 
 std::vector<std::string> Harness::algorithms() const {
   std::vector<std::string> names;
@@ -183,8 +183,13 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
     for (const Config& config : offer.configs) {
+      // The store knows a config by its name alone.
+      const Config found = algorithm->find_config(problem, config.name).value_or(Config{"lost"});
+      EXPECT_EQ(std::tie(found.name, found.parameters, found.parts, found.deterministic),
+                std::tie(config.name, config.parameters, config.parts, config.deterministic));
       Subject& subject = subjects.emplace_back(Subject{algorithm, config});
-      for (const Problem& part : config.parts) subject.parts.push_back(planner_.rank(part)->winner);
+      for (const Problem& part : config.parts)
+        subject.parts.push_back(bench_.planner.choose(part, {}).plan);
     }
   }
   // Only a vendor's library may go back on a config that it offered.

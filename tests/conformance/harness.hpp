@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "algorithm/algorithm.hpp"
-#include "planner/planner.hpp"
 #include "runtime/backend.hpp"
+#include "support/workbench.hpp"
 
 namespace faltung::test {
 
@@ -32,7 +32,7 @@ class Harness {
   Backend& backend_;
   std::vector<const Algorithm*> algorithms_;
   /// Solves the parts of rewrites, and owns the algorithms.
-  Planner planner_;
+  Workbench bench_;
   std::map<std::string, int> runs_;
 };
 

@@ -3,6 +3,7 @@
 #include "cuda/backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
+#include "support/workbench.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -11,8 +12,8 @@ namespace {
 // run at once, and be missing when the graph is replayed.
 TEST(GpuStream, EveryCandidateRunsOnTheCallersStreamAlone) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  Engine engine;
-  CudaBackend caller(0);
+  Engine engine({.selection = {.mode = Select::exhaustive}});
+  CudaBackend caller(0, test::storeless().archive);
   const auto filled = [&](std::int64_t count, float value) {
     Buffer buffer = engine.allocate(count * sizeof(float), Device::cuda());
     buffer.upload(std::vector(count, value).data());

@@ -49,7 +49,7 @@ GuardedTensor::GuardedTensor(Backend& backend, const TensorDesc& desc, const Val
     size_ = round_up<std::size_t>(size_, 16);
     memory_ = map_beside_guard(size_, edge);
   } else {
-    memory_.reset(static_cast<std::byte*>(backend.allocate(size_)),
+    memory_.reset(static_cast<std::byte*>(backend.allocate(size_, {})),
                   [&backend](std::byte* memory) { backend.release(memory); });
   }
   std::vector<std::byte> bytes(size_, poison);
@@ -61,7 +61,7 @@ GuardedTensor::GuardedTensor(Backend& backend, const TensorDesc& desc, const Val
       });
     });
   }
-  backend.upload(memory_.get(), bytes.data(), size_);
+  backend.copy(memory_.get(), bytes.data(), size_, {});
 }
 
 Values GuardedTensor::values() const {
@@ -85,7 +85,7 @@ bool GuardedTensor::untouched_outside() const {
 
 std::vector<std::byte> GuardedTensor::download() const {
   std::vector<std::byte> bytes(size_);
-  backend_.download(bytes.data(), memory_.get(), size_);
+  backend_.copy(bytes.data(), memory_.get(), size_, {});
   return bytes;
 }
 

@@ -98,14 +98,21 @@ class Rewrite final : public Algorithm {
  public:
   using Rule = Offer (*)(const Problem&);
 
-  Rewrite(std::string_view name, Rule rule, CopyPlanner plan_copy)
-      : name_(name), rule_(rule), plan_copy_(std::move(plan_copy)) {}
+  Rewrite(std::string_view name, Rule rule, CopyPlanner plan_copy, double copied_bytes_per_second)
+      : name_(name),
+        rule_(rule),
+        plan_copy_(std::move(plan_copy)),
+        copied_bytes_per_second_(copied_bytes_per_second) {}
 
   std::string_view name() const override { return name_; }
 
   Offer offer(const Problem& problem) const override {
     if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
-    return is_empty(problem) ? refuse("the problem is empty") : rule_(problem);
+    Offer offer = is_empty(problem) ? refuse("the problem is empty") : rule_(problem);
+    for (Config& config : offer.configs) {
+      config.likely_seconds = operand_bytes(problem) / copied_bytes_per_second_;
+    }
+    return offer;
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
@@ -117,14 +124,19 @@ class Rewrite final : public Algorithm {
   std::string_view name_;
   Rule rule_;
   CopyPlanner plan_copy_;
+  double copied_bytes_per_second_;
 };
 
 }  // namespace
 
-void add_rewrites(Registry& registry, const CopyPlanner& plan_copy) {
-  registry.push_back(std::make_unique<Rewrite>("repack", repack, plan_copy));
-  registry.push_back(std::make_unique<Rewrite>("split_epilogue", split_epilogue, plan_copy));
-  registry.push_back(std::make_unique<Rewrite>("pad", pad, plan_copy));
+void add_rewrites(Registry& registry, const CopyPlanner& plan_copy,
+                  double copied_bytes_per_second) {
+  const auto add = [&](std::string_view name, Rewrite::Rule rule) {
+    registry.push_back(std::make_unique<Rewrite>(name, rule, plan_copy, copied_bytes_per_second));
+  };
+  add("repack", repack);
+  add("split_epilogue", split_epilogue);
+  add("pad", pad);
 }
 
 std::optional<Layout> common_packed_layout(const Problem& problem) {

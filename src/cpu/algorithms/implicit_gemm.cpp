@@ -14,6 +14,7 @@ namespace {
 constexpr Index most_products = 4096;
 // A thread with less work than this takes longer to wake than to finish.
 constexpr double least_flops_per_thread = 2e5;
+constexpr double likely_flops_per_thread = 5e10;
 
 struct Tiling {
   Product product;
@@ -133,6 +134,9 @@ class ImplicitGemm final : public Algorithm {
     if (!offsets_fit(problem)) return refuse("offsets into the padding would not fit 64 bits");
     Offer offer{{{"lanes=channels", {0}}, {"lanes=patches", {1}}}};
     if (nearest_layout(problem.y()) == Layout::nchw) std::swap(offer.configs[0], offer.configs[1]);
+    const double likely = 1e-6 + problem.flops() / likely_flops_per_thread / omp_get_max_threads();
+    offer.configs[0].likely_seconds = likely;
+    offer.configs[1].likely_seconds = 1.2 * likely;
     return offer;
   }
 

@@ -59,7 +59,8 @@ class Simple final : public Algorithm {
   std::string_view name() const override { return "simple"; }
 
   Offer offer(const Problem& problem) const override {
-    return {{{.estimated_seconds = problem.flops() / flops_per_thread / omp_get_max_threads()}}};
+    const double least = problem.flops() / flops_per_thread / omp_get_max_threads();
+    return {{{.likely_seconds = 4 * least, .least_seconds = least}}};
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& /*config*/,

@@ -7,6 +7,7 @@
 
 #include "algorithm/algorithm.hpp"
 #include "algorithm/copy.hpp"
+#include "cuda/cost_model.hpp"
 #include "cuda/gpu.hpp"
 
 namespace faltung::cuda {

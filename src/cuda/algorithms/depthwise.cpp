@@ -12,6 +12,8 @@
 namespace faltung::cuda {
 namespace {
 
+// Each costs a compilation of up to a second or two.
+constexpr std::size_t most_offered = 6;
 constexpr int filter_threads = 256;
 // Positions are ints in the kernel, and sums of a few of them must not overflow.
 constexpr Index most_position = Index{1} << 28;
@@ -125,6 +127,22 @@ class Depthwise final : public Algorithm {
   std::string_view name() const override { return "depthwise"; }
 
   Offer offer(const Problem& problem) const override {
+    Offer offer = offer_all(problem);
+    offer.configs.resize(std::min(offer.configs.size(), most_offered));
+    return offer;
+  }
+
+  std::optional<Config> find_config(const Problem& problem, std::string_view name) const override {
+    return take_config(offer_all(problem), name);
+  }
+
+  ExecutablePtr plan(const Problem& problem, const Config& config,
+                     const std::vector<ExecutablePtr>& /*parts*/) const override {
+    return std::make_shared<DepthwisePlan>(gpu_, problem, tiling_of(config));
+  }
+
+ private:
+  Offer offer_all(const Problem& problem) const {
     if (problem.pass() != Pass::forward && problem.pass() != Pass::backward_data) {
       return refuse("it has only the forward and backward-data passes");
     }
@@ -138,18 +156,15 @@ class Depthwise final : public Algorithm {
     }
     Offer offer = refuse("the problem is too large for 32-bit positions");
     if (!fits_int_positions(g)) return offer;
+    const Rates rates = rates_of(gpu_.multiprocessors());
+    double likely = 2 * launch_seconds + 1.5 * floor_seconds(problem, rates, rates.plain_flops);
     for (const auto& tiling : rank_tilings(depthwise_shape_of(problem), gpu_.multiprocessors())) {
-      offer.configs.push_back(config_of(tiling));
+      offer.configs.emplace_back(config_of(tiling)).likely_seconds = likely;
+      likely *= 1.01;
     }
     return offer;
   }
 
-  ExecutablePtr plan(const Problem& problem, const Config& config,
-                     const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return std::make_shared<DepthwisePlan>(gpu_, problem, tiling_of(config));
-  }
-
- private:
   Gpu& gpu_;
 };
 

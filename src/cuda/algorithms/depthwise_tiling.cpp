@@ -9,8 +9,6 @@
 namespace faltung::cuda {
 namespace {
 
-// Each costs a compilation of up to a second or two.
-constexpr std::size_t most_tilings = 6;
 constexpr Index registers_per_multiprocessor = 65536;
 // Past these the unrolled code is slow to compile and outgrows the instruction cache.
 constexpr Index most_block_span = 32;
@@ -143,9 +141,8 @@ std::vector<DepthwiseTiling> rank_tilings(const DepthwiseShape& shape, int multi
     }
   }
   std::vector<DepthwiseTiling> best;
-  for (const auto& [cost, tiling] : by_cost) {
-    if (best.size() < most_tilings) best.push_back(tiling);
-  }
+  best.reserve(by_cost.size());
+  for (const auto& [cost, tiling] : by_cost) best.push_back(tiling);
   return best;
 }
 

@@ -50,7 +50,7 @@ Index first_output(const DepthwiseAxis& axis, const AxisTiling& tiling);
 Index count_tiles(const DepthwiseAxis& axis, const AxisTiling& tiling);
 Index count_threads(const DepthwiseShape& shape, const DepthwiseTiling& tiling);
 
-/// The few most promising, best first.
+/// All that can run, the most promising first.
 std::vector<DepthwiseTiling> rank_tilings(const DepthwiseShape& shape, int multiprocessors);
 
 }  // namespace faltung::cuda

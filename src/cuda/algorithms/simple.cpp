@@ -62,8 +62,15 @@ class Simple final : public Algorithm {
   std::string_view name() const override { return "simple"; }
 
   Offer offer(const Problem& problem) const override {
-    return {{{.estimated_seconds =
-                  problem.flops() / flops_per_multiprocessor / gpu_.multiprocessors()}}};
+    // A gradient of the filter takes one block for each element, which may leave most of a GPU
+    // idle.
+    const std::int64_t blocks =
+        writes_image(problem.pass()) ? Gpu::most_blocks : problem.output().element_count();
+    const auto busy =
+        static_cast<double>(std::clamp<std::int64_t>(blocks, 1, gpu_.multiprocessors()));
+    const double least = problem.flops() / flops_per_multiprocessor / busy;
+    const double moving = operand_bytes(problem) / rates_of(gpu_.multiprocessors()).bytes;
+    return {{{.likely_seconds = launch_seconds + 4 * least + 16 * moving, .least_seconds = least}}};
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& /*config*/,

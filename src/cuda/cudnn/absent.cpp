@@ -21,7 +21,7 @@ class Absent final : public Algorithm {
 
 std::string cudnn_version() { throw Error(reason); }
 
-std::unique_ptr<const Algorithm> make_cudnn(const Context& /*context*/) {
+std::unique_ptr<const Algorithm> make_cudnn(const Context& /*context*/, KernelCache& /*kernels*/) {
   return std::make_unique<Absent>();
 }
 

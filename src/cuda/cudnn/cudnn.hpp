@@ -6,6 +6,7 @@
 
 #include "algorithm/algorithm.hpp"
 #include "cuda/driver.hpp"
+#include "runtime/kernel_cache.hpp"
 
 namespace faltung::cuda {
 
@@ -13,6 +14,6 @@ namespace faltung::cuda {
 std::string cudnn_version();
 
 /// Without cuDNN, the algorithm refuses every problem and says why.
-std::unique_ptr<const Algorithm> make_cudnn(const Context& context);
+std::unique_ptr<const Algorithm> make_cudnn(const Context& context, KernelCache& kernels);
 
 }  // namespace faltung::cuda

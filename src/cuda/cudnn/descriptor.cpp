@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "faltung/error.hpp"
+#include "runtime/backend.hpp"
 
 namespace faltung::cuda::cudnn {
 namespace {
@@ -29,8 +29,10 @@ void check(cudnnStatus_t status, std::string_view action) {
   std::array<char, 200> detail{};
   api().cudnnGetLastErrorString(detail.data(), detail.size() - 1);
   std::ranges::replace(detail, '\n', ' ');
-  throw Error(fmt::format("cuDNN could not {}: {} {}", action, api().cudnnGetErrorString(status),
-                          detail.data()));
+  const std::string message = fmt::format("cuDNN could not {}: {} {}", action,
+                                          api().cudnnGetErrorString(status), detail.data());
+  if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) throw OutOfMemory(message);
+  throw Error(message);
 }
 
 Descriptor::Descriptor(cudnnBackendDescriptorType_t type) {
@@ -59,6 +61,11 @@ Descriptor& Descriptor::finalize(std::string_view action) {
   return *this;
 }
 
+Descriptor& Descriptor::reset() {
+  check(api().reset(get()), "reset a descriptor");
+  return *this;
+}
+
 std::int64_t Descriptor::get_raw(Name name, Type type, std::int64_t most, void* values) const {
   std::int64_t count = 0;
   check(api().cudnnBackendGetAttribute(get(), name, type, most, &count, values),
@@ -70,6 +77,12 @@ std::int64_t Descriptor::integer(Name name) const {
   std::int64_t value = 0;
   get_raw(name, CUDNN_TYPE_INT64, 1, &value);
   return value;
+}
+
+std::string Descriptor::text(Name name) const {
+  std::string text(get_raw(name, CUDNN_TYPE_CHAR, 0, nullptr), '\0');
+  text.resize(get_raw(name, CUDNN_TYPE_CHAR, std::ssize(text), text.data()));
+  return text;
 }
 
 std::int64_t Descriptor::count_children(Name name) const {

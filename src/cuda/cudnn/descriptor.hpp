@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +24,9 @@ struct Api {
   FALTUNG_IMPORT(cudnnSetStream);
   FALTUNG_IMPORT(cudnnBackendCreateDescriptor);
   FALTUNG_IMPORT(cudnnBackendDestroyDescriptor);
+  // Deprecated, so the header may warn of it, but part of every cuDNN 9.
+  using Reset = cudnnStatus_t(cudnnBackendDescriptor_t);
+  Reset* reset = library.find<Reset>("cudnnBackendInitialize");
   FALTUNG_IMPORT(cudnnBackendSetAttribute);
   FALTUNG_IMPORT(cudnnBackendGetAttribute);
   FALTUNG_IMPORT(cudnnBackendFinalize);
@@ -53,6 +57,8 @@ class Descriptor {
   Descriptor& set_integers(Name name, std::span<const std::int64_t> values);
   Descriptor& set_children(Name name, const std::vector<Descriptor>& children);
   Descriptor& finalize(std::string_view action);
+  /// Makes a finished descriptor blank again, without allocating.
+  Descriptor& reset();
 
   template <class Value>
   std::vector<Value> values(Name name, Type type, std::int64_t most) const {
@@ -61,6 +67,7 @@ class Descriptor {
     return values;
   }
   std::int64_t integer(Name name) const;
+  std::string text(Name name) const;
   std::vector<Descriptor> children(Name name, cudnnBackendDescriptorType_t type,
                                    std::int64_t most) const;
   std::int64_t count_children(Name name) const;

@@ -1,9 +1,5 @@
-#include "planner/planner.hpp"
-
-#include <atomic>
-#include <chrono>
+// What the check against float64 catches, and what it lets pass.
 #include <cmath>
-#include <thread>
 
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
@@ -33,92 +29,18 @@ class Tampered final : public Executable {
   Tamper tamper_;
 };
 
-class Scripted final : public Algorithm {
- public:
-  Scripted(const char* name, Tamper tamper, double estimate, std::atomic<int>& offers)
-      : name_(name), tamper_(std::move(tamper)), estimate_(estimate), offers_(offers) {}
-
-  std::string_view name() const override { return name_; }
-  Offer offer(const Problem& /*problem*/) const override {
-    ++offers_;
-    return tamper_ ? Offer{{{.estimated_seconds = estimate_}}} : refuse("not today");
-  }
-  ExecutablePtr plan(const Problem& problem, const Config& /*config*/,
-                     const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return std::make_shared<Tampered>(problem, tamper_);
-  }
-
- private:
-  const char* name_;
-  Tamper tamper_;
-  double estimate_;
-  std::atomic<int>& offers_;
-};
-
 void leave(float* /*out*/) {}
-void dawdle(float* /*out*/) { std::this_thread::sleep_for(std::chrono::milliseconds(20)); }
-void spoil(float* out) { out[0] += 1; }
 
-class PlannerTest : public testing::Test {
+class CheckerTest : public testing::Test {
  protected:
-  void add(const char* name, const Tamper& tamper, double estimate = 0) {
-    registry.push_back(std::make_unique<Scripted>(name, tamper, estimate, offers));
-  }
-  std::vector<Candidate> rank() {
-    const auto ranking = Planner(*backend, std::move(registry)).rank(problem);
-    std::vector<Candidate> candidates;
-    for (const Entry& entry : ranking->entries) candidates.push_back(entry.candidate);
-    return candidates;
-  }
-
   // Rows of six outputs, two apart.
   const Problem problem = Problem::parse("x=1x3x8 w=2x3x3 y_strides=16x8x1");
   std::unique_ptr<Backend> backend = cpu::make_backend();
-  Registry registry;
-  std::atomic<int> offers = 0;
+  Workbench bench{*backend};
+  Planner& planner = bench.planner;
 };
 
-TEST_F(PlannerTest, RanksByTimeAndKeepsTheReasonsOfTheRest) {
-  add("refuses", nullptr);
-  add("slow", dawdle);
-  add("throws", [](float*) { throw Error("broken"); });
-  add("fast", leave);
-  add("hopeless", leave, 100);
-  const auto candidates = rank();
-  ASSERT_EQ(candidates.size(), 5U);
-  EXPECT_EQ(candidates[0].algorithm, "fast");
-  EXPECT_EQ(candidates[1].algorithm, "slow");
-  EXPECT_GE(candidates[1].seconds, 0.02);
-  EXPECT_EQ(candidates[2].reason, "not today");
-  EXPECT_EQ(candidates[3].reason, "broken");
-  EXPECT_THAT(candidates[4].reason, HasSubstr("not timed"));
-}
-
-TEST_F(PlannerTest, AWrongWinnerGivesWayEvenToAHopelessCandidate) {
-  add("wrong", spoil);
-  add("hopeless", leave, 100);
-  const auto candidates = rank();
-  EXPECT_EQ(candidates[0].algorithm, "hopeless");
-  EXPECT_THAT(candidates[1].reason, HasSubstr("failed the check: element [0, 0, 0]"));
-}
-
-TEST_F(PlannerTest, NoRightCandidateIsAnError) {
-  add("wrong", spoil);
-  EXPECT_THAT([&] { rank(); }, testing::ThrowsMessage<Error>(HasSubstr("failed the check")));
-}
-
-TEST_F(PlannerTest, ThreadsThatMeetOneProblemRankItOnce) {
-  add("slow", dawdle);
-  Planner planner(*backend, std::move(registry));
-  {
-    std::array<std::jthread, 4> threads;
-    for (auto& thread : threads) thread = std::jthread([&] { planner.rank(problem); });
-  }
-  EXPECT_EQ(offers, 1);
-}
-
-TEST_F(PlannerTest, BothChecksCatchEveryKindOfFault) {
-  Planner planner(*backend, {});
+TEST_F(CheckerTest, BothChecksCatchEveryKindOfFault) {
   const std::map<std::string, Tamper> faults{
       {"last element", [](float* out) { out[13] += 0.001F; }},
       {"slight bias",
@@ -155,8 +77,7 @@ class Careless final : public Executable {
   Stray stray_;
 };
 
-TEST_F(PlannerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
-  Planner planner(*backend, {});
+TEST_F(CheckerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
   const auto passes = [&](Careless::Stray stray) {
     return planner.verify(problem, Careless(problem, stray), 0).passed;
   };
@@ -172,9 +93,8 @@ TEST_F(PlannerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
       [](const Tensors&, const void* scratch) { return static_cast<const float*>(scratch); }));
 }
 
-TEST_F(PlannerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
+TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
   const Problem large = Problem::parse("x=2x4x200x200 w=4x4x3x3 pad=1");
-  Planner planner(*backend, {});
   const auto verify = [&](const Tamper& tamper) {
     return planner.verify(large, Tampered(large, tamper), 0);
   };
@@ -186,8 +106,7 @@ TEST_F(PlannerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
   EXPECT_THAT(verify([](float* out) { out[-1] = 0; }).reason, HasSubstr("outside the output"));
 }
 
-TEST_F(PlannerTest, TheCheckAcceptsRightResultsOfEveryKind) {
-  Planner planner(*backend, {});
+TEST_F(CheckerTest, TheCheckAcceptsRightResultsOfEveryKind) {
   std::vector<Problem> problems{Problem::parse("backward_filter x=0x1x1000000000000 w=1x1x3"),
                                 Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e6"),
                                 Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e-7")};

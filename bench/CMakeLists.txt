@@ -1,0 +1,9 @@
+add_executable(faltung_bench_selection selection.cpp)
+target_link_libraries(faltung_bench_selection PRIVATE faltung_commands)
+
+# It counts allocations by replacing malloc, as a sanitizer does.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_executable(faltung_bench_calls calls.cpp)
+  target_link_libraries(faltung_bench_calls PRIVATE faltung::faltung faltung_internals)
+  add_test(NAME ACachedCallAllocatesNothing COMMAND faltung_bench_calls)
+endif()

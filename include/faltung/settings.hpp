@@ -1,0 +1,106 @@
+// How an engine chooses, where it remembers, and how much scratch memory it may hold. What is left
+// unset comes from the environment variable named beside it, and failing that from its default.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "faltung/device.hpp"
+
+namespace faltung {
+
+/// In rising effort. A ranking made with one serves those before it too.
+enum class Select : std::uint8_t {
+  /// Times nothing: a stored ranking if there is one, otherwise a cost model.
+  heuristic,
+  /// Times the promising candidates, within a time budget.
+  tune,
+  /// Times every candidate.
+  exhaustive,
+};
+
+std::string_view to_string(Select mode);
+
+/// Whether a layer is tuned again at a new batch or image size.
+enum class Retune : std::uint8_t { never, when_far, always };
+
+/// The algorithm for each pass, such as "cudnn", or one candidate as to_string names it. An empty
+/// name is unset, and "auto" lifts a pin.
+struct Pins {
+  std::string forward = {};
+  std::string backward_data = {};
+  std::string backward_filter = {};
+  std::string backward_bias = {};
+};
+
+struct Selection {
+  /// FALTUNG_SELECT. Default: tune.
+  std::optional<Select> mode = {};
+  /// Default: when_far.
+  std::optional<Retune> retune = {};
+  /// After timing one problem for this long, `tune` starts no further candidate. Default: 1.
+  std::optional<double> tuning_seconds = {};
+  Pins pins = {};
+  /// A pin that cannot be kept is an error. Default: another algorithm runs, and the log says so.
+  std::optional<bool> strict = {};
+  /// The most bytes of workspace for one call. Default: the engine's whole budget.
+  std::optional<std::size_t> workspace_per_call = {};
+};
+
+/// The budget of each device, for all its streams and for tuning together.
+struct WorkspaceLimit {
+  /// When set, the other two do not count.
+  std::optional<std::size_t> bytes = {};
+  /// Of the memory that is free or already workspace, less the reserve.
+  double share_of_free = 0.25;
+  std::size_t reserve_bytes = std::size_t{256} << 20U;
+
+  /// Reads bytes ("0", "512M", "2GiB"), a share ("10%") or a share and a reserve ("50%-1G").
+  static WorkspaceLimit parse(std::string_view text);
+};
+
+/// The caller's source of workspace and of the tensors that tuning needs. Any thread may call it.
+/// It must work for as long as the engine or one of its plans exists. What a CUDA graph still uses
+/// after that is never released.
+struct Allocator {
+  /// Memory for work on the stream, aligned to 256 bytes, or null when there is no room.
+  std::function<void*(std::size_t bytes, Device, Stream)> allocate = {};
+  /// Called once no queued work uses the memory.
+  std::function<void(void* memory, Device)> release = {};
+};
+
+struct StoreSettings {
+  /// FALTUNG_STORE. Default: "faltung" in the user's cache folder. With "", nothing is written.
+  std::optional<std::string> folder = {};
+  /// Folders or exported files, searched in this order after `folder`.
+  std::vector<std::string> read_only = {};
+  /// Past this size, the records of `folder` that have gone unused longest are removed.
+  std::uint64_t max_bytes = std::uint64_t{512} << 20U;
+
+  /// Reads "FOLDER[:READ_ONLY]...", where FOLDER may be "none".
+  static StoreSettings parse(std::string_view text);
+};
+
+struct Settings {
+  Selection selection = {};
+  /// FALTUNG_WORKSPACE_LIMIT.
+  std::optional<WorkspaceLimit> workspace_limit = {};
+  Allocator allocator = {};
+  StoreSettings store = {};
+  /// A layer's first calls run a provisional, untimed choice. It is made again after this many.
+  std::int64_t warmup_calls = 0;
+  /// How many plans each device keeps ready. The one that has gone unused longest gives way.
+  std::size_t max_plans = 1024;
+  /// Fills Statistics::computing_seconds, at the cost of two events for each run on a GPU.
+  bool time_runs = false;
+  /// FALTUNG_LOG. Gets one line for each decision, one at a time. It must not call the engine, and
+  /// what it throws is dropped.
+  std::function<void(std::string_view line)> log = {};
+};
+
+}  // namespace faltung

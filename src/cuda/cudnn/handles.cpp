@@ -1,0 +1,43 @@
+#include "cuda/cudnn/handles.hpp"
+
+#include "cuda/cudnn/graph.hpp"
+
+namespace faltung::cuda::cudnn {
+
+void Handles::execute(const Descriptor& plan, const std::array<const void*, 3>& addresses,
+                      void* workspace, Stream stream) {
+  const Context::Scope scope(context_);
+  const std::scoped_lock lock(running_mutex_);
+  auto& [handle, pack] = *running_;
+  pack.reset()
+      .set_integers(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, tensor_ids)
+      .set_raw(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, std::ssize(addresses),
+               static_cast<const void*>(addresses.data()))
+      .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace)
+      .finalize("take the addresses");
+  check(api().cudnnSetStream(handle.get(), native(stream)), "use the stream");
+  check(api().cudnnBackendExecute(handle.get(), plan.get(), pack.get()), "run");
+}
+
+std::shared_ptr<cudnnContext> Handles::create() const {
+  cudnnHandle_t handle = nullptr;
+  check(api().cudnnCreate(&handle), "start");
+  return {handle, [this, destroy = api().cudnnDestroy](cudnnHandle_t owned) {
+            const Context::SideScope scope(context_);
+            destroy(owned);
+          }};
+}
+
+std::shared_ptr<cudnnContext> Handles::borrow() {
+  const std::scoped_lock lock(pool_mutex_);
+  if (!running_) running_ = std::make_unique<Running>(Running{create()});
+  if (idle_.empty()) idle_.push_back(create());
+  const std::shared_ptr<cudnnContext> handle = std::move(idle_.back());
+  idle_.pop_back();
+  return {handle.get(), [this, handle](cudnnHandle_t) {
+            const std::scoped_lock returning(pool_mutex_);
+            idle_.push_back(handle);
+          }};
+}
+
+}  // namespace faltung::cuda::cudnn

@@ -1,0 +1,52 @@
+// Two threads must not use a cuDNN handle or plan at once. Planning borrows a handle from a pool,
+// so that engines compile in parallel; runs take turns on one, which they hold only to launch.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cuda/cudnn/descriptor.hpp"
+#include "cuda/driver.hpp"
+
+namespace faltung::cuda::cudnn {
+
+class Handles {
+ public:
+  explicit Handles(const Context& context) : context_(context) {}
+
+  template <class Use>
+  auto for_planning(const Use& use) {
+    const Context::SideScope scope(context_);
+    const std::shared_ptr<cudnnContext> handle = borrow();
+    return use(handle.get());
+  }
+
+  /// Destroying a plan may unload its kernel, which must not spoil a graph that is being captured.
+  void dispose(Descriptor& plan) const noexcept {
+    const Context::SideScope scope(context_);
+    const Descriptor last = std::move(plan);
+  }
+
+  /// The addresses are those of x, w and y.
+  void execute(const Descriptor& plan, const std::array<const void*, 3>& addresses, void* workspace,
+               Stream stream);
+
+ private:
+  std::shared_ptr<cudnnContext> create() const;
+  std::shared_ptr<cudnnContext> borrow();
+
+  struct Running {
+    std::shared_ptr<cudnnContext> handle;
+    Descriptor pack{CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR};
+  };
+
+  const Context& context_;
+  std::mutex pool_mutex_;
+  std::vector<std::shared_ptr<cudnnContext>> idle_;
+  std::mutex running_mutex_;
+  std::unique_ptr<Running> running_;
+};
+
+}  // namespace faltung::cuda::cudnn

@@ -1,0 +1,25 @@
+// Takes memory from the caller's allocator if there is one, and otherwise from the device.
+#pragma once
+
+#include "faltung/settings.hpp"
+#include "runtime/backend.hpp"
+
+namespace faltung {
+
+class CallerHeap final : public Heap {
+ public:
+  CallerHeap(Backend& backend, const Allocator& allocator)
+      : backend_(backend), allocator_(allocator) {}
+
+  void* allocate(std::size_t bytes, Stream stream) override;
+  void release(void* memory) noexcept override;
+  /// From now on the caller's allocator may be gone, so its memory is not given back.
+  void abandon() { is_abandoned_ = true; }
+
+ private:
+  Backend& backend_;
+  const Allocator& allocator_;
+  bool is_abandoned_ = false;
+};
+
+}  // namespace faltung

@@ -1,0 +1,197 @@
+#include "engine/chooser.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/layer.hpp"
+
+namespace faltung {
+namespace {
+
+// Doubles each time that memory is still short, so that trying again costs ever less.
+constexpr std::int64_t first_wait_for_memory = 256;
+
+Countdown countdown_from(std::int64_t calls) {
+  return std::make_shared<std::atomic<std::int64_t>>(calls);
+}
+
+// Counts one call. Under capture any choice serves, since a better one cannot be made.
+bool serves_call(const ChoicePtr& choice, const Occasion& occasion) {
+  return choice && (!choice->calls_left || occasion.is_capturing || (*choice->calls_left)-- > 0);
+}
+
+std::shared_ptr<Choice> choice_of(const Problem& problem, const Request& request,
+                                  const Pick& pick) {
+  const bool has_no_fallback =
+      problem.options().math.deterministic || (request.strict && !request.pin.empty());
+  auto choice = std::make_shared<Choice>(
+      Choice{pick.plan, candidate_of(pick.standing, pick.is_estimated), request,
+             has_no_fallback ? firm_claim_for(problem) : Claim::modest, pick.is_fallback});
+  if (pick.is_makeshift) {
+    choice->wait_for_memory = first_wait_for_memory;
+    choice->calls_left = countdown_from(first_wait_for_memory);
+  }
+  return choice;
+}
+
+class SelectionTimer {
+ public:
+  explicit SelectionTimer(const Site& site) : site_(site), start_(site.backend.now()) {
+    site_.telemetry.add(&Statistics::selections);
+  }
+  SelectionTimer(const SelectionTimer&) = delete;
+  SelectionTimer& operator=(const SelectionTimer&) = delete;
+  ~SelectionTimer() {
+    site_.telemetry.add(&Statistics::selecting_seconds, site_.backend.now() - start_);
+  }
+
+ private:
+  const Site& site_;
+  double start_;
+};
+
+}  // namespace
+
+Chooser::Chooser(const Site& site, Registry registry, Commons& commons)
+    : site_(site),
+      warmup_calls_(commons.settings.warmup_calls),
+      planner_(site, std::move(registry), commons.archive, commons.settings.max_plans),
+      warmups_(commons.settings.max_plans),
+      choices_(commons.settings.max_plans) {}
+
+ChoicePtr Chooser::for_call(const Problem& problem, const PolicyPtr& policy,
+                            const Occasion& occasion) {
+  const Key key{problem, policy};
+  ChoicePtr choice = cached(key);
+  if (!serves_call(choice, occasion)) return replace(key, choice, occasion, true);
+  site_.telemetry.add(&Statistics::cache_hits);
+  return choice;
+}
+
+ChoicePtr Chooser::for_plan(const Problem& problem, const PolicyPtr& policy,
+                            const Occasion& occasion) {
+  const Key key{problem, policy};
+  ChoicePtr choice = cached(key);
+  if (!choice || (choice->calls_left && !occasion.is_capturing)) {
+    return replace(key, choice, occasion, false);
+  }
+  site_.telemetry.add(&Statistics::cache_hits);
+  return choice;
+}
+
+ChoicePtr Chooser::for_candidate(const Problem& problem, const Policy& policy,
+                                 const Candidate& candidate) {
+  const std::scoped_lock lock(planning_);
+  const SelectionTimer timer(site_);
+  const Request request = policy.request_for(problem.pass());
+  auto choice = choice_of(problem, request, planner_.plan_candidate(problem, request, candidate));
+  choice->claim = firm_claim_for(problem);
+  return choice;
+}
+
+ChoicePtr Chooser::fallback_of(const Choice& choice, const Problem& problem,
+                               const Occasion& occasion) {
+  const auto known = [&] {
+    const std::scoped_lock lock(mutex_);
+    return choice.fallback;
+  };
+  const ChoicePtr stale = known();
+  if (serves_call(stale, occasion)) return stale;
+  const std::scoped_lock planning(planning_);
+  if (ChoicePtr fresh = known(); fresh != stale) return fresh;
+  site_.log(problem,
+            fmt::format("falling back from {}: there is no room for its {} bytes of workspace",
+                        to_string(choice.candidate), choice.candidate.workspace_bytes));
+  Request request = choice.request;
+  request.mode = Select::heuristic;
+  request.workspace_limit = choice.candidate.workspace_bytes - 1;
+  ChoicePtr fresh = select(problem, request, occasion, stale.get());
+  const std::scoped_lock lock(mutex_);
+  return choice.fallback = std::move(fresh);
+}
+
+std::vector<Candidate> Chooser::list(const Problem& problem, const PolicyPtr& policy) {
+  const std::scoped_lock lock(planning_);
+  const SelectionTimer timer(site_);
+  const Request request = policy->request_for(problem.pass());
+  auto [pick, candidates] = planner_.list(problem, request);
+  remember({problem, policy}, choice_of(problem, request, pick));
+  return std::move(candidates);
+}
+
+void Chooser::forget() {
+  const std::scoped_lock planning(planning_);
+  planner_.forget();
+  warmups_.clear();
+  const std::scoped_lock lock(mutex_);
+  choices_.clear();
+}
+
+ChoicePtr Chooser::cached(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  const ChoicePtr* found = choices_.find(key);
+  return found == nullptr ? nullptr : *found;
+}
+
+void Chooser::remember(const Key& key, ChoicePtr choice) {
+  if (choice->is_fallback) site_.telemetry.add(&Statistics::fallbacks);
+  const std::scoped_lock lock(mutex_);
+  choices_[key] = std::move(choice);
+}
+
+ChoicePtr Chooser::replace(const Key& key, const ChoicePtr& stale, const Occasion& occasion,
+                           bool may_warm_up) {
+  const std::scoped_lock lock(planning_);
+  // Another thread may have chosen while this one waited.
+  if (ChoicePtr fresh = cached(key);
+      fresh && fresh != stale &&
+      (may_warm_up ? serves_call(fresh, occasion) : !fresh->calls_left)) {
+    site_.telemetry.add(&Statistics::cache_hits);
+    return fresh;
+  }
+  Request request = key.policy->request_for(key.problem.pass());
+  const Countdown warmup = may_warm_up && !occasion.is_capturing ? warmup_of(key.problem) : nullptr;
+  if (warmup) {
+    request.mode = Select::heuristic;
+  } else if (stale && stale->is_warmup) {
+    // The buffers grew when more memory was free.
+    site_.workspace.trim();
+  }
+  const std::shared_ptr<Choice> choice = select(key.problem, request, occasion, stale.get());
+  if (warmup) {
+    choice->calls_left = warmup;
+    choice->is_warmup = true;
+  }
+  remember(key, choice);
+  return choice;
+}
+
+// Counts one call. Null once the layer's warm-up is over.
+Countdown Chooser::warmup_of(const Problem& problem) {
+  if (warmup_calls_ == 0) return nullptr;
+  Countdown& calls_left = warmups_[layer_text(problem)];
+  if (!calls_left) calls_left = countdown_from(warmup_calls_);
+  return (*calls_left)-- > 0 ? calls_left : nullptr;
+}
+
+std::shared_ptr<Choice> Chooser::select(const Problem& problem, const Request& request,
+                                        const Occasion& occasion, const Choice* stale) {
+  const SelectionTimer timer(site_);
+  Request now = request;
+  now.may_run = !occasion.is_capturing;
+  now.busy_stream = occasion.stream;
+  auto choice = choice_of(problem, request, planner_.choose(problem, now));
+  if (occasion.is_capturing) {
+    choice->wait_for_memory = 0;
+    choice->calls_left = countdown_from(0);
+  } else if (choice->calls_left && stale != nullptr) {
+    choice->wait_for_memory =
+        std::clamp(2 * stale->wait_for_memory, first_wait_for_memory, std::int64_t{1} << 40);
+    *choice->calls_left = choice->wait_for_memory;
+  }
+  return choice;
+}
+
+}  // namespace faltung

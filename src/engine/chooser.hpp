@@ -1,0 +1,92 @@
+// Keeps one device's choices ready, and decides when the planner makes one again. Safe to share
+// between threads.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "engine/commons.hpp"
+#include "engine/policy.hpp"
+#include "planner/planner.hpp"
+#include "runtime/lru.hpp"
+
+namespace faltung {
+
+struct Choice;
+using ChoicePtr = std::shared_ptr<const Choice>;
+using Countdown = std::shared_ptr<std::atomic<std::int64_t>>;
+
+struct Choice {
+  ExecutablePtr plan;
+  Candidate candidate;
+  Request request;
+  Claim claim = Claim::modest;
+  bool is_fallback = false;
+  /// Null for a final choice. A provisional one is made again after this many more calls.
+  Countdown calls_left = {};
+  bool is_warmup = false;
+  /// What calls_left began at, for a choice made while memory was short.
+  std::int64_t wait_for_memory = 0;
+  /// Under the chooser's lock.
+  mutable ChoicePtr fallback = {};
+};
+
+/// The stream that a choice is wanted for.
+struct Occasion {
+  std::optional<Stream> stream = {};
+  bool is_capturing = false;
+};
+
+class Chooser {
+ public:
+  Chooser(const Site& site, Registry registry, Commons& commons);
+
+  /// Allocates nothing when the choice is ready.
+  ChoicePtr for_call(const Problem& problem, const PolicyPtr& policy, const Occasion& occasion);
+  ChoicePtr for_plan(const Problem& problem, const PolicyPtr& policy, const Occasion& occasion);
+  ChoicePtr for_candidate(const Problem& problem, const Policy& policy, const Candidate& candidate);
+  /// The next in the ranking that needs less workspace.
+  ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const Occasion& occasion);
+  std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);
+  void forget();
+
+  /// Calls `use` with the planner, while nothing else is being planned or timed.
+  template <class Use>
+  auto with_planner(const Use& use) {
+    const std::scoped_lock lock(planning_);
+    return use(planner_);
+  }
+
+ private:
+  struct Key {
+    Problem problem;
+    PolicyPtr policy;
+    bool operator==(const Key& other) const {
+      return problem == other.problem && (policy == other.policy || *policy == *other.policy);
+    }
+  };
+  struct KeyHash {
+    std::size_t operator()(const Key& key) const { return key.problem.hash() ^ key.policy->hash; }
+  };
+
+  ChoicePtr cached(const Key& key);
+  void remember(const Key& key, ChoicePtr choice);
+  ChoicePtr replace(const Key& key, const ChoicePtr& stale, const Occasion& occasion,
+                    bool may_warm_up);
+  Countdown warmup_of(const Problem& problem);
+  std::shared_ptr<Choice> select(const Problem& problem, const Request& request,
+                                 const Occasion& occasion, const Choice* stale);
+
+  Site site_;
+  std::int64_t warmup_calls_;
+  /// Guards the planner and warmups_. It is taken before the other.
+  std::mutex planning_;
+  Planner planner_;
+  Lru<std::string, Countdown> warmups_;
+  std::mutex mutex_;
+  Lru<Key, ChoicePtr, KeyHash> choices_;
+};
+
+}  // namespace faltung

@@ -1,0 +1,130 @@
+#include "engine/device_state.hpp"
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace faltung {
+namespace {
+
+// Devices whose engine is gone while a graph lives on. The driver tells of a graph's end in a
+// callback that must not free anything, so they are looked at whenever a device opens or closes.
+class Retired {
+ public:
+  static Retired& instance() {
+    // Never freed, since graphs may run to the very end.
+    static auto* const retired = new Retired();
+    return *retired;
+  }
+
+  void add(std::unique_ptr<DeviceState> device) {
+    const std::scoped_lock lock(mutex_);
+    devices_.push_back(std::move(device));
+  }
+
+  void sweep() {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(devices_, [](const auto& device) { return !device->workspace.serves_graphs(); });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::list<std::unique_ptr<DeviceState>> devices_;
+};
+
+void close(DeviceState* closing) {
+  std::unique_ptr<DeviceState> device(closing);
+  // That callback comes on another thread, a moment after the graph is destroyed.
+  for (int waits = 0; waits < 20 && device->workspace.serves_graphs(); ++waits) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  if (device->workspace.serves_graphs()) {
+    device->workspace.trim();
+    device->heap.abandon();
+    Retired::instance().add(std::move(device));
+  }
+  Retired::instance().sweep();
+}
+
+}  // namespace
+
+std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons,
+                                               std::unique_ptr<Backend> backend,
+                                               Registry registry) {
+  Retired::instance().sweep();
+  return {new DeviceState(std::move(commons), std::move(backend), std::move(registry)), close};
+}
+
+DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened,
+                         Registry registry)
+    : commons(std::move(shared)),
+      backend(std::move(opened)),
+      heap(*backend, commons->settings.allocator),
+      chooser({*backend, heap, workspace, commons->telemetry}, std::move(registry), *commons),
+      workspace(*backend, heap, commons->settings.workspace_limit.value_or(WorkspaceLimit())) {}
+
+void DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
+                       Stream stream) {
+  const std::optional<GraphId> graph = backend->capture_on(stream);
+  const ChoicePtr choice = chooser.for_call(problem, policy, {stream, graph.has_value()});
+  run_or_fall_back(problem, *choice, tensors, stream, graph);
+}
+
+void DeviceState::run(const Problem& problem, const Choice& choice, const Tensors& tensors,
+                      Stream stream) {
+  run_or_fall_back(problem, choice, tensors, stream, backend->capture_on(stream));
+}
+
+void DeviceState::run_in(void* scratch, const Choice& choice, const Tensors& tensors,
+                         Stream stream) {
+  const std::optional<GraphId> graph = backend->capture_on(stream);
+  // The graph still needs the plan's kernels.
+  if (graph) workspace.lease_for_graph(*graph, stream, 0, choice.claim, choice.plan);
+  launch(*choice.plan, tensors, scratch, stream, graph.has_value());
+}
+
+void DeviceState::reset() {
+  chooser.forget();
+  workspace.trim();
+}
+
+void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
+                                   const Tensors& tensors, Stream stream,
+                                   std::optional<GraphId> graph) {
+  ChoicePtr fallback;
+  // Each fallback needs less than the one before, and a lease of nothing cannot fail.
+  for (const Choice* choice = &first;; choice = fallback.get()) {
+    const std::size_t bytes = choice->candidate.workspace_bytes;
+    const std::optional<Workspace::Lease> lease =
+        graph ? workspace.lease_for_graph(*graph, stream, bytes, choice->claim, choice->plan)
+              : workspace.lease(stream, bytes, choice->claim);
+    if (lease) {
+      if (fallback) commons->telemetry.add(&Statistics::fallbacks);
+      launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
+      return;
+    }
+    if (choice->claim != Claim::modest) {
+      throw OutOfMemory(fmt::format(
+          "there is no room for the {} bytes of workspace that {} needs for {}, with a budget of "
+          "{}. "
+          "It is deterministic or was asked for by name, so no other algorithm may stand in",
+          bytes, to_string(choice->candidate), to_string(problem),
+          workspace.budget(choice->claim)));
+    }
+    fallback = chooser.fallback_of(*choice, problem, {stream, graph.has_value()});
+  }
+}
+
+void DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
+                         Stream stream, bool is_captured) {
+  if (commons->settings.time_runs && !is_captured) {
+    clock.add(backend->run_timed([&](Stream on) { plan.run(tensors, scratch, on); }, stream));
+  } else {
+    plan.run(tensors, scratch, stream);
+  }
+}
+
+}  // namespace faltung

@@ -1,0 +1,41 @@
+#include "planner/examiner.hpp"
+
+#include <fmt/core.h>
+
+namespace faltung {
+namespace {
+
+// Apart from the small seeds that people give to Plan::verify, so that it sees other data.
+constexpr std::uint64_t trial_seed = 0x7ace5eed;
+
+}  // namespace
+
+Examiner::Examiner(const Site& site, const Problem& problem)
+    : site_(site),
+      budget_(site.workspace.budget(firm_claim_for(problem))),
+      trial_(site.backend, site.heap, problem, trial_seed) {}
+
+void Examiner::make_room(std::size_t workspace_bytes) {
+  if (workspace_bytes <= scratch_.size()) return;
+  scratch_ = {};
+  scratch_ = site_.workspace.borrow(workspace_bytes, budget_);
+}
+
+Work Examiner::work_of(const Executable& plan) {
+  make_room(plan.workspace_bytes());
+  return [this, &plan](Stream stream) { plan.run(trial_.tensors(), scratch_.data(), stream); };
+}
+
+void Examiner::check(Runner& runner) {
+  make_room(runner.plan->workspace_bytes());
+  if (!checker_) checker_.emplace(trial_, winner_check, trial_seed);
+  const Verdict verdict = checker_->check(*runner.plan, scratch_.data());
+  runner.standing.checked = verdict.passed;
+  if (verdict.passed) return;
+  runner.drop(Outcome::barred, "failed the check: " + verdict.reason);
+  site_.telemetry.add(&Statistics::barred);
+  site_.log(trial_.problem(),
+            fmt::format("barred {}: {}", name_of(runner.standing), runner.standing.reason));
+}
+
+}  // namespace faltung

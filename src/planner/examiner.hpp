@@ -1,0 +1,33 @@
+// Runs plans of one problem on tensors of its own, in workspace that counts against the budget.
+#pragma once
+
+#include <optional>
+
+#include "planner/checker.hpp"
+#include "planner/roster.hpp"
+#include "planner/site.hpp"
+
+namespace faltung {
+
+class Examiner {
+ public:
+  /// Throws OutOfMemory when there is no room for the tensors.
+  Examiner(const Site& site, const Problem& problem);
+
+  /// Its runs share one buffer, which lasts until a call with a larger need. Throws OutOfMemory.
+  void make_room(std::size_t workspace_bytes);
+  /// One run, for which it makes room.
+  Work work_of(const Executable& plan);
+  /// Marks the runner as checked, or bars it and says so in the log.
+  void check(Runner& runner);
+
+ private:
+  Site site_;
+  /// As it was before the tensors took their share of the free memory.
+  std::size_t budget_;
+  Trial trial_;
+  std::optional<Checker> checker_;
+  Workspace::Lease scratch_;
+};
+
+}  // namespace faltung

@@ -1,0 +1,25 @@
+// A layer is a problem whatever its batch and image size. Its shapes can share a ranking.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "faltung/problem.hpp"
+
+namespace faltung {
+
+/// The text form, with a star for all that follows from the sizes, and for the values of alpha and
+/// beta. It is part of the store's keys.
+std::string layer_text(const Problem& problem);
+
+/// The batch, then the image's size on each axis.
+std::vector<std::int64_t> sizes_of(const Problem& problem);
+
+/// Two shapes are near each other when this is at most 1.
+double distance_between(std::span<const std::int64_t> first, std::span<const std::int64_t> second);
+
+Problem with_batch(const Problem& problem, std::int64_t batch);
+
+}  // namespace faltung

@@ -1,0 +1,40 @@
+// What the planner is asked for, and what it answers.
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "algorithm/algorithm.hpp"
+#include "store/record.hpp"
+
+namespace faltung {
+
+struct Request {
+  Select mode = Select::tune;
+  Retune retune = Retune::when_far;
+  double tuning_seconds = 1;
+  std::string pin = {};
+  bool strict = false;
+  std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
+  /// False while a graph is being captured. Then nothing is timed or checked.
+  bool may_run = true;
+  /// The caller's, whose queued work would upset timing.
+  std::optional<Stream> busy_stream = {};
+};
+
+struct Pick {
+  Standing standing;
+  ExecutablePtr plan;
+  /// Its time is not one that was measured on this problem.
+  bool is_estimated = false;
+  /// Where it came from, for the log.
+  std::string origin = {};
+  /// It could not be checked, or memory ran short: choosing again later may do better.
+  bool is_makeshift = false;
+  /// It breaks the pin, or a faster one was too large.
+  bool is_fallback = false;
+};
+
+}  // namespace faltung

@@ -1,0 +1,55 @@
+// Asks a device's algorithms what they can do for a problem. It plans and runs nothing.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "algorithm/algorithm.hpp"
+#include "faltung/engine.hpp"
+#include "planner/pin.hpp"
+#include "store/record.hpp"
+
+namespace faltung {
+
+/// A candidate on its way through a selection.
+struct Runner {
+  Standing standing;
+  /// Null for an algorithm's refusal.
+  const Algorithm* algorithm = nullptr;
+  Config config = {};
+  /// With its parts.
+  double likely_seconds = 0;
+  ExecutablePtr plan = nullptr;
+
+  bool is_in() const { return standing.outcome <= Outcome::timed; }
+  void drop(Outcome outcome, std::string reason);
+  /// Throws Error.
+  void make_plan(const Problem& problem, const std::vector<ExecutablePtr>& parts = {});
+  /// Drops it if its workspace is over the limit.
+  void hold_to(std::size_t workspace_limit);
+};
+
+/// Throws Error with each one's reason.
+[[noreturn]] void fail_all(const Problem& problem, const std::vector<Runner>& runners);
+
+class Roster {
+ public:
+  explicit Roster(Registry registry) : registry_(std::move(registry)) {}
+
+  /// The candidates that the pin allows, in the cost model's order, and then the refusals.
+  std::vector<Runner> enter(const Problem& problem, const Pin& pin) const;
+  /// The candidate that a ranking names, if it is right for this problem.
+  std::optional<Runner> recall(const Problem& problem, const Standing& standing) const;
+  Support supports(const Problem& problem, const Pin& pin) const;
+
+ private:
+  const Algorithm* find(std::string_view name) const;
+  void enter_offer(std::vector<Runner>& runners, const Problem& problem, const Algorithm& algorithm,
+                   Offer offer, const Pin& pin) const;
+  void enter_pinned(std::vector<Runner>& runners, const Problem& problem, const Pin& pin) const;
+
+  Registry registry_;
+};
+
+}  // namespace faltung

@@ -1,0 +1,280 @@
+#include "planner/search.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "planner/examiner.hpp"
+#include "planner/layer.hpp"
+#include "planner/race.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+// When a ranking's pick does not apply, a runner-up this close serves. Otherwise it is time to
+// tune.
+constexpr double runner_up_ratio = 1.25;
+
+bool has_times(const Ranking& ranking) {
+  return std::ranges::count(ranking.standings, Outcome::timed, &Standing::outcome) > 0;
+}
+
+}  // namespace
+
+bool suffices(const Ranking& ranking, const Request& request) {
+  if (request.mode == Select::heuristic) return has_times(ranking);
+  const auto some_fit = [&](Outcome outcome) {
+    return std::ranges::any_of(ranking.standings, [&](const Standing& standing) {
+      return standing.outcome == outcome && standing.workspace_bytes <= request.workspace_limit;
+    });
+  };
+  return ranking.effort >= request.mode && some_fit(Outcome::timed) &&
+         !some_fit(Outcome::over_budget);
+}
+
+Search::Search(const Site& site, const Roster& roster, Rankings& rankings, const Problem& problem,
+               Request request)
+    : site_(site),
+      roster_(roster),
+      rankings_(rankings),
+      problem_(problem),
+      request_(std::move(request)),
+      pin_(request_.pin),
+      key_(rankings.key_of(problem, request_.pin)) {
+  if (!request_.may_run) request_.mode = Select::heuristic;
+  own_ = rankings.exact(key_, [&](const Ranking& ranking) { return suffices(ranking, request_); });
+}
+
+Pick Search::decide() {
+  std::optional<Pick> pick;
+  // Times differ from run to run, and so would a pick that went by them.
+  if (!problem_.options().math.deterministic) {
+    pick = follow_own_ranking();
+    if (!pick) pick = follow_near_ranking();
+    if (!pick && may_time()) pick = tune_within_memory();
+  }
+  if (!pick) pick = follow_cost_model();
+  pick->is_makeshift = pick->is_makeshift || is_makeshift_;
+  pick->plan->on_picked();
+  return std::move(*pick);
+}
+
+RankingPtr Search::rank() {
+  if (own_ && suffices(*own_, request_)) return own_;
+  if (may_time()) {
+    tune().plan->on_picked();
+    return own_;
+  }
+  Ranking estimates{key_};
+  for (Runner& runner : roster_.enter(problem_, pin_)) {
+    prepare(runner, pin_);
+    if (runner.plan) {
+      runner.standing.outcome = Outcome::timed;
+      runner.standing.seconds = runner.likely_seconds;
+    }
+    estimates.standings.push_back(std::move(runner.standing));
+  }
+  sort_standings(estimates.standings);
+  return std::make_shared<const Ranking>(std::move(estimates));
+}
+
+ExecutablePtr Search::rebuild(const Standing& standing) {
+  std::optional<Runner> runner = roster_.recall(problem_, standing);
+  if (!runner) throw Error(fmt::format("{} does not take {}", name_of(standing), key_.problem));
+  prepare(*runner, Pin(name_of(standing)));
+  if (!runner->plan) fail_all(problem_, {*runner});
+  return runner->plan;
+}
+
+std::optional<Pick> Search::follow_own_ranking() {
+  if (!own_ || !suffices(*own_, request_)) return std::nullopt;
+  // A copy, since a check amends the ranking.
+  const RankingPtr ranking = own_;
+  std::optional<Pick> pick = follow(*ranking, !may_time());
+  if (pick) pick->origin = "from its ranking" + pick->origin;
+  return pick;
+}
+
+std::optional<Pick> Search::follow_near_ranking() {
+  if (may_time() && request_.retune == Retune::always) return std::nullopt;
+  const bool is_final = request_.retune == Retune::never;
+  const RankingPtr near =
+      rankings_.nearest(key_, is_final ? infinity : 1, [&](const Ranking& other) {
+        return is_final ? has_times(other) : suffices(other, request_);
+      });
+  if (!near) return std::nullopt;
+  std::optional<Pick> pick = follow(*near, is_final || !may_time());
+  if (!pick) return is_final ? std::optional(follow_cost_model()) : std::nullopt;
+  site_.telemetry.add(&Statistics::near_reuses);
+  pick->origin =
+      fmt::format("from the ranking at {}{}", fmt::join(near->key.sizes, "x"), pick->origin);
+  return pick;
+}
+
+std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any) {
+  const bool is_own = ranking.key == key_;
+  double scale = 1;
+  for (std::size_t axis = 0; axis < key_.sizes.size() && !is_own; ++axis) {
+    scale *= double(key_.sizes[axis] + 1) / double(ranking.key.sizes[axis] + 1);
+  }
+  double unusable_seconds = infinity;
+  std::string too_large;
+  for (const Standing& standing : ranking.standings) {
+    if (standing.outcome != Outcome::timed) continue;
+    if (!settles_for_any && standing.seconds > runner_up_ratio * unusable_seconds) break;
+    std::optional<Runner> runner = roster_.recall(problem_, standing);
+    if (runner && is_own && standing.parts.empty()) {
+      runner->standing.workspace_bytes = standing.workspace_bytes;
+      runner->hold_to(request_.workspace_limit);
+    }
+    if (runner && admit(*runner, is_own && standing.checked)) {
+      runner->standing.outcome = Outcome::timed;
+      runner->standing.seconds = standing.seconds * scale;
+      if (is_own && runner->standing.checked && !standing.checked) {
+        Standing checked = standing;
+        checked.checked = true;
+        rankings_.amend(key_, checked);
+      }
+      return Pick{runner->standing, runner->plan, !is_own, too_large, false, !too_large.empty()};
+    }
+    if (!runner || runner->standing.outcome != Outcome::over_budget) {
+      unusable_seconds = std::min(unusable_seconds, standing.seconds);
+    } else if (too_large.empty()) {
+      too_large = fmt::format(", not {}: {}", name_of(standing), runner->standing.reason);
+    }
+  }
+  return std::nullopt;
+}
+
+Pick Search::follow_cost_model() {
+  std::vector<Runner> runners = roster_.enter(problem_, pin_);
+  for (Runner& runner : runners) {
+    if (!admit(runner, false)) continue;
+    runner.standing.outcome = Outcome::timed;
+    runner.standing.seconds = runner.likely_seconds;
+    return {runner.standing, runner.plan, true, "by the cost model"};
+  }
+  fail_all(problem_, runners);
+}
+
+Pick Search::tune() {
+  std::vector<Runner> runners = roster_.enter(problem_, pin_);
+  for (Runner& runner : runners) {
+    const Standing* known = find_standing(own_, runner.standing);
+    if (!runner.config.parts.empty()) prepare(runner, pin_);
+    if (known == nullptr || runner.algorithm == nullptr) continue;
+    const bool keeps_time =
+        known->outcome == Outcome::timed && runner.is_in() && known->parts == runner.standing.parts;
+    if (keeps_time || known->outcome == Outcome::barred) runner.standing = *known;
+  }
+  RaceResult result = race(site_, problem_, request_, std::move(runners));
+  site_.telemetry.add(&Statistics::tunings);
+  const Select effort = own_ ? std::max(own_->effort, request_.mode) : request_.mode;
+  own_ = rankings_.keep({key_, effort, std::move(result.standings)});
+  result.winner.origin =
+      fmt::format("by timing {} of {} candidates",
+                  std::ranges::count(own_->standings, Outcome::timed, &Standing::outcome),
+                  own_->standings.size());
+  return std::move(result.winner);
+}
+
+// A model may leave no room for a second set of its tensors. A smaller batch then stands in.
+Pick Search::tune_within_memory() {
+  try {
+    return tune();
+  } catch (const OutOfMemory&) {
+    if (operand_bytes(problem_) > double(site_.backend.memory_status().total)) throw;
+    is_makeshift_ = true;
+  }
+  for (std::int64_t batch = key_.sizes.front() / 2; batch > 0; batch /= 2) {
+    const Problem smaller = with_batch(problem_, batch);
+    RankingPtr ranking;
+    try {
+      ranking = Search(site_, roster_, rankings_, smaller, request_).rank();
+    } catch (const OutOfMemory&) {
+      continue;
+    }
+    std::optional<Pick> pick = follow(*ranking, true);
+    if (!pick) break;
+    pick->origin = fmt::format("from a batch of {}, for want of memory{}", batch, pick->origin);
+    return std::move(*pick);
+  }
+  return follow_cost_model();
+}
+
+// Leaves the runner with a plan that fits the limit, or out with a reason.
+void Search::prepare(Runner& runner, const Pin& pin) {
+  if (!runner.is_in()) return;
+  if (const Standing* known = find_standing(own_, runner.standing);
+      known != nullptr && known->outcome == Outcome::barred) {
+    runner.standing = *known;
+    return;
+  }
+  try {
+    plan_with_parts(runner, pin);
+    runner.hold_to(request_.workspace_limit);
+  } catch (const OutOfMemory& error) {
+    if (problem_.options().math.deterministic) throw;
+    runner.drop(Outcome::over_budget, error.what());
+    is_makeshift_ = true;
+  } catch (const Error& error) {
+    runner.drop(Outcome::failed, error.what());
+  }
+}
+
+void Search::plan_with_parts(Runner& runner, const Pin& pin) {
+  const auto plan_within = [&](std::size_t limit) {
+    std::vector<ExecutablePtr> parts;
+    std::size_t largest = 0;
+    runner.standing.parts.clear();
+    runner.standing.deterministic = runner.config.deterministic;
+    runner.standing.half_accumulation = runner.config.half_accumulation;
+    for (const Problem& part : runner.config.parts) {
+      Request request = request_;
+      request.pin = pin.for_part(runner.standing.algorithm, parts.size());
+      request.workspace_limit = limit;
+      const Pick pick = Search(site_, roster_, rankings_, part, request).decide();
+      is_makeshift_ |= pick.is_makeshift;
+      runner.standing.parts += fmt::format("({})", name_of(pick.standing));
+      runner.standing.deterministic &= pick.standing.deterministic;
+      runner.standing.half_accumulation |= pick.standing.half_accumulation;
+      largest = std::max(largest, pick.plan->workspace_bytes());
+      parts.push_back(pick.plan);
+    }
+    runner.make_plan(problem_, parts);
+    return runner.standing.workspace_bytes - std::min(largest, runner.standing.workspace_bytes);
+  };
+  const std::size_t limit = request_.workspace_limit;
+  const std::size_t own_bytes = plan_within(limit);
+  // Leaner parts may leave room for the rewrite's own copies.
+  if (runner.standing.workspace_bytes > limit && own_bytes <= limit) plan_within(limit - own_bytes);
+}
+
+bool Search::admit(Runner& runner, bool is_checked) {
+  prepare(runner, pin_);
+  if (!runner.plan) return false;
+  runner.standing.checked = is_checked;
+  if (!is_checked && request_.may_run) check(runner);
+  if (runner.plan && !runner.standing.checked) is_makeshift_ = true;
+  return runner.plan != nullptr;
+}
+
+// It stays in, unchecked, if there is no room to run it here.
+void Search::check(Runner& runner) {
+  std::optional<Examiner> examiner;
+  try {
+    examiner.emplace(site_, problem_).check(runner);
+  } catch (const OutOfMemory& error) {
+    is_makeshift_ = true;
+    const bool lacks_workspace = examiner && !problem_.options().math.deterministic;
+    if (lacks_workspace) runner.drop(Outcome::over_budget, error.what());
+  } catch (const Error& error) {
+    runner.drop(Outcome::failed, error.what());
+  }
+  if (runner.standing.outcome == Outcome::barred) own_ = rankings_.amend(key_, runner.standing);
+}
+
+}  // namespace faltung

@@ -1,0 +1,55 @@
+// One selection: from the ranking of the problem itself, from that of a near shape, from a race, or
+// from the cost model, whichever comes first under the request.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/rankings.hpp"
+#include "planner/request.hpp"
+#include "planner/roster.hpp"
+
+namespace faltung {
+
+/// Whether a race under the request could add nothing to the ranking.
+bool suffices(const Ranking& ranking, const Request& request);
+
+class Search {
+ public:
+  Search(const Site& site, const Roster& roster, Rankings& rankings, const Problem& problem,
+         Request request);
+
+  /// Keeps the pin. Throws Error when no candidate gives right results.
+  Pick decide();
+  /// The problem's own ranking, after a race if it needs one. Without timing, the cost model's
+  /// estimates stand in for times, and the effort says so.
+  RankingPtr rank();
+  /// The plan of one candidate, without a check. Throws Error.
+  ExecutablePtr rebuild(const Standing& standing);
+
+ private:
+  bool may_time() const { return request_.may_run && request_.mode != Select::heuristic; }
+  std::optional<Pick> follow_own_ranking();
+  std::optional<Pick> follow_near_ranking();
+  std::optional<Pick> follow(const Ranking& ranking, bool settles_for_any);
+  Pick follow_cost_model();
+  Pick tune();
+  Pick tune_within_memory();
+
+  void prepare(Runner& runner, const Pin& pin);
+  void plan_with_parts(Runner& runner, const Pin& pin);
+  bool admit(Runner& runner, bool is_checked);
+  void check(Runner& runner);
+
+  Site site_;
+  const Roster& roster_;
+  Rankings& rankings_;
+  const Problem& problem_;
+  Request request_;
+  Pin pin_;
+  RankingKey key_;
+  RankingPtr own_;
+  bool is_makeshift_ = false;
+};
+
+}  // namespace faltung

@@ -1,0 +1,28 @@
+// What the planner works with on one device.
+#pragma once
+
+#include "faltung/problem.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/telemetry.hpp"
+#include "runtime/workspace.hpp"
+
+namespace faltung {
+
+struct Site {
+  Backend& backend;
+  /// For the planner's own tensors.
+  Heap& heap;
+  Workspace& workspace;
+  Telemetry& telemetry;
+
+  void log(const Problem& problem, std::string_view message) const {
+    telemetry.log(problem, backend.device(), message);
+  }
+};
+
+/// The claim of a run that has no fallback.
+inline Claim firm_claim_for(const Problem& problem) {
+  return problem.options().math.deterministic ? Claim::repeatable : Claim::firm;
+}
+
+}  // namespace faltung

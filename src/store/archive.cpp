@@ -1,0 +1,105 @@
+#include "store/archive.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "faltung/error.hpp"
+#include "runtime/digest.hpp"
+#include "store/location.hpp"
+#include "store/pruning.hpp"
+
+namespace faltung {
+
+Archive::Archive(const StoreSettings& settings, Telemetry& telemetry)
+    : telemetry_(telemetry), max_bytes_(settings.max_bytes) {
+  const StoreLocation location = locate_store(settings);
+  first_is_writable_ = !location.folder.empty();
+  if (first_is_writable_) shelves_.emplace_back(location.folder);
+  for (const Path& path : location.read_only) {
+    const Shelf& shelf = shelves_.emplace_back(path);
+    if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
+      telemetry_.log(fmt::format("the read-only store {} does not exist", path.string()));
+    } else if (!shelf.fault().empty()) {
+      telemetry_.log(shelf.fault());
+    }
+  }
+}
+
+template <class Kind>
+std::optional<Kind> Archive::load(const Shelf& shelf, const Path& place) {
+  const std::optional<std::string> text = shelf.read(place);
+  if (!text) return std::nullopt;
+  Record record = decode(*text);
+  Kind* const wanted = std::get_if<Kind>(&record);
+  if (wanted == nullptr || place_of(wanted->key) != place) {
+    const auto* unreadable = std::get_if<Unreadable>(&record);
+    telemetry_.log(
+        fmt::format("ignoring {}: {}", shelf.file_of(place).string(),
+                    unreadable != nullptr ? unreadable->reason : "it is another's record"));
+    return std::nullopt;
+  }
+  if (first_is_writable_ && &shelf == &shelves_.front()) mark_used(shelf.root() / place);
+  return std::move(*wanted);
+}
+
+std::optional<Ranking> Archive::find(const RankingKey& key) {
+  std::optional<Ranking> best;
+  for (const Shelf& shelf : shelves_) {
+    std::optional<Ranking> found = load<Ranking>(shelf, place_of(key));
+    if (found && found->key == key && (!best || found->effort > best->effort)) {
+      best = std::move(found);
+    }
+  }
+  return best;
+}
+
+std::optional<Ranking> Archive::find_nearest(const LayerKey& key, const Distance& distance,
+                                             const Filter& serves) {
+  const Path folder = place_of(key);
+  std::multimap<double, std::pair<const Shelf*, Path>> by_distance;
+  for (const Shelf& shelf : shelves_) {
+    for (const std::string& name : shelf.names_in(folder)) {
+      const double apart = distance(sizes_in_name(name));
+      if (std::isfinite(apart)) by_distance.emplace(apart, std::pair(&shelf, folder / name));
+    }
+  }
+  for (const auto& [apart, where] : by_distance) {
+    std::optional<Ranking> found = load<Ranking>(*where.first, where.second);
+    if (found && found->key.layer == key && serves(*found)) return found;
+  }
+  return std::nullopt;
+}
+
+void Archive::keep(const Ranking& ranking) {
+  if (first_is_writable_) save(place_of(ranking.key), encode(ranking));
+}
+
+std::optional<std::string> Archive::find(const KernelKey& key) {
+  for (const Shelf& shelf : shelves_) {
+    std::optional<StoredKernel> found = load<StoredKernel>(shelf, place_of(key));
+    if (found && found->key == key) return std::move(found->binary);
+  }
+  return std::nullopt;
+}
+
+void Archive::keep(const KernelKey& key, const std::string& binary) {
+  if (first_is_writable_) save(place_of(key), encode(StoredKernel{key, binary}));
+}
+
+void Archive::save(const Path& place, const std::string& text) {
+  const Shelf& shelf = shelves_.front();
+  // Measuring the folder is slow, so it is done once for each sixteenth of the limit that is
+  // written, and makes room for two. Short processes never write that much, so they also draw lots.
+  const std::uint64_t step = max_bytes_ / 16 + 1;
+  const std::uint64_t bytes = footprint_of(text.size());
+  try {
+    shelf.write(place, text);
+    if ((unpruned_bytes_ += bytes) < step && digest_of(text) % step >= bytes) return;
+    unpruned_bytes_ = 0;
+    prune_to_size(shelf, shelf.items(), max_bytes_ - max_bytes_ / 8);
+  } catch (const Error& error) {
+    if (!has_complained_.exchange(true)) telemetry_.log(error.what());
+  }
+}
+
+}  // namespace faltung

@@ -1,0 +1,172 @@
+// An engine under a caller's CUDA graph capture, and on a GPU whose memory is nearly gone.
+#include <thread>
+
+#include "cuda/backend.hpp"
+#include "faltung/faltung.hpp"
+#include "support/expectations.hpp"
+#include "support/ones.hpp"
+#include "support/scratch_folder.hpp"
+#include "support/workbench.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+using test::Ones;
+using testing::Each;
+using Graph = std::shared_ptr<CUgraphExec_st>;
+
+class GpuGraph : public testing::Test {
+ protected:
+  void SetUp() override {
+    FALTUNG_SKIP_WITHOUT_GPU();
+    caller = std::make_unique<CudaBackend>(0, test::storeless().archive);
+    scope = std::make_unique<Context::Scope>(caller->context());
+    stream = caller->own_stream();
+  }
+
+  // In the strictest mode, where any thread's allocation or wait spoils the graph.
+  Graph capture(const std::function<void()>& work) const {
+    check(driver().cuStreamBeginCapture(native(stream), CU_STREAM_CAPTURE_MODE_GLOBAL), "begin");
+    EXPECT_NO_THROW(work());
+    CUgraph graph = nullptr;
+    check(driver().cuStreamEndCapture(native(stream), &graph), "end");
+    CUgraphExec instance = nullptr;
+    check(driver().cuGraphInstantiateWithFlags(&instance, graph, 0), "prepare");
+    driver().cuGraphDestroy(graph);
+    return {instance, driver().cuGraphExecDestroy};
+  }
+
+  void replay(const Graph& graph) const {
+    check(driver().cuGraphLaunch(graph.get(), native(stream)), "launch");
+    caller->synchronize(stream);
+  }
+
+  const Device gpu = Device::cuda();
+  // Both need workspace: a padded copy for cuDNN, and a packed filter for our kernel.
+  const Problem dense = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
+  const Problem depthwise = Problem::parse("x=4x32x40x40 w=32x1x3x3 groups=32 layout=nhwc");
+  std::unique_ptr<CudaBackend> caller;
+  std::unique_ptr<Context::Scope> scope;
+  Stream stream;
+};
+
+TEST_F(GpuGraph, NewProblemsAreCapturedWithoutTimingAndTunedLater) {
+  Engine engine({.time_runs = true});
+  const Ones first(engine, depthwise, gpu);
+  const Ones second(engine, dense, gpu);
+  const Graph graph = capture([&] {
+    first.forward(engine, stream);
+    engine.plan(dense, gpu, stream).run(second.tensors(), stream);
+  });
+  EXPECT_EQ(engine.statistics().candidates_timed, 0U);
+  EXPECT_THAT(second.result(), Each(testing::IsNan()));
+  replay(graph);
+  EXPECT_THAT(first.result(), Each(9));
+  EXPECT_THAT(second.result(), Each(288));
+  first.forward(engine, stream);
+  EXPECT_GT(engine.statistics().candidates_timed, 0U);
+}
+
+TEST_F(GpuGraph, ItsWorkspaceAndKernelsOutliveResetAndTheEngine) {
+  Engine owner;
+  const Ones first(owner, depthwise, gpu);
+  const Ones second(owner, dense, gpu);
+  Graph graph;
+  {
+    Engine engine;
+    const auto both = [&] {
+      first.forward(engine, stream);
+      second.forward(engine, stream);
+    };
+    both();
+    graph = capture(both);
+    engine.reset();
+    EXPECT_GT(engine.statistics().workspace_bytes, 0U);
+  }
+  caller->synchronize(stream);
+  first.result();
+  second.result();
+  replay(graph);
+  EXPECT_THAT(first.result(), Each(9));
+  EXPECT_THAT(second.result(), Each(288));
+}
+
+TEST_F(GpuGraph, ItsWorkspaceGoesAfterIt) {
+  Engine engine;
+  const Ones ones(engine, dense, gpu);
+  Graph graph = capture([&] { ones.forward(engine, stream); });
+  replay(graph);
+  graph.reset();
+  for (int waits = 0; waits < 2000 && engine.statistics().workspace_bytes > 0; ++waits) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    engine.reset();
+  }
+  EXPECT_GT(engine.statistics().peak_workspace_bytes, 0U);
+  EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
+}
+
+TEST_F(GpuGraph, AnotherThreadMayTuneMeanwhile) {
+  Engine engine;
+  const Ones ones(engine, depthwise, gpu);
+  const Graph graph = capture([&] {
+    ones.forward(engine, stream);
+    std::jthread([&] { EXPECT_NO_THROW(engine.plan(dense, gpu)); }).join();
+  });
+  EXPECT_GT(engine.statistics().tunings, 0U);
+  replay(graph);
+  EXPECT_THAT(ones.result(), Each(9));
+}
+
+using GpuMemory = GpuGraph;
+
+TEST_F(GpuMemory, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
+  bool has_room = true;
+  int live = 0;
+  {
+    Engine engine({.allocator = {[&](std::size_t bytes, Device, Stream on) {
+                                   live += has_room ? 1 : 0;
+                                   return has_room ? caller->allocate(bytes, on) : nullptr;
+                                 },
+                                 [&](void* memory, Device) {
+                                   --live;
+                                   caller->release(memory);
+                                 }}});
+    const Ones ones(engine, dense, gpu);
+    const Plan plan = engine.plan(dense, gpu);
+    has_room = false;
+    plan.run(ones.tensors());
+    EXPECT_THAT(ones.result(), Each(288));
+    EXPECT_EQ(engine.statistics().fallbacks, 1U);
+  }
+  EXPECT_EQ(live, 0);
+}
+
+TEST_F(GpuMemory, TheDriversRefusalIsOutOfMemoryAndHarmless) {
+  Workspace workspace(*caller, *caller, {.bytes = std::size_t{1} << 50U});
+  EXPECT_FALSE(workspace.lease(stream, std::size_t{1} << 45U, Claim::firm));
+  EXPECT_TRUE(workspace.lease(stream, 1000, Claim::firm));
+}
+
+using GpuHalf = GpuGraph;
+
+TEST_F(GpuHalf, BothAccumulationsRaceAndTheOutcomeIsStored) {
+  const test::ScratchFolder folder;
+  const Settings stored{.store = {.folder = folder.path()}};
+  const std::string text = "x=8x64x28x28 w=64x64x3x3 dtype=f16 layout=nhwc";
+  const Problem problem = Problem::parse(text + " allow_half_accumulation=1");
+  const std::vector<Candidate> found = Engine(stored).find(problem, gpu);
+  for (const bool in_half : {false, true}) {
+    const auto is_one = [&](const Candidate& one) {
+      return one.seconds && one.half_accumulation == in_half;
+    };
+    const auto first = std::ranges::find_if(found, is_one);
+    ASSERT_NE(first, found.end());
+    EXPECT_EQ(Engine().supports(Problem::parse(text), gpu, to_string(*first)).supported, !in_half);
+  }
+  Engine later(stored);
+  EXPECT_EQ(later.plan(problem, gpu).candidate().half_accumulation, found[0].half_accumulation);
+  EXPECT_EQ(later.statistics().tunings, 0U);
+}
+
+}  // namespace
+}  // namespace faltung::cuda

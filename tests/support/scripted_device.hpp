@@ -1,0 +1,121 @@
+// A device whose clock, memory and graphs follow a script, with an algorithm whose configs take
+// fixed times and may be wrong. It computes on the host, so results are real.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <limits>
+#include <map>
+#include <mutex>
+
+#include "engine/device_state.hpp"
+#include "support/scratch_folder.hpp"
+
+namespace faltung::test {
+
+inline constexpr std::size_t mebibyte = std::size_t{1} << 20U;
+
+class ScriptedBackend final : public Backend {
+ public:
+  /// For a plan's run: moves the clock on by the time that it takes.
+  static void spend(double seconds);
+
+  void begin_capture(Stream stream);
+  /// The graph lives as long as the result.
+  std::shared_ptr<void> end_capture();
+  std::size_t used() const;
+  bool holds(const void* memory) const;
+
+  std::string model = "Scripted";
+  std::atomic<std::size_t> capacity = 1024 * mebibyte;
+  /// Larger allocations fail although the memory seems free.
+  std::atomic<std::size_t> largest_block = std::numeric_limits<std::size_t>::max();
+  std::atomic<int> allocations = 0;
+  /// Copies, frees, replays and explicit waits.
+  std::atomic<int> waits = 0;
+
+  Device device() const override { return Device::cpu(); }
+  DeviceInfo info() const override { return {device(), model, capacity, {}}; }
+  std::string fingerprint() const override { return model + "; version 1"; }
+  MemoryStatus memory_status() const override;
+  double bytes_per_second() const override { return 1e12; }
+  std::size_t cache_bytes_to_defeat() const override { return 0; }
+  void* allocate(std::size_t bytes, Stream stream) override;
+  void release(void* memory) noexcept override;
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
+  Stream own_stream() override { return {this}; }
+  void synchronize(Stream /*stream*/) override { ++waits; }
+  void synchronize_all() noexcept override { ++waits; }
+  std::uintptr_t queue_identity(Stream stream) const override;
+  std::optional<GraphId> capture_on(Stream stream) const override;
+  std::weak_ptr<void> watch_capture(Stream /*stream*/) override { return graph_; }
+  double now() const override;
+  Replay record(const Work& work) override;
+  Stopwatch run_timed(const Work& work, Stream stream) override;
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<const void*, std::size_t> blocks_;
+  Stream capturing_;
+  GraphId graph_id_ = 0;
+  std::shared_ptr<void> graph_;
+};
+
+/// Some streams that differ from each other.
+Stream stream_number(int number);
+
+/// One config. Its name is "algorithm" or "algorithm:config".
+struct Act {
+  std::string name;
+  double microseconds = 1;
+  std::size_t workspace = 0;
+  /// Without one, the cost model ranks acts in the order of the script.
+  double likely_microseconds = 0;
+  double least_microseconds = 0;
+  bool deterministic = true;
+  bool half_accumulation = false;
+  std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
+  std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
+  /// Multiplies the time of its runs, which it counts from 0.
+  std::function<double(int run)> noise = [](int) { return 1.0; };
+};
+
+inline bool always(const Problem& /*problem*/) { return true; }
+
+/// What the acts did.
+struct Diary {
+  std::mutex mutex;
+  std::map<std::string, int> plans;
+  std::map<std::string, int> runs;
+  std::string last_run;
+  void* last_workspace = nullptr;
+};
+
+class ScriptedTest : public testing::Test {
+ protected:
+  /// Stands for a new process: only the store carries over.
+  void start();
+  /// Runs the problem on tensors of ones and checks the sums. Returns the name of the act that ran.
+  std::string call(const Problem& problem, const Selection& selection = {}, Stream stream = {});
+  std::string call(const Selection& selection = {}) { return call(shape(8), selection); }
+  std::vector<Candidate> find(const Selection& selection = {});
+  Statistics statistics() const { return device->commons->telemetry.totals(); }
+  std::string log();
+
+  /// One layer at different sizes.
+  static Problem shape(int width, const std::string& more = "", int batch = 2);
+
+  std::vector<Act> script;
+  bool has_rewrites = false;
+  std::string model = "Scripted";
+  ScratchFolder folder;
+  Settings settings{.store = {.folder = folder.path()}};
+  Diary diary;
+  std::vector<std::string> lines;
+  ScriptedBackend* backend = nullptr;
+  std::shared_ptr<DeviceState> device;
+};
+
+}  // namespace faltung::test

@@ -1,0 +1,170 @@
+// How the three modes choose, on the scripted device.
+#include <fmt/core.h>
+
+#include "support/scripted_device.hpp"
+
+namespace faltung::test {
+namespace {
+
+using testing::DoubleNear;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Optional;
+using RaceTest = ScriptedTest;
+
+std::vector<std::string> names_of(const std::vector<Candidate>& candidates) {
+  std::vector<std::string> names(candidates.size());
+  std::ranges::transform(candidates, names.begin(), [](const auto& one) { return to_string(one); });
+  return names;
+}
+
+TEST_F(RaceTest, FindRanksByTimeAndKeepsTheReasonsOfTheRest) {
+  script = {{.name = "refuses", .takes = std::not_fn(always)},
+            {.name = "slow", .microseconds = 30, .workspace = 100, .deterministic = false},
+            {"broken", -1},
+            {"fast", 10},
+            {.name = "hopeless", .least_microseconds = 500}};
+  const auto found = find();
+  ASSERT_THAT(names_of(found), ElementsAre("fast", "slow", "broken", "hopeless", "refuses"));
+  EXPECT_THAT(found[1].seconds, Optional(DoubleNear(30e-6, 1e-9)));
+  EXPECT_EQ(found[1].workspace_bytes, 100U);
+  EXPECT_TRUE(found[0].deterministic);
+  EXPECT_FALSE(found[1].deterministic);
+  EXPECT_FALSE(found[1].estimated);
+  EXPECT_EQ(found[2].reason, "it does not compile");
+  EXPECT_THAT(found[3].reason, HasSubstr("not timed: estimated at 50 times"));
+  EXPECT_EQ(found[4].reason, "not in the script");
+}
+
+TEST_F(RaceTest, HeuristicFollowsTheCostModelAndTimesNothing) {
+  script = {{.name = "fast", .microseconds = 10, .likely_microseconds = 50},
+            {.name = "favoured", .microseconds = 30, .likely_microseconds = 20}};
+  EXPECT_EQ(call({.mode = Select::heuristic}), "favoured");
+  const auto found = find({.mode = Select::heuristic});
+  EXPECT_THAT(names_of(found), ElementsAre("favoured", "fast"));
+  EXPECT_TRUE(found[0].estimated && found[1].estimated);
+  EXPECT_EQ(statistics().candidates_timed, 0U);
+  EXPECT_EQ(diary.runs["fast"], 0);
+}
+
+TEST_F(RaceTest, HeuristicUsesStoredResults) {
+  script = {{"favoured", 30}, {"fast", 10}};
+  call();
+  start();
+  EXPECT_EQ(call({.mode = Select::heuristic}), "fast");
+  EXPECT_EQ(call(shape(9), {.mode = Select::heuristic}), "fast");
+  EXPECT_EQ(call(shape(90), {.mode = Select::heuristic}), "favoured");
+  EXPECT_EQ(statistics().tunings, 0U);
+}
+
+TEST_F(RaceTest, TuneDoesNotEvenCompileTheHopelessButExhaustiveTriesIt) {
+  script = {{"fair", 10},
+            {.name = "underrated",
+             .microseconds = 5,
+             .likely_microseconds = 9000,
+             .least_microseconds = 900}};
+  EXPECT_EQ(call(), "fair");
+  EXPECT_EQ(diary.plans["underrated"], 0);
+  EXPECT_EQ(call({.mode = Select::exhaustive}), "underrated");
+  start();
+  EXPECT_EQ(call(), "underrated");
+}
+
+TEST_F(RaceTest, ASlowCandidateRunsOnce) {
+  script = {{"fast", 10}, {"glacial", 60e6}};
+  call({.tuning_seconds = 1e9});
+  EXPECT_EQ(diary.runs["glacial"], 1);
+}
+
+TEST_F(RaceTest, TheTimeBudgetEndsTheRace) {
+  script = {{"a", 2e5}, {"b", 2e5}, {"c", 2e5}, {"d", 1e5}};
+  const auto found = find({.tuning_seconds = 0.7});
+  EXPECT_THAT(names_of(found), ElementsAre("a", "b", "c", "d"));
+  EXPECT_THAT(found[2].reason, HasSubstr("the time for tuning ran out"));
+  EXPECT_EQ(diary.runs["d"], 0);
+  EXPECT_EQ(call({.mode = Select::exhaustive, .tuning_seconds = 0}), "d");
+}
+
+TEST_F(RaceTest, AnAlgorithmIsGivenUpAfterARunOfLaggards) {
+  script = {{"ours", 10}};
+  for (int number = 0; number < 20; ++number)
+    script.push_back({fmt::format("vendor:{}", number), 100});
+  script.push_back({"last", 9});
+  EXPECT_EQ(call(), "last");
+  EXPECT_EQ(statistics().candidates_timed, 7U);
+}
+
+TEST_F(RaceTest, AHugeWorkspaceIsHopelessAndNeverAllocated) {
+  settings.workspace_limit = {.bytes = 1024 * mebibyte};
+  script = {{"lean", 10}, {"glutton", 10, 900 * mebibyte}};
+  EXPECT_THAT(find()[1].reason, HasSubstr("workspace outlasts the pick"));
+  EXPECT_EQ(device->workspace.usage().peak, 0U);
+}
+
+TEST_F(RaceTest, NeitherASlowStartNorABadPatchDecides) {
+  script = {{"steady", 1000}, {.name = "cold", .microseconds = 950, .noise = [](int run) {
+                                 return run < 2 ? 4 : 1;
+                               }}};
+  EXPECT_EQ(call(), "cold");
+  // The device is busy with something else during all of its first turn.
+  script[1].noise = [](int run) { return run < 7 ? 1.15 : 1; };
+  model = "Another";
+  start();
+  EXPECT_EQ(call(), "cold");
+}
+
+TEST_F(RaceTest, HalfAccumulationIsRacedWhateverTheBudgetAndItsOutcomeStored) {
+  for (const double half_time : {5.0, 20.0, -1.0}) {
+    script = {{"vendor:a", 10},
+              {"vendor:b", 11},
+              {.name = "vendor:half", .microseconds = half_time, .half_accumulation = true}};
+    model = fmt::format("Half in {}", half_time);
+    start();
+    EXPECT_EQ(find({.tuning_seconds = 0})[0].half_accumulation, half_time == 5);
+    start();
+    EXPECT_EQ(find()[0].half_accumulation, half_time == 5);
+    EXPECT_EQ(statistics().tunings, 0U);
+  }
+}
+
+TEST_F(RaceTest, ADeterministicPickIgnoresTimesAndTheStore) {
+  const Problem problem = shape(8, "deterministic=1");
+  script = {{.name = "atomic", .deterministic = false}, {"first", 20}, {"second", 10}};
+  EXPECT_EQ(call(problem), "first");
+  const auto found = device->chooser.list(problem, overlay({}));
+  EXPECT_THAT(names_of(found), ElementsAre("first", "second", "atomic"));
+  EXPECT_THAT(found[0].seconds, Optional(DoubleNear(20e-6, 1e-9)));
+  start();
+  EXPECT_EQ(call(problem, {.mode = Select::exhaustive}), "first");
+}
+
+TEST_F(RaceTest, AWrongCandidateIsLoggedAndBarredInEveryMode) {
+  script = {{.name = "wrong", .is_wrong = always},
+            {.name = "hopeless",
+             .microseconds = 900,
+             .likely_microseconds = 900,
+             .least_microseconds = 900}};
+  for (const Select mode : {Select::heuristic, Select::tune, Select::exhaustive}) {
+    model = to_string(mode);
+    start();
+    EXPECT_EQ(call({.mode = mode}), "hopeless");
+    EXPECT_THAT(log(), HasSubstr("barred wrong: failed the check: element [0, 0, 0]"));
+    EXPECT_EQ(statistics().barred, 1U);
+    start();
+    EXPECT_EQ(call({.mode = Select::exhaustive}), "hopeless");
+    EXPECT_EQ(diary.runs["wrong"], 0);
+  }
+}
+
+TEST_F(RaceTest, NoRightCandidateIsAnError) {
+  script = {{.name = "wrong", .is_wrong = always}};
+  EXPECT_THAT([&] { call(); }, testing::ThrowsMessage<Error>(HasSubstr("wrong: failed the check")));
+}
+
+TEST_F(RaceTest, TuningLeavesTheOldOutputToTheOneRealRun) {
+  script = {{"a", 20}, {"b", 10}};
+  EXPECT_EQ(call(shape(8, "beta=2")), "b");
+}
+
+}  // namespace
+}  // namespace faltung::test
