@@ -2,7 +2,7 @@
 PRESET ?= release
 BUILD := build/$(PRESET)
 
-.PHONY: all configure demo test lint format clean
+.PHONY: all configure demo test test-threads lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -17,6 +17,15 @@ demo: all
 test: configure
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+# ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
+# optimised, so the tests that are mostly arithmetic are left out.
+test-threads:
+	@scripts/install-packages build
+	cmake --preset threads
+	cmake --build build/threads --target faltung_tests
+	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 \
+	  --gtest_filter='-*Conformance*:*Gpu*:On/SettingsTest*'
 
 lint: configure
 	@scripts/install-packages lint

@@ -97,8 +97,8 @@ class Plan {
   /// has to grow. If that fails, the next candidate in the ranking is planned and runs.
   void run(const Tensors& tensors, Stream stream = {}) const;
   /// Runs in the caller's workspace: candidate().workspace_bytes or more, aligned to 256 bytes.
-  void run(const Tensors& tensors, void* workspace, std::size_t workspace_bytes,
-           Stream stream = {}) const;
+  void run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
+              Stream stream = {}) const;
 
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.
   double benchmark() const;

@@ -40,6 +40,8 @@ struct Config {
   double least_seconds = 0;
   bool deterministic = true;
   bool half_accumulation = false;
+  /// What planning it is likely to cost, if that serves this one problem only.
+  double compile_seconds = 0;
   /// Smaller problems that this config runs. The planner solves them first.
   std::vector<Problem> parts = {};
 };

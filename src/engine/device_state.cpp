@@ -11,7 +11,7 @@ namespace faltung {
 namespace {
 
 // Devices whose engine is gone while a graph lives on. The driver tells of a graph's end in a
-// callback that must not free anything, so they are looked at whenever a device opens or closes.
+// callback that must not free anything, so they are looked at whenever another device closes.
 class Retired {
  public:
   static Retired& instance() {
@@ -54,7 +54,6 @@ void close(DeviceState* closing) {
 std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons,
                                                std::unique_ptr<Backend> backend,
                                                Registry registry) {
-  Retired::instance().sweep();
   return {new DeviceState(std::move(commons), std::move(backend), std::move(registry)), close};
 }
 

@@ -52,8 +52,8 @@ void Plan::run(const Tensors& tensors, Stream stream) const {
   state_->device->run(problem(), *state_->choice, tensors, stream);
 }
 
-void Plan::run(const Tensors& tensors, void* workspace, std::size_t workspace_bytes,
-               Stream stream) const {
+void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
+                  Stream stream) const {
   check_tensors(problem(), tensors);
   check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
   state_->device->run_in(workspace, *state_->choice, tensors, stream);

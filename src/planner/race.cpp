@@ -1,29 +1,19 @@
 #include "planner/race.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <atomic>
 #include <limits>
 #include <set>
 
 #include "planner/examiner.hpp"
 #include "planner/rankings.hpp"
 #include "planner/timing.hpp"
+#include "planner/triage.hpp"
 #include "runtime/parallel.hpp"
 
 namespace faltung {
 namespace {
 
 constexpr double never = std::numeric_limits<double>::infinity();
-// A candidate whose optimistic estimate is this many times the best time is not run.
-constexpr double hopeless_ratio = 2;
-// An algorithm lists its best first, so this many in a row this far behind speak for the rest.
-constexpr int most_laggards = 5;
-constexpr double laggard_ratio = 4;
-// The first wave is small, to get a time that spares compiling hopeless ones in the second.
-constexpr std::size_t first_wave = 8;
-constexpr double first_wave_ratio = 4;
 constexpr std::size_t most_finalists = 4;
 constexpr double finalist_ratio = 1.15;
 constexpr int most_finals = 3;
@@ -46,7 +36,7 @@ class Race {
       hold_finals();
       const std::vector<Runner*> order = by_time();
       if (order.empty()) {
-        if (std::ranges::none_of(runners_, is_waiting)) fail_all(problem_, runners_);
+        if (std::ranges::none_of(runners_, &Runner::is_waiting)) fail_all(problem_, runners_);
         continue;
       }
       Runner& leader = *order.front();
@@ -60,10 +50,6 @@ class Race {
   }
 
  private:
-  static bool is_waiting(const Runner& runner) {
-    return runner.standing.outcome == Outcome::untimed;
-  }
-
   // Those with a time that fit the limit.
   std::vector<Runner*> by_time() {
     std::vector<Runner*> order;
@@ -77,9 +63,10 @@ class Race {
     return order;
   }
 
-  double best_seconds() {
+  Triage triage() {
     const std::vector<Runner*> order = by_time();
-    return order.empty() ? never : order.front()->standing.seconds;
+    return {request_, runners_, site_.backend.bytes_per_second(),
+            order.empty() ? never : order.front()->standing.seconds, spent_seconds_};
   }
 
   // A config that fails to plan or to run is out; the race goes on without it.
@@ -89,7 +76,6 @@ class Race {
       step();
     } catch (const OutOfMemory& error) {
       runner.drop(Outcome::over_budget, error.what());
-      ran_short_ = true;
     } catch (const Error& error) {
       runner.drop(Outcome::failed, error.what());
     }
@@ -100,66 +86,17 @@ class Race {
     runner.hold_to(request_.workspace_limit);
   }
 
-  // Both are empty if it deserves a run.
-  std::string reason_to_despair(const Runner& runner, double best) const {
-    if (request_.mode == Select::exhaustive) return "";
-    if (const double ratio = runner.config.least_seconds / best; ratio > hopeless_ratio) {
-      return fmt::format("not timed: estimated at {:.0f} times the pick or more", ratio);
-    }
-    const double filling =
-        double(runner.standing.workspace_bytes) / site_.backend.bytes_per_second();
-    if (filling > hopeless_ratio * best + 100e-6) {
-      return fmt::format("not timed: filling its {} bytes of workspace outlasts the pick",
-                         runner.standing.workspace_bytes);
-    }
-    return "";
-  }
-
-  std::string reason_to_skip(const Runner& runner, double best) const {
-    if (request_.mode == Select::exhaustive || best == never) return "";
-    if (std::string reason = reason_to_despair(runner, best); !reason.empty()) return reason;
-    int laggards = 0;
-    bool is_first_of_its_precision = true;
-    for (const Runner& other : runners_) {
-      if (other.standing.outcome != Outcome::timed ||
-          other.standing.half_accumulation != runner.standing.half_accumulation) {
-        continue;
-      }
-      is_first_of_its_precision = false;
-      if (other.algorithm != runner.algorithm || &other > &runner) continue;
-      laggards = other.standing.seconds > laggard_ratio * best ? laggards + 1 : 0;
-    }
-    if (laggards >= most_laggards) return "not timed: the configs before it were all far behind";
-    const bool is_late = spent_seconds_ >= request_.tuning_seconds && !is_first_of_its_precision;
-    return is_late ? "not timed: the time for tuning ran out" : "";
-  }
-
-  std::vector<Runner*> next_wave() {
-    const double best = best_seconds();
-    const bool is_first = best == never && request_.mode != Select::exhaustive;
-    std::vector<Runner*> wave;
-    for (Runner& runner : runners_) {
-      if (!is_waiting(runner) || !reason_to_skip(runner, best).empty()) continue;
-      if (is_first && !wave.empty() &&
-          (wave.size() == first_wave ||
-           runner.likely_seconds > first_wave_ratio * wave.front()->likely_seconds)) {
-        break;
-      }
-      wave.push_back(&runner);
-    }
-    return wave;
-  }
-
   bool time_wave() {
-    const std::vector<Runner*> wave = next_wave();
+    const std::vector<Runner*> wave = triage().next_wave();
     // Planning is mostly compiling, so it gains from threads.
     for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); });
     for (Runner* runner : wave) {
-      const double best = best_seconds();
-      if (!runner->plan || !reason_to_skip(*runner, best).empty()) continue;
+      const Triage now = triage();
+      if (!runner->plan || !now.reason_to_skip(*runner).empty()) continue;
       const double start = site_.backend.now();
       attempt(*runner, [&] {
-        runner->standing.seconds = race_time(site_.backend, examiner_.work_of(*runner->plan), best);
+        runner->standing.seconds =
+            race_time(site_.backend, examiner_.work_of(*runner->plan), now.best_seconds);
         runner->standing.outcome = Outcome::timed;
         site_.telemetry.add(&Statistics::candidates_timed);
       });
@@ -193,20 +130,18 @@ class Race {
 
   RaceResult finish(const Runner& leader) {
     RaceResult result{{}, {leader.standing, leader.plan}};
-    result.winner.is_makeshift = ran_short_;
-    for (const Runner& runner : runners_) {
+    const Triage end = triage();
+    for (Runner& runner : runners_) {
+      // If one is hopeless as well as too large, more memory is no cause to race again.
+      if (runner.standing.outcome == Outcome::over_budget &&
+          !end.reason_to_despair(runner).empty()) {
+        runner.standing.outcome = Outcome::untimed;
+      }
+      result.winner.is_makeshift |= runner.ran_short_under(request_.workspace_limit);
       Standing& standing = result.standings.emplace_back(runner.standing);
-      if (is_waiting(runner)) {
-        standing.reason = reason_to_skip(runner, leader.standing.seconds);
-        if (standing.reason.empty()) standing.reason = "not timed: it seemed hopeless";
-      }
-      if (standing.outcome != Outcome::over_budget) continue;
-      // If it is hopeless as well as too large, a larger limit is no cause to race again.
-      if (std::string reason = reason_to_despair(runner, leader.standing.seconds);
-          !reason.empty()) {
-        standing.outcome = Outcome::untimed;
-        standing.reason = std::move(reason);
-      }
+      if (!runner.is_waiting()) continue;
+      standing.reason = end.reason_to_skip(runner);
+      if (standing.reason.empty()) standing.reason = "not timed: it seemed hopeless";
     }
     sort_standings(result.standings);
     return result;
@@ -219,7 +154,6 @@ class Race {
   std::vector<Runner> runners_;
   std::set<const Runner*> finalled_;
   double spent_seconds_ = 0;
-  std::atomic<bool> ran_short_ = false;
 };
 
 }  // namespace

@@ -11,21 +11,28 @@
 namespace faltung {
 namespace {
 
-Offer ask(const Algorithm& algorithm, const Problem& problem,
-          const std::optional<std::string>& config_name) {
+struct Answer {
+  Offer offer;
+  /// For an offer without configs.
+  Outcome outcome = Outcome::failed;
+};
+
+Answer ask(const Algorithm& algorithm, const Problem& problem,
+           const std::optional<std::string>& config_name) {
   try {
     if (config_name) {
-      if (auto config = algorithm.find_config(problem, *config_name)) return {{std::move(*config)}};
+      if (auto config = algorithm.find_config(problem, *config_name))
+        return {{{std::move(*config)}}};
     }
     Offer offer = algorithm.offer(problem);
-    if (!config_name || offer.configs.empty()) return offer;
-    return refuse(fmt::format("it has no config {} for this problem", quote(*config_name)));
-  } catch (const OutOfMemory&) {
-    // Taken for a refusal, a passing shortage would change a pick that must repeat.
+    if (!config_name || offer.configs.empty()) return {std::move(offer)};
+    return {refuse(fmt::format("it has no config {} for this problem", quote(*config_name)))};
+  } catch (const OutOfMemory& error) {
+    // Taken for a refusal, a passing shortage would be stored, or change a pick that must repeat.
     if (problem.options().math.deterministic) throw;
-    return refuse("memory ran out");
+    return {refuse(error.what()), Outcome::over_budget};
   } catch (const Error& error) {
-    return refuse(error.what());
+    return {refuse(error.what())};
   }
 }
 
@@ -40,10 +47,18 @@ Runner runner_of(const Algorithm& algorithm, Config config) {
           likely_seconds};
 }
 
-Runner refusal_of(std::string_view algorithm, std::string reason) {
-  return {{.algorithm = std::string(algorithm),
-           .outcome = Outcome::failed,
-           .reason = std::move(reason)}};
+Runner refusal_of(std::string_view algorithm, std::string reason, Outcome outcome) {
+  return {{.algorithm = std::string(algorithm), .outcome = outcome, .reason = std::move(reason)}};
+}
+
+std::vector<Runner> runners_of(const Algorithm& algorithm, Answer answer) {
+  std::vector<Runner> runners;
+  runners.reserve(answer.offer.configs.size() + 1);
+  for (Config& config : answer.offer.configs)
+    runners.push_back(runner_of(algorithm, std::move(config)));
+  if (runners.empty())
+    runners.push_back(refusal_of(algorithm.name(), answer.offer.refusal, answer.outcome));
+  return runners;
 }
 
 }  // namespace
@@ -79,7 +94,7 @@ std::vector<Runner> Roster::enter(const Problem& problem, const Pin& pin) const 
   std::vector<Runner> runners;
   if (pin.algorithm.empty()) {
     for (const auto& algorithm : registry_) {
-      enter_offer(runners, problem, *algorithm, ask(*algorithm, problem, {}), pin);
+      enter_offer(runners, problem, runners_of(*algorithm, ask(*algorithm, problem, {})), pin);
     }
   } else {
     enter_pinned(runners, problem, pin);
@@ -90,12 +105,10 @@ std::vector<Runner> Roster::enter(const Problem& problem, const Pin& pin) const 
   return runners;
 }
 
-std::optional<Runner> Roster::recall(const Problem& problem, const Standing& standing) const {
+Runner Roster::recall(const Problem& problem, const Standing& standing) const {
   const Algorithm* algorithm = find(standing.algorithm);
-  if (algorithm == nullptr) return std::nullopt;
-  Offer offer = ask(*algorithm, problem, standing.config);
-  if (offer.configs.empty()) return std::nullopt;
-  return runner_of(*algorithm, std::move(offer.configs.front()));
+  if (algorithm == nullptr) return refusal_of(standing.algorithm, "it is unknown", Outcome::failed);
+  return runners_of(*algorithm, ask(*algorithm, problem, standing.config)).front();
 }
 
 Support Roster::supports(const Problem& problem, const Pin& pin) const {
@@ -110,19 +123,18 @@ const Algorithm* Roster::find(std::string_view name) const {
 }
 
 void Roster::enter_offer(std::vector<Runner>& runners, const Problem& problem,
-                         const Algorithm& algorithm, Offer offer, const Pin& pin) const {
-  if (offer.configs.empty()) runners.push_back(refusal_of(algorithm.name(), offer.refusal));
-  for (Config& config : offer.configs) {
-    Runner runner = runner_of(algorithm, std::move(config));
+                         std::vector<Runner> offered, const Pin& pin) const {
+  for (Runner& runner : offered) {
+    const std::string& name = runner.standing.algorithm;
     const std::vector<Problem>& parts = runner.config.parts;
-    if (algorithm.name() == pin.algorithm && pin.parts.size() > parts.size()) {
+    if (runner.is_in() && name == pin.algorithm && pin.parts.size() > parts.size()) {
       runner.drop(Outcome::failed, fmt::format("it has {} parts on {}, and the name has {}",
                                                parts.size(), to_string(problem), pin.parts.size()));
     }
     for (std::size_t index = 0; index < parts.size() && runner.is_in(); ++index) {
-      const Runner best = enter(parts[index], Pin(pin.for_part(algorithm.name(), index))).at(0);
+      const Runner best = enter(parts[index], Pin(pin.for_part(name, index))).at(0);
       runner.likely_seconds += best.likely_seconds;
-      if (!best.is_in()) runner.drop(Outcome::failed, best.standing.reason);
+      if (!best.is_in()) runner.drop(best.standing.outcome, best.standing.reason);
     }
     runners.push_back(std::move(runner));
   }
@@ -135,18 +147,19 @@ void Roster::enter_pinned(std::vector<Runner>& runners, const Problem& problem,
     std::vector<std::string_view> names;
     names.reserve(registry_.size());
     for (const auto& algorithm : registry_) names.push_back(algorithm->name());
-    runners.push_back(
-        refusal_of(pin.algorithm, fmt::format("the device has only {}", fmt::join(names, ", "))));
+    runners.push_back(refusal_of(pin.algorithm,
+                                 fmt::format("the device has only {}", fmt::join(names, ", ")),
+                                 Outcome::failed));
     return;
   }
-  enter_offer(runners, problem, *pinned, ask(*pinned, problem, pin.config), pin);
+  enter_offer(runners, problem, runners_of(*pinned, ask(*pinned, problem, pin.config)), pin);
   if (std::ranges::any_of(runners, &Runner::is_in)) return;
   // A rewrite may turn the problem into one that the algorithm takes.
   for (const auto& other : registry_) {
     if (other.get() == pinned) continue;
-    Offer offer = ask(*other, problem, {});
-    std::erase_if(offer.configs, [](const Config& config) { return config.parts.empty(); });
-    if (!offer.configs.empty()) enter_offer(runners, problem, *other, std::move(offer), pin);
+    std::vector<Runner> offered = runners_of(*other, ask(*other, problem, {}));
+    std::erase_if(offered, [](const Runner& runner) { return runner.config.parts.empty(); });
+    enter_offer(runners, problem, std::move(offered), pin);
   }
 }
 

@@ -1,7 +1,6 @@
 // Asks a device's algorithms what they can do for a problem. It plans and runs nothing.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +22,11 @@ struct Runner {
   ExecutablePtr plan = nullptr;
 
   bool is_in() const { return standing.outcome <= Outcome::timed; }
+  bool is_waiting() const { return standing.outcome == Outcome::untimed; }
+  /// It is out for want of memory, although the limit allows it.
+  bool ran_short_under(std::size_t workspace_limit) const {
+    return standing.outcome == Outcome::over_budget && standing.workspace_bytes <= workspace_limit;
+  }
   void drop(Outcome outcome, std::string reason);
   /// Throws Error.
   void make_plan(const Problem& problem, const std::vector<ExecutablePtr>& parts = {});
@@ -39,14 +43,14 @@ class Roster {
 
   /// The candidates that the pin allows, in the cost model's order, and then the refusals.
   std::vector<Runner> enter(const Problem& problem, const Pin& pin) const;
-  /// The candidate that a ranking names, if it is right for this problem.
-  std::optional<Runner> recall(const Problem& problem, const Standing& standing) const;
+  /// The candidate that a ranking names. It is out unless it is right for this problem.
+  Runner recall(const Problem& problem, const Standing& standing) const;
   Support supports(const Problem& problem, const Pin& pin) const;
 
  private:
   const Algorithm* find(std::string_view name) const;
-  void enter_offer(std::vector<Runner>& runners, const Problem& problem, const Algorithm& algorithm,
-                   Offer offer, const Pin& pin) const;
+  void enter_offer(std::vector<Runner>& runners, const Problem& problem,
+                   std::vector<Runner> offered, const Pin& pin) const;
   void enter_pinned(std::vector<Runner>& runners, const Problem& problem, const Pin& pin) const;
 
   Registry registry_;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "planner/examiner.hpp"
 #include "planner/layer.hpp"
 #include "planner/race.hpp"
 #include "problem/operands.hpp"
@@ -43,7 +42,13 @@ Search::Search(const Site& site, const Roster& roster, Rankings& rankings, const
       problem_(problem),
       request_(std::move(request)),
       pin_(request_.pin),
-      key_(rankings.key_of(problem, request_.pin)) {
+      key_(rankings.key_of(problem, request_.pin)),
+      tryout_(
+          site, problem, request_, own_,
+          [this](const Standing& standing) { own_ = rankings_.amend(key_, standing); },
+          [this](const Problem& part, const Request& asked) {
+            return Search(site_, roster_, rankings_, part, asked).decide();
+          }) {
   if (!request_.may_run) request_.mode = Select::heuristic;
   own_ = rankings.exact(key_, [&](const Ranking& ranking) { return suffices(ranking, request_); });
 }
@@ -57,7 +62,7 @@ Pick Search::decide() {
     if (!pick && may_time()) pick = tune_within_memory();
   }
   if (!pick) pick = follow_cost_model();
-  pick->is_makeshift = pick->is_makeshift || is_makeshift_;
+  pick->is_makeshift |= lacked_room_to_tune_ || tryout_.was_hindered();
   pick->plan->on_picked();
   return std::move(*pick);
 }
@@ -70,7 +75,7 @@ RankingPtr Search::rank() {
   }
   Ranking estimates{key_};
   for (Runner& runner : roster_.enter(problem_, pin_)) {
-    prepare(runner, pin_);
+    tryout_.prepare(runner, pin_);
     if (runner.plan) {
       runner.standing.outcome = Outcome::timed;
       runner.standing.seconds = runner.likely_seconds;
@@ -82,11 +87,10 @@ RankingPtr Search::rank() {
 }
 
 ExecutablePtr Search::rebuild(const Standing& standing) {
-  std::optional<Runner> runner = roster_.recall(problem_, standing);
-  if (!runner) throw Error(fmt::format("{} does not take {}", name_of(standing), key_.problem));
-  prepare(*runner, Pin(name_of(standing)));
-  if (!runner->plan) fail_all(problem_, {*runner});
-  return runner->plan;
+  Runner runner = roster_.recall(problem_, standing);
+  tryout_.prepare(runner, Pin(name_of(standing)));
+  if (!runner.plan) fail_all(problem_, {runner});
+  return runner.plan;
 }
 
 std::optional<Pick> Search::follow_own_ranking() {
@@ -125,25 +129,20 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
   for (const Standing& standing : ranking.standings) {
     if (standing.outcome != Outcome::timed) continue;
     if (!settles_for_any && standing.seconds > runner_up_ratio * unusable_seconds) break;
-    std::optional<Runner> runner = roster_.recall(problem_, standing);
-    if (runner && is_own && standing.parts.empty()) {
-      runner->standing.workspace_bytes = standing.workspace_bytes;
-      runner->hold_to(request_.workspace_limit);
+    Runner runner = roster_.recall(problem_, standing);
+    if (is_own && standing.parts.empty()) {
+      runner.standing.workspace_bytes = standing.workspace_bytes;
+      runner.hold_to(request_.workspace_limit);
     }
-    if (runner && admit(*runner, is_own && standing.checked)) {
-      runner->standing.outcome = Outcome::timed;
-      runner->standing.seconds = standing.seconds * scale;
-      if (is_own && runner->standing.checked && !standing.checked) {
-        Standing checked = standing;
-        checked.checked = true;
-        rankings_.amend(key_, checked);
-      }
-      return Pick{runner->standing, runner->plan, !is_own, too_large, false, !too_large.empty()};
+    if (tryout_.admit(runner, pin_)) {
+      runner.standing.outcome = Outcome::timed;
+      runner.standing.seconds = standing.seconds * scale;
+      return Pick{runner.standing, runner.plan, !is_own, too_large, false, !too_large.empty()};
     }
-    if (!runner || runner->standing.outcome != Outcome::over_budget) {
+    if (runner.standing.outcome != Outcome::over_budget) {
       unusable_seconds = std::min(unusable_seconds, standing.seconds);
     } else if (too_large.empty()) {
-      too_large = fmt::format(", not {}: {}", name_of(standing), runner->standing.reason);
+      too_large = fmt::format(", not {}: {}", name_of(standing), runner.standing.reason);
     }
   }
   return std::nullopt;
@@ -152,7 +151,7 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
 Pick Search::follow_cost_model() {
   std::vector<Runner> runners = roster_.enter(problem_, pin_);
   for (Runner& runner : runners) {
-    if (!admit(runner, false)) continue;
+    if (!tryout_.admit(runner, pin_)) continue;
     runner.standing.outcome = Outcome::timed;
     runner.standing.seconds = runner.likely_seconds;
     return {runner.standing, runner.plan, true, "by the cost model"};
@@ -164,10 +163,11 @@ Pick Search::tune() {
   std::vector<Runner> runners = roster_.enter(problem_, pin_);
   for (Runner& runner : runners) {
     const Standing* known = find_standing(own_, runner.standing);
-    if (!runner.config.parts.empty()) prepare(runner, pin_);
+    if (!runner.config.parts.empty()) tryout_.prepare(runner, pin_);
     if (known == nullptr || runner.algorithm == nullptr) continue;
-    const bool keeps_time =
-        known->outcome == Outcome::timed && runner.is_in() && known->parts == runner.standing.parts;
+    // A race with more effort starts afresh. One under another limit only fills the gaps.
+    const bool keeps_time = own_->effort >= request_.mode && known->outcome == Outcome::timed &&
+                            runner.is_in() && known->parts == runner.standing.parts;
     if (keeps_time || known->outcome == Outcome::barred) runner.standing = *known;
   }
   RaceResult result = race(site_, problem_, request_, std::move(runners));
@@ -187,7 +187,7 @@ Pick Search::tune_within_memory() {
     return tune();
   } catch (const OutOfMemory&) {
     if (operand_bytes(problem_) > double(site_.backend.memory_status().total)) throw;
-    is_makeshift_ = true;
+    lacked_room_to_tune_ = true;
   }
   for (std::int64_t batch = key_.sizes.front() / 2; batch > 0; batch /= 2) {
     const Problem smaller = with_batch(problem_, batch);
@@ -203,78 +203,6 @@ Pick Search::tune_within_memory() {
     return std::move(*pick);
   }
   return follow_cost_model();
-}
-
-// Leaves the runner with a plan that fits the limit, or out with a reason.
-void Search::prepare(Runner& runner, const Pin& pin) {
-  if (!runner.is_in()) return;
-  if (const Standing* known = find_standing(own_, runner.standing);
-      known != nullptr && known->outcome == Outcome::barred) {
-    runner.standing = *known;
-    return;
-  }
-  try {
-    plan_with_parts(runner, pin);
-    runner.hold_to(request_.workspace_limit);
-  } catch (const OutOfMemory& error) {
-    if (problem_.options().math.deterministic) throw;
-    runner.drop(Outcome::over_budget, error.what());
-    is_makeshift_ = true;
-  } catch (const Error& error) {
-    runner.drop(Outcome::failed, error.what());
-  }
-}
-
-void Search::plan_with_parts(Runner& runner, const Pin& pin) {
-  const auto plan_within = [&](std::size_t limit) {
-    std::vector<ExecutablePtr> parts;
-    std::size_t largest = 0;
-    runner.standing.parts.clear();
-    runner.standing.deterministic = runner.config.deterministic;
-    runner.standing.half_accumulation = runner.config.half_accumulation;
-    for (const Problem& part : runner.config.parts) {
-      Request request = request_;
-      request.pin = pin.for_part(runner.standing.algorithm, parts.size());
-      request.workspace_limit = limit;
-      const Pick pick = Search(site_, roster_, rankings_, part, request).decide();
-      is_makeshift_ |= pick.is_makeshift;
-      runner.standing.parts += fmt::format("({})", name_of(pick.standing));
-      runner.standing.deterministic &= pick.standing.deterministic;
-      runner.standing.half_accumulation |= pick.standing.half_accumulation;
-      largest = std::max(largest, pick.plan->workspace_bytes());
-      parts.push_back(pick.plan);
-    }
-    runner.make_plan(problem_, parts);
-    return runner.standing.workspace_bytes - std::min(largest, runner.standing.workspace_bytes);
-  };
-  const std::size_t limit = request_.workspace_limit;
-  const std::size_t own_bytes = plan_within(limit);
-  // Leaner parts may leave room for the rewrite's own copies.
-  if (runner.standing.workspace_bytes > limit && own_bytes <= limit) plan_within(limit - own_bytes);
-}
-
-bool Search::admit(Runner& runner, bool is_checked) {
-  prepare(runner, pin_);
-  if (!runner.plan) return false;
-  runner.standing.checked = is_checked;
-  if (!is_checked && request_.may_run) check(runner);
-  if (runner.plan && !runner.standing.checked) is_makeshift_ = true;
-  return runner.plan != nullptr;
-}
-
-// It stays in, unchecked, if there is no room to run it here.
-void Search::check(Runner& runner) {
-  std::optional<Examiner> examiner;
-  try {
-    examiner.emplace(site_, problem_).check(runner);
-  } catch (const OutOfMemory& error) {
-    is_makeshift_ = true;
-    const bool lacks_workspace = examiner && !problem_.options().math.deterministic;
-    if (lacks_workspace) runner.drop(Outcome::over_budget, error.what());
-  } catch (const Error& error) {
-    runner.drop(Outcome::failed, error.what());
-  }
-  if (runner.standing.outcome == Outcome::barred) own_ = rankings_.amend(key_, runner.standing);
 }
 
 }  // namespace faltung

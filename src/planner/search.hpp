@@ -8,6 +8,7 @@
 #include "planner/rankings.hpp"
 #include "planner/request.hpp"
 #include "planner/roster.hpp"
+#include "planner/tryout.hpp"
 
 namespace faltung {
 
@@ -18,6 +19,8 @@ class Search {
  public:
   Search(const Site& site, const Roster& roster, Rankings& rankings, const Problem& problem,
          Request request);
+  Search(const Search&) = delete;
+  Search& operator=(const Search&) = delete;
 
   /// Keeps the pin. Throws Error when no candidate gives right results.
   Pick decide();
@@ -36,11 +39,6 @@ class Search {
   Pick tune();
   Pick tune_within_memory();
 
-  void prepare(Runner& runner, const Pin& pin);
-  void plan_with_parts(Runner& runner, const Pin& pin);
-  bool admit(Runner& runner, bool is_checked);
-  void check(Runner& runner);
-
   Site site_;
   const Roster& roster_;
   Rankings& rankings_;
@@ -49,7 +47,8 @@ class Search {
   Pin pin_;
   RankingKey key_;
   RankingPtr own_;
-  bool is_makeshift_ = false;
+  Tryout tryout_;
+  bool lacked_room_to_tune_ = false;
 };
 
 }  // namespace faltung

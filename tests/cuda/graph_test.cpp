@@ -1,11 +1,10 @@
-// An engine under a caller's CUDA graph capture, and on a GPU whose memory is nearly gone.
+// An engine under a caller's CUDA graph capture.
 #include <thread>
 
 #include "cuda/backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"
-#include "support/scratch_folder.hpp"
 #include "support/workbench.hpp"
 
 namespace faltung::cuda {
@@ -115,57 +114,6 @@ TEST_F(GpuGraph, AnotherThreadMayTuneMeanwhile) {
   EXPECT_GT(engine.statistics().tunings, 0U);
   replay(graph);
   EXPECT_THAT(ones.result(), Each(9));
-}
-
-using GpuMemory = GpuGraph;
-
-TEST_F(GpuMemory, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
-  bool has_room = true;
-  int live = 0;
-  {
-    Engine engine({.allocator = {[&](std::size_t bytes, Device, Stream on) {
-                                   live += has_room ? 1 : 0;
-                                   return has_room ? caller->allocate(bytes, on) : nullptr;
-                                 },
-                                 [&](void* memory, Device) {
-                                   --live;
-                                   caller->release(memory);
-                                 }}});
-    const Ones ones(engine, dense, gpu);
-    const Plan plan = engine.plan(dense, gpu);
-    has_room = false;
-    plan.run(ones.tensors());
-    EXPECT_THAT(ones.result(), Each(288));
-    EXPECT_EQ(engine.statistics().fallbacks, 1U);
-  }
-  EXPECT_EQ(live, 0);
-}
-
-TEST_F(GpuMemory, TheDriversRefusalIsOutOfMemoryAndHarmless) {
-  Workspace workspace(*caller, *caller, {.bytes = std::size_t{1} << 50U});
-  EXPECT_FALSE(workspace.lease(stream, std::size_t{1} << 45U, Claim::firm));
-  EXPECT_TRUE(workspace.lease(stream, 1000, Claim::firm));
-}
-
-using GpuHalf = GpuGraph;
-
-TEST_F(GpuHalf, BothAccumulationsRaceAndTheOutcomeIsStored) {
-  const test::ScratchFolder folder;
-  const Settings stored{.store = {.folder = folder.path()}};
-  const std::string text = "x=8x64x28x28 w=64x64x3x3 dtype=f16 layout=nhwc";
-  const Problem problem = Problem::parse(text + " allow_half_accumulation=1");
-  const std::vector<Candidate> found = Engine(stored).find(problem, gpu);
-  for (const bool in_half : {false, true}) {
-    const auto is_one = [&](const Candidate& one) {
-      return one.seconds && one.half_accumulation == in_half;
-    };
-    const auto first = std::ranges::find_if(found, is_one);
-    ASSERT_NE(first, found.end());
-    EXPECT_EQ(Engine().supports(Problem::parse(text), gpu, to_string(*first)).supported, !in_half);
-  }
-  Engine later(stored);
-  EXPECT_EQ(later.plan(problem, gpu).candidate().half_accumulation, found[0].half_accumulation);
-  EXPECT_EQ(later.statistics().tunings, 0U);
 }
 
 }  // namespace

@@ -69,7 +69,8 @@ class Troupe final : public Algorithm {
                                likely * 1e-6,
                                act.least_microseconds * 1e-6,
                                act.deterministic,
-                               act.half_accumulation});
+                               act.half_accumulation,
+                               act.compile_seconds});
     }
     return offer;
   }

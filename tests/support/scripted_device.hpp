@@ -76,6 +76,7 @@ struct Act {
   double least_microseconds = 0;
   bool deterministic = true;
   bool half_accumulation = false;
+  double compile_seconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
   std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
   /// Multiplies the time of its runs, which it counts from 0.

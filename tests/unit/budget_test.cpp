@@ -101,6 +101,15 @@ TEST_F(BudgetTest, AChoiceMadeWhileMemoryWasShortIsMadeAgain) {
   EXPECT_EQ(call(), "large");
 }
 
+TEST_F(BudgetTest, ALibraryThatLackedMemoryToStartIsNotStoredAsARefusal) {
+  const auto usual = script[0].takes;
+  script[0].takes = [](const Problem&) -> bool { throw OutOfMemory("no room for a handle"); };
+  EXPECT_EQ(call(), "small");
+  script[0].takes = usual;
+  start();
+  EXPECT_EQ(call(), "large");
+}
+
 TEST_F(BudgetTest, ASmallerBatchStandsInWhenTheTensorsDoNotFitTwice) {
   script = {{.name = "wrong", .is_wrong = always}, {"favoured", 30}, {"fast", 10}};
   start();

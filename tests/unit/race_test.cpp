@@ -70,6 +70,19 @@ TEST_F(RaceTest, TuneDoesNotEvenCompileTheHopelessButExhaustiveTriesIt) {
   EXPECT_EQ(call(), "underrated");
 }
 
+TEST_F(RaceTest, AnOutsiderIsCompiledOnlyIfRunsAreLongEnoughToRepayIt) {
+  for (const double time : {20.0, 200.0}) {
+    script = {{"a", time},
+              {"b", time},
+              {"c", time},
+              {.name = "outsider", .microseconds = time / 2, .compile_seconds = 1}};
+    model = fmt::format("Runs of {}", time);
+    start();
+    EXPECT_EQ(call() == "outsider", time == 200);
+    EXPECT_EQ(diary.plans["outsider"], time == 200 ? 1 : 0);
+  }
+}
+
 TEST_F(RaceTest, ASlowCandidateRunsOnce) {
   script = {{"fast", 10}, {"glacial", 60e6}};
   call({.tuning_seconds = 1e9});

@@ -106,14 +106,14 @@ TEST_P(SettingsTest, APlanRunsInTheCallersWorkspace) {
   const Ones ones(engine, problem, device);
   const std::size_t bytes = plan.candidate().workspace_bytes;
   const Buffer scratch = engine.allocate(bytes, device);
-  plan.run(ones.tensors(), scratch.data(), bytes);
+  plan.run_in(scratch.data(), bytes, ones.tensors());
   EXPECT_THAT(ones.result(), Each(288));
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
-  EXPECT_THAT([&] { plan.run(ones.tensors(), scratch.data(), bytes - 1); },
+  EXPECT_THAT([&] { plan.run_in(scratch.data(), bytes - 1, ones.tensors()); },
               is_rejected_with("expected at least"));
-  EXPECT_THAT([&] { plan.run(ones.tensors(), static_cast<char*>(scratch.data()) + 16, bytes); },
+  EXPECT_THAT([&] { plan.run_in(static_cast<char*>(scratch.data()) + 16, bytes, ones.tensors()); },
               is_rejected_with("aligned to 16 bytes"));
-  EXPECT_THAT([&] { plan.run(ones.tensors(), ones.tensors().out, bytes); },
+  EXPECT_THAT([&] { plan.run_in(ones.tensors().out, bytes, ones.tensors()); },
               is_rejected_with("the workspace overlaps"));
 }
 
@@ -152,11 +152,9 @@ TEST(Settings, TheEnvironmentFillsWhatIsUnset) {
   const Candidate inherited = Engine().plan(problem).candidate();
   EXPECT_TRUE(inherited.estimated);
   EXPECT_EQ(inherited.workspace_bytes, 0U);
-  const Candidate given = Engine({.selection = {Select::tune}, .workspace_limit = WorkspaceLimit()})
-                              .plan(problem)
-                              .candidate();
-  EXPECT_FALSE(given.estimated);
-  EXPECT_GT(given.workspace_bytes, 0U);
+  Engine given({.selection = {Select::tune}, .workspace_limit = WorkspaceLimit()});
+  EXPECT_FALSE(given.plan(problem).candidate().estimated);
+  EXPECT_GT(given.statistics().peak_workspace_bytes, 0U);
 }
 
 TEST(Settings, TheStoreIsWhereTheEnvironmentSays) {

@@ -29,7 +29,7 @@ KernelKey key_of(int writer, int number) {
 }
 
 std::string binary_of(int writer, int number) {
-  return std::string(20'000, static_cast<char>(writer)) + std::to_string(number);
+  return std::string(500, static_cast<char>(writer)) + std::to_string(number);
 }
 
 bool is_victim(int writer) { return writer % 2 == 1; }

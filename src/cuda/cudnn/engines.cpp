@@ -15,6 +15,8 @@ namespace {
 constexpr std::int64_t most_notes = 64;
 constexpr std::int64_t most_knobs = 64;
 
+constexpr double likely_compile_seconds = 0.6;
+
 // A config's parameters are these two, then a type and a value for each knob.
 constexpr std::size_t compiles_at = 0;
 constexpr std::size_t engine_at = 1;
@@ -97,6 +99,7 @@ std::optional<Config> config_of(const Problem& problem, const Descriptor& engine
       .least_seconds = beats_plain_rate ? 0 : problem.flops() / rates.plain_flops,
       .deterministic = !has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC),
       .half_accumulation = name.accumulates_in_half};
+  if (compiles(config)) config.compile_seconds = likely_compile_seconds;
   for (const auto& [type, value] : name.knobs) {
     config.parameters.insert(config.parameters.end(), {type, value});
   }

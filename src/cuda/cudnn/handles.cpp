@@ -1,8 +1,14 @@
 #include "cuda/cudnn/handles.hpp"
 
 #include "cuda/cudnn/graph.hpp"
+#include "runtime/backend.hpp"
 
 namespace faltung::cuda::cudnn {
+namespace {
+
+constexpr std::size_t ample_bytes = std::size_t{1} << 30U;
+
+}  // namespace
 
 void Handles::execute(const Descriptor& plan, const std::array<const void*, 3>& addresses,
                       void* workspace, Stream stream) {
@@ -21,7 +27,16 @@ void Handles::execute(const Descriptor& plan, const std::array<const void*, 3>& 
 
 std::shared_ptr<cudnnContext> Handles::create() const {
   cudnnHandle_t handle = nullptr;
-  check(api().cudnnCreate(&handle), "start");
+  const cudnnStatus_t status = api().cudnnCreate(&handle);
+  try {
+    check(status, "start");
+  } catch (const Error& error) {
+    // It reports a full GPU under several codes, and that must not pass for a lasting refusal.
+    std::size_t free = 0;
+    std::size_t total = 0;
+    if (driver().cuMemGetInfo(&free, &total) == CUDA_SUCCESS && free > ample_bytes) throw;
+    throw OutOfMemory(error.what());
+  }
   return {handle, [this, destroy = api().cudnnDestroy](cudnnHandle_t owned) {
             const Context::SideScope scope(context_);
             destroy(owned);

@@ -1,0 +1,73 @@
+#include "planner/triage.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+namespace faltung {
+namespace {
+
+// A candidate whose optimistic estimate is this many times the best time is not run.
+constexpr double hopeless_ratio = 2;
+// An algorithm lists its best first, so this many in a row this far behind speak for the rest.
+constexpr int most_laggards = 5;
+constexpr double laggard_ratio = 4;
+// An outsider is not compiled if that takes longer than this many runs of the best.
+constexpr double runs_worth_compiling = 10'000;
+constexpr std::size_t favourites = 3;
+// The first wave is small, to get a time that spares compiling hopeless ones in the second.
+constexpr std::size_t first_wave = 8;
+constexpr double first_wave_ratio = 4;
+
+}  // namespace
+
+std::string Triage::reason_to_despair(const Runner& runner) const {
+  if (request.mode == Select::exhaustive) return "";
+  if (const double ratio = runner.config.least_seconds / best_seconds; ratio > hopeless_ratio) {
+    return fmt::format("not timed: estimated at {:.0f} times the pick or more", ratio);
+  }
+  const std::size_t bytes = runner.standing.workspace_bytes;
+  if (double(bytes) / bytes_per_second > hopeless_ratio * best_seconds + 100e-6) {
+    return fmt::format("not timed: filling its {} bytes of workspace outlasts the pick", bytes);
+  }
+  return "";
+}
+
+std::string Triage::reason_to_skip(const Runner& runner) const {
+  if (request.mode == Select::exhaustive || std::isinf(best_seconds)) return "";
+  if (std::string reason = reason_to_despair(runner); !reason.empty()) return reason;
+  int laggards = 0;
+  bool is_first_of_its_precision = true;
+  for (const Runner& other : runners) {
+    if (other.standing.outcome != Outcome::timed ||
+        other.standing.half_accumulation != runner.standing.half_accumulation) {
+      continue;
+    }
+    is_first_of_its_precision = false;
+    if (other.algorithm != runner.algorithm || &other > &runner) continue;
+    laggards = other.standing.seconds > laggard_ratio * best_seconds ? laggards + 1 : 0;
+  }
+  if (is_first_of_its_precision) return "";
+  if (laggards >= most_laggards) return "not timed: the configs before it were all far behind";
+  if (!runner.plan && runner.config.compile_seconds > runs_worth_compiling * best_seconds) {
+    return "not timed: the pick is too short to repay compiling it";
+  }
+  return spent_seconds >= request.tuning_seconds ? "not timed: the time for tuning ran out" : "";
+}
+
+std::vector<Runner*> Triage::next_wave() const {
+  const bool is_first = std::isinf(best_seconds) && request.mode != Select::exhaustive;
+  std::vector<Runner*> wave;
+  for (Runner& runner : runners) {
+    if (!runner.is_waiting() || !reason_to_skip(runner).empty()) continue;
+    if (is_first && !wave.empty()) {
+      const bool is_far = runner.likely_seconds > first_wave_ratio * wave.front()->likely_seconds;
+      if (is_far || wave.size() == first_wave) break;
+      if (wave.size() >= favourites && runner.config.compile_seconds > 0) continue;
+    }
+    wave.push_back(&runner);
+  }
+  return wave;
+}
+
+}  // namespace faltung

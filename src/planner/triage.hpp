@@ -1,0 +1,31 @@
+// Which runners `tune` spends time on. An exhaustive race spends it on all.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "planner/request.hpp"
+#include "planner/roster.hpp"
+
+namespace faltung {
+
+/// A race at one moment.
+struct Triage {
+  /// Empty unless the runner could not win, with any time and memory to spare.
+  std::string reason_to_despair(const Runner& runner) const;
+  /// Empty if the runner deserves a run.
+  std::string reason_to_skip(const Runner& runner) const;
+  /// The runners to plan together, and then to time.
+  std::vector<Runner*> next_wave() const;
+
+  const Request& request;
+  /// In the cost model's order.
+  std::span<Runner> runners;
+  double bytes_per_second;
+  /// Infinite until one has been timed.
+  double best_seconds;
+  double spent_seconds;
+};
+
+}  // namespace faltung

@@ -1,0 +1,99 @@
+// The policies that need a real GPU: its memory, its streams and cuDNN's half accumulation.
+#include <thread>
+
+#include "cuda/backend.hpp"
+#include "faltung/faltung.hpp"
+#include "support/expectations.hpp"
+#include "support/ones.hpp"
+#include "support/scratch_folder.hpp"
+#include "support/workbench.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+using test::Ones;
+using testing::Each;
+
+constexpr Device gpu = Device::cuda();
+constexpr const char* needs_workspace = "x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0";
+
+TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  CudaBackend caller(0, test::storeless().archive);
+  const Problem dense = Problem::parse(needs_workspace);
+  bool has_room = true;
+  int live = 0;
+  {
+    Engine engine({.allocator = {[&](std::size_t bytes, Device, Stream on) {
+                                   live += has_room ? 1 : 0;
+                                   return has_room ? caller.allocate(bytes, on) : nullptr;
+                                 },
+                                 [&](void* memory, Device) {
+                                   --live;
+                                   caller.release(memory);
+                                 }}});
+    const Ones ones(engine, dense, gpu);
+    const Plan plan = engine.plan(dense, gpu);
+    has_room = false;
+    plan.run(ones.tensors());
+    EXPECT_THAT(ones.result(), Each(288));
+    EXPECT_EQ(engine.statistics().fallbacks, 1U);
+  }
+  EXPECT_EQ(live, 0);
+}
+
+TEST(GpuSelection, TheDriversRefusalIsOutOfMemoryAndHarmless) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  CudaBackend caller(0, test::storeless().archive);
+  Workspace workspace(caller, caller, {.bytes = std::size_t{1} << 50U});
+  EXPECT_FALSE(workspace.lease({}, std::size_t{1} << 45U, Claim::firm));
+  EXPECT_TRUE(workspace.lease({}, 1000, Claim::firm));
+}
+
+TEST(GpuSelection, BothAccumulationsRaceAndTheOutcomeIsStored) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  const test::ScratchFolder folder;
+  const Settings stored{.store = {.folder = folder.path()}};
+  const std::string text = "x=8x64x28x28 w=64x64x3x3 dtype=f16 layout=nhwc";
+  const Problem problem = Problem::parse(text + " allow_half_accumulation=1");
+  const std::vector<Candidate> found = Engine(stored).find(problem, gpu);
+  for (const bool in_half : {false, true}) {
+    const auto is_one = [&](const Candidate& one) {
+      return one.seconds && one.half_accumulation == in_half;
+    };
+    const auto first = std::ranges::find_if(found, is_one);
+    ASSERT_NE(first, found.end());
+    EXPECT_EQ(Engine().supports(Problem::parse(text), gpu, to_string(*first)).supported, !in_half);
+  }
+  Engine later(stored);
+  EXPECT_EQ(later.plan(problem, gpu).candidate().half_accumulation, found[0].half_accumulation);
+  EXPECT_EQ(later.statistics().tunings, 0U);
+}
+
+TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  // Enough for two streams' padded copies, but not for four.
+  constexpr std::size_t budget = 2'000'000;
+  const Problem problem = Problem::parse(needs_workspace);
+  Engine engine({.workspace_limit = WorkspaceLimit{budget}});
+  {
+    std::array<std::jthread, 5> threads;
+    for (auto& thread : threads) {
+      thread = std::jthread([&, device = &thread == threads.data() ? Device::cpu() : gpu] {
+        CudaBackend caller(0, test::storeless().archive);
+        const Ones ones(engine, problem, device);
+        for (int round = 0; round < 20; ++round) {
+          ones.forward(engine, caller.own_stream());
+          caller.synchronize(caller.own_stream());
+          ASSERT_THAT(ones.result(), Each(288));
+        }
+      });
+    }
+  }
+  EXPECT_LE(engine.statistics().peak_workspace_bytes, 2 * budget);
+  // The CPU's, the GPU's, and the one for the padded copy.
+  EXPECT_EQ(engine.statistics().tunings, 3U);
+}
+
+}  // namespace
+}  // namespace faltung::cuda
