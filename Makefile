@@ -27,9 +27,11 @@ test-threads:
 	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 \
 	  --gtest_filter='-*Conformance*:*Gpu*:On/SettingsTest*'
 
-lint: configure
+lint:
+	@scripts/install-packages build
 	@scripts/install-packages lint
-	scripts/lint $(BUILD)
+	cmake --preset lint $(CMAKE_FLAGS)
+	scripts/lint build/lint
 
 format:
 	@scripts/install-packages lint

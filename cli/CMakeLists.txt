@@ -1,6 +1,7 @@
 add_library(faltung_commands STATIC
   bench.cpp devices.cpp explain.cpp jobs.cpp npy.cpp progress.cpp report.cpp run.cpp store.cpp
   tune.cpp verify.cpp)
+faltung_join_by_folder(faltung_commands)
 target_include_directories(faltung_commands PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_commands PUBLIC faltung::faltung fmt::fmt nlohmann_json::nlohmann_json)
 

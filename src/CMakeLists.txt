@@ -27,6 +27,7 @@ target_sources(faltung PRIVATE ${identity})
 
 if(NOT FALTUNG_HAS_CUDA)
   target_sources(faltung PRIVATE cuda/absent.cpp)
+  faltung_join_by_folder(faltung)
   return()
 endif()
 
@@ -50,3 +51,4 @@ add_custom_command(OUTPUT ${embedded}
   DEPENDS ${device_headers} ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake
   VERBATIM)
 target_sources(faltung PRIVATE ${cuda_sources} ${cudnn_sources} ${embedded})
+faltung_join_by_folder(faltung)

@@ -10,6 +10,7 @@ if(FALTUNG_HAS_CUDA)
 endif()
 
 add_executable(faltung_tests ${sources})
+faltung_join_by_folder(faltung_tests)
 target_include_directories(faltung_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_tests PRIVATE
   faltung::faltung faltung_internals GTest::gmock GTest::gtest_main)

@@ -81,8 +81,8 @@ CUfunction Jit::build(const KernelKey& key, const std::string& entry) {
       return load_binary(*stored, entry);
     } catch (const OutOfMemory&) {
       throw;
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): a binary that does not load is a miss.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // A binary that does not load is a miss.
     }
   }
   const std::string cubin = compile_to_cubin(key.source, architecture_);

@@ -42,15 +42,15 @@ const Nvrtc& nvrtc() {
   return instance;
 }
 
-void check(nvrtcResult result) {
+void check_nvrtc(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) throw Error(nvrtc().nvrtcGetErrorString(result));
 }
 
 std::string log_of(nvrtcProgram program) {
   std::size_t size = 0;
-  check(nvrtc().nvrtcGetProgramLogSize(program, &size));
+  check_nvrtc(nvrtc().nvrtcGetProgramLogSize(program, &size));
   std::vector<char> log(size + 1);
-  check(nvrtc().nvrtcGetProgramLog(program, log.data()));
+  check_nvrtc(nvrtc().nvrtcGetProgramLog(program, log.data()));
   return log.data();
 }
 
@@ -64,7 +64,7 @@ std::array<std::string, 3> options_for(int architecture) {
 std::string nvrtc_version() {
   int major = 0;
   int minor = 0;
-  check(nvrtc().nvrtcVersion(&major, &minor));
+  check_nvrtc(nvrtc().nvrtcVersion(&major, &minor));
   return fmt::format("{}.{}", major, minor);
 }
 
@@ -87,8 +87,9 @@ std::string compile_to_cubin(const std::string& source, int architecture) {
     texts.push_back(header.text);
   }
   nvrtcProgram program = nullptr;
-  check(nvrtc().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
-                                   static_cast<int>(paths.size()), texts.data(), paths.data()));
+  check_nvrtc(nvrtc().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                         static_cast<int>(paths.size()), texts.data(),
+                                         paths.data()));
   const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(
       &program, nvrtc().nvrtcDestroyProgram);
 
@@ -99,9 +100,9 @@ std::string compile_to_cubin(const std::string& source, int architecture) {
     throw Error("NVRTC could not compile a kernel: " + log_of(program));
   }
   std::size_t size = 0;
-  check(nvrtc().nvrtcGetCUBINSize(program, &size));
+  check_nvrtc(nvrtc().nvrtcGetCUBINSize(program, &size));
   std::string cubin(size, '\0');
-  check(nvrtc().nvrtcGetCUBIN(program, cubin.data()));
+  check_nvrtc(nvrtc().nvrtcGetCUBIN(program, cubin.data()));
   return cubin;
 }
 

@@ -97,7 +97,7 @@ ChoicePtr Chooser::fallback_of(const Choice& choice, const Problem& problem,
     const std::scoped_lock lock(mutex_);
     return choice.fallback;
   };
-  const ChoicePtr stale = known();
+  ChoicePtr stale = known();
   if (serves_call(stale, occasion)) return stale;
   const std::scoped_lock planning(planning_);
   if (ChoicePtr fresh = known(); fresh != stale) return fresh;

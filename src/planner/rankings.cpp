@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "planner/layer.hpp"
 
 namespace faltung {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr std::size_t most_shapes_per_layer = 32;
 
 bool is_same_config(const Standing& first, const Standing& second) {

@@ -1,6 +1,7 @@
 // One device's rankings: those in memory, over those in the store. One thread at a time.
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "store/archive.hpp"
 
 namespace faltung {
+
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
 
 using RankingPtr = std::shared_ptr<const Ranking>;
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "planner/layer.hpp"
 #include "planner/race.hpp"
@@ -12,9 +11,7 @@
 namespace faltung {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
-// When a ranking's pick does not apply, a runner-up this close serves. Otherwise it is time to
-// tune.
+// When a ranking's pick does not apply, a runner-up this close serves instead of a tuning.
 constexpr double runner_up_ratio = 1.25;
 
 bool has_times(const Ranking& ranking) {

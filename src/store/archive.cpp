@@ -94,7 +94,8 @@ void Archive::save(const Path& place, const std::string& text) {
   const std::uint64_t bytes = footprint_of(text.size());
   try {
     shelf.write(place, text);
-    if ((unpruned_bytes_ += bytes) < step && digest_of(text) % step >= bytes) return;
+    const std::uint64_t unpruned = unpruned_bytes_ += bytes;
+    if (unpruned < step && digest_of(text) % step >= bytes) return;
     unpruned_bytes_ = 0;
     prune_to_size(shelf, shelf.items(), max_bytes_ - max_bytes_ / 8);
   } catch (const Error& error) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <chrono>
 #include <cstring>
 #include <new>
 
@@ -15,8 +16,10 @@ namespace {
 
 constexpr std::align_val_t alignment{Heap::allocation_alignment};
 
-// A thread's own, so that runs on other threads cannot upset a timing.
-thread_local double clock_seconds = 0;
+// A thread's own, so that runs on other threads cannot upset a timing, and in whole ticks, so that
+// equal runs time as equal whatever ran before them.
+thread_local std::chrono::nanoseconds clock_time{0};
+using Seconds = std::chrono::duration<double>;
 
 class ActPlan final : public Executable {
  public:
@@ -92,9 +95,11 @@ class Troupe final : public Algorithm {
 
 }  // namespace
 
-void ScriptedBackend::spend(double seconds) { clock_seconds += seconds; }
+void ScriptedBackend::spend(double seconds) {
+  clock_time += std::chrono::round<std::chrono::nanoseconds>(Seconds(seconds));
+}
 
-double ScriptedBackend::now() const { return clock_seconds; }
+double ScriptedBackend::now() const { return Seconds(clock_time).count(); }
 
 void ScriptedBackend::begin_capture(Stream stream) {
   capturing_ = stream;
@@ -158,9 +163,9 @@ Replay ScriptedBackend::record(const Work& work) {
 }
 
 Stopwatch ScriptedBackend::run_timed(const Work& work, Stream stream) {
-  const double start = now();
+  const auto start = clock_time;
   work(stream);
-  return [seconds = now() - start](bool) { return seconds; };
+  return [seconds = Seconds(clock_time - start).count()](bool) { return seconds; };
 }
 
 Stream stream_number(int number) {

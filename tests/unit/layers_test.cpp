@@ -19,7 +19,7 @@ std::vector<std::string> texts_of(std::string_view contents,
   return texts;
 }
 
-auto parsing(const char* contents) {
+auto parsing_layers(const char* contents) {
   return [contents] { parse_layers(contents); };
 }
 
@@ -71,17 +71,18 @@ TEST(Layers, BenchdnnDescriptors) {
 }
 
 TEST(Layers, AnErrorNamesTheLineAndTheCause) {
-  EXPECT_THAT(parsing("x=1x1x8 w=1x1x3\n\nx=1x1x8 w=1x2x3"),
+  EXPECT_THAT(parsing_layers("x=1x1x8 w=1x1x3\n\nx=1x1x8 w=1x2x3"),
               is_rejected_with("line 3", "w (1x2x3)"));
-  EXPECT_THAT(parsing("ic1oc1iw3kw1\nic1oc1ih8kh3kw1"), is_rejected_with("line 2", "size 0"));
-  EXPECT_THAT(parsing("ic1oc1iw3zz1"), is_rejected_with("line 1", "'zz1'"));
-  EXPECT_THAT(parsing("batch,in_channels,size,kernel\n1,1,1,1"),
+  EXPECT_THAT(parsing_layers("ic1oc1iw3kw1\nic1oc1ih8kh3kw1"),
+              is_rejected_with("line 2", "size 0"));
+  EXPECT_THAT(parsing_layers("ic1oc1iw3zz1"), is_rejected_with("line 1", "'zz1'"));
+  EXPECT_THAT(parsing_layers("batch,in_channels,size,kernel\n1,1,1,1"),
               is_rejected_with("line 1", "out_channels"));
-  EXPECT_THAT(parsing("batch,in_channels,size,out_channels,kernel,strid"),
+  EXPECT_THAT(parsing_layers("batch,in_channels,size,out_channels,kernel,strid"),
               is_rejected_with("'strid'"));
-  EXPECT_THAT(parsing("batch,in_channels,size,out_channels,kernel,stride\n1,1,8,1,3"),
+  EXPECT_THAT(parsing_layers("batch,in_channels,size,out_channels,kernel,stride\n1,1,8,1,3"),
               is_rejected_with("line 2", "5 cells, expected 6"));
-  EXPECT_THAT(parsing("batch,in_channels,size,out_channels,kernel\n1,one,8,1,3"),
+  EXPECT_THAT(parsing_layers("batch,in_channels,size,out_channels,kernel\n1,one,8,1,3"),
               is_rejected_with("line 2", "in_channels is 'one'"));
 }
 
