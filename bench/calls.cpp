@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <chrono>
 #include <cstdio>
 
@@ -17,18 +18,29 @@ namespace {
 thread_local std::int64_t allocations = 0;
 }  // namespace
 
-// Counts the allocations of the driver and of cuDNN too.
+// Counts the allocations of the driver, cuDNN and OpenMP too.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 extern "C" {
 void* __libc_malloc(std::size_t bytes);
 void* __libc_calloc(std::size_t count, std::size_t bytes);
+void* __libc_realloc(void* block, std::size_t bytes);
 void* __libc_memalign(std::size_t alignment, std::size_t bytes);
 void* malloc(std::size_t bytes) noexcept { return ++allocations, __libc_malloc(bytes); }
 void* calloc(std::size_t count, std::size_t bytes) noexcept {
   return ++allocations, __libc_calloc(count, bytes);
 }
-void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcept {
+void* realloc(void* block, std::size_t bytes) noexcept {
+  return ++allocations, __libc_realloc(block, bytes);
+}
+void* memalign(std::size_t alignment, std::size_t bytes) noexcept {
   return ++allocations, __libc_memalign(alignment, bytes);
+}
+void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcept {
+  return memalign(alignment, bytes);
+}
+int posix_memalign(void** block, std::size_t alignment, std::size_t bytes) noexcept {
+  *block = memalign(alignment, bytes);
+  return *block == nullptr ? ENOMEM : 0;
 }
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

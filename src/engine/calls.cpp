@@ -15,68 +15,72 @@ namespace {
 // A problem with its addresses, checked and ready to run.
 struct Call {
   Problem problem;
-  Tensors tensors;
-  Device device;
+  Tensors tensors = {};
+  Device device = {};
 };
 
 // In a single call the address itself tells the alignment.
-TensorDesc describe(const TensorView& view) {
-  const auto bits = reinterpret_cast<std::uintptr_t>(view.data) | TensorDesc::full_alignment;
-  TensorDesc desc = view.desc;
-  desc.alignment = 1 << std::countr_zero(bits);
-  return desc;
+TensorDesc describe(const void* data, const TensorDesc& desc) {
+  const auto bits = reinterpret_cast<std::uintptr_t>(data) | TensorDesc::full_alignment;
+  return {desc.dtype, desc.shape, desc.strides, 1 << std::countr_zero(bits)};
 }
+
+TensorDesc describe(const TensorView& view) { return describe(view.data, view.desc); }
+TensorDesc describe(const Tensor& tensor) { return describe(tensor.data, tensor.desc); }
 
 std::optional<TensorDesc> describe(const TensorView* view) {
   return view == nullptr ? std::nullopt : std::optional(describe(*view));
 }
 
 // `inputs` is in the order of Operand, with null for what the pass does not read.
-Call make_call(const Problem& problem, const std::array<const TensorView*, 4>& inputs,
-               const Tensor& out) {
-  Call call{problem, {.out = out.data}, out.device};
+void bind(Call& call, const std::array<const TensorView*, 4>& inputs, const Tensor& out) {
+  call.tensors.out = out.data;
+  call.device = out.device;
   for (const Operand operand : all_operands) {
     const TensorView* input = inputs[static_cast<std::size_t>(operand)];
     if (input == nullptr) continue;
     if (input->device != out.device) {
-      reject("{} is on {}, expected {} like the output", name_in(problem.pass(), operand),
+      reject("{} is on {}, expected {} like the output", name_in(call.problem.pass(), operand),
              to_string(input->device), to_string(out.device));
     }
     call.tensors.*input_slot(operand) = input->data;
   }
-  check_tensors(problem, call.tensors);
-  return call;
+  check_tensors(call.problem, call.tensors);
 }
 
 Call forward_call(const TensorView& x, const TensorView& w, const TensorView* bias, const Tensor& y,
                   const Options& options) {
-  return make_call(
-      {Pass::forward, {describe(x), describe(w), describe(y), describe(bias)}, options},
-      {&x, &w, nullptr, bias}, y);
+  Call call{{Pass::forward, {describe(x), describe(w), describe(y), describe(bias)}, options}};
+  bind(call, {&x, &w, nullptr, bias}, y);
+  return call;
 }
 
 Call data_call(const TensorView& dy, const TensorView& w, const Tensor& dx,
                const Options& options) {
-  return make_call({Pass::backward_data, {describe(dx), describe(w), describe(dy)}, options},
-                   {nullptr, &w, &dy, nullptr}, dx);
+  Call call{{Pass::backward_data, {describe(dx), describe(w), describe(dy)}, options}};
+  bind(call, {nullptr, &w, &dy, nullptr}, dx);
+  return call;
 }
 
 Call filter_call(const TensorView& x, const TensorView& dy, const Tensor& dw,
                  const Options& options) {
-  return make_call({Pass::backward_filter, {describe(x), describe(dw), describe(dy)}, options},
-                   {&x, nullptr, &dy, nullptr}, dw);
+  Call call{{Pass::backward_filter, {describe(x), describe(dw), describe(dy)}, options}};
+  bind(call, {&x, nullptr, &dy, nullptr}, dw);
+  return call;
 }
 
 Call bias_call(const TensorView& dy, const Tensor& db, const Options& options) {
-  return make_call(Problem::backward_bias(describe(dy), describe(db), options),
-                   {nullptr, nullptr, &dy, nullptr}, db);
+  Call call{Problem::backward_bias(describe(dy), describe(db), options)};
+  bind(call, {nullptr, nullptr, &dy, nullptr}, db);
+  return call;
 }
 
 Call transposed_call(const TensorView& x, const TensorView& w, const TensorView* bias,
                      const Tensor& y, const Options& options, const Dims& output_padding) {
-  return make_call(Problem::transposed({describe(x), describe(w), describe(y), describe(bias)},
-                                       options, output_padding),
-                   {nullptr, &w, &x, bias}, y);
+  Call call{Problem::transposed({describe(x), describe(w), describe(y), describe(bias)}, options,
+                                output_padding)};
+  bind(call, {nullptr, &w, &x, bias}, y);
+  return call;
 }
 
 void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream stream) {

@@ -63,7 +63,7 @@ Chooser::Chooser(const Site& site, Registry registry, Commons& commons)
 
 ChoicePtr Chooser::for_call(const Problem& problem, const PolicyPtr& policy,
                             const Occasion& occasion) {
-  const Key key{problem, policy};
+  const KeyView key{problem, policy};
   ChoicePtr choice = cached(key);
   if (!serves_call(choice, occasion)) return replace(key, choice, occasion, true);
   site_.telemetry.add(&Statistics::cache_hits);
@@ -72,7 +72,7 @@ ChoicePtr Chooser::for_call(const Problem& problem, const PolicyPtr& policy,
 
 ChoicePtr Chooser::for_plan(const Problem& problem, const PolicyPtr& policy,
                             const Occasion& occasion) {
-  const Key key{problem, policy};
+  const KeyView key{problem, policy};
   ChoicePtr choice = cached(key);
   if (!choice || (choice->calls_left && !occasion.is_capturing)) {
     return replace(key, choice, occasion, false);
@@ -129,19 +129,19 @@ void Chooser::forget() {
   choices_.clear();
 }
 
-ChoicePtr Chooser::cached(const Key& key) {
+ChoicePtr Chooser::cached(KeyView key) {
   const std::scoped_lock lock(mutex_);
   const ChoicePtr* found = choices_.find(key);
   return found == nullptr ? nullptr : *found;
 }
 
-void Chooser::remember(const Key& key, ChoicePtr choice) {
+void Chooser::remember(KeyView key, ChoicePtr choice) {
   if (choice->is_fallback) site_.telemetry.add(&Statistics::fallbacks);
   const std::scoped_lock lock(mutex_);
-  choices_[key] = std::move(choice);
+  choices_[{key.problem, key.policy}] = std::move(choice);
 }
 
-ChoicePtr Chooser::replace(const Key& key, const ChoicePtr& stale, const Occasion& occasion,
+ChoicePtr Chooser::replace(KeyView key, const ChoicePtr& stale, const Occasion& occasion,
                            bool may_warm_up) {
   const std::scoped_lock lock(planning_);
   // Another thread may have chosen while this one waited.

@@ -60,20 +60,28 @@ class Chooser {
   }
 
  private:
+  /// Looks a choice up without copying its problem.
+  struct KeyView {
+    const Problem& problem;
+    const PolicyPtr& policy;
+  };
   struct Key {
     Problem problem;
     PolicyPtr policy;
-    bool operator==(const Key& other) const {
+    operator KeyView() const { return {problem, policy}; }
+    bool operator==(const Key& other) const { return *this == KeyView(other); }
+    bool operator==(KeyView other) const {
       return problem == other.problem && (policy == other.policy || *policy == *other.policy);
     }
   };
   struct KeyHash {
-    std::size_t operator()(const Key& key) const { return key.problem.hash() ^ key.policy->hash; }
+    using is_transparent = void;
+    std::size_t operator()(KeyView key) const { return key.problem.hash() ^ key.policy->hash; }
   };
 
-  ChoicePtr cached(const Key& key);
-  void remember(const Key& key, ChoicePtr choice);
-  ChoicePtr replace(const Key& key, const ChoicePtr& stale, const Occasion& occasion,
+  ChoicePtr cached(KeyView key);
+  void remember(KeyView key, ChoicePtr choice);
+  ChoicePtr replace(KeyView key, const ChoicePtr& stale, const Occasion& occasion,
                     bool may_warm_up);
   Countdown warmup_of(const Problem& problem);
   std::shared_ptr<Choice> select(const Problem& problem, const Request& request,

@@ -6,7 +6,7 @@
 
 namespace faltung {
 
-std::shared_ptr<DeviceState> Engine::State::open(Device device) {
+const std::shared_ptr<DeviceState>& Engine::State::open(Device device) {
   const std::scoped_lock lock(mutex);
   for (const auto& state : devices) {
     if (state->backend->device() == device) return state;
@@ -23,7 +23,7 @@ std::shared_ptr<DeviceState> Engine::State::open(Device device) {
 
 std::vector<std::shared_ptr<DeviceState>> Engine::State::opened() {
   const std::scoped_lock lock(mutex);
-  return devices;
+  return {devices.begin(), devices.end()};
 }
 
 Engine::Engine() : Engine(Settings()) {}

@@ -1,6 +1,7 @@
 // The devices of one engine, each opened on first use.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -13,12 +14,13 @@ namespace faltung {
 struct Engine::State {
   explicit State(const Settings& settings) : commons(std::make_shared<Commons>(settings)) {}
 
-  std::shared_ptr<DeviceState> open(Device device);
+  const std::shared_ptr<DeviceState>& open(Device device);
   std::vector<std::shared_ptr<DeviceState>> opened();
 
   std::shared_ptr<Commons> commons;
   std::mutex mutex;
-  std::vector<std::shared_ptr<DeviceState>> devices;
+  /// Only grows, and never moves its elements.
+  std::deque<std::shared_ptr<DeviceState>> devices;
 };
 
 }  // namespace faltung

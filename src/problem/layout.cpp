@@ -76,12 +76,12 @@ TensorDesc packed_like(const TensorDesc& desc) {
 }
 
 Reach reach_of(const TensorDesc& desc) {
-  if (desc.element_count() == 0) return {};
   Reach reach{0, 1};
   for (int axis = 0; axis < desc.shape.size(); ++axis) {
+    if (desc.shape[axis] == 0) return {};
     const std::int64_t distance = checked_mul(desc.shape[axis] - 1, desc.strides[axis]);
-    std::int64_t& side = distance < 0 ? reach.begin : reach.end;
-    side = checked_add(side, distance);
+    reach.begin = checked_add(reach.begin, std::min<std::int64_t>(distance, 0));
+    reach.end = checked_add(reach.end, std::max<std::int64_t>(distance, 0));
   }
   return reach;
 }

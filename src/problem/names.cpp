@@ -1,7 +1,5 @@
 #include "problem/names.hpp"
 
-#include "problem/operands.hpp"
-
 namespace faltung {
 namespace {
 
@@ -18,12 +16,5 @@ std::string_view to_string(Layout layout) { return look_up(layout_names, layout)
 std::string_view to_string(Activation activation) { return look_up(activation_names, activation); }
 std::string_view to_string(Pass pass) { return look_up(pass_names, pass); }
 std::string_view to_string(Operand operand) { return look_up(operand_names, operand); }
-
-std::string_view name_in(Pass pass, Operand operand) {
-  constexpr std::array<std::string_view, 4> gradient_names{"dx", "dw", "dy", "db"};
-  const bool is_gradient =
-      pass != Pass::forward && (operand == Operand::y || operand == output_of(pass));
-  return look_up(is_gradient ? gradient_names : operand_names, operand);
-}
 
 }  // namespace faltung

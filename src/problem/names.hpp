@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "faltung/problem.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
 
@@ -16,12 +17,17 @@ inline constexpr std::array<std::string_view, 4> activation_names{"none", "relu"
 inline constexpr std::array<std::string_view, 4> pass_names{"forward", "backward_data",
                                                             "backward_filter", "backward_bias"};
 inline constexpr std::array<std::string_view, 4> operand_names{"x", "w", "y", "bias"};
+inline constexpr std::array<std::string_view, 4> gradient_names{"dx", "dw", "dy", "db"};
 
 std::string_view to_string(Layout layout);
 std::string_view to_string(Activation activation);
 std::string_view to_string(Operand operand);
 
 /// What the caller knows an operand as in a pass: "dy" rather than "y" in the backward ones.
-std::string_view name_in(Pass pass, Operand operand);
+constexpr std::string_view name_in(Pass pass, Operand operand) {
+  const bool is_gradient =
+      pass != Pass::forward && (operand == Operand::y || operand == output_of(pass));
+  return (is_gradient ? gradient_names : operand_names)[static_cast<std::size_t>(operand)];
+}
 
 }  // namespace faltung

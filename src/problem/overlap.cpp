@@ -59,10 +59,29 @@ class BoundedSum {
   int steps_left_ = 1'000'000;
 };
 
+// Whether each axis steps over all that the faster ones reach, as in nearly every real tensor.
+bool is_nested(const TensorDesc& desc) {
+  std::array<std::int64_t, Dims::capacity> steps{};
+  std::array<std::int64_t, Dims::capacity> reaches{};
+  const int rank = desc.shape.size();
+  for (int axis = 0; axis < rank; ++axis) {
+    steps[axis] = std::abs(effective_stride(desc, axis));
+    reaches[axis] = steps[axis] * (desc.shape[axis] - 1);
+  }
+  for (int axis = 0; axis < rank; ++axis) {
+    std::int64_t within = -reaches[axis];
+    for (int other = 0; other < rank; ++other) {
+      within += steps[other] <= steps[axis] ? reaches[other] : 0;
+    }
+    if (desc.shape[axis] > 1 && within >= steps[axis]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 bool overlaps_itself(const TensorDesc& desc) {
-  if (desc.element_count() == 0) return false;
+  if (desc.element_count() == 0 || is_nested(desc)) return false;
   // Two indices collide if they first differ on some axis, and the faster axes make up the gap.
   const AxisOrder order = memory_order(desc);
   for (int place = 0; place < desc.shape.size(); ++place) {

@@ -55,23 +55,26 @@ Layout inferred_layout(const TensorDesc& x, const TensorDesc& w) {
 }  // namespace
 
 Problem::Problem(Pass pass, const Operands& operands, const Options& options)
-    : pass_(pass), options_(options) {
+    : pass_(pass),
+      x_(operands.x),
+      w_(operands.w),
+      y_(operands.y ? *operands.y : TensorDesc()),
+      bias_(operands.bias),
+      options_(options) {
   if (static_cast<std::size_t>(pass) >= pass_names.size()) {
     reject("pass is number {}, expected one of the four passes", static_cast<int>(pass));
   }
   const auto name = [&](Operand operand) { return name_in(pass, operand); };
-  x_ = checked_tensor(name(Operand::x), operands.x, 3, Dims::capacity);
-  w_ = checked_tensor(name(Operand::w), operands.w, 3, Dims::capacity);
+  check_tensor(name(Operand::x), x_, 3, Dims::capacity);
+  check_tensor(name(Operand::w), w_, 3, Dims::capacity);
   expect_filter(name(Operand::w), w_, name(Operand::x), x_);
   check_groups(pass, x_.shape, w_.shape, options.groups);
-  options_ = resolve_geometry(x_.shape, w_.shape, options);
+  resolve_geometry(x_.shape, w_.shape, options_);
 
   const Dims y_shape = output_shape(x_.shape, w_.shape, options_);
   const int rank = y_shape.size();
-  y_ = checked_tensor(
-      name(Operand::y),
-      operands.y ? *operands.y : TensorDesc::packed(x_.dtype, y_shape, inferred_layout(x_, w_)),
-      rank, rank);
+  if (!operands.y) y_ = TensorDesc::packed(x_.dtype, y_shape, inferred_layout(x_, w_));
+  check_tensor(name(Operand::y), y_, rank, rank);
   expect_tensor(name(Operand::y), y_, x_.dtype, y_shape);
 
   if (pass == Pass::backward_bias) {
@@ -80,8 +83,8 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
     return;
   }
   check_epilogue(pass, options, operands.bias.has_value());
-  if (operands.bias) {
-    bias_ = checked_tensor("bias", *operands.bias, 1, 1);
+  if (bias_) {
+    check_tensor("bias", *bias_, 1, 1);
     expect_tensor("bias", *bias_, dtype(), output().shape[1]);
   }
   check_output(*this);
@@ -91,8 +94,9 @@ Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const
   check_epilogue(Pass::backward_bias, options, false);
   Problem problem;
   problem.pass_ = Pass::backward_bias;
-  problem.y_ = checked_tensor("dy", dy, 3, Dims::capacity);
-  problem.bias_ = checked_tensor("db", db, 1, 1);
+  problem.y_ = dy;
+  check_tensor("dy", problem.y_, 3, Dims::capacity);
+  check_tensor("db", problem.bias_.emplace(db), 1, 1);
   expect_tensor("db", db, dy.dtype, dy.shape[1]);
   problem.options_ = {.alpha = options.alpha, .beta = options.beta, .math = options.math};
   check_output(problem);
@@ -101,8 +105,10 @@ Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const
 
 Problem Problem::transposed(const Operands& operands, const Options& options,
                             const Dims& output_padding) {
-  const TensorDesc x = checked_tensor("x", operands.x, 3, Dims::capacity);
-  const TensorDesc w = checked_tensor("w", operands.w, 3, Dims::capacity);
+  TensorDesc x = operands.x;
+  TensorDesc w = operands.w;
+  check_tensor("x", x, 3, Dims::capacity);
+  check_tensor("w", w, 3, Dims::capacity);
   expect_filter("w", w, "x", x);
   if (w.shape[0] != x.shape[1]) {
     reject("w ({}) has {} input channels on its first axis, expected {} like x", to_string(w.shape),
@@ -112,9 +118,9 @@ Problem Problem::transposed(const Operands& operands, const Options& options,
     reject("groups is {}, expected a divisor of the {} channels of x", options.groups, x.shape[1]);
   }
   const auto [y_shape, resolved] = transposed_geometry(x.shape, w.shape, options, output_padding);
-  const TensorDesc y = checked_tensor(
-      "y", operands.y ? *operands.y : TensorDesc::packed(x.dtype, y_shape, inferred_layout(x, w)),
-      y_shape.size(), y_shape.size());
+  TensorDesc y =
+      operands.y ? *operands.y : TensorDesc::packed(x.dtype, y_shape, inferred_layout(x, w));
+  check_tensor("y", y, y_shape.size(), y_shape.size());
   expect_tensor("y", y, x.dtype, y_shape);
   return {Pass::backward_data, {y, w, x, operands.bias}, resolved};
 }
@@ -152,13 +158,14 @@ Problem Problem::gradient(Operand input) const {
 
 std::size_t Problem::hash() const {
   auto state = static_cast<std::uint64_t>(pass_) << 8U | static_cast<std::uint64_t>(dtype());
+  // The multiplications do not wait for each other.
   const auto mix = [&](std::int64_t value) {
-    state = (std::rotl(state, 23) ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15U;
+    state = std::rotl(state, 23) + static_cast<std::uint64_t>(value) * 0x9e3779b97f4a7c15U;
   };
   for (const Operand operand : all_operands) {
     const TensorDesc* desc = find_operand(*this, operand);
     if (desc == nullptr) continue;
-    const bool empty = desc->element_count() == 0;
+    const bool empty = std::ranges::find(desc->shape, 0) != desc->shape.end();
     mix(desc->alignment);
     for (int axis = 0; axis < desc->shape.size(); ++axis) {
       mix(desc->shape[axis]);

@@ -17,26 +17,24 @@ std::int64_t filter_span(const Dims& w, const Options& options, int axis) {
 
 }  // namespace
 
-Options resolve_geometry(const Dims& x, const Dims& w, const Options& options) {
+void resolve_geometry(const Dims& x, const Dims& w, Options& options) {
   const int axes = x.size() - 2;
-  Options resolved = options;
-  resolved.stride = per_axis("stride", options.stride, axes, 1);
-  resolved.dilation = per_axis("dilation", options.dilation, axes, 1);
-  Padding padding = options.padding;
+  spell_out("stride", options.stride, axes, 1);
+  spell_out("dilation", options.dilation, axes, 1);
+  Padding& padding = options.padding;
   if (padding.rule != Padding::Rule::given) {
+    const bool is_causal = padding.rule == Padding::Rule::causal;
     padding = Padding(Dims());
     for (int axis = 0; axis < axes; ++axis) {
-      const std::int64_t span = filter_span(w, resolved, axis);
-      const std::int64_t past_last_start = (x[axis + 2] - 1) % resolved.stride[axis] + 1;
+      const std::int64_t span = filter_span(w, options, axis);
+      const std::int64_t past_last_start = (x[axis + 2] - 1) % options.stride[axis] + 1;
       const std::int64_t total = std::max<std::int64_t>(span - past_last_start, 0);
-      const bool is_causal = options.padding.rule == Padding::Rule::causal;
       padding.before.push_back(is_causal ? span - 1 : total / 2);
       padding.after.push_back(is_causal ? 0 : total - total / 2);
     }
   }
-  resolved.padding = Padding::uneven(per_axis("padding", padding.before, axes, least_padding),
-                                     per_axis("padding", padding.after, axes, least_padding));
-  return resolved;
+  spell_out("padding", padding.before, axes, least_padding);
+  spell_out("padding", padding.after, axes, least_padding);
 }
 
 Dims output_shape(const Dims& x, const Dims& w, const Options& resolved) {
@@ -59,8 +57,10 @@ Dims output_shape(const Dims& x, const Dims& w, const Options& resolved) {
 std::pair<Dims, Options> transposed_geometry(const Dims& input, const Dims& w,
                                              const Options& options, const Dims& output_padding) {
   const int axes = input.size() - 2;
-  const Dims extra = per_axis("output_padding", output_padding, axes, 0);
-  Options resolved = resolve_geometry(input, w, options);
+  Dims extra = output_padding;
+  spell_out("output_padding", extra, axes, 0);
+  Options resolved = options;
+  resolve_geometry(input, w, resolved);
   const bool by_rule = options.padding.rule != Padding::Rule::given;
   Dims shape{input[0], checked_mul(w[1], options.groups)};
   for (int axis = 0; axis < axes; ++axis) {

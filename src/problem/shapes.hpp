@@ -7,8 +7,8 @@
 
 namespace faltung {
 
-/// `options` with stride, dilation and padding checked and spelled out for each axis.
-Options resolve_geometry(const Dims& x, const Dims& w, const Options& options);
+/// Checks stride, dilation and padding, and spells them out for each axis.
+void resolve_geometry(const Dims& x, const Dims& w, Options& options);
 
 Dims output_shape(const Dims& x, const Dims& w, const Options& resolved);
 

@@ -34,21 +34,19 @@ void check_extent(std::string_view name, const TensorDesc& desc) {
 }
 
 void check_address(std::string_view name, const void* address, const TensorDesc& desc) {
-  if (desc.element_count() == 0) return;
+  const auto bits = reinterpret_cast<std::uintptr_t>(address);
+  const bool is_aligned = (bits & (desc.alignment - 1U)) == 0;
+  if ((address != nullptr && is_aligned) || desc.element_count() == 0) return;
   if (address == nullptr) {
     reject("{} is null, expected the address of a {} tensor", name, to_string(desc.shape));
   }
-  const auto bits = reinterpret_cast<std::uintptr_t>(address);
-  if (bits % desc.alignment != 0) {
-    reject("{} is aligned to {} bytes, expected {} as its description says", name,
-           std::uintptr_t{1} << std::countr_zero(bits), desc.alignment);
-  }
+  reject("{} is aligned to {} bytes, expected {} as its description says", name,
+         std::uintptr_t{1} << std::countr_zero(bits), desc.alignment);
 }
 
 }  // namespace
 
-TensorDesc checked_tensor(std::string_view name, const TensorDesc& desc, int least_rank,
-                          int most_rank) {
+void check_tensor(std::string_view name, TensorDesc& desc, int least_rank, int most_rank) {
   const int rank = desc.shape.size();
   if (static_cast<std::size_t>(desc.dtype) >= dtype_names.size()) {
     reject("{} has type number {}, expected f64, f32, f16 or bf16", name,
@@ -72,9 +70,7 @@ TensorDesc checked_tensor(std::string_view name, const TensorDesc& desc, int lea
     reject("{} is aligned to {} bytes, expected a power of two that is at least {} for {}", name,
            desc.alignment, element_size, to_string(desc.dtype));
   }
-  TensorDesc checked = desc;
-  checked.alignment = std::min(desc.alignment, TensorDesc::full_alignment);
-  return checked;
+  desc.alignment = std::min(desc.alignment, TensorDesc::full_alignment);
 }
 
 void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, const Dims& shape) {
@@ -103,21 +99,18 @@ void expect_filter(std::string_view name, const TensorDesc& filter, std::string_
   }
 }
 
-Dims per_axis(std::string_view name, const Dims& values, int axes, std::int64_t least) {
+void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least) {
   if (values.size() != 1 && values.size() != axes) {
     reject("{} has {} values ({}), expected one, or one for each of the {} spatial axes", name,
            values.size(), to_string(values), axes);
   }
-  Dims spelled_out;
-  for (int axis = 0; axis < axes; ++axis) {
-    const std::int64_t value = values[values.size() == 1 ? 0 : axis];
+  for (const std::int64_t value : values) {
     if (value < least || value > most_per_axis) {
       reject("{} is {}, expected values from {} to {}", name, to_string(values), least,
              most_per_axis);
     }
-    spelled_out.push_back(value);
   }
-  return spelled_out;
+  while (values.size() < axes) values.push_back(values[0]);
 }
 
 void check_epilogue(Pass pass, const Options& options, bool has_bias) {

@@ -1,4 +1,5 @@
 // The checks behind Problem's constructors. Each throws InvalidArgument, naming what it was given.
+// They are on the path of every call, so they work in place.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +9,8 @@
 
 namespace faltung {
 
-/// Checks a tensor on its own, and returns it with an alignment of at most full_alignment.
-TensorDesc checked_tensor(std::string_view name, const TensorDesc& desc, int least_rank,
-                          int most_rank);
+/// Checks a tensor on its own, and lowers its alignment to at most full_alignment.
+void check_tensor(std::string_view name, TensorDesc& desc, int least_rank, int most_rank);
 
 /// Checks that `desc` has the type and shape that the other operands call for.
 void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, const Dims& shape);
@@ -20,7 +20,7 @@ void expect_filter(std::string_view name, const TensorDesc& filter, std::string_
                    const TensorDesc& image);
 
 /// Spells out one value for each spatial axis, and checks their range.
-Dims per_axis(std::string_view name, const Dims& values, int axes, std::int64_t least);
+void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least);
 
 void check_epilogue(Pass pass, const Options& options, bool has_bias);
 

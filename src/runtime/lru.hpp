@@ -14,8 +14,9 @@ class Lru {
  public:
   explicit Lru(std::size_t capacity) : capacity_(capacity) {}
 
-  /// Allocates nothing.
-  Value* find(const Key& key) {
+  /// Allocates nothing. With a transparent hash, anything that compares with a key serves as one.
+  template <class Lookup = Key>
+  Value* find(const Lookup& key) {
     const auto found = entries_.find(key);
     if (found == entries_.end()) return nullptr;
     by_use_.splice(by_use_.begin(), by_use_, found->second.place);
@@ -50,7 +51,7 @@ class Lru {
 
   std::size_t capacity_;
   std::list<const Key*> by_use_;
-  std::unordered_map<Key, Entry, Hash> entries_;
+  std::unordered_map<Key, Entry, Hash, std::equal_to<>> entries_;
 };
 
 }  // namespace faltung

@@ -100,6 +100,15 @@ class GemmPlan final : public Executable {
   void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
     const ProductData data{tensors.*input_slot(left_), tensors.*input_slot(right_), tensors.bias,
                            tensors.out};
+    // OpenMP allocates for each team of one.
+    if (threads_ == 1) {
+      for (const Tiling& tiling : tilings_) {
+        for (Index number = 0; number < tiling.tasks(); ++number) {
+          run_task_(tiling.product, data, tiling.task(number), workspace);
+        }
+      }
+      return;
+    }
 #pragma omp parallel num_threads(threads_)
     {
       void* scratch = static_cast<std::byte*>(workspace) + omp_get_thread_num() * scratch_bytes_;

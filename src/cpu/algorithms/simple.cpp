@@ -25,8 +25,7 @@ class SimplePlan final : public Executable {
 
   void run(const Tensors& tensors, void* /*workspace*/, Stream /*stream*/) const override {
     const auto* bias = static_cast<const Element*>(tensors.bias);
-#pragma omp parallel for schedule(static) if (parallel_)
-    for (Index number = 0; number < walk_.count; ++number) {
+    const auto compute = [&](Index number) {
       const Position at = position_of(number, walk_.channels, walk_.space, walk_.channels_last);
       Element& out =
           static_cast<Element*>(tensors.out)[walk_.origin + offset_of(at, walk_.strides)];
@@ -34,6 +33,13 @@ class SimplePlan final : public Executable {
       if (epilogue_.beta != 0) value += epilogue_.beta * out;
       if (bias != nullptr) value += bias[at.channel * geometry_.bias_stride];
       out = narrow_to<Element>(activate(epilogue_.activation, value));
+    };
+    // With an `if` clause, OpenMP would still allocate a team.
+    if (parallel_) {
+#pragma omp parallel for schedule(static)
+      for (Index number = 0; number < walk_.count; ++number) compute(number);
+    } else {
+      for (Index number = 0; number < walk_.count; ++number) compute(number);
     }
   }
 
