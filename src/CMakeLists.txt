@@ -5,6 +5,7 @@ add_library(faltung STATIC ${sources})
 add_library(faltung::faltung ALIAS faltung)
 target_compile_features(faltung PUBLIC cxx_std_20)
 target_include_directories(faltung PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(faltung PUBLIC dlpack::dlpack)
 
 # What the library's own sources, and tests of its insides, compile against.
 add_library(faltung_internals INTERFACE)

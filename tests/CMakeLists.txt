@@ -19,6 +19,16 @@ target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRE
 target_compile_options(faltung_tests PRIVATE -O1)
 gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
+add_executable(faltung_c_tests c/interface_test.c)
+set_target_properties(faltung_c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(faltung_c_tests PRIVATE faltung::faltung)
+add_test(NAME CInterface COMMAND ${CMAKE_COMMAND} -E env FALTUNG_STORE=none $<TARGET_FILE:faltung_c_tests>)
+
+# A sanitizer's library does not link into a plain program.
+if(FALTUNG_INSTALL AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_test(NAME Install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR})
+endif()
+
 # A Python that comes first on the PATH may not be the one that has the system's packages.
 foreach(python python3 /usr/bin/python3)
   execute_process(COMMAND ${python} -c "import numpy, pytest" RESULT_VARIABLE missing ERROR_QUIET)

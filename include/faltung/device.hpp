@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 struct Device {
@@ -43,3 +44,4 @@ struct DeviceInfo {
 double measure_cpu_peak();
 
 }  // namespace faltung
+#pragma GCC visibility pop

@@ -15,10 +15,11 @@
 #include "faltung/settings.hpp"
 #include "faltung/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 namespace internal {
-struct Policy;
+struct [[gnu::visibility("hidden")]] Policy;
 }
 
 /// One config of one algorithm, and how it did on a problem.
@@ -108,7 +109,7 @@ class Plan {
 
  private:
   friend class Engine;
-  struct State;
+  struct [[gnu::visibility("hidden")]] State;
   explicit Plan(State state);
   std::shared_ptr<const State> state_;
 };
@@ -124,7 +125,7 @@ class Buffer {
 
  private:
   friend class Engine;
-  struct State;
+  struct [[gnu::visibility("hidden")]] State;
   explicit Buffer(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;
 };
@@ -190,9 +191,10 @@ class Engine {
   Buffer allocate(std::size_t bytes, Device device);
 
  private:
-  struct State;
+  struct [[gnu::visibility("hidden")]] State;
   std::shared_ptr<State> state_;
   std::shared_ptr<const internal::Policy> policy_;
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop

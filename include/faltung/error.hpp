@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 /// A run failed: a device, a library or the memory ran out on valid input.
@@ -17,4 +18,12 @@ class InvalidArgument : public Error {
   using Error::Error;
 };
 
+/// Settings::interrupt stopped a choice; no output of that pass was written. Nothing has failed, so
+/// it is no Error.
+class Interrupted : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 }  // namespace faltung
+#pragma GCC visibility pop

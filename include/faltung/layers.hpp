@@ -10,6 +10,7 @@
 #include "faltung/device.hpp"
 #include "faltung/problem.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 /// One pass of a layer. Name and family are empty where the list gives none.
@@ -35,3 +36,4 @@ struct LayerOptions {
 std::vector<Layer> parse_layers(std::string_view contents, const LayerOptions& options = {});
 
 }  // namespace faltung
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "faltung/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 /// Zeros around the input. One value serves every spatial axis; a negative one crops.
@@ -72,3 +73,4 @@ struct Options {
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "faltung/options.hpp"
 #include "faltung/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 /// With y = conv(x, w) + bias, the passes write y and the gradients of x, w and bias.
@@ -99,6 +100,7 @@ struct Tensors {
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop
 
 template <>
 struct std::hash<faltung::Problem> {

@@ -12,6 +12,7 @@
 
 #include "faltung/device.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 /// In rising effort. A ranking made with one serves those before it too.
@@ -101,6 +102,10 @@ struct Settings {
   /// FALTUNG_LOG. Gets one line for each decision, one at a time. It must not call the engine, and
   /// what it throws is dropped.
   std::function<void(std::string_view line)> log = {};
+  /// Asked between candidates, on the thread that is choosing. On true, its call throws Interrupted
+  /// and the unfinished ranking is dropped. It must not call the engine.
+  std::function<bool()> interrupt = {};
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop

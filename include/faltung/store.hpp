@@ -11,6 +11,7 @@
 #include "faltung/device.hpp"
 #include "faltung/settings.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 struct StoredRecord {
@@ -52,8 +53,9 @@ class Store {
   std::size_t clear();
 
  private:
-  struct State;
+  struct [[gnu::visibility("hidden")]] State;
   std::shared_ptr<State> state_;
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop

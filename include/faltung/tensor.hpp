@@ -13,6 +13,7 @@
 
 #include "faltung/device.hpp"
 
+#pragma GCC visibility push(default)
 namespace faltung {
 
 enum class DType : std::uint8_t { f64, f32, f16, bf16 };
@@ -90,3 +91,4 @@ struct Tensor {
 };
 
 }  // namespace faltung
+#pragma GCC visibility pop

@@ -1,9 +1,9 @@
 // The one-call convolutions: each turns its views into a problem and hands it to its device.
 #include <array>
-#include <bit>
 
 #include "engine/engine_state.hpp"
 #include "problem/checked.hpp"
+#include "problem/layout.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
 #include "problem/overlap.hpp"
@@ -21,8 +21,7 @@ struct Call {
 
 // In a single call the address itself tells the alignment.
 TensorDesc describe(const void* data, const TensorDesc& desc) {
-  const auto bits = reinterpret_cast<std::uintptr_t>(data) | TensorDesc::full_alignment;
-  return {desc.dtype, desc.shape, desc.strides, 1 << std::countr_zero(bits)};
+  return {desc.dtype, desc.shape, desc.strides, alignment_of(data)};
 }
 
 TensorDesc describe(const TensorView& view) { return describe(view.data, view.desc); }

@@ -62,7 +62,8 @@ DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backen
     : commons(std::move(shared)),
       backend(std::move(opened)),
       heap(*backend, commons->settings.allocator),
-      chooser({*backend, heap, workspace, commons->telemetry}, std::move(registry), *commons),
+      chooser({*backend, heap, workspace, commons->telemetry, commons->settings.interrupt},
+              std::move(registry), *commons),
       workspace(*backend, heap, commons->settings.workspace_limit.value_or(WorkspaceLimit())) {}
 
 void DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,

@@ -91,6 +91,7 @@ class Race {
     // Planning is mostly compiling, so it gains from threads.
     for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); });
     for (Runner* runner : wave) {
+      site_.stop_if_asked();
       const Triage now = triage();
       if (!runner->plan || !now.reason_to_skip(*runner).empty()) continue;
       const double start = site_.backend.now();

@@ -1,6 +1,9 @@
 // What the planner works with on one device.
 #pragma once
 
+#include <functional>
+
+#include "faltung/error.hpp"
 #include "faltung/problem.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/telemetry.hpp"
@@ -14,6 +17,11 @@ struct Site {
   Heap& heap;
   Workspace& workspace;
   Telemetry& telemetry;
+  const std::function<bool()>& interrupt;
+
+  void stop_if_asked() const {
+    if (interrupt && interrupt()) throw Interrupted("the choice of an algorithm was interrupted");
+  }
 
   void log(const Problem& problem, std::string_view message) const {
     telemetry.log(problem, backend.device(), message);

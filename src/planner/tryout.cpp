@@ -9,6 +9,7 @@
 namespace faltung {
 
 void Tryout::prepare(Runner& runner, const Pin& pin) {
+  site_.stop_if_asked();
   const Standing* known = find_standing(own_, runner.standing);
   if (runner.is_in() && known != nullptr && known->outcome == Outcome::barred)
     runner.standing = *known;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "faltung/tensor.hpp"
@@ -28,6 +29,12 @@ struct Reach {
 };
 
 Reach reach_of(const TensorDesc& desc);
+
+/// The largest power of two, up to full_alignment, that divides an address.
+inline int alignment_of(const void* address) {
+  return 1 << std::countr_zero(reinterpret_cast<std::uintptr_t>(address) |
+                               TensorDesc::full_alignment);
+}
 
 /// The stride of an axis, or 0 where it addresses nothing and so may hold any value.
 inline std::int64_t effective_stride(const TensorDesc& desc, int axis) {

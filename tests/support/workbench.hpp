@@ -15,8 +15,9 @@ inline Commons& storeless() {
 struct Workbench {
   explicit Workbench(Backend& backend, Registry registry = {})
       : workspace(backend, backend, {}),
-        planner({backend, backend, workspace, storeless().telemetry}, std::move(registry),
-                storeless().archive, 64) {}
+        planner(
+            {backend, backend, workspace, storeless().telemetry, storeless().settings.interrupt},
+            std::move(registry), storeless().archive, 64) {}
 
   Workspace workspace;
   Planner planner;

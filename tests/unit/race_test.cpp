@@ -98,6 +98,16 @@ TEST_F(RaceTest, TheTimeBudgetEndsTheRace) {
   EXPECT_EQ(call({.mode = Select::exhaustive, .tuning_seconds = 0}), "d");
 }
 
+TEST_F(RaceTest, AnInterruptEndsTheRaceAndLeavesNoHalfRanking) {
+  script = {{"first", 30}, {"second", 10}};
+  bool is_impatient = true;
+  settings.interrupt = [&] { return is_impatient && diary.runs["first"] > 0; };
+  EXPECT_THROW(call(), Interrupted);
+  EXPECT_EQ(diary.runs["second"], 0);
+  is_impatient = false;
+  EXPECT_EQ(call(), "second");
+}
+
 TEST_F(RaceTest, AnAlgorithmIsGivenUpAfterARunOfLaggards) {
   script = {{"ours", 10}};
   for (int number = 0; number < 20; ++number)

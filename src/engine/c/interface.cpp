@@ -1,0 +1,223 @@
+// The functions of faltung.h. No exception leaves them.
+#include <algorithm>
+#include <array>
+#include <cstdio>
+
+#include "engine/c/arguments.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming): the names are the C header's.
+struct faltung_engine {
+  faltung::Engine engine;
+};
+
+struct faltung_plan {
+  faltung::Plan plan;
+  std::string name;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace faltung::c {
+namespace {
+
+// Of fixed size, so that running out of memory can be reported.
+thread_local std::array<char, 4096> last_error{};
+
+faltung_status fail(faltung_status status, const char* message) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
+
+template <class Body>
+faltung_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return FALTUNG_OK;
+  } catch (const InvalidArgument& error) {
+    return fail(FALTUNG_INVALID_ARGUMENT, error.what());
+  } catch (const std::exception& error) {
+    return fail(FALTUNG_FAILED, error.what());
+  } catch (...) {
+    return fail(FALTUNG_FAILED, "a callback threw an exception");
+  }
+}
+
+// A failure leaves null in the caller's variable.
+template <class Handle, class Make>
+faltung_status create(Handle** created, const Make& make) noexcept {
+  return guarded([&] {
+    required("created", created) = nullptr;
+    *created = new Handle(make());
+  });
+}
+
+Engine& engine_of(faltung_engine* handle) { return required("engine", handle).engine; }
+
+}  // namespace
+}  // namespace faltung::c
+
+using namespace faltung;
+using namespace faltung::c;
+
+const char* faltung_last_error() { return last_error.data(); }
+
+faltung_status faltung_engine_create(const faltung_settings* settings, faltung_engine** created) {
+  return create(created, [&] { return faltung_engine{Engine(settings_from(settings))}; });
+}
+
+faltung_status faltung_engine_with(const faltung_engine* engine, const faltung_selection* selection,
+                                   faltung_engine** created) {
+  return create(created, [&] {
+    return faltung_engine{required("engine", engine).engine.with(selection_from(selection))};
+  });
+}
+
+void faltung_engine_destroy(faltung_engine* engine) { delete engine; }
+
+faltung_status faltung_engine_statistics(const faltung_engine* engine, faltung_statistics* totals) {
+  return guarded([&] { write_statistics(required("engine", engine).engine.statistics(), totals); });
+}
+
+faltung_status faltung_engine_reset(faltung_engine* engine) {
+  return guarded([&] { engine_of(engine).reset(); });
+}
+
+faltung_status faltung_forward_shape(const DLTensor* x, const DLTensor* w,
+                                     const faltung_options* options, int64_t* y_shape) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    const Problem problem(Pass::forward, {image.desc, tensor_from("w", w).desc},
+                          options_from(options, image));
+    std::ranges::copy(problem.output().shape, &required("y_shape", y_shape));
+  });
+}
+
+faltung_status faltung_transposed_shape(const DLTensor* x, const DLTensor* w,
+                                        const faltung_options* options, int64_t* y_shape) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    const auto [read, output_padding] = transposed_options_from(options, image);
+    const Problem problem =
+        Problem::transposed({image.desc, tensor_from("w", w).desc}, read, output_padding);
+    std::ranges::copy(problem.output().shape, &required("y_shape", y_shape));
+  });
+}
+
+faltung_status faltung_forward(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
+                               const DLTensor* bias, const DLTensor* y,
+                               const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    const Tensor filter = tensor_from("w", w);
+    const Tensor out = tensor_from("y", y);
+    const Options read = options_from(options, image);
+    if (bias == nullptr) {
+      engine_of(engine).forward(image, filter, out, read, {stream});
+    } else {
+      engine_of(engine).forward(image, filter, tensor_from("bias", bias), out, read, {stream});
+    }
+  });
+}
+
+faltung_status faltung_transposed(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
+                                  const DLTensor* bias, const DLTensor* y,
+                                  const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    const Tensor filter = tensor_from("w", w);
+    const Tensor out = tensor_from("y", y);
+    const auto [read, extra] = transposed_options_from(options, image);
+    if (bias == nullptr) {
+      engine_of(engine).transposed(image, filter, out, read, extra, {stream});
+    } else {
+      engine_of(engine).transposed(image, filter, tensor_from("bias", bias), out, read, extra,
+                                   {stream});
+    }
+  });
+}
+
+faltung_status faltung_backward_data(faltung_engine* engine, const DLTensor* dy, const DLTensor* w,
+                                     const DLTensor* dx, const faltung_options* options,
+                                     void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("dy", dy);
+    engine_of(engine).backward_data(image, tensor_from("w", w), tensor_from("dx", dx),
+                                    options_from(options, image), {stream});
+  });
+}
+
+faltung_status faltung_backward_filter(faltung_engine* engine, const DLTensor* x,
+                                       const DLTensor* dy, const DLTensor* dw,
+                                       const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    engine_of(engine).backward_filter(image, tensor_from("dy", dy), tensor_from("dw", dw),
+                                      options_from(options, image), {stream});
+  });
+}
+
+faltung_status faltung_backward_bias(faltung_engine* engine, const DLTensor* dy, const DLTensor* db,
+                                     const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("dy", dy);
+    engine_of(engine).backward_bias(image, tensor_from("db", db), options_from(options, image),
+                                    {stream});
+  });
+}
+
+faltung_status faltung_backward(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
+                                const DLTensor* dy, const DLTensor* dx, const DLTensor* dw,
+                                const DLTensor* db, const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const Tensor image = tensor_from("x", x);
+    const Gradients gradients{optional_tensor_from("dx", dx), optional_tensor_from("dw", dw),
+                              optional_tensor_from("db", db)};
+    engine_of(engine).backward(image, tensor_from("w", w), tensor_from("dy", dy), gradients,
+                               options_from(options, image), {stream});
+  });
+}
+
+faltung_status faltung_plan_create(faltung_engine* engine, int64_t pass, const DLTensor* x,
+                                   const DLTensor* w, const DLTensor* y, const DLTensor* bias,
+                                   const faltung_options* options, void* stream,
+                                   faltung_plan** created) {
+  return create(created, [&] {
+    const Tensor image = tensor_from("x", x);
+    const auto describe = [&](std::string_view name, const DLTensor* given) {
+      const Tensor tensor = tensor_from(name, given);
+      if (tensor.device != image.device) {
+        reject("{} is on {}, expected {} like x", name, to_string(tensor.device),
+               to_string(image.device));
+      }
+      return tensor.desc;
+    };
+    Operands operands{image.desc, describe("w", w), describe("y", y)};
+    if (bias != nullptr) operands.bias = describe("bias", bias);
+    const Problem problem(pass_from(pass), operands, options_from(options, image));
+    const Plan plan = engine_of(engine).plan(problem, image.device, Stream{stream});
+    return faltung_plan{plan, to_string(plan.candidate())};
+  });
+}
+
+void faltung_plan_destroy(faltung_plan* plan) { delete plan; }
+
+faltung_status faltung_plan_describe(const faltung_plan* plan, const char** name,
+                                     size_t* workspace_bytes) {
+  return guarded([&] {
+    const faltung_plan& handle = required("plan", plan);
+    if (name != nullptr) *name = handle.name.c_str();
+    if (workspace_bytes != nullptr) *workspace_bytes = handle.plan.candidate().workspace_bytes;
+  });
+}
+
+faltung_status faltung_plan_run(const faltung_plan* plan, const void* x, const void* w,
+                                const void* dy, const void* bias, void* out, void* workspace,
+                                size_t workspace_bytes, void* stream) {
+  return guarded([&] {
+    const Plan& planned = required("plan", plan).plan;
+    if (workspace == nullptr) {
+      planned.run({x, w, dy, bias, out}, {stream});
+    } else {
+      planned.run_in(workspace, workspace_bytes, {x, w, dy, bias, out}, {stream});
+    }
+  });
+}
