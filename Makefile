@@ -2,7 +2,7 @@
 PRESET ?= release
 BUILD := build/$(PRESET)
 
-.PHONY: all configure demo test test-threads lint format clean
+.PHONY: all configure demo test test-threads test-python lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -27,14 +27,20 @@ test-threads:
 	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 \
 	  --gtest_filter='-*Conformance*:*Gpu*:On/SettingsTest*'
 
+test-python:
+	@scripts/install-packages build
+	@scripts/install-packages python
+	scripts/test-python
+
 lint:
 	@scripts/install-packages build
 	@scripts/install-packages lint
-	cmake --preset lint $(CMAKE_FLAGS)
-	scripts/lint build/lint
+	@scripts/install-packages python
+	scripts/lint
 
 format:
 	@scripts/install-packages lint
+	@scripts/install-packages python
 	scripts/lint --format
 
 clean:

@@ -28,16 +28,6 @@ class Command:
         return json.loads(self(*arguments, "--json", **options).stdout)
 
 
-@pytest.fixture(autouse=True)
-def store(tmp_path_factory, monkeypatch):
-    """Keeps each test out of the user's store, and the user's settings out of the test."""
-    folder = tmp_path_factory.mktemp("store")
-    monkeypatch.setenv("FALTUNG_STORE", str(folder))
-    for name in ("FALTUNG_SELECT", "FALTUNG_WORKSPACE_LIMIT", "FALTUNG_LOG"):
-        monkeypatch.delenv(name, raising=False)
-    return folder
-
-
 @pytest.fixture
 def faltung(tmp_path):
     return Command(tmp_path)

@@ -1,0 +1,40 @@
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "Python 3.10 or later with its headers is not installed (python3-dev on Debian and Ubuntu)")
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "nanobind is not installed for ${Python_EXECUTABLE} (pip install nanobind)")
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS ${sources})
+faltung_join_by_folder(faltung_python)
+target_link_libraries(faltung_python PRIVATE faltung::faltung fmt::fmt)
+target_compile_definitions(faltung_python PRIVATE FALTUNG_VERSION="${PROJECT_VERSION}")
+set_target_properties(faltung_python PROPERTIES OUTPUT_NAME _native)
+target_link_options(faltung_python PRIVATE LINKER:--exclude-libs,ALL)
+
+# The libraries that travel in the wheel, then those of NVIDIA's packages beside it.
+set_target_properties(faltung_python faltung_cli PROPERTIES
+  INSTALL_RPATH "$ORIGIN/libs;$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cudnn/lib")
+install(TARGETS faltung_python faltung_cli DESTINATION faltung COMPONENT python)
+
+# A shared library from the system goes into the wheel under its soname, with its licence.
+function(faltung_bundle target debian_package)
+  get_target_property(type ${target} TYPE)
+  if(NOT type STREQUAL "SHARED_LIBRARY")
+    return()
+  endif()
+  install(CODE "
+    file(REAL_PATH \"$<TARGET_FILE:${target}>\" library)
+    file(INSTALL \"\${library}\" DESTINATION \"\${CMAKE_INSTALL_PREFIX}/faltung/libs\"
+      RENAME \"$<TARGET_SONAME_FILE_NAME:${target}>\")" COMPONENT python)
+  install(FILES /usr/share/doc/${debian_package}/copyright OPTIONAL
+    DESTINATION faltung/libs RENAME ${debian_package}.copyright COMPONENT python)
+endfunction()
+
+faltung_bundle(hwy::hwy libhwy-dev)
+faltung_bundle(fmt::fmt libfmt-dev)

@@ -1,0 +1,118 @@
+// Options, output shapes and the one-call convolutions.
+#include <bit>
+
+#include "bindings.hpp"
+
+namespace faltung::python {
+namespace {
+
+Stream stream_at(std::uintptr_t handle) { return {std::bit_cast<void*>(handle)}; }
+
+Options make_options(const Integers& stride, std::string_view padding_rule, const Integers& before,
+                     const Integers& after, const Integers& dilation, std::int64_t groups,
+                     bool flip, double alpha, double beta, std::string_view activation,
+                     bool allow_tf32, bool allow_half_accumulation, bool deterministic,
+                     bool allow_transforms) {
+  Padding padding = Padding::uneven(dims_from("padding", before), dims_from("padding", after));
+  padding.rule = enum_named<Padding::Rule>("padding", padding_rule, {"valid", "same", "causal"});
+  return {dims_from("stride", stride),
+          padding,
+          dims_from("dilation", dilation),
+          groups,
+          flip,
+          alpha,
+          beta,
+          enum_named<Activation>("activation", activation, {"none", "relu", "gelu", "silu"}),
+          {allow_tf32, allow_half_accumulation, deterministic, allow_transforms}};
+}
+
+Integers output_shape(const Problem& problem) {
+  return {problem.output().shape.begin(), problem.output().shape.end()};
+}
+
+Integers forward_shape(const Array& x, const Array& w, const Options& options) {
+  return output_shape({Pass::forward, {x.tensor.desc, w.tensor.desc}, options});
+}
+
+Integers transposed_shape(const Array& x, const Array& w, const Options& options,
+                          const Integers& output_padding) {
+  return output_shape(Problem::transposed({x.tensor.desc, w.tensor.desc}, options,
+                                          dims_from("output_padding", output_padding)));
+}
+
+// These two find a bad shape before a framework is asked for that much memory.
+void check_input_shape(const Array& dy, const Array& w, const Integers& shape,
+                       const Options& options) {
+  const auto dx = TensorDesc::packed(dy.tensor.desc.dtype, dims_from("input_shape", shape));
+  static_cast<void>(Problem(Pass::backward_data, {dx, w.tensor.desc, dy.tensor.desc}, options));
+}
+
+void check_filter_shape(const Array& x, const Array& dy, const Integers& shape,
+                        const Options& options) {
+  const auto dw = TensorDesc::packed(x.tensor.desc.dtype, dims_from("filter_shape", shape));
+  static_cast<void>(Problem(Pass::backward_filter, {x.tensor.desc, dw, dy.tensor.desc}, options));
+}
+
+void forward(Engine& engine, const Array& x, const Array& w, const Array* bias, const Array& y,
+             const Options& options, std::uintptr_t stream) {
+  if (bias == nullptr) {
+    engine.forward(x.tensor, w.tensor, y.tensor, options, stream_at(stream));
+  } else {
+    engine.forward(x.tensor, w.tensor, bias->tensor, y.tensor, options, stream_at(stream));
+  }
+}
+
+void transposed(Engine& engine, const Array& x, const Array& w, const Array* bias, const Array& y,
+                const Options& options, const Integers& output_padding, std::uintptr_t stream) {
+  const Dims extra = dims_from("output_padding", output_padding);
+  if (bias == nullptr) {
+    engine.transposed(x.tensor, w.tensor, y.tensor, options, extra, stream_at(stream));
+  } else {
+    engine.transposed(x.tensor, w.tensor, bias->tensor, y.tensor, options, extra,
+                      stream_at(stream));
+  }
+}
+
+void backward_data(Engine& engine, const Array& dy, const Array& w, const Array& dx,
+                   const Options& options, std::uintptr_t stream) {
+  engine.backward_data(dy.tensor, w.tensor, dx.tensor, options, stream_at(stream));
+}
+
+void backward_filter(Engine& engine, const Array& x, const Array& dy, const Array& dw,
+                     const Options& options, std::uintptr_t stream) {
+  engine.backward_filter(x.tensor, dy.tensor, dw.tensor, options, stream_at(stream));
+}
+
+void backward(Engine& engine, const Array& x, const Array& w, const Array& dy, const Array& dx,
+              const Array& dw, const Array& db, const Options& options, std::uintptr_t stream) {
+  engine.backward(x.tensor, w.tensor, dy.tensor, {dx.tensor, dw.tensor, db.tensor}, options,
+                  stream_at(stream));
+}
+
+// A download comes after the default stream's work.
+void wait_for_default_stream(Engine& engine, const Array& on_device) {
+  std::byte ignored{};
+  engine.allocate(1, on_device.tensor.device).download(&ignored);
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
+  const nb::class_<Options> options(module, "Options");
+  module.def("make_options", make_options);
+  module.def("forward_shape", forward_shape);
+  module.def("transposed_shape", transposed_shape);
+  module.def("check_input_shape", check_input_shape);
+  module.def("check_filter_shape", check_filter_shape);
+  engine
+      .def("forward", forward, "x"_a, "w"_a, "bias"_a.none(), "y"_a, "options"_a, "stream"_a,
+           WithoutGil())
+      .def("transposed", transposed, "x"_a, "w"_a, "bias"_a.none(), "y"_a, "options"_a,
+           "output_padding"_a, "stream"_a, WithoutGil())
+      .def("backward_data", backward_data, WithoutGil())
+      .def("backward_filter", backward_filter, WithoutGil())
+      .def("backward", backward, WithoutGil())
+      .def("wait_for_default_stream", wait_for_default_stream, WithoutGil());
+}
+
+}  // namespace faltung::python

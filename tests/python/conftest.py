@@ -1,0 +1,29 @@
+import os
+
+import numpy as np
+import pytest
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+@pytest.fixture
+def gpu():
+    import faltung
+
+    if "cuda:0" not in faltung.Engine().devices():
+        assert "FALTUNG_REQUIRE_GPU" not in os.environ
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture
+def whole():
+    """Makes arrays of small integers, on which every float type is exact."""
+    random = np.random.default_rng(0)
+    return lambda *shape: random.integers(-2, 3, shape).astype(np.float32)

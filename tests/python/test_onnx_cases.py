@@ -1,0 +1,61 @@
+"""ONNX's Conv and ConvTranspose cases, from the folder that FALTUNG_PUBLIC_DATA names."""
+
+import os
+from pathlib import Path
+
+import faltung
+import numpy as np
+import pytest
+
+ROOT = os.environ.get("FALTUNG_PUBLIC_DATA")
+if ROOT is None:
+    pytest.skip("FALTUNG_PUBLIC_DATA is not set", allow_module_level=True)
+onnx = pytest.importorskip("onnx")
+CASES = sorted(model.parent for model in Path(ROOT, "onnx").glob("*/*/model.onnx"))
+
+
+def read_case(folder):
+    def load(name):
+        return onnx.numpy_helper.to_array(onnx.load_tensor(folder / "test_data_set_0" / name))
+
+    graph = onnx.load(folder / "model.onnx").graph
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    inputs = [value.name for value in graph.input if value.name not in values]
+    values |= {name: load(f"input_{number}.pb") for number, name in enumerate(inputs)}
+    (node,) = graph.node
+    attributes = {field.name: onnx.helper.get_attribute_value(field) for field in node.attribute}
+    return node.op_type, [values[name] for name in node.input], attributes, load("output_0.pb")
+
+
+def test_all_cases_are_there():
+    assert len(CASES) == 45
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_case(folder):
+    operator, operands, attributes, expected = read_case(folder)
+    image, taps = (np.array(operand.shape[2:]) for operand in operands[:2])
+    stride = np.array(attributes.get("strides", 1))
+    dilation = np.array(attributes.get("dilations", 1))
+    span = (taps - 1) * dilation + 1
+    auto_pad = attributes.get("auto_pad", b"NOTSET").decode()
+    keywords = {"stride": stride, "dilation": dilation, "groups": attributes.get("group", 1)}
+    total = None
+    if operator == "Conv":
+        run = faltung.forward
+        if auto_pad.startswith("SAME"):
+            total = np.maximum(span - 1 - (image - 1) % stride, 0)
+    else:
+        run = faltung.transposed
+        extra = keywords["output_padding"] = np.array(attributes.get("output_padding", 0))
+        if "output_shape" in attributes or auto_pad.startswith("SAME"):
+            wanted = attributes.get("output_shape", image * stride)
+            total = (image - 1) * stride + span + extra - wanted
+    if total is None:
+        padding = np.reshape(attributes.get("pads", [0, 0]), (2, -1)).T
+    else:
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        padding = np.stack([before, total - before], axis=1)
+    np.testing.assert_allclose(
+        run(*operands, padding=padding, **keywords), expected, 1e-5, 1e-6, strict=True
+    )

@@ -1,0 +1,59 @@
+"""The package as installed, used from a folder outside the checkout."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import faltung
+import pytest
+
+FOLDER = Path(faltung.__file__).parent
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*command, status=0):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+def test_the_command(run):
+    command = Path(sysconfig.get_path("scripts"), "faltung")
+    assert json.loads(run(command, "devices", "--json").stdout)["devices"][0]["device"] == "cpu"
+    assert "nonsense" in run(sys.executable, "-m", "faltung", "tune", "nonsense", status=2).stderr
+
+
+def test_it_is_versioned_and_typed():
+    assert faltung.__version__ == importlib.metadata.version("faltung")
+    assert (FOLDER / "py.typed").exists()
+
+
+def test_it_loads_no_framework_and_ends_in_silence(run):
+    code = """
+import sys, faltung, faltung.tvm
+engine = faltung.Engine(log=lambda line: engine)
+engine.find("x=1x1x4 w=1x1x2")
+print(*{"numpy", "torch", "jax", "cupy", "tvm_ffi"} & sys.modules.keys(), end="")
+"""
+    done = run(sys.executable, "-c", code)
+    assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("binary", ["faltung", Path(faltung._native.__file__).name])
+def test_it_needs_only_the_compilers_own_libraries(run, binary):
+    lines = run("ldd", FOLDER / binary).stdout.splitlines()
+    outside = {
+        line.split(".")[0].strip() for line in lines if "=>" in line and str(FOLDER) not in line
+    }
+    assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++", "libgomp"}
+
+
+def test_the_example(run):
+    assert run(sys.executable, EXAMPLES / "learn_filter.py").stdout == "[0.25 0.5  0.25]\n"
