@@ -131,7 +131,11 @@ class Engine:
             _values.count("max_plans", max_plans),
             _values.flag("time_runs", time_runs),
             None if log is None else lambda line: log(line.decode(errors="replace")),
+            self._make_allocator(),
         )
+
+    def _make_allocator(self) -> _native.Allocator | None:
+        return None
 
     def with_selection(self, **selection: Unpack[Selection]) -> Engine:
         """The same engine, with its rankings, workspace and statistics, under another selection."""
@@ -140,7 +144,7 @@ class Engine:
         return engine
 
     def find(self, problem: str, device: str = "cpu") -> list[Candidate]:
-        """All candidates for a problem in text form: the pick, the others by time, then the rest."""
+        """All candidates for a problem in text form: the pick, others by time, then the rest."""
         found = self._native.find(_values.text("problem", problem), str(device))
         return [Candidate(**fields) for fields in found]
 

@@ -44,7 +44,7 @@ class Framework:
             return array.__dlpack__(**keywords)
 
     def empty(self, like: Any, shape: Sequence[int], order: Sequence[int]) -> Any | None:
-        """An array whose axes lie in memory in `order`, slowest first. None if it cannot make one."""
+        """An array with its axes in `order` in memory, slowest first. None if it cannot."""
         return None
 
     def adopt(self, like: Any, result: object) -> Any:
@@ -56,7 +56,7 @@ class Framework:
             if from_dlpack := getattr(owner, "from_dlpack", None):
                 return from_dlpack(result)
         raise TypeError(
-            f"the first array is a {kind.__name__}, expected a kind that has from_dlpack, or else out="
+            f"the first array is a {kind.__name__}, expected one with from_dlpack, or else out="
         )
 
 

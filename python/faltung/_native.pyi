@@ -1,11 +1,32 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 version: str
 
 class Options: ...
 class Selection: ...
 class StoreSettings: ...
+
+class Allocator(Protocol):
+    def allocate(self, size: int, gpu: int | None, stream: int, /) -> int: ...
+    def release(self, address: int, /) -> None: ...
+
+_ShapeAndStrides = tuple[Sequence[int], Sequence[int]]
+
+class Prepared:
+    def __init__(
+        self,
+        which: int,
+        dtype: str,
+        device: str,
+        tensors: Sequence[_ShapeAndStrides],
+        bias: _ShapeAndStrides | None,
+        options: Options,
+    ) -> None: ...
+    def text(self) -> str: ...
+    def run(
+        self, engine: Engine, first: int, second: int, bias: int, out: int, stream: int, /
+    ) -> None: ...
 
 class Array:
     @property
@@ -70,6 +91,7 @@ def transposed_shape(
 ) -> list[int]: ...
 def check_input_shape(dy: Array, w: Array, shape: Sequence[int], options: Options, /) -> None: ...
 def check_filter_shape(x: Array, dy: Array, shape: Sequence[int], options: Options, /) -> None: ...
+def read_layers(contents: str, device: str, batch: int | None) -> list[dict[str, Any]]: ...
 def make_options(
     stride: Sequence[int],
     padding_rule: str,
@@ -106,4 +128,5 @@ def make_engine(
     max_plans: int,
     time_runs: bool,
     log: Callable[[bytes], object] | None,
+    allocator: Allocator | None,
 ) -> Engine: ...

@@ -62,7 +62,7 @@ class Store:
         return Transfer(*self._native.import_from(_encoded(file)))
 
     def prune(self, max_days: float | None = None) -> int:
-        """Removes damaged records, those unused for `max_days`, and the least used over the size."""
+        """Removes damaged records, those unused for `max_days`, and any over `max_bytes`."""
         return self._native.prune(None if max_days is None else _values.real("max_days", max_days))
 
     def clear(self) -> int:

@@ -76,8 +76,6 @@ nb::ndarray<nb::array_api> allocate_like(Engine& engine, const Array& like, cons
           nullptr, like.owner.dtype(), type,         device.index};
 }
 
-Integers integers_from(const Dims& dims) { return {dims.begin(), dims.end()}; }
-
 }  // namespace
 
 Dims dims_from(std::string_view what, const Integers& values) {

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <initializer_list>
 
 #include "faltung/faltung.hpp"
@@ -48,11 +49,20 @@ Enum enum_named(std::string_view what, std::string_view name,
   throw InvalidArgument(message);
 }
 
+inline Stream stream_at(std::uintptr_t handle) { return {std::bit_cast<void*>(handle)}; }
+
+inline Integers integers_from(const Dims& dims) { return {dims.begin(), dims.end()}; }
+
 Dims dims_from(std::string_view what, const Integers& values);
+
+/// Each may be None. `allocator` has the methods allocate(bytes, gpu, stream) and release(address).
+void set_callbacks(Settings& settings, nb::handle log, nb::handle allocator);
 
 void bind_arrays(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine);
+void bind_prepared(nb::module_& module);
+void bind_layers(nb::module_& module);
 void bind_store(nb::module_& module);
 
 }  // namespace faltung::python

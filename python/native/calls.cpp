@@ -1,12 +1,8 @@
 // Options, output shapes and the one-call convolutions.
-#include <bit>
-
 #include "bindings.hpp"
 
 namespace faltung::python {
 namespace {
-
-Stream stream_at(std::uintptr_t handle) { return {std::bit_cast<void*>(handle)}; }
 
 Options make_options(const Integers& stride, std::string_view padding_rule, const Integers& before,
                      const Integers& after, const Integers& dilation, std::int64_t groups,
@@ -26,9 +22,7 @@ Options make_options(const Integers& stride, std::string_view padding_rule, cons
           {allow_tf32, allow_half_accumulation, deterministic, allow_transforms}};
 }
 
-Integers output_shape(const Problem& problem) {
-  return {problem.output().shape.begin(), problem.output().shape.end()};
-}
+Integers output_shape(const Problem& problem) { return integers_from(problem.output().shape); }
 
 Integers forward_shape(const Array& x, const Array& w, const Options& options) {
   return output_shape({Pass::forward, {x.tensor.desc, w.tensor.desc}, options});

@@ -1,6 +1,5 @@
 // An engine's settings and what it can tell. Records cross as dictionaries of their fields.
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/function.h>
 
 #include "bindings.hpp"
 
@@ -23,37 +22,16 @@ Selection make_selection(std::optional<std::string_view> mode,
   return selection;
 }
 
-// The handler's exception stays set until the engine's Interrupted arrives in Python.
-bool has_signal_raised() {
-  const nb::gil_scoped_acquire acquire;
-  return PyErr_CheckSignals() != 0;
-}
-
-// The engine drops what a log throws, but Ctrl-C may strike in there, and a fault should be seen.
-void log_to(const std::function<void(nb::bytes)>& log, std::string_view line) {
-  const nb::gil_scoped_acquire acquire;
-  try {
-    log(nb::bytes(line.data(), line.size()));
-  } catch (nb::python_error& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) {
-      PyErr_SetInterrupt();
-    } else {
-      error.discard_as_unraisable("Faltung's log callback");
-    }
-  }
-}
-
 Engine make_engine(const Selection& selection, std::optional<std::string_view> workspace_limit,
                    const StoreSettings& store, std::int64_t warmup_calls, std::size_t max_plans,
-                   bool time_runs, const std::function<void(nb::bytes)>& log) {
+                   bool time_runs, nb::handle log, nb::handle allocator) {
   Settings settings{.selection = selection,
                     .store = store,
                     .warmup_calls = warmup_calls,
                     .max_plans = max_plans,
-                    .time_runs = time_runs,
-                    .interrupt = has_signal_raised};
+                    .time_runs = time_runs};
   if (workspace_limit) settings.workspace_limit = WorkspaceLimit::parse(*workspace_limit);
-  if (log) settings.log = [log](std::string_view line) { log_to(log, line); };
+  set_callbacks(settings, log, allocator);
   return Engine(settings);
 }
 
@@ -116,7 +94,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
   module.def("make_selection", make_selection, "select"_a.none(), "retune"_a.none(),
              "tuning_seconds"_a.none(), "pins"_a, "strict"_a.none(), "workspace_per_call"_a.none());
   module.def("make_engine", make_engine, "selection"_a, "workspace_limit"_a.none(), "store"_a,
-             "warmup_calls"_a, "max_plans"_a, "time_runs"_a, "log"_a.none());
+             "warmup_calls"_a, "max_plans"_a, "time_runs"_a, "log"_a.none(), "allocator"_a.none());
   return nb::class_<Engine>(module, "Engine")
       .def("with_selection", &Engine::with)
       .def("find", find_candidates)

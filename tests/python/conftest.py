@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -27,3 +28,20 @@ def whole():
     """Makes arrays of small integers, on which every float type is exact."""
     random = np.random.default_rng(0)
     return lambda *shape: random.integers(-2, 3, shape).astype(np.float32)
+
+
+@pytest.fixture
+def torch_engine():
+    import faltung.torch
+
+    return faltung.torch.configure()
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*command, status=0):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

@@ -5,15 +5,9 @@ from dataclasses import dataclass
 import faltung
 import torch
 import torch.nn.functional as functional
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-
-seeded = settings(
-    max_examples=150,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
+from strategies import seeded, whole_tensor
 
 
 @dataclass
@@ -92,12 +86,6 @@ def layers(draw):
         draw(st.sampled_from(["channels_first", "channels_last"])),
         draw(st.sampled_from(["oihw", "ohwi", "hwio"])),
         draw(st.permutations(range(axes + 2))),
-    )
-
-
-def whole_tensor(*shape):
-    return torch.randint(
-        -2, 3, shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape))
     )
 
 

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,17 +10,6 @@ import faltung
 import pytest
 
 FOLDER = Path(faltung.__file__).parent
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(*command, status=0):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert done.returncode == status, done.stderr
-        return done
-
-    return run
 
 
 def test_the_command(run):
@@ -53,7 +41,3 @@ def test_it_needs_only_the_compilers_own_libraries(run, binary):
         line.split(".")[0].strip() for line in lines if "=>" in line and str(FOLDER) not in line
     }
     assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++", "libgomp"}
-
-
-def test_the_example(run):
-    assert run(sys.executable, EXAMPLES / "learn_filter.py").stdout == "[0.25 0.5  0.25]\n"

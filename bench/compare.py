@@ -1,0 +1,120 @@
+"""Measures Faltung beside PyTorch, on the layers of a file or on training steps of timm models.
+
+docs/performance.md has the method.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import faltung.torch
+import torch
+from comparison import layers, models, report
+from comparison.settings import LAYOUTS, TYPES, Setting
+
+
+def names(allowed: Sequence[str] = ()) -> Callable[[str], list[str]]:
+    def split(text: str) -> list[str]:
+        given = text.split(",")
+        if allowed and not set(given) <= set(allowed):
+            raise argparse.ArgumentTypeError(f"got {text}, expected some of {','.join(allowed)}")
+        return given
+
+    return split
+
+
+def parse_arguments() -> argparse.Namespace:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    shared.add_argument("--dtype", type=names(list(TYPES)), help="default: bf16, or f32 on a CPU")
+    shared.add_argument("--layout", type=names(LAYOUTS), default=LAYOUTS)
+    shared.add_argument("--batch", type=int)
+    shared.add_argument("--store", default="none", help="default: none, which tunes afresh")
+    shared.add_argument("--json", type=Path, help="write every row to this file")
+    parser = argparse.ArgumentParser(description=__doc__)
+    modes = parser.add_subparsers(dest="mode", required=True)
+    by_layer = modes.add_parser("layers", parents=[shared])
+    by_layer.add_argument("file", type=Path)
+    by_layer.add_argument("--name", type=names())
+    by_layer.add_argument("--family", type=names())
+    by_layer.add_argument(
+        "--pass", dest="direction", type=names(layers.PASSES), default=layers.PASSES
+    )
+    by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
+    modes.add_parser("models", parents=[shared]).add_argument("model", nargs="+")
+    return parser.parse_args()
+
+
+def compare_layers(
+    arguments: argparse.Namespace, settings: list[Setting], machine: str
+) -> list[layers.Row]:
+    def is_chosen(layer: layers.Layer) -> bool:
+        filters = {key: getattr(arguments, key) for key in ("name", "family", "direction")}
+        return all(not kept or getattr(layer, key) in kept for key, kept in filters.items())
+
+    chosen = list(filter(is_chosen, layers.read(arguments.file, arguments.device, arguments.batch)))
+    if not chosen:
+        raise ValueError(f"no layer of {arguments.file} passes the filters")
+    rows = []
+    for setting in settings:
+        print(f"\n{setting}\n{report.LAYER_HEADER}")
+        setting.apply()
+        rates = layers.measure_rates(setting)
+        for layer in chosen:
+            rows.append(layers.measure(layer, setting, rates))
+            print(report.layer_line(rows[-1]), flush=True)
+    print(report.family_table(rows))
+    if arguments.chart:
+        report.draw(rows, machine, arguments.chart)
+    return rows
+
+
+def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> list[models.Row]:
+    batch = arguments.batch or (128 if arguments.device == "cuda" else 4)
+    print(f"\nA training step at batch {batch}\n{report.MODEL_HEADER}")
+    rows = []
+    for setting in settings:
+        setting.apply()
+        for name in arguments.model:
+            rows.append(models.measure(name, batch, setting))
+            print(report.model_line(rows[-1]), flush=True)
+    return rows
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    device = arguments.device
+    types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]
+    settings = [Setting(device, name, layout) for name in types for layout in arguments.layout]
+    engine = faltung.torch.configure(store=arguments.store, retune="always")
+    if device == "cuda" and "cuda:0" not in engine.devices():
+        raise ValueError("Faltung has no GPU here; `faltung devices` says why")
+    model = engine.devices()["cuda:0" if device == "cuda" else "cpu"]
+    peer = (
+        f"cuDNN {torch.backends.cudnn.version()}"
+        if device == "cuda"
+        else f"{torch.get_num_threads()} threads"
+    )
+    machine = f"{model}, PyTorch {torch.__version__}, {peer}"
+    print(machine)
+    rows = (
+        compare_layers(arguments, settings, machine)
+        if arguments.mode == "layers"
+        else compare_models(arguments, settings)
+    )
+    if arguments.json:
+        fields = [dataclasses.asdict(row) for row in rows]
+        arguments.json.write_text(json.dumps({"machine": machine, "rows": fields}, indent=1))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (OSError, ValueError) as error:
+        print(f"compare: {error}", file=sys.stderr)
+        sys.exit(2)

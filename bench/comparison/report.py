@@ -1,0 +1,73 @@
+"""Tables and the chart. A speed-up is PyTorch's time over Faltung's."""
+
+from pathlib import Path
+from statistics import geometric_mean
+
+from comparison import layers, models
+
+LAYER_HEADER = (
+    f"{'layer':24}{'pass':16}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}{'over floor':>12}"
+)
+MODEL_HEADER = f"{'model':28}{'':12}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}"
+
+
+def _speed_up(row: layers.Row | models.Row) -> float:
+    return row.pytorch_seconds / row.faltung_seconds
+
+
+def _over_floor(row: layers.Row) -> float:
+    return row.faltung_seconds / row.floor_seconds
+
+
+def _times(row: layers.Row | models.Row, scale: float) -> str:
+    peer, own = row.pytorch_seconds * scale, row.faltung_seconds * scale
+    return f"{peer:12.1f}{own:12.1f}{_speed_up(row):10.2f}"
+
+
+def layer_line(row: layers.Row) -> str:
+    return f"{row.name:23} {row.direction:16}{_times(row, 1e6)}{_over_floor(row):12.1f}"
+
+
+def model_line(row: models.Row) -> str:
+    return f"{row.name:27} {row.setting:12}{_times(row, 1e3)}"
+
+
+def _by_setting_and_family(rows: list[layers.Row]) -> dict[str, dict[str, list[layers.Row]]]:
+    groups: dict[str, dict[str, list[layers.Row]]] = {}
+    for row in rows:
+        groups.setdefault(row.setting, {}).setdefault(row.family, []).append(row)
+    for families in groups.values():
+        families["all"] = [row for members in families.values() for row in members]
+        families.pop("", None)
+    return groups
+
+
+def family_table(rows: list[layers.Row]) -> str:
+    lines = [f"\n{'':12}{'family':12}{'speed-up':>10}{'at worst':>10}{'over floor':>12}"]
+    for setting, families in _by_setting_and_family(rows).items():
+        for family, members in families.items():
+            speed_ups = [_speed_up(row) for row in members]
+            lines.append(
+                f"{setting:12}{family:12}{geometric_mean(speed_ups):10.2f}{min(speed_ups):10.2f}"
+                f"{geometric_mean(map(_over_floor, members)):12.1f}"
+            )
+    return "\n".join(lines)
+
+
+def draw(rows: list[layers.Row], machine: str, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = _by_setting_and_family(rows)
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / len(groups)
+    for number, (setting, families) in enumerate(groups.items()):
+        places = [place - 0.4 + (number + 0.5) * width for place in range(len(families))]
+        heights = [geometric_mean(map(_speed_up, members)) for members in families.values()]
+        axes.bar_label(axes.bar(places, heights, width, label=setting), fmt="%.2f", fontsize=7)
+        axes.set_xticks(range(len(families)), list(families))
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(ylabel="Speed-up over PyTorch", title=machine)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(file)

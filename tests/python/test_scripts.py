@@ -1,0 +1,63 @@
+"""The examples and the comparison, run as their users run them."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+COMPARE = (sys.executable, ROOT / "bench/compare.py")
+TABLE = """\
+name,family,batch,in_channels,size,out_channels,kernel,stride,pad,groups
+plain,dense,2,8,9x9,8,3x3,2,1,1
+causal,1d,2,8,20,8,4,1,3:0,8
+skipped,other,2,8,9x9,8,1x1,1,0,1
+"""
+
+
+def test_learn_filter(run):
+    assert run(sys.executable, ROOT / "examples/learn_filter.py").stdout == "[0.25 0.5  0.25]\n"
+
+
+def test_train(run):
+    lines = run(sys.executable, ROOT / "examples/train.py").stdout.splitlines()
+    _, plain, accelerated = np.loadtxt(lines[1:]).T
+    np.testing.assert_allclose(accelerated, plain, rtol=1e-3)
+    assert accelerated[-1] < accelerated[0] / 10
+
+
+@pytest.mark.skipif(
+    "FALTUNG_DOWNLOAD_MODELS" not in os.environ, reason="FALTUNG_DOWNLOAD_MODELS is not set"
+)
+def test_classify(run):
+    from matplotlib import cbook
+
+    portrait = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    label = run(sys.executable, ROOT / "examples/classify.py", portrait).stdout.splitlines()[0]
+    assert label.startswith(("bow tie", "military uniform", "mortarboard"))
+
+
+def test_compare_layers(run, tmp_path, device):
+    (tmp_path / "layers.csv").write_text(TABLE)
+    flags = ["--family=dense,1d", "--json=rows.json", "--chart=chart.svg", "--device", device]
+    printed = run(*COMPARE, "layers", "layers.csv", *flags).stdout
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["name"] for row in rows] == (["plain"] * 3 + ["causal"] * 3) * 2
+    assert all(0 < row["floor_seconds"] < row["faltung_seconds"] for row in rows)
+    ratios = [row["pytorch_seconds"] / row["faltung_seconds"] for row in rows[6:]]
+    mean = f"{np.prod(ratios) ** (1 / 6):.2f}"
+    assert printed.splitlines()[-1].split()[1:4] == ["nhwc", "all", mean]
+    assert f"<!-- {mean} -->" in (tmp_path / "chart.svg").read_text()
+
+
+def test_compare_models(run, device):
+    printed = run(
+        *COMPARE, "models", "test_resnet", "--batch=2", "--layout=nhwc", "--device", device
+    )
+    name, _, layout, *figures = printed.stdout.splitlines()[-1].split()
+    peer, own, speed_up = map(float, figures)
+    assert (name, layout) == ("test_resnet", "nhwc")
+    assert speed_up == pytest.approx(peer / own, rel=0.1, abs=0.01)
