@@ -1,8 +1,9 @@
 # Shortcuts over CMake. PRESET is release, cpu-only or sanitize.
 PRESET ?= release
+PREFIX ?= /usr/local
 BUILD := build/$(PRESET)
 
-.PHONY: all configure demo test test-threads test-python lint format clean
+.PHONY: all configure install demo test test-threads test-python lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -10,6 +11,10 @@ all: configure
 configure:
 	@scripts/install-packages build
 	cmake --preset $(PRESET) $(CMAKE_FLAGS)
+
+install: configure
+	cmake --build $(BUILD) --target faltung_cli faltung_shared
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 demo: all
 	$(BUILD)/faltung tune bench/resnet50.tsv

@@ -120,8 +120,10 @@ def _as_pytorch_takes_it(layer: Layer, setting: Setting) -> Layer:
 
 
 def _check(layer: Layer, setting: Setting, tensors: list[Tensor]) -> None:
-    exact_type = torch.float64 if setting.dtype == torch.float32 else torch.float32
-    x, w, dy = (tensor.to(exact_type).contiguous() for tensor in tensors)
+    # PyTorch's float64 unfolds the whole image, which can take more memory than there is. So f32
+    # is the reference, and where it is also the type under test, both sides may err by the bound.
+    bound = setting.error_bound * (2 if setting.type_name == "f32" else 1)
+    x, w, dy = (tensor.float().contiguous() for tensor in tensors)
     sides = [
         side for pair in zip(layer.before[::-1], layer.after[::-1], strict=True) for side in pair
     ]
@@ -131,10 +133,10 @@ def _check(layer: Layer, setting: Setting, tensors: list[Tensor]) -> None:
     if layer.direction == "backward_data":
         exact = torch.nn.functional.pad(exact, [-side for side in sides])
     error = float((_on_faltung(layer, setting, *tensors) - exact).norm() / exact.norm())
-    if not error <= setting.error_bound:
+    if not error <= bound:
         raise ArithmeticError(
             f"{layer.name} {layer.direction} {setting} has an error of {error:.1e}, "
-            f"expected at most {setting.error_bound}"
+            f"expected at most {bound}"
         )
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import faltung
+import faltung.torch
 import numpy as np
 import pytest
 
@@ -117,8 +117,9 @@ def ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_interrupts_tuning(ctrl_c):
-    engine = faltung.Engine(select="exhaustive")
+@pytest.mark.parametrize("make", [faltung.Engine, faltung.torch.configure], ids=["plain", "torch"])
+def test_ctrl_c_interrupts_tuning(ctrl_c, make):
+    engine = make(select="exhaustive")
     threading.Timer(0.05, ctrl_c).start()
     with pytest.raises(KeyboardInterrupt):
         engine.find("x=16x128x56x56 w=128x128x3x3")

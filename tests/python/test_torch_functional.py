@@ -74,9 +74,8 @@ def test_the_same_result_gradients_and_refusals(device, torch_engine, call):
     actual = ours(*tensors, **keywords)
     assert torch_engine.statistics().delegated == before + (expected.numel() == 0)
     torch.testing.assert_close(actual, expected)
-    if actual.dim() > 3 and "1d" not in name:
-        assert actual.is_contiguous() == expected.is_contiguous()
     if expected.numel() > 0:
+        assert actual.is_contiguous() == expected.is_contiguous()
         in_f64 = [one.detach().cpu().double().contiguous().requires_grad_() for one in tensors]
         torch.testing.assert_close(
             gradients(actual, tensors),

@@ -48,7 +48,10 @@ def _padding(padding: Any, spans: Sequence[int], stride: Sequence[int]) -> tuple
 def _is_channels_last(x: Tensor, w: Tensor, *arguments: Any) -> bool:
     """Whether PyTorch's own result would be. That depends on the back end that it would choose."""
     if x.dim() == 3:
-        return False
+        # PyTorch makes such an input contiguous, and gives everything a height of 1.
+        stride, padding, dilation, transposed, extra, groups = arguments
+        lifted = ((1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups)
+        return _is_channels_last(x.new_empty(x.shape).unsqueeze(2), w.unsqueeze(2), *lifted)
     memory_format = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
     if torch.compiler.is_compiling():
         return any(
