@@ -4,9 +4,9 @@ namespace faltung::python {
 namespace {
 
 // Messages may quote a file's bytes, which need not be UTF-8.
-void raise_as(PyObject* type, std::string_view message) {
+void raise_as(PyObject* type, const char* message) {
   const nb::object text =
-      nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+      nb::steal(PyUnicode_DecodeUTF8(message, std::ssize(std::string_view(message)), "replace"));
   PyErr_SetObject(type, text.ptr());
 }
 

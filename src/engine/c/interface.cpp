@@ -43,7 +43,7 @@ faltung_status guarded(const Body& body) noexcept {
 
 // A failure leaves null in the caller's variable.
 template <class Handle, class Make>
-faltung_status create(Handle** created, const Make& make) noexcept {
+faltung_status create(Handle** created, const Make& make) {
   return guarded([&] {
     required("created", created) = nullptr;
     *created = new Handle(make());
