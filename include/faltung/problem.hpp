@@ -34,8 +34,9 @@ struct Operands {
   bool operator==(const Operands&) const = default;
 };
 
+// The pragma does not reach a class that an internal header has declared first.
 /// Immutable and always valid: whatever makes one throws InvalidArgument on bad input.
-class Problem {
+class [[gnu::visibility("default")]] Problem {
  public:
   /// The backward_bias pass keeps only y and bias, and infers a bias that is left out.
   Problem(Pass pass, const Operands& operands, const Options& options = {});
