@@ -1,10 +1,11 @@
-"""Measures Faltung beside PyTorch, on the layers of a file or on training steps of timm models.
+"""Measures Faltung beside PyTorch, on layers, training steps of timm models or host time per call.
 
 docs/performance.md has the method.
 """
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import layers, models, report
+from comparison import calls, layers, models, report
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
     modes.add_parser("models", parents=[shared]).add_argument("model", nargs="+")
+    modes.add_parser("calls", parents=[shared])
     return parser.parse_args()
 
 
@@ -86,6 +88,17 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> li
     return rows
 
 
+def compare_calls(arguments: argparse.Namespace, settings: list[Setting]) -> list[calls.Row]:
+    print(f"\nHost time per eager call\n{report.CALL_HEADER}")
+    rows = []
+    for setting in settings:
+        setting.apply()
+        for name, stage in itertools.product(calls.LAYERS, calls.STAGES):
+            rows.append(calls.measure(name, stage, arguments.batch or 1, setting))
+            print(report.call_line(rows[-1]), flush=True)
+    return rows
+
+
 def main() -> None:
     arguments = parse_arguments()
     device = arguments.device
@@ -102,11 +115,13 @@ def main() -> None:
     )
     machine = f"{model}, PyTorch {torch.__version__}, {peer}"
     print(machine)
-    rows = (
-        compare_layers(arguments, settings, machine)
-        if arguments.mode == "layers"
-        else compare_models(arguments, settings)
-    )
+    rows: Sequence[report.AnyRow]
+    if arguments.mode == "layers":
+        rows = compare_layers(arguments, settings, machine)
+    elif arguments.mode == "models":
+        rows = compare_models(arguments, settings)
+    else:
+        rows = compare_calls(arguments, settings)
     if arguments.json:
         fields = [dataclasses.asdict(row) for row in rows]
         arguments.json.write_text(json.dumps({"machine": machine, "rows": fields}, indent=1))

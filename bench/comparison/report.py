@@ -3,15 +3,18 @@
 from pathlib import Path
 from statistics import geometric_mean
 
-from comparison import layers, models
+from comparison import calls, layers, models
 
 LAYER_HEADER = (
     f"{'layer':24}{'pass':16}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}{'over floor':>12}"
 )
 MODEL_HEADER = f"{'model':28}{'':12}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}"
+CALL_HEADER = f"{'layer':12}{'stage':16}{'':12}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}"
+
+AnyRow = layers.Row | models.Row | calls.Row
 
 
-def _speed_up(row: layers.Row | models.Row) -> float:
+def _speed_up(row: AnyRow) -> float:
     return row.pytorch_seconds / row.faltung_seconds
 
 
@@ -19,7 +22,7 @@ def _over_floor(row: layers.Row) -> float:
     return row.faltung_seconds / row.floor_seconds
 
 
-def _times(row: layers.Row | models.Row, scale: float) -> str:
+def _times(row: AnyRow, scale: float) -> str:
     peer, own = row.pytorch_seconds * scale, row.faltung_seconds * scale
     return f"{peer:12.1f}{own:12.1f}{_speed_up(row):10.2f}"
 
@@ -30,6 +33,10 @@ def layer_line(row: layers.Row) -> str:
 
 def model_line(row: models.Row) -> str:
     return f"{row.name:27} {row.setting:12}{_times(row, 1e3)}"
+
+
+def call_line(row: calls.Row) -> str:
+    return f"{row.name:12}{row.stage:16}{row.setting:12}{_times(row, 1e6)}"
 
 
 def _by_setting_and_family(rows: list[layers.Row]) -> dict[str, dict[str, list[layers.Row]]]:

@@ -51,10 +51,10 @@ def kernel_timer(runs: Sequence[Work], device: str) -> Timer:
     return timer
 
 
-def medians(timers: Sequence[Timer], seconds: float) -> list[float]:
-    """From 3 to 21 turns, for about that long, after one that does not count."""
+def medians(timers: Sequence[Timer], seconds: float, most_turns: int = 21) -> list[float]:
+    """At least 3 turns, for about that long, after one that does not count."""
     turns = [[timer() for timer in timers]]
     deadline = time.perf_counter() + seconds
-    while len(turns) <= 3 or (len(turns) <= 21 and time.perf_counter() < deadline):
+    while len(turns) <= 3 or (len(turns) <= most_turns and time.perf_counter() < deadline):
         turns.append([timer() for timer in timers])
     return [statistics.median(samples) for samples in zip(*turns[1:], strict=True)]

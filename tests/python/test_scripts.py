@@ -61,3 +61,12 @@ def test_compare_models(run, device):
     peer, own, speed_up = map(float, figures)
     assert (name, layout) == ("test_resnet", "nhwc")
     assert speed_up == pytest.approx(peer / own, rel=0.1, abs=0.01)
+
+
+def test_compare_calls(run, tmp_path, device):
+    run(*COMPARE, "calls", "--layout=nhwc", "--json=rows.json", "--device", device)
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["stage"] for row in rows] == ["inference", "forward", "backward"] * 3
+    for side in ("pytorch_seconds", "faltung_seconds"):
+        inference, backward = (sum(row[side] for row in rows[first::3]) for first in (0, 2))
+        assert 0 < inference < backward

@@ -1,0 +1,63 @@
+"""The host time of eager calls, on layers so small that a GPU keeps up with them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import faltung.torch
+import torch
+from torch import Tensor
+
+from comparison.settings import Setting
+from comparison.timing import medians
+
+LAYERS = ["dense", "dense+bias", "depthwise"]
+STAGES = ["inference", "forward", "backward"]
+_CHANNELS = 8
+# As in a model, the layers share the fixed cost of a backward call. Few enough launches that they
+# never wait for room in the GPU's queue.
+_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Row:
+    setting: str
+    name: str
+    stage: str
+    pytorch_seconds: float
+    faltung_seconds: float
+
+
+def measure(name: str, stage: str, batch: int, setting: Setting) -> Row:
+    groups = _CHANNELS if name == "depthwise" else 1
+
+    def parameter(shape: list[int]) -> Tensor:
+        # Scaled so that the values neither overflow nor turn subnormal along the chain.
+        return setting.random(shape).mul_((groups / _CHANNELS / 9) ** 0.5).requires_grad_()
+
+    x = parameter([batch, _CHANNELS, 4, 4])
+    filters = [parameter([_CHANNELS, _CHANNELS // groups, 3, 3]) for _ in range(_DEPTH)]
+    biases = [x.new_zeros(_CHANNELS).requires_grad_() if "bias" in name else None for _ in filters]
+    dy = torch.randn_like(x)
+    wait = torch.cuda.synchronize if setting.device == "cuda" else lambda: None
+
+    def timer(conv2d: Callable[..., Tensor]) -> float:
+        for leaf in (x, *filters, *biases):
+            if leaf is not None:
+                leaf.grad = None
+        y = x
+        wait()
+        with torch.set_grad_enabled(stage != "inference"):
+            start = time.perf_counter()
+            for w, bias in zip(filters, biases, strict=True):
+                y = conv2d(y, w, bias, (1, 1), (1, 1), (1, 1), groups)
+            if stage == "backward":
+                wait()
+                start = time.perf_counter()
+                y.backward(dy)
+            return (time.perf_counter() - start) / _DEPTH
+
+    rivals = (torch.nn.functional.conv2d, faltung.torch.conv2d)
+    peer, own = medians([partial(timer, conv2d) for conv2d in rivals], 1, most_turns=201)
+    return Row(str(setting), name, stage, peer, own)
