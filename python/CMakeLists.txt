@@ -9,7 +9,7 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "nanobind is not installed for ${Python_EXECUTABLE} (pip install nanobind)")
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS ${sources})
 faltung_join_by_folder(faltung_python)
 target_link_libraries(faltung_python PRIVATE faltung::faltung fmt::fmt)

@@ -13,20 +13,32 @@ class Allocator(Protocol):
 
 _ShapeAndStrides = tuple[Sequence[int], Sequence[int]]
 
+class PyTorch: ...
+
 class Prepared:
     def __init__(
         self,
+        torch: PyTorch,
         which: int,
         dtype: str,
         device: str,
         tensors: Sequence[_ShapeAndStrides],
         bias: _ShapeAndStrides | None,
         options: Options,
+        engine_for: Callable[[tuple[str, str]], Engine],
     ) -> None: ...
-    def text(self) -> str: ...
-    def run(
-        self, engine: Engine, first: int, second: int, bias: int, out: int, stream: int, /
+    def run(self, first: object, second: object, bias: object) -> Any: ...
+
+class Shortcut:
+    def __init__(
+        self,
+        torch: PyTorch,
+        describe: Callable[[Any, Any, Any, Any, bool, bool], tuple[Prepared, Any] | None],
+        record: Callable[..., object],
+        /,
     ) -> None: ...
+    def call(self, first: object, second: object, bias: object, arguments: object) -> Any: ...
+    def compute(self, first: object, second: object, bias: object, arguments: object) -> Any: ...
 
 class Array:
     @property

@@ -61,7 +61,7 @@ void set_callbacks(Settings& settings, nb::handle log, nb::handle allocator);
 void bind_arrays(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine);
-void bind_prepared(nb::module_& module);
+void bind_torch(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_store(nb::module_& module);
 

@@ -35,7 +35,7 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   nb::class_<faltung::Engine> engine = bind_engine(module);
   bind_calls(module, engine);
-  bind_prepared(module);
+  bind_torch(module);
   bind_layers(module);
   bind_store(module);
 }

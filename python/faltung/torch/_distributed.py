@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as distributed
 
 from faltung import Store
-from faltung.torch._engine import Engine, configure, engine
-from faltung.torch._run import rehearse
+from faltung.torch._engine import Engine, configure, engine, rehearse
 
 _Value = TypeVar("_Value")
 # A device's model, and a problem.

@@ -1,14 +1,16 @@
 """The one engine behind faltung.torch, which takes its memory from PyTorch."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 import faltung
+from faltung import _native
 
 _ALIGNMENT = 256
 
@@ -24,10 +26,15 @@ class _Allocator:
                 address: int = storage.data_ptr() + -storage.data_ptr() % _ALIGNMENT
                 self._releasers[address] = lambda: storage
             else:
-                address = torch.cuda.caching_allocator_alloc(size, gpu, stream)
+                # A freed block serves only the stream that it was made for. So those that tuning
+                # uses on its own stream are made for the model's, once that has finished with them.
+                owner = torch.cuda.current_stream(gpu)
+                address = torch.cuda.caching_allocator_alloc(size, gpu, owner)
                 self._releasers[address] = functools.partial(
                     torch.cuda.caching_allocator_delete, address
                 )
+                if stream != owner.cuda_stream:
+                    owner.synchronize()
         except RuntimeError:
             # Out of memory, on either device. The engine runs a leaner algorithm.
             return 0
@@ -80,3 +87,30 @@ def engine() -> Engine:
 def count_delegation() -> None:
     with _lock:
         engine()._delegated[0] += 1
+
+
+class _Rehearsal(NamedTuple):
+    engine: _native.Engine
+    problems: set[tuple[str, str]]
+
+
+# Not thread-local: autograd runs a GPU's backward pass on a thread of its own.
+_rehearsal: _Rehearsal | None = None
+
+
+@contextlib.contextmanager
+def rehearse() -> Iterator[set[tuple[str, str]]]:
+    """Within it nothing is tuned, and each pass adds its device and problem to the set."""
+    global _rehearsal
+    _rehearsal = _Rehearsal(engine().with_selection(select="heuristic")._native, set())
+    try:
+        yield _rehearsal.problems
+    finally:
+        _rehearsal = None
+
+
+def engine_for(device_and_problem: tuple[str, str]) -> _native.Engine:
+    if (rehearsal := _rehearsal) is None:
+        return (_current or engine())._native
+    rehearsal.problems.add(device_and_problem)
+    return rehearsal.engine

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
+from faltung import _native
+from faltung.torch._describe import PYTORCH, Description, describe_pass
 from faltung.torch._engine import count_delegation
-from faltung.torch._layer import Layer, read_layer
-from faltung.torch._operator import PLAIN_TYPES, convolve
-from faltung.torch._run import BACKWARD_DATA, FORWARD
+from faltung.torch._layer import Arguments, read_layer
+from faltung.torch._operator import convolve, record
 
 PerAxis = int | Sequence[int]
 
-_MOST_LAYERS = 4096
-_layers: dict[tuple[Any, ...], Layer] = {}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _is_ordinary(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _is_being_transformed() -> bool:
@@ -31,67 +31,43 @@ def _is_being_transformed() -> bool:
     )
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device = "cuda" if tensor.is_cuda else "cpu"
-    if (
-        torch.is_autocast_enabled(device)
-        and tensor.is_floating_point()
-        and tensor.dtype is not torch.float64
-    ):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def _autocast(tensor: Any) -> Any:
+    if type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu):
+        return tensor
+    device, dtype = "cuda" if tensor.is_cuda else "cpu", tensor.dtype
+    if not torch.is_autocast_enabled(device) or not dtype.is_floating_point:
+        return tensor
+    target = torch.get_autocast_dtype(device)
+    return tensor if dtype is target or dtype is torch.float64 else tensor.to(dtype=target)
 
 
-def _layer_of(
-    axes: int, x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any
-) -> Layer | None:
-    if torch.compiler.is_compiling():
-        return read_layer(axes, x, w, bias, *arguments)
-    key = (
-        axes,
-        x.shape,
-        x.stride(),
-        x.dtype,
-        x.device,
-        w.shape,
-        w.stride(),
-        w.dtype,
-        w.device,
-        arguments,
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-    )
-    try:
-        return _layers[key]
-    except TypeError:
-        # A list among the arguments cannot be part of a key.
-        return read_layer(axes, x, w, bias, *arguments)
-    except KeyError:
-        pass
-    if (layer := read_layer(axes, x, w, bias, *arguments)) is not None:
-        if len(_layers) >= _MOST_LAYERS:
-            _layers.clear()
-        _layers[key] = layer
-    return layer
+def _describe(
+    x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments, *math: bool
+) -> Description | None:
+    layer = read_layer(x, w, bias, arguments)
+    return None if layer is None else describe_pass(x, w, bias, layer, *math)
 
 
-def _on_engine(
-    axes: int, x: Tensor, w: Tensor, bias: Tensor | None, *arguments: Any
-) -> Tensor | None:
+_layers = _native.Shortcut(PYTORCH, _describe, record)
+
+
+def _on_engine(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Tensor | None:
     """None for a call that PyTorch is to compute or to refuse."""
+    if torch._C._is_any_autocast_enabled():
+        x, w, bias = _autocast(x), _autocast(w), _autocast(bias)
+    if not torch.compiler.is_compiling():
+        y = _layers.call(x, w, bias, arguments)
+        if y is not None:
+            return y
     if not (_is_ordinary(x) and _is_ordinary(w) and (bias is None or _is_ordinary(bias))):
         return None
     if _is_being_transformed():
         return None
-    if torch._C._is_any_autocast_enabled():
-        x, w, bias = _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
-    is_unbatched = x.dim() == axes + 1
-    if is_unbatched:
-        x = x.unsqueeze(0)
-    layer = _layer_of(axes, x, w, bias, *arguments)
-    if layer is None:
-        return None
-    y = convolve(FORWARD if arguments[-1] is None else BACKWARD_DATA, x, w, bias, *layer)
-    return y.squeeze(0) if is_unbatched else y
+    if x.dim() == arguments[0] + 1:
+        y = _on_engine(x.unsqueeze(0), w, bias, arguments)
+        return None if y is None else y.squeeze(0)
+    layer = read_layer(x, w, bias, arguments)
+    return None if layer is None else convolve(layer[0], x, w, bias, *layer[1:])
 
 
 def _delegate(twin: str, *arguments: Any) -> Tensor:
@@ -101,17 +77,28 @@ def _delegate(twin: str, *arguments: Any) -> Tensor:
     return result
 
 
-def convolution(axes: int, *arguments: Any) -> Tensor:
-    y = _on_engine(axes, *arguments, None)
-    return _delegate(f"conv{axes}d", *arguments) if y is None else y
+def convolution(
+    axes: int,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> Tensor:
+    y = _on_engine(x, w, bias, (axes, stride, padding, dilation, groups, None))
+    if y is None:
+        return _delegate(f"conv{axes}d", x, w, bias, stride, padding, dilation, groups)
+    return y
 
 
 def transposed_convolution(axes: int, *arguments: Any) -> Tensor:
-    *head, output_padding, groups, dilation = arguments
+    x, w, bias, stride, padding, output_padding, groups, dilation = arguments
     y = (
         None
         if output_padding is None
-        else _on_engine(axes, *head, dilation, groups, output_padding)
+        else _on_engine(x, w, bias, (axes, stride, padding, dilation, groups, output_padding))
     )
     return _delegate(f"conv_transpose{axes}d", *arguments) if y is None else y
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.torch._run import Geometry
+from faltung.torch._describe import BACKWARD_DATA, FORWARD, Geometry, Pass
 
-Layer = tuple[tuple[int, ...], Geometry]
+# The count of axes, stride, padding, dilation, groups and output padding (None unless transposed).
+Arguments = tuple[int, Any, Any, Any, Any, Any]
+
 _TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _MOST_PER_AXIS = 2**31 - 1
 
@@ -62,21 +64,9 @@ def _is_channels_last(x: Tensor, w: Tensor, *arguments: Any) -> bool:
     return bool(torch._C._conv_determine_backend_memory_format(x, w, backend) == memory_format)
 
 
-def read_layer(
-    axes: int,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-    output_padding: Any,
-) -> Layer | None:
-    """The result's shape and the geometry, or None for PyTorch to compute or to refuse.
-
-    `output_padding` is None unless the convolution is transposed.
-    """
+def read_layer(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Pass | None:
+    """None for PyTorch to compute or to refuse."""
+    axes, stride, padding, dilation, groups, output_padding = arguments
     transposed = output_padding is not None
     stride, dilation = _per_axis(stride, axes, 1), _per_axis(dilation, axes, 1)
     extra = _per_axis(output_padding if transposed else 0, axes, 0)
@@ -106,4 +96,5 @@ def read_layer(
         # A whole stride of extra output would otherwise call for one more input position.
         ends.append(after[axis] - extra[axis] if extra[axis] >= stride[axis] else after[axis])
     channels_last = _is_channels_last(x, w, stride, after, dilation, transposed, extra, groups)
-    return tuple(shape), Geometry(stride, before, tuple(ends), dilation, groups, channels_last)
+    geometry = Geometry(stride, before, tuple(ends), dilation, groups, channels_last)
+    return BACKWARD_DATA if transposed else FORWARD, tuple(shape), geometry

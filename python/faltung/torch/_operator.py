@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from faltung.torch._run import (
+from faltung import _native
+from faltung.torch._describe import (
     BACKWARD_DATA,
     BACKWARD_FILTER,
     FORWARD,
+    PYTORCH,
+    Description,
     Geometry,
+    describe_pass,
     packed_strides,
-    run,
 )
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("faltung", "DEF")
 _library.define(
@@ -27,10 +29,6 @@ _library.define(
     "SymInt[] stride, SymInt[] before, SymInt[] after, SymInt[] dilation, SymInt groups, "
     "bool channels_last) -> Tensor"
 )
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and torch._C._has_storage(tensor) and not tensor.is_neg()
 
 
 def convolve(
@@ -41,29 +39,35 @@ def convolve(
     shape: tuple[int, ...],
     geometry: Geometry,
 ) -> Tensor:
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or not (_is_plain(first) and _is_plain(second) and (bias is None or _is_plain(bias)))
-    ):
-        return torch.ops.faltung.convolution.default(first, second, bias, which, shape, *geometry)
-    if torch.is_grad_enabled() and (
-        first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-    ):
-        return _Eager.apply(first, second, bias, (which, shape, geometry))
-    return run(which, first, second, bias, shape, geometry)
+    if not torch.compiler.is_compiling():
+        result = _passes.call(first, second, bias, (which, shape, geometry))
+        if result is not None:
+            return result
+    if forward_ad._current_level >= 0:
+        return _convolve_duals(first, second, which, shape, *geometry)
+    return torch.ops.faltung.convolution.default(first, second, bias, which, shape, *geometry)
 
 
-def _remember(context: Any, which: int, first: Tensor, second: Tensor, geometry: Geometry) -> None:
+def _convolve_duals(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
+    """A backward pass under forward-mode differentiation, whose tangents the operator drops."""
+
+    def operator(left: Tensor, right: Tensor) -> Tensor:
+        return torch.ops.faltung.convolution.default(left, right, None, *arguments)
+
+    first, first_tangent = forward_ad.unpack_dual(first)
+    second, second_tangent = forward_ad.unpack_dual(second)
+    terms = [] if first_tangent is None else [operator(first_tangent, second)]
+    terms += [] if second_tangent is None else [operator(first, second_tangent)]
+    result = operator(first, second)
+    return forward_ad.make_dual(result, sum(terms)) if terms else result
+
+
+def _save_inputs(context: Any, first: Tensor, second: Tensor) -> None:
     needs = context.needs_input_grad
     context.save_for_backward(first if needs[1] else None, second if needs[0] else None)
-    context.layer = (which, first.shape, second.shape, geometry)
 
 
-def _is_wanted(context: Any, place: int) -> bool:
-    """Whether the input requires a gradient, and this backward call asks for it."""
-    if not context.needs_input_grad[place]:
-        return False
+def _is_asked_for(context: Any, place: int) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(context.next_functions[place][0]))
     except (AttributeError, RuntimeError):
@@ -71,34 +75,49 @@ def _is_wanted(context: Any, place: int) -> bool:
         return True
 
 
+def _wanted(context: Any) -> Sequence[bool]:
+    """For each input, whether it requires a gradient and this backward call asks for it."""
+    needs: Sequence[bool] = context.needs_input_grad
+    # This holds when the call names no inputs, and so asks for every gradient.
+    if torch.autograd._is_checkpoint_valid():
+        return needs
+    return [needs[place] and _is_asked_for(context, place) for place in range(3)]
+
+
 def _gradients(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     first, second = context.saved_tensors
-    which, first_shape, second_shape, geometry = context.layer
+    which, first_shape, second_shape, geometry = context.origin
     if which == FORWARD:
         to_first, to_second = (BACKWARD_DATA, grad, second), (BACKWARD_FILTER, first, grad)
     elif which == BACKWARD_DATA:
         to_first, to_second = (FORWARD, grad, second), (BACKWARD_FILTER, grad, first)
     else:
         to_first, to_second = (BACKWARD_DATA, second, grad), (FORWARD, first, grad)
+    wanted = _wanted(context)
     return (
-        convolve(*to_first, None, first_shape, geometry) if _is_wanted(context, 0) else None,
-        convolve(*to_second, None, second_shape, geometry) if _is_wanted(context, 1) else None,
-        grad.sum([0, *range(2, grad.dim())]) if _is_wanted(context, 2) else None,
+        convolve(*to_first, None, first_shape, geometry) if wanted[0] else None,
+        convolve(*to_second, None, second_shape, geometry) if wanted[1] else None,
+        grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None,
     )
 
 
 class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def forward(
-        context: Any, first: Tensor, second: Tensor, bias: Tensor | None, layer: Any
+        context: Any, first: Tensor, second: Tensor, bias: Tensor | None, description: Description
     ) -> Tensor:
-        which, shape, geometry = layer
-        _remember(context, which, first, second, geometry)
-        return run(which, first, second, bias, shape, geometry)
+        prepared, context.origin = description
+        _save_inputs(context, first, second)
+        return prepared.run(first, second, bias)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(context, grad), None
+
+
+# Function.apply adds only what torch.func needs, which a shortcut never meets.
+record = super(torch.autograd.Function, _Eager).apply
+_passes = _native.Shortcut(PYTORCH, describe_pass, record)
 
 
 def _geometry_of(fields: Sequence[Any]) -> Geometry:
@@ -111,7 +130,11 @@ def _geometry_of(fields: Sequence[Any]) -> Geometry:
 def _compute(
     first: Tensor, second: Tensor, bias: Tensor | None, which: int, shape: list[int], *geometry: Any
 ) -> Tensor:
-    return run(which, first, second, bias, tuple(shape), _geometry_of(geometry))
+    result = _passes.compute(first, second, bias, (which, shape, _geometry_of(geometry)))
+    if result is None:
+        shapes = [tuple(one.shape) for one in (first, second, bias) if one is not None]
+        raise ValueError(f"one of the tensors of shapes {shapes} has no memory, expected elements")
+    return result
 
 
 def _fake(
@@ -122,7 +145,8 @@ def _fake(
 
 def _set_up(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     first, second, _, which, _, *geometry = inputs
-    _remember(ctx, which, first, second, _geometry_of(geometry))
+    _save_inputs(ctx, first, second)
+    ctx.origin = (which, first.shape, second.shape, _geometry_of(geometry))
 
 
 def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

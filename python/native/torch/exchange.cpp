@@ -1,0 +1,56 @@
+#include "exchange.hpp"
+
+#include <fmt/core.h>
+
+namespace faltung::python {
+
+// The layout of major version 1. Distributions' DLPack headers are older than the table.
+struct Exchange::Table {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const Table* older;
+  void* allocate;
+  void* export_owned;
+  void* import_owned;
+  int (*describe)(void* tensor, DLTensor* description);
+  int (*current_stream)(DLDeviceType type, std::int32_t index, void** stream);
+};
+
+Exchange::Exchange(nb::handle tensor_class)
+    : table_(static_cast<const Table*>(
+          nb::cast<nb::capsule>(tensor_class.attr("__dlpack_c_exchange_api__"))
+              .data("dlpack_exchange_api"))) {
+  while (table_->major_version > 1 && table_->older != nullptr) table_ = table_->older;
+  if (table_->major_version != 1 || table_->describe == nullptr) {
+    throw Error(fmt::format("{} has DLPack {}.{}, expected version 1 with borrowed tensors",
+                            nb::type_name(tensor_class).c_str(), table_->major_version,
+                            table_->minor_version));
+  }
+}
+
+std::optional<DLTensor> Exchange::read(nb::handle tensor) const {
+  DLTensor description{};
+  if (table_->describe(tensor.ptr(), &description) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  if (description.data == nullptr || description.strides == nullptr) return std::nullopt;
+  return description;
+}
+
+void* Exchange::address_of(nb::handle tensor) const {
+  const std::optional<DLTensor> description = read(tensor);
+  return description ? static_cast<std::byte*>(description->data) + description->byte_offset
+                     : nullptr;
+}
+
+Stream Exchange::current_stream(Device device) const {
+  Stream stream;
+  if (device != Device::cpu() &&
+      table_->current_stream(kDLCUDA, device.index, &stream.handle) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+}  // namespace faltung::python

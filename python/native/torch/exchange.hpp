@@ -1,0 +1,28 @@
+// Reads a framework's tensors through DLPack's table of C functions, which makes no Python object.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include "../bindings.hpp"
+
+namespace faltung::python {
+
+class Exchange {
+ public:
+  /// The class must have `__dlpack_c_exchange_api__`.
+  explicit Exchange(nb::handle tensor_class);
+
+  /// Absent for a tensor without strided memory. Its pointers last while the tensor is unchanged.
+  std::optional<DLTensor> read(nb::handle tensor) const;
+
+  void* address_of(nb::handle tensor) const;
+
+  Stream current_stream(Device device) const;
+
+ private:
+  struct Table;
+
+  const Table* table_;
+};
+
+}  // namespace faltung::python

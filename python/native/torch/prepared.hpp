@@ -1,0 +1,43 @@
+// One pass, described once. Each run then takes only addresses and a stream from PyTorch.
+#pragma once
+
+#include <array>
+
+#include "pytorch.hpp"
+
+namespace faltung::python {
+
+using ShapeAndStrides = std::pair<Integers, Integers>;
+
+class Prepared {
+ public:
+  /// `tensors` are the two inputs, in the order of the engine's call for the pass, and the result.
+  /// Every run calls `engine_for` with a pair: the device's name and the problem's text.
+  Prepared(const PyTorch& torch, int pass, std::string_view dtype, const nb::str& device,
+           const std::array<ShapeAndStrides, 3>& tensors,
+           const std::optional<ShapeAndStrides>& bias, const Options& options,
+           nb::callable engine_for);
+
+  /// The inputs must be laid out as they were described. Returns a new tensor.
+  nb::object run(const Inputs& inputs) const;
+
+ private:
+  struct Addresses {
+    void* first;
+    void* second;
+    void* bias;
+    void* out;
+  };
+
+  void launch(Engine& engine, const Addresses& addresses, Stream stream) const;
+
+  const PyTorch& torch_;
+  Device device_;
+  Problem problem_;
+  nb::tuple shape_;
+  nb::tuple strides_;
+  nb::tuple device_and_text_;
+  nb::callable engine_for_;
+};
+
+}  // namespace faltung::python

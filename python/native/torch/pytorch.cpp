@@ -1,0 +1,64 @@
+#include "pytorch.hpp"
+
+namespace faltung::python {
+namespace {
+
+nb::object from_torch(const char* name) { return nb::module_::import_("torch").attr(name); }
+
+// The public functions are Python wrappers of these, and take several times as long.
+nb::object from_core(const char* name) { return from_torch("_C").attr(name); }
+
+nb::str interned(const char* name) { return nb::steal<nb::str>(PyUnicode_InternFromString(name)); }
+
+bool holds(const nb::object& answer) { return static_cast<bool>(nb::bool_(answer)); }
+
+}  // namespace
+
+PyTorch::PyTorch()
+    : tensor_class_(from_torch("Tensor")),
+      parameter_class_(from_torch("nn").attr("Parameter")),
+      exchange_(tensor_class_),
+      is_neg_(tensor_class_.attr("is_neg")),
+      new_empty_strided_(tensor_class_.attr("new_empty_strided")),
+      requires_grad_(interned("requires_grad")),
+      diversions_{from_core("_len_torch_dispatch_stack"),
+                  from_core("_are_functorch_transforms_active"), from_core("_is_tracing")},
+      forward_mode_(from_torch("autograd").attr("forward_ad")),
+      current_level_(interned("_current_level")),
+      is_grad_enabled_(from_torch("is_grad_enabled")),
+      is_deterministic_(from_core("_get_deterministic_algorithms")),
+      is_cudnn_deterministic_(from_core("_get_cudnn_deterministic")),
+      convolution_precision_(
+          nb::module_::import_("functools")
+              .attr("partial")(from_core("_get_fp32_precision_getter"), "cuda", "conv")) {}
+
+bool PyTorch::is_plain(const Inputs& inputs) const {
+  const auto is_plain_tensor = [&](nb::handle tensor) {
+    return (tensor.type().is(tensor_class_) || tensor.type().is(parameter_class_)) &&
+           !holds(is_neg_(tensor));
+  };
+  return std::ranges::none_of(diversions_, [](const auto& is_on) { return holds(is_on()); }) &&
+         nb::cast<int>(forward_mode_.attr(current_level_)) < 0 && is_plain_tensor(inputs.first) &&
+         is_plain_tensor(inputs.second) && (inputs.bias.is_none() || is_plain_tensor(inputs.bias));
+}
+
+bool PyTorch::needs_gradient(const Inputs& inputs) const {
+  const auto is_tracked = [&](nb::handle tensor) { return holds(tensor.attr(requires_grad_)); };
+  return holds(is_grad_enabled_()) && (is_tracked(inputs.second) || is_tracked(inputs.first) ||
+                                       (!inputs.bias.is_none() && is_tracked(inputs.bias)));
+}
+
+MathPolicy PyTorch::math_for(const DLTensor& tensor) const {
+  const bool is_on_gpu = tensor.device.device_type == kDLCUDA;
+  const bool is_f32 = tensor.dtype.code == kDLFloat && tensor.dtype.bits == 32;
+  return {.allow_tf32 =
+              is_on_gpu && is_f32 && nb::cast<std::string_view>(convolution_precision_()) == "tf32",
+          .deterministic =
+              holds(is_deterministic_()) || (is_on_gpu && holds(is_cudnn_deterministic_()))};
+}
+
+nb::object PyTorch::new_like(nb::handle tensor, nb::handle shape, nb::handle strides) const {
+  return new_empty_strided_(tensor, shape, strides);
+}
+
+}  // namespace faltung::python

@@ -1,0 +1,48 @@
+// What an eager call asks of PyTorch. It goes through Python's C interface, so that one build
+// serves every release of PyTorch and needs none to compile. Every function needs the GIL.
+#pragma once
+
+#include "exchange.hpp"
+
+namespace faltung::python {
+
+/// The bias may be None.
+struct Inputs {
+  nb::handle first;
+  nb::handle second;
+  nb::handle bias;
+};
+
+class PyTorch {
+ public:
+  PyTorch();
+
+  const Exchange& exchange() const { return exchange_; }
+
+  /// No subclass, lazy sign, dispatch mode, transform or tracer has a say in this call.
+  bool is_plain(const Inputs& inputs) const;
+
+  bool needs_gradient(const Inputs& inputs) const;
+
+  /// What the user's switches allow for this tensor's device and type.
+  MathPolicy math_for(const DLTensor& tensor) const;
+
+  nb::object new_like(nb::handle tensor, nb::handle shape, nb::handle strides) const;
+
+ private:
+  nb::object tensor_class_;
+  nb::object parameter_class_;
+  Exchange exchange_;
+  nb::object is_neg_;
+  nb::object new_empty_strided_;
+  nb::str requires_grad_;
+  std::vector<nb::object> diversions_;
+  nb::object forward_mode_;
+  nb::str current_level_;
+  nb::object is_grad_enabled_;
+  nb::object is_deterministic_;
+  nb::object is_cudnn_deterministic_;
+  nb::object convolution_precision_;
+};
+
+}  // namespace faltung::python

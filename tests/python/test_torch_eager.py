@@ -1,0 +1,152 @@
+"""A call that is like an earlier one takes a shortcut. Any difference must leave it."""
+
+import faltung.torch
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as functional
+from faltung.torch import _functional
+from strategies import whole_tensor
+from torch.autograd import forward_ad
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|beta|torch.jit|invariant)")
+
+
+@pytest.fixture
+def operands(device):
+    """Of a call that has been made before."""
+    x, w = whole_tensor(2, 2, 5, 5).to(device), whole_tensor(2, 2, 3, 3).to(device)
+    faltung.torch.conv2d(x, w)
+    return x, w
+
+
+def outcome(module, *arguments):
+    try:
+        return module.conv2d(*arguments)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return type(error)
+
+
+def assert_like_pytorch(*arguments):
+    actual, expected = outcome(faltung.torch, *arguments), outcome(functional, *arguments)
+    if isinstance(expected, type):
+        assert actual is expected
+    else:
+        torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("stride", [2, (2, 1), [1, 2], np.int64(2), (np.int32(1), 2)])
+def test_a_repeated_call_is_not_read_again(monkeypatch, operands, stride):
+    faltung.torch.conv2d(*operands, None, stride)
+    monkeypatch.setattr(_functional, "read_layer", None)
+    assert_like_pytorch(*(one + 1 for one in operands), None, stride)
+
+
+def test_arguments_that_only_compare_equal(operands):
+    endless = []
+    endless.append(endless)
+    for stride in (1, (1, 1), 1.0, (1.0, 1), True, "1", (1, (1,)), 2**64 + 1, None, endless):
+        assert_like_pytorch(*operands, None, stride)
+
+
+def test_a_list_that_changes_between_calls(operands):
+    padding = [0, 0]
+    for padding[1] in range(3):
+        assert_like_pytorch(*operands, None, 1, padding)
+
+
+def test_each_property_of_each_tensor_counts(operands):
+    tensors = [*operands, operands[0].new_tensor([1, 2])]
+    changes = [
+        lambda one: one,
+        lambda one: one.transpose(-1, 0).contiguous().transpose(-1, 0),
+        lambda one: torch.stack([one, one + 1], -1)[..., 1],
+        lambda one: torch.cat([one + 1, one])[2:],
+        lambda one: one[..., :1],
+        lambda one: one.double(),
+        lambda one: one.int(),
+        lambda one: one.cpu(),
+        lambda one: one.tolist(),
+        torch._neg_view,
+    ]
+    for place, tensor in enumerate(tensors):
+        for change in changes:
+            assert_like_pytorch(*tensors[:place], change(tensor), *tensors[place + 1 :])
+    assert_like_pytorch(None, tensors[1])
+    assert_like_pytorch(tensors[0], None, tensors[1])
+
+
+def test_tensors_without_strided_memory(operands):
+    x, w = (one.float() for one in operands)
+    for odd in (x.to_sparse(), x.cpu().to_mkldnn(), torch.nested.nested_tensor(list(x))):
+        ours, theirs = outcome(faltung.torch, odd, w), outcome(functional, odd, w)
+        assert ours is theirs or torch.equal(ours.to_dense(), theirs.to_dense())
+    with pytest.raises(ValueError, match=r"\(0, 2, 5, 5\).* has no memory"):
+        torch.ops.faltung.convolution(
+            x[:0], w, None, 0, (0, 2, 3, 3), (1, 1), (0, 0), (0, 0), (1, 1), 1, False
+        )
+
+
+def test_a_subclass_goes_to_pytorch(torch_engine, operands):
+    class Marked(torch.Tensor):
+        pass
+
+    x, w = operands
+    assert type(faltung.torch.conv2d(x.as_subclass(Marked), w)) is Marked
+    assert torch_engine.statistics().delegated == 1
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_tracer_sees_pytorchs_own(operands):
+    x, w = operands
+    traced = torch.jit.trace(lambda one: faltung.torch.conv2d(one, w), x)
+    torch.testing.assert_close(traced(x + 1), functional.conv2d(x + 1, w))
+
+
+def test_a_tangent_survives_the_call(operands):
+    x, w = operands
+    with forward_ad.dual_level():
+        y = faltung.torch.conv2d(forward_ad.make_dual(x, x + 1), w)
+        torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, functional.conv2d(x + 1, w))
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_a_tangent_survives_the_backward_pass_of_an_earlier_call(operands, name):
+    tensors = [one.requires_grad_() for one in (*operands, operands[0].new_ones(2))]
+    tangents = []
+    for module in (faltung.torch, functional):
+        y = getattr(module, name)(*tensors)
+        dy = y.detach()
+        with forward_ad.dual_level():
+            duals = torch.autograd.grad(y, tensors, forward_ad.make_dual(dy, dy + 1))
+            tangents.append([forward_ad.unpack_dual(dual).tangent for dual in duals])
+    torch.testing.assert_close(*tangents)
+
+
+def test_more_kinds_of_call_than_are_remembered():
+    faltung.torch.configure(select="heuristic", store="none")
+    x, w = torch.arange(4200.0).view(1, 1, -1), torch.full((1, 1, 1), 2.0)
+    for length in (*range(1, 4200), 1, 2):
+        assert torch.equal(faltung.torch.conv1d(x[..., :length], w), 2 * x[..., :length])
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_call_waits_its_turn_on_the_current_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, w = torch.zeros(2, 2, 5, 5, device="cuda"), torch.ones(2, 2, 3, 3, device="cuda")
+        faltung.torch.conv2d(x, w)
+        torch.cuda._sleep(10**8)
+        assert faltung.torch.conv2d(x.fill_(1), w).min() == 18
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_memory_that_tuning_frees_serves_the_model():
+    faltung.torch.configure(store="none")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    x, w = torch.ones(16, 16, 256, 256, device="cuda"), torch.ones(16, 16, 1, 1, device="cuda")
+    y = faltung.torch.conv2d(x, w)
+    reserved = torch.cuda.memory_reserved()
+    assert reserved - before >= 2 * (x.nbytes + y.nbytes)
+    torch.empty_like(x)
+    assert torch.cuda.memory_reserved() == reserved
