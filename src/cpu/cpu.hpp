@@ -9,6 +9,10 @@
 namespace faltung::cpu {
 
 std::unique_ptr<Backend> make_backend();
-Registry make_registry();
+
+/// The share of a core's own cache that one task can count on.
+double task_cache_bytes();
+
+Registry make_registry(double cache_bytes = task_cache_bytes());
 
 }  // namespace faltung::cpu

@@ -1,11 +1,25 @@
+#include <unistd.h>
+
+#include <algorithm>
+
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
 
 namespace faltung::cpu {
 
-Registry make_registry() {
+double task_cache_bytes() {
+  constexpr double kibibyte = 1024;
+  const auto level_two = static_cast<double>(sysconf(_SC_LEVEL2_CACHE_SIZE));
+  return std::clamp(level_two / 2, 256 * kibibyte, 768 * kibibyte);
+}
+
+Registry make_registry(double cache_bytes) {
   Registry registry;
   registry.push_back(make_implicit_gemm());
+  registry.push_back(make_direct(cache_bytes));
+  registry.push_back(make_depthwise(cache_bytes));
+  registry.push_back(make_winograd(cache_bytes));
+  registry.push_back(make_fft(cache_bytes));
   registry.push_back(make_simple());
   return registry;
 }

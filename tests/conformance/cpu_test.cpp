@@ -38,12 +38,24 @@ class SimdTarget : public testing::TestWithParam<std::int64_t> {
 TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
   check_problems(harness, Flavour::anything, 0, 600);
   check_problems(harness, Flavour::depthwise, 0, 30);
+  check_problems(harness, Flavour::narrow, 0, 60);
+  check_problems(harness, Flavour::transformable, 0, 100);
   expect_all_ran(harness);
 }
 
 TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
   check_problems(harness, Flavour::large, 0, 60);
-  expect_all_ran(harness);
+  for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
+}
+
+// With so little room, small problems are cut on every axis, as large ones are in a real cache.
+TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
+  Harness cramped(*backend, cpu::make_registry(2048));
+  for (const Flavour flavour :
+       {Flavour::anything, Flavour::tidy, Flavour::narrow, Flavour::transformable}) {
+    check_problems(cramped, flavour, 2000, 60);
+  }
+  expect_all_ran(cramped);
 }
 
 INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget,
@@ -57,6 +69,8 @@ TEST(CpuConformance, AnyNumberOfThreads) {
   for (const int threads : {1, 3, 7}) {
     omp_set_num_threads(threads);
     check_problems(harness, Flavour::large, std::uint64_t{100} * threads, 10);
+    check_problems(harness, Flavour::transformable, std::uint64_t{100} * threads, 10);
+    check_problems(harness, Flavour::depthwise, std::uint64_t{100} * threads, 10);
   }
   omp_set_num_threads(usual);
   expect_all_ran(harness);
@@ -69,6 +83,7 @@ TEST(CpuConformance, Rewrites) {
   Harness harness(*backend, std::move(registry));
   check_problems(harness, Flavour::anything, 1000, 300);
   check_problems(harness, Flavour::tidy, 1000, 100);
+  check_problems(harness, Flavour::transformable, 1000, 20);
   expect_all_ran(harness);
 }
 

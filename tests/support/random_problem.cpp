@@ -49,11 +49,16 @@ class Generator {
       if (is(Flavour::depthwise)) return 1;
       if (is(Flavour::tidy)) return 8 * between(1, 4);
       if (is(Flavour::large)) return one_of({3, 17, 70, 270});
+      if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
+      if (is(Flavour::transformable))
+        return options_.groups > 3 ? between(1, 2) : one_of({1, 5, 16, 37});
       return chance(3) ? 0 : one_of({1, 1, 2, 3, 5, 8, 19});
     };
     options_.groups =
         is(Flavour::depthwise) ? one_of({1, 3, 6, 8, 20, 68, 132}) : one_of({1, 1, 1, 2, 3});
     if (is(Flavour::large)) options_.groups = 1;
+    if (is(Flavour::narrow)) options_.groups = one_of({4, 8, 16, 21, 48});
+    if (is(Flavour::transformable)) options_.groups = one_of({1, 1, 2, 16, 19});
     const std::int64_t in = count();
     x_ = {is(Flavour::anything) && chance(3) ? 0 : between(1, 3), in * options_.groups};
     w_ = {count() * options_.groups, in};
@@ -66,10 +71,14 @@ class Generator {
     const bool has_room = is(Flavour::large) && w_[0] * w_[1] < 5000;
     options_.stride = options_.dilation = options_.padding.before = options_.padding.after = {};
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
+    const bool suits_winograd = is(Flavour::transformable) && chance(50);
     for (int axis = 0; axis < axes; ++axis) {
       const bool is_long = is(Flavour::depthwise) && axis + 1 == axes && chance(20);
-      const std::int64_t taps =
+      std::int64_t taps =
           is_long ? one_of({7, 31, 37, 48}) : one_of({1, 2, 3, 3, 3, axes < 3 ? 5 : 2});
+      if (is(Flavour::transformable) && axis + 2 >= axes) {
+        taps = suits_winograd ? 3 : (axes == 1 ? between(7, 40) : one_of({1, 2, 7, 8}));
+      }
       const std::int64_t dilation = one_of({1, 1, 1, 1, 2, 3});
       const std::int64_t span = (taps - 1) * dilation + 1;
       const auto padding = [&] {
@@ -80,7 +89,7 @@ class Generator {
       const std::int64_t most = (has_room ? large : small)[axes - 1];
       x_.push_back(std::max(between(has_room ? most / 2 : 1, most), span - before - after));
       w_.push_back(taps);
-      options_.stride.push_back(one_of({1, 1, 1, 2, 2, 3}));
+      options_.stride.push_back(is(Flavour::transformable) ? 1 : one_of({1, 1, 1, 2, 2, 3}));
       options_.dilation.push_back(dilation);
       options_.padding.before.push_back(before);
       options_.padding.after.push_back(after);
@@ -96,6 +105,7 @@ class Generator {
       options_.activation = static_cast<Activation>(between(1, 3));
     }
     options_.math = {chance(25), chance(25), chance(25), chance(40)};
+    options_.math.allow_transforms |= is(Flavour::transformable);
   }
 
   Layout filter_layout() {

@@ -16,6 +16,10 @@ enum class Flavour : std::uint8_t {
   depthwise,
   /// Enough rows, columns and depth to cross the cache blocks of a matrix product.
   large,
+  /// Many groups of a few channels each, in any layout.
+  narrow,
+  /// What Winograd and the FFT take: no stride, and filters of three taps or of many.
+  transformable,
 };
 
 Problem random_problem(Flavour flavour, std::uint64_t seed);

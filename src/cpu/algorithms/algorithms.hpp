@@ -9,5 +9,9 @@ namespace faltung::cpu {
 
 std::unique_ptr<const Algorithm> make_simple();
 std::unique_ptr<const Algorithm> make_implicit_gemm();
+std::unique_ptr<const Algorithm> make_direct(double cache_bytes);
+std::unique_ptr<const Algorithm> make_depthwise(double cache_bytes);
+std::unique_ptr<const Algorithm> make_winograd(double cache_bytes);
+std::unique_ptr<const Algorithm> make_fft(double cache_bytes);
 
 }  // namespace faltung::cpu

@@ -1,9 +1,14 @@
 // All three passes as blocked matrix products, split into tasks for the threads.
 #include <fmt/core.h>
-#include <omp.h>
+
+#include <cmath>
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/lowering.hpp"
+#include "cpu/kernels/multiply.hpp"
+#include "cpu/tiling/correlation.hpp"
+#include "cpu/tiling/costs.hpp"
+#include "cpu/tiling/tasks.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
@@ -11,10 +16,7 @@
 namespace faltung::cpu {
 namespace {
 
-constexpr Index most_products = 4096;
-// A thread with less work than this takes longer to wake than to finish.
-constexpr double least_flops_per_thread = 2e5;
-constexpr double likely_flops_per_thread = 5e10;
+constexpr double most_products = 4096;
 
 struct Tiling {
   Product product;
@@ -75,59 +77,76 @@ bool offsets_fit(const Problem& problem) {
   return reach < 0x1p59;
 }
 
+// The tasks' multiply-adds, with vectors rounded up, and each factor gathered once for each task.
+double likely_cycles(const Problem& problem, bool lanes_along_patches) {
+  const auto lanes = static_cast<double>(multiply_kernels(problem.dtype()).lanes);
+  const Index real_bytes = real_bytes_of(problem.dtype());
+  const auto cycles_to_gather = [&](const MatrixView& view) {
+    double run = 1;
+    for (const IndexSpace* space : {&view.rows, &view.columns}) {
+      if (std::abs(space->fastest().stride) == 1)
+        run = std::max(run, double(space->fastest().extent));
+    }
+    return double(view.rows.size()) * double(view.columns.size()) * (0.3 + 3 / std::sqrt(run));
+  };
+  double cycles = 0;
+  for (const Product& lowered : lower_to_products(problem)) {
+    const Product product = lanes_along_patches ? lowered.transposed() : lowered;
+    const Index rows = product.out.rows.size();
+    const Index columns = product.out.columns.size();
+    cycles += double(product.groups) *
+              (cycles_to_multiply(double(rows), std::ceil(double(columns) / lanes),
+                                  double(product.left.columns.size())) +
+               cycles_to_gather(product.left) *
+                   double(ceil_div(columns * real_bytes, most_task_row_bytes)) +
+               cycles_to_gather(product.right) * double(ceil_div(rows, most_task_rows)) +
+               cycles_to_gather(product.out));
+  }
+  return cycles / threads_for(problem);
+}
+
 class GemmPlan final : public Executable {
  public:
   GemmPlan(const Problem& problem, bool lanes_along_patches)
-      : threads_(static_cast<int>(std::clamp(problem.flops() / least_flops_per_thread, 1.0,
-                                             static_cast<double>(omp_get_max_threads())))),
+      : team_{threads_for(problem)},
         left_(problem.pass() == Pass::backward_data ? Operand::y : Operand::x),
         right_(problem.pass() == Pass::backward_filter ? Operand::y : Operand::w) {
     const GemmKernel kernel = gemm_kernel();
     run_task_ = kernel.run[static_cast<std::size_t>(problem.dtype())];
-    const Index real_bytes = problem.dtype() == DType::f64 ? sizeof(double) : sizeof(float);
+    const Index real_bytes = real_bytes_of(problem.dtype());
+    std::size_t scratch_bytes = 0;
     if (lanes_along_patches) std::swap(left_, right_);
     for (const Product& product : lower_to_products(problem)) {
       const Tiling& tiling = tilings_.emplace_back(choose_tiling(
           lanes_along_patches ? product.transposed() : product, kernel.tile_row_bytes / real_bytes,
-          most_task_row_bytes / real_bytes, threads_));
-      scratch_bytes_ = std::max(
-          scratch_bytes_, kernel.scratch_bytes(tiling.task_rows, tiling.task_columns * real_bytes));
+          most_task_row_bytes / real_bytes, team_.threads));
+      ends_.push_back((ends_.empty() ? 0 : ends_.back()) + tiling.tasks());
+      scratch_bytes = std::max(
+          scratch_bytes, kernel.scratch_bytes(tiling.task_rows, tiling.task_columns * real_bytes));
     }
+    team_.own.reserve(double(scratch_bytes), 1);
   }
 
-  std::size_t workspace_bytes() const override { return scratch_bytes_ * threads_; }
+  std::size_t workspace_bytes() const override { return team_.workspace_bytes(); }
 
   void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
     const ProductData data{tensors.*input_slot(left_), tensors.*input_slot(right_), tensors.bias,
                            tensors.out};
-    // OpenMP allocates for each team of one.
-    if (threads_ == 1) {
-      for (const Tiling& tiling : tilings_) {
-        for (Index number = 0; number < tiling.tasks(); ++number) {
-          run_task_(tiling.product, data, tiling.task(number), workspace);
-        }
-      }
-      return;
-    }
-#pragma omp parallel num_threads(threads_)
-    {
-      void* scratch = static_cast<std::byte*>(workspace) + omp_get_thread_num() * scratch_bytes_;
-      for (const Tiling& tiling : tilings_) {
-#pragma omp for schedule(guided) nowait
-        for (Index number = 0; number < tiling.tasks(); ++number) {
-          run_task_(tiling.product, data, tiling.task(number), scratch);
-        }
-      }
-    }
+    team_.for_each_task(ends_.back(), workspace, [&](Index number, void* scratch) {
+      const auto end = std::ranges::upper_bound(ends_, number);
+      const Tiling& tiling = tilings_[end - ends_.begin()];
+      run_task_(tiling.product, data, tiling.task(number - (*end - tiling.tasks())), scratch);
+    });
   }
 
  private:
-  int threads_;
+  Team team_;
   Operand left_;
   Operand right_;
   decltype(GemmKernel::run)::value_type run_task_;
   std::vector<Tiling> tilings_;
-  std::size_t scratch_bytes_ = 0;
+  // The tasks of each product and those before it.
+  std::vector<Index> ends_;
 };
 
 class ImplicitGemm final : public Algorithm {
@@ -137,15 +156,17 @@ class ImplicitGemm final : public Algorithm {
   Offer offer(const Problem& problem) const override {
     if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
     if (is_empty(problem)) return refuse("the problem is empty");
-    if (const Index phases = count_products(problem); phases > most_products) {
+    if (const double phases = count_phases(problem);
+        phases > most_products && !scatters_patches(problem)) {
       return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_products));
     }
     if (!offsets_fit(problem)) return refuse("offsets into the padding would not fit 64 bits");
     Offer offer{{{"lanes=channels", {0}}, {"lanes=patches", {1}}}};
     if (nearest_layout(problem.y()) == Layout::nchw) std::swap(offer.configs[0], offer.configs[1]);
-    const double likely = 1e-6 + problem.flops() / likely_flops_per_thread / omp_get_max_threads();
-    offer.configs[0].likely_seconds = likely;
-    offer.configs[1].likely_seconds = 1.2 * likely;
+    for (Config& config : offer.configs) {
+      const double cycles = likely_cycles(problem, config.parameters[0] != 0);
+      config = estimated(config, (&config == &offer.configs[0] ? 1 : 1.1) * cycles);
+    }
     return offer;
   }
 

@@ -1,38 +1,11 @@
 #include "cpu/algorithms/lowering.hpp"
 
-#include <numeric>
-
+#include "cpu/tiling/correlation.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
 
 namespace faltung::cpu {
 namespace {
-
-// A stride-free view of one spatial axis: result `i` and tap `t` meet the image at
-// `start + i * result_step + t * tap_step`.
-struct AxisMap {
-  Index image_size;
-  Index start;
-  Index results;
-  Index result_step;
-  Index taps;
-  Index tap_step;
-};
-
-// The tensors of a product by their part in it. `filter.outer` goes with the result's channels.
-struct Roles {
-  std::array<AxisMap, 3> axes;
-  Index batch;
-  Index image_channels;
-  Index result_channels;
-  bool channels_last;
-  Strides image;
-  Strides filter;
-  Strides result;
-  Index filter_origin;
-  Index filter_group_stride;
-  Index result_origin;
-};
 
 IndexSpace single_axis(Index extent, Index stride) {
   IndexSpace space;
@@ -40,143 +13,125 @@ IndexSpace single_axis(Index extent, Index stride) {
   return space;
 }
 
-template <class MakeAxis>
-IndexSpace pixel_space(const Roles& roles, Index batch_stride, const MakeAxis& make_axis) {
-  IndexSpace space = single_axis(roles.batch, batch_stride);
-  for (int axis = 0; axis < 3; ++axis) space.append(make_axis(axis));
-  return space;
-}
+// One phase of a correlation as three matrices: patches * filter = result.
+class PhaseViews {
+ public:
+  PhaseViews(const Correlation& correlation, Index phase_number, bool channels_last)
+      : correlation_(correlation),
+        numbers_(correlation.phase_numbers(phase_number)),
+        channels_last_(channels_last) {}
 
-// Channels and taps, ordered so that the image is read along memory.
-template <class MakeAxis>
-IndexSpace patch_space(const Roles& roles, Index channel_stride, const MakeAxis& make_axis) {
-  IndexSpace space;
-  if (!roles.channels_last) space.append({roles.image_channels, channel_stride});
-  for (int axis = 0; axis < 3; ++axis) space.append(make_axis(axis));
-  if (roles.channels_last) space.append({roles.image_channels, channel_stride});
-  return space;
-}
-
-MatrixView patches_view(const Roles& roles) {
-  MatrixView view;
-  std::array<bool, 3> padded{};
-  for (int axis = 0; axis < 3; ++axis) {
-    const AxisMap& map = roles.axes[axis];
-    const Index tap_reach = (map.taps - 1) * map.tap_step;
-    padded[axis] =
-        map.start + std::min<Index>(tap_reach, 0) < 0 ||
-        map.start + (map.results - 1) * map.result_step + std::max<Index>(tap_reach, 0) >=
-            map.image_size;
-    view.origin.offset += map.start * roles.image.space[axis];
-    if (padded[axis]) {
-      view.origin.coordinates[axis] = map.start;
-      view.limits[axis] = map.image_size;
+  MatrixView patches() const {
+    const Volume& image = correlation_.shapes.image;
+    MatrixView view;
+    std::array<bool, axis_count> padded{};
+    for (const Axis axis : spatial_axes) {
+      const CorrelationAxis& along = correlation_.along(axis);
+      const Index start = phase(axis).start;
+      const Index reach = (results(axis) - 1) * along.image_step +
+                          std::max<Index>(phase(axis).taps - 1, 0) * along.tap_step;
+      padded[axis] = start < 0 || start + reach >= image.size[axis];
+      view.origin.offset += start * image.stride[axis];
+      if (padded[axis]) {
+        view.origin.coordinates[axis - z_axis] = start;
+        view.limits[axis - z_axis] = image.size[axis];
+      }
     }
+    const auto moving = [&](Axis axis, Index extent, Index step) {
+      return ViewAxis{extent, step * image.stride[axis], axis - z_axis, padded[axis] ? step : 0};
+    };
+    view.rows = pixel_space(image, [&](Axis axis) {
+      return moving(axis, results(axis), correlation_.along(axis).image_step);
+    });
+    view.columns = patch_space(image, [&](Axis axis) {
+      return moving(axis, phase(axis).taps, correlation_.along(axis).tap_step);
+    });
+    view.group_stride = image.stride[group_axis];
+    return view;
   }
-  const auto moving = [&](int axis, Index extent, Index step) {
-    return ViewAxis{extent, step * roles.image.space[axis], axis, padded[axis] ? step : 0};
-  };
-  view.rows = pixel_space(roles, roles.image.outer, [&](int axis) {
-    return moving(axis, roles.axes[axis].results, roles.axes[axis].result_step);
-  });
-  view.columns = patch_space(roles, roles.image.channel, [&](int axis) {
-    return moving(axis, roles.axes[axis].taps, roles.axes[axis].tap_step);
-  });
-  view.group_stride = roles.image_channels * roles.image.channel;
-  return view;
-}
 
-MatrixView filter_view(const Roles& roles) {
-  MatrixView view;
-  view.rows = patch_space(roles, roles.filter.channel, [&](int axis) {
-    return ViewAxis{roles.axes[axis].taps, roles.filter.space[axis]};
-  });
-  view.columns = single_axis(roles.result_channels, roles.filter.outer);
-  view.origin.offset = roles.filter_origin;
-  view.group_stride = roles.filter_group_stride;
-  return view;
-}
-
-MatrixView result_view(const Roles& roles) {
-  MatrixView view;
-  view.rows = pixel_space(roles, roles.result.outer, [&](int axis) {
-    return ViewAxis{roles.axes[axis].results, roles.result.space[axis]};
-  });
-  view.columns = single_axis(roles.result_channels, roles.result.channel);
-  view.origin.offset = roles.result_origin;
-  view.group_stride = roles.result_channels * roles.result.channel;
-  return view;
-}
-
-Roles forward_roles(const Problem& problem, const Geometry& g) {
-  Roles roles{
-      {},  g.batch, g.in_channels, g.out_channels, nearest_layout(problem.x()) == Layout::nhwc,
-      g.x, g.w,     g.y,           g.w_origin,     g.out_channels * g.w.outer,
-      0};
-  for (int axis = 0; axis < 3; ++axis) {
-    const SpatialAxis& a = g.axes[axis];
-    roles.axes[axis] = {a.in, -a.pad, a.out, a.stride, a.taps, a.dilation};
+  MatrixView filter() const {
+    const Volume& filter = correlation_.shapes.filter;
+    MatrixView view;
+    view.origin.offset = correlation_.filter_origin;
+    view.rows = patch_space(filter, [&](Axis axis) {
+      view.origin.offset += phase(axis).first_tap * filter.stride[axis];
+      return ViewAxis{phase(axis).taps, correlation_.along(axis).filter_step * filter.stride[axis]};
+    });
+    view.columns = single_axis(filter.size[outer_axis], filter.stride[outer_axis]);
+    view.group_stride = filter.stride[group_axis];
+    return view;
   }
-  return roles;
-}
 
-Index phases_on(const SpatialAxis& axis) { return std::min(axis.stride, axis.in); }
-
-// The elements of dx at `phase + i * stride` all use the same evenly spaced taps.
-Roles backward_data_roles(const Problem& problem, const Geometry& g, Index phase_number) {
-  Roles roles{{},
-              g.batch,
-              g.out_channels,
-              g.in_channels,
-              nearest_layout(problem.y()) == Layout::nhwc,
-              g.y,
-              g.w,
-              g.x,
-              g.w_origin,
-              g.out_channels * g.w.outer,
-              0};
-  std::swap(roles.filter.outer, roles.filter.channel);
-  for (int axis = 0; axis < 3; ++axis) {
-    const SpatialAxis& a = g.axes[axis];
-    const Index phase = phase_number % phases_on(a);
-    phase_number /= phases_on(a);
-    const Index common = std::gcd(a.stride, a.dilation);
-    const Index tap_period = a.stride / common;
-    const Index search_end = std::min(tap_period, a.taps);
-    Index tap = 0;
-    while (tap < search_end && (phase + a.pad - tap * a.dilation) % a.stride != 0) ++tap;
-    roles.axes[axis] = {.image_size = a.out,
-                        .start = (phase + a.pad - tap * a.dilation) / a.stride,
-                        .results = ceil_div(a.in - phase, a.stride),
-                        .result_step = 1,
-                        .taps = tap < search_end ? ceil_div(a.taps - tap, tap_period) : 0,
-                        .tap_step = -a.dilation / common};
-    roles.filter_origin += tap * g.w.space[axis];
-    roles.filter.space[axis] *= tap_period;
-    roles.result_origin += phase * g.x.space[axis];
-    roles.result.space[axis] *= a.stride;
+  MatrixView result() const {
+    const Volume& result = correlation_.shapes.result;
+    MatrixView view;
+    view.rows = pixel_space(result, [&](Axis axis) {
+      view.origin.offset += numbers_[axis] * result.stride[axis];
+      return ViewAxis{results(axis), correlation_.along(axis).period * result.stride[axis]};
+    });
+    view.columns = single_axis(result.size[channel_axis], result.stride[channel_axis]);
+    view.group_stride = result.stride[group_axis];
+    return view;
   }
-  return roles;
-}
+
+ private:
+  const Phase& phase(Axis axis) const { return correlation_.along(axis).phases[numbers_[axis]]; }
+  Index results(Axis axis) const {
+    return ceil_div(correlation_.shapes.result.size[axis] - numbers_[axis],
+                    correlation_.along(axis).period);
+  }
+
+  template <class MakeAxis>
+  static IndexSpace pixel_space(const Volume& volume, const MakeAxis& make_axis) {
+    IndexSpace space = single_axis(volume.size[outer_axis], volume.stride[outer_axis]);
+    for (const Axis axis : spatial_axes) space.append(make_axis(axis));
+    return space;
+  }
+
+  // Channels and taps, ordered so that the image is read along memory.
+  template <class MakeAxis>
+  IndexSpace patch_space(const Volume& volume, const MakeAxis& make_axis) const {
+    const ViewAxis channels{volume.size[channel_axis], volume.stride[channel_axis]};
+    IndexSpace space;
+    if (!channels_last_) space.append(channels);
+    for (const Axis axis : spatial_axes) space.append(make_axis(axis));
+    if (channels_last_) space.append(channels);
+    return space;
+  }
+
+  const Correlation& correlation_;
+  Coordinates numbers_;
+  bool channels_last_;
+};
 
 }  // namespace
 
-Index count_products(const Problem& problem) {
-  if (problem.pass() != Pass::backward_data) return 1;
-  const Geometry g = geometry_of(problem);
-  return phases_on(g.axes[0]) * phases_on(g.axes[1]) * phases_on(g.axes[2]);
+bool scatters_patches(const Problem& problem) {
+  // A bias goes with one side of a product, and here the channels share theirs with the taps.
+  if (problem.pass() != Pass::backward_data || problem.bias()) return false;
+  return std::ranges::all_of(geometry_of(problem).axes, [](const SpatialAxis& axis) {
+    return axis.pad == 0 && axis.dilation == 1 && axis.stride == axis.taps &&
+           axis.in % axis.taps == 0 && axis.in / axis.taps == axis.out;
+  });
 }
 
 std::vector<Product> lower_to_products(const Problem& problem) {
-  const Geometry g = geometry_of(problem);
-  std::vector<Product> products(count_products(problem));
+  const bool scatters = scatters_patches(problem);
+  const Correlation correlation(problem, problem.pass() == Pass::backward_data && !scatters);
+  const bool channels_last =
+      nearest_layout(correlation.from_dy ? problem.y() : problem.x()) == Layout::nhwc;
+  const std::optional<Volume>& bias = correlation.shapes.bias;
+  std::vector<Product> products(correlation.phase_count());
   for (Index number = 0; Product & product : products) {
-    const Roles roles = problem.pass() == Pass::backward_data
-                            ? backward_data_roles(problem, g, number++)
-                            : forward_roles(problem, g);
-    product = {patches_view(roles), filter_view(roles),  result_view(roles), g.groups, false,
-               g.bias_stride,       epilogue_of(problem)};
-    if (problem.pass() == Pass::backward_filter) {
+    const PhaseViews views(correlation, number++, channels_last);
+    product = {views.patches(),          views.filter(), views.result(),
+               problem.options().groups, false,          bias ? bias->stride[channel_axis] : 0,
+               correlation.epilogue};
+    if (scatters) {
+      product.right = product.right.transposed();
+      std::swap(product.left, product.out);
+    } else if (problem.pass() == Pass::backward_filter) {
       product.left = product.left.transposed();
       std::swap(product.right, product.out);
     }

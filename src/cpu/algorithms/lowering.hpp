@@ -13,6 +13,8 @@ namespace faltung::cpu {
 /// from multiplying zeros.
 std::vector<Product> lower_to_products(const Problem& problem);
 
-Index count_products(const Problem& problem);
+/// Whether it is a backward-data pass in which each element of dx lies in exactly one patch. That
+/// is a single product, whose result is the patches.
+bool scatters_patches(const Problem& problem);
 
 }  // namespace faltung::cpu

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cpu/kernels/activation.hpp"
+#include "cpu/kernels/loops.hpp"
 #include "problem/checked.hpp"
 #include "problem/element.hpp"
 
@@ -25,15 +26,9 @@ constexpr int tile_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 constexpr Index most_depth = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? 128 : 256;
 // A piece of the left factor, this high and most_depth wide, stays in L2.
 constexpr Index piece_rows = 16 * tile_rows;
-constexpr Index line_bytes = 64;
 
 template <class Real>
 constexpr auto lanes = static_cast<Index>(hn::MaxLanes(hn::ScalableTag<Real>()));
-
-// An odd number of cache lines, so that the rows of a block spread over all sets of the cache.
-constexpr Index pitch_bytes(Index row_bytes) {
-  return (ceil_div(row_bytes, line_bytes) | 1) * line_bytes;
-}
 
 template <class Real>
 constexpr Index pitch(Index columns) {

@@ -1,0 +1,70 @@
+// Direct convolution from tiles with a halo. Its configs say what the lanes of a vector run along.
+#include "cpu/algorithms/direct/direct.hpp"
+
+#include "cpu/algorithms/algorithms.hpp"
+#include "cpu/tiling/tasks.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+// With more channels in a group than this, they fill the lanes well enough themselves.
+constexpr Index most_narrow_channels = 15;
+
+enum Parameter : std::uint8_t { lanes_at, is_wide_at, from_dy_at };
+
+Config config_of(const char* name, Lanes lanes, bool is_wide, bool from_dy) {
+  return {name, {static_cast<std::int64_t>(lanes), is_wide ? 1 : 0, from_dy ? 1 : 0}};
+}
+
+class Direct final : public DraftingAlgorithm {
+ public:
+  using DraftingAlgorithm::DraftingAlgorithm;
+
+  std::string_view name() const override { return "direct"; }
+
+ private:
+  Offer list_configs(const Problem& problem) const override {
+    const Correlation correlation(problem);
+    const bool from_dy = correlation.from_dy;
+    const Volume& image = correlation.shapes.image;
+    const Volume& result = correlation.shapes.result;
+    const Index channels = result.size[channel_axis];
+    Offer offer{{config_of("lanes=channels", Lanes::channels, true, from_dy)}};
+    if (result.size[group_axis] > 1 && channels <= most_narrow_channels) {
+      offer.configs.push_back(config_of("lanes=groups", Lanes::groups, false, from_dy));
+      if (std::abs(image.stride[group_axis]) < std::abs(image.stride[x_axis])) {
+        offer.configs.push_back(config_of("lanes=groups,wide", Lanes::groups, true, from_dy));
+      }
+    }
+    if (problem.pass() != Pass::backward_filter) {
+      const bool is_planar = result.stride[x_axis] == 1;
+      if (correlation.along(x_axis).image_step == 1 &&
+          (is_planar || channels <= most_narrow_channels)) {
+        offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, from_dy));
+      }
+    } else if (std::ranges::max(problem.options().stride) == 1 &&
+               image.size[channel_axis] > channels) {
+      offer.configs.push_back(config_of("lanes=inputs", Lanes::channels, true, true));
+    }
+    return offer;
+  }
+
+  Draft draft(const Problem& problem, const Config& config) const override {
+    Correlation correlation(problem, config.parameters.at(from_dy_at) != 0);
+    correlation.merge_plain_axes();
+    const Toolkit tools(problem.dtype(), static_cast<Lanes>(config.parameters.at(lanes_at)),
+                        cache_bytes());
+    const Index most_groups = tools.most_groups(config.parameters.at(is_wide_at) != 0);
+    const DirectRecipe recipe{std::move(correlation), tools, most_groups, threads_for(problem)};
+    return problem.pass() == Pass::backward_filter ? draft_direct_gradient(recipe)
+                                                   : draft_direct_sweep(recipe);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_direct(double cache_bytes) {
+  return std::make_unique<Direct>(cache_bytes);
+}
+
+}  // namespace faltung::cpu

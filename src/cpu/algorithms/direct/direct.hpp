@@ -1,0 +1,23 @@
+// The two kinds of plan behind the direct algorithm.
+#pragma once
+
+#include "cpu/tiling/draft.hpp"
+#include "cpu/tiling/toolkit.hpp"
+
+namespace faltung::cpu {
+
+struct DirectRecipe {
+  Correlation correlation;
+  Toolkit tools;
+  /// The most groups in a task, or 0 for any number.
+  Index most_groups;
+  int threads;
+};
+
+/// Forward and backward-data.
+Draft draft_direct_sweep(const DirectRecipe& recipe);
+
+/// Backward-filter, with lanes along the channels or the groups.
+Draft draft_direct_gradient(const DirectRecipe& recipe);
+
+}  // namespace faltung::cpu

@@ -1,0 +1,175 @@
+// Backward-filter. Tiles of the image and the result are multiplied with pixels for steps, into
+// sums with a row for each channel and tap.
+#include "cpu/algorithms/direct/direct.hpp"
+#include "cpu/tiling/costs.hpp"
+#include "cpu/tiling/gradient_plan.hpp"
+#include "cpu/tiling/halo.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+// Rounding errors grow with the length of a sum.
+constexpr Index most_slice_pixels = 1 << 18;
+// What the blocks of the filter leave room for in the cache.
+constexpr Index usual_tile_pixels = 128;
+
+struct GradientSizes : DirectRecipe {
+  explicit GradientSizes(const DirectRecipe& recipe)
+      : DirectRecipe(recipe), halo(correlation, tools.lanes) {
+    const Parties& shapes = correlation.shapes;
+    for (const Axis axis : spatial_axes) taps *= shapes.filter.size[axis];
+    Coordinates size = tools.in_vectors(shapes.filter.size, outer_axis);
+    Coordinates all_pixels = all_ones;
+    size[z_axis] = size[y_axis] = size[x_axis] = 1;
+    for (const Axis axis : pixel_axes) size[x_axis] *= all_pixels[axis] = shapes.result.size[axis];
+
+    BlockingLimits limits{.bytes = 2 * tools.cache_bytes, .threads = threads};
+    limits.grain = {tools.strip_for(size[outer_axis]), 1, 1, usual_tile_pixels, tools.bundle(),
+                    halo.is_planar() ? 2 : 16};
+    limits.most = {0, 0, 0, most_slice_pixels, most_groups, 0};
+    const Coordinates usual = usual_tile(all_pixels, usual_tile_pixels);
+    blocks = choose_blocking(size, limits, [&](const Coordinates& block) {
+      const Appraisal tile = appraise_tile(block, usual);
+      Coordinates filter = shapes.filter.size;
+      for (const Axis axis : {outer_axis, group_axis, channel_axis}) filter[axis] = block[axis];
+      return Appraisal{double(block[x_axis]) / pixels_in(usual) * tile.cycles +
+                           3 * cycles_to_move(shapes.filter, filter),
+                       tile.bytes + sum_bytes(block)};
+    });
+    const auto slices =
+        static_cast<int>(std::min<Index>(threads, ceil_div(size[x_axis], blocks.block[x_axis])));
+    tiles = choose_blocking(
+        all_pixels, {.bytes = tools.cache_bytes, .threads = slices == 1 ? 1 : 2 * slices},
+        [&](const Coordinates& tile) { return appraise_tile(blocks.block, tile); });
+  }
+
+  // `block` is of the filter, and `tile` of the result's pixels.
+  static Window result_window(const Window& block, Window tile, Axis channels = outer_axis) {
+    tile.first[group_axis] = block.first[group_axis];
+    tile.count[group_axis] = block.count[group_axis];
+    tile.first[channel_axis] = block.first[channels];
+    tile.count[channel_axis] = block.count[channels];
+    return tile;
+  }
+
+  Window image_window(const Window& block, const Window& tile) const {
+    return halo.window(result_window(block, tile, channel_axis));
+  }
+
+  double sum_bytes(const Coordinates& block) const {
+    return double(block[outer_axis]) * double(block[group_axis]) * double(block[channel_axis]) *
+           double(taps) * double(tools.real_bytes);
+  }
+
+  Appraisal appraise_tile(const Coordinates& block, const Coordinates& tile) const {
+    const Coordinates image = image_window({.count = block}, {.count = tile}).count;
+    const Coordinates result = result_window({.count = block}, {.count = tile}).count;
+    const double rows = double(block[channel_axis]) * double(taps);
+    const double columns = double(block[outer_axis]) / double(tools.channels_per_vector());
+    const double repeats = double(block[group_axis]) / double(tools.bundle());
+    const double elements = tile_elements(image, halo.arrangement()) +
+                            tile_elements(result, image_arrangement(tools.lanes));
+    const double tables = rows + pixels_in(tile);
+    return {repeats * (50 + cycles_to_multiply(rows, columns, pixels_in(tile))) + 2 * tables +
+                cycles_to_move(correlation.shapes.image, image) +
+                cycles_to_move(correlation.shapes.result, result),
+            elements * double(tools.real_bytes) + tables * sizeof(Offsets)};
+  }
+
+  Halo halo;
+  Index taps = 1;
+  Blocking blocks{};
+  Blocking tiles{};
+};
+
+class DirectGradientPlan final : public GradientPlan {
+ public:
+  explicit DirectGradientPlan(const GradientSizes& sizes)
+      : GradientPlan(sizes.correlation, sizes.tools, sizes.blocks, sizes.tiles.tasks(),
+                     sizes.threads),
+        sizes_(sizes) {
+    const Window block{.count = sizes.blocks.block};
+    const Window tile{.count = sizes.tiles.block};
+    image_ = team.own.reserve(
+        tile_elements(sizes.image_window(block, tile).count, sizes.halo.arrangement()),
+        tools.real_bytes);
+    result_ = team.own.reserve(tile_elements(GradientSizes::result_window(block, tile).count,
+                                             image_arrangement(tools.lanes)),
+                               tools.real_bytes);
+    row_table_ = team.own.reserve_table(double(block.count[channel_axis]) * double(sizes.taps));
+    column_table_ = team.own.reserve_table(double(block.count[outer_axis]));
+    step_table_ = team.own.reserve_table(pixels_in(tile.count));
+  }
+
+ private:
+  void sum(const Parties& parties, const Window& block, Slice slice, const Volume& sums,
+           void* scratch) const override {
+    for (Index number = slice.begin; number < slice.end; ++number) {
+      const Window tile = sizes_.tiles.window(number);
+      const Volume image = tools.porter.load(parties.image, sizes_.image_window(block, tile),
+                                             sizes_.halo.arrangement(), image_.in(scratch));
+      const Volume result =
+          tools.porter.load(parties.result, GradientSizes::result_window(block, tile),
+                            image_arrangement(tools.lanes), result_.in(scratch));
+      multiply(image, result, sums, number > slice.begin, scratch);
+    }
+  }
+
+  void multiply(const Volume& image, const Volume& result, const Volume& sums, bool accumulates,
+                void* scratch) const {
+    const Halo& halo = sizes_.halo;
+    const auto over_taps = [&](Axis axis) {
+      return Loop{sums.size[axis], halo.per_tap(axis) * image.stride[axis], sums.stride[axis]};
+    };
+    const auto over_pixels = [&](Axis axis) {
+      return Loop{result.size[axis], halo.per_result(axis) * image.stride[axis],
+                  result.stride[axis]};
+    };
+    const Loop over_channels{sums.size[channel_axis], image.stride[channel_axis],
+                             sums.stride[channel_axis]};
+    // Neighbouring rows share cache lines of the image.
+    const bool is_planar = halo.is_planar() || tools.lanes == Lanes::groups;
+    const Index together = tools.channels_per_vector();
+    const Index bundle = tools.bundle();
+    tools.multiply(
+        {image.data,
+         result.data,
+         sums.data,
+         list_offsets(row_table_.in(scratch).as<Offsets>(),
+                      {is_planar ? over_channels : Loop{}, over_taps(z_axis), over_taps(y_axis),
+                       over_taps(x_axis), is_planar ? Loop{} : over_channels}),
+         list_offsets(column_table_.in(scratch).as<Offsets>(),
+                      {{sums.size[outer_axis] / together, together * result.stride[channel_axis],
+                        together * sums.stride[outer_axis]}}),
+         list_offsets(step_table_.in(scratch).as<Offsets>(),
+                      {over_pixels(outer_axis), over_pixels(z_axis), over_pixels(y_axis),
+                       over_pixels(x_axis)}),
+         accumulates,
+         {sums.size[group_axis] / bundle, bundle * image.stride[group_axis],
+          bundle * result.stride[group_axis], bundle * sums.stride[group_axis]}});
+  }
+
+  GradientSizes sizes_;
+  Ledger::Entry image_;
+  Ledger::Entry result_;
+  Ledger::Entry row_table_;
+  Ledger::Entry column_table_;
+  Ledger::Entry step_table_;
+};
+
+}  // namespace
+
+Draft draft_direct_gradient(const DirectRecipe& recipe) {
+  const GradientSizes sizes(recipe);
+  const Blocking& blocks = sizes.blocks;
+  // The blocks were weighed with tiles of the usual shape, and these are the real ones.
+  const double in_blocks =
+      double(blocks.tasks()) / double(ceil_div(blocks.size[x_axis], blocks.block[x_axis]));
+  const double cycles =
+      std::min(blocks.cycles(recipe.threads),
+               1.1 * in_blocks * sizes.tiles.cycles(1) / recipe.threads + blocks.task.cycles / 4);
+  return {cycles, sizes.tiles.task.bytes + sizes.sum_bytes(blocks.block),
+          [sizes] { return std::make_shared<DirectGradientPlan>(sizes); }};
+}
+
+}  // namespace faltung::cpu

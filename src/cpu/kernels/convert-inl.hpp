@@ -1,0 +1,73 @@
+// Vector loads and stores of any element type, in its compute type. They round and keep NaN as
+// problem/element.hpp does, which Highway's own conversions do not on every target.
+#if defined(FALTUNG_CONVERT_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef FALTUNG_CONVERT_INL
+#undef FALTUNG_CONVERT_INL
+#else
+#define FALTUNG_CONVERT_INL
+#endif
+
+#include <hwy/highway.h>
+
+#include <type_traits>
+
+#include "cpu/kernels/loops.hpp"
+#include "problem/element.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace faltung::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class Tag>
+constexpr auto lanes_of = static_cast<Index>(hn::MaxLanes(Tag()));
+
+constexpr bool converts_f16_in_hardware =
+    HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX2 : HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128;
+
+template <class Tag, class Element>
+HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const Element* from) {
+  if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
+    return hn::LoadU(tag, from);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits);
+    return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>(), bits)));
+  } else if constexpr (converts_f16_in_hardware) {
+    const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits);
+    return hn::PromoteTo(tag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits));
+  } else {
+    float wide[lanes_of<Tag>];
+    for (Index lane = 0; lane < lanes_of<Tag>; ++lane) wide[lane] = from[lane];
+    return hn::LoadU(tag, wide);
+  }
+}
+
+template <class Tag, class Element>
+HWY_INLINE void store_narrowed(hn::Vec<Tag> values, Tag tag, Element* to) {
+  if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
+    hn::StoreU(values, tag, to);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    const hn::RebindToUnsigned<Tag> words;
+    const hn::Rebind<std::uint16_t, Tag> halves;
+    const auto wide = hn::BitCast(words, values);
+    const auto is_odd = hn::And(hn::ShiftRight<16>(wide), hn::Set(words, 1));
+    const auto rounded = hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)),
+                                        hn::Or(wide, hn::Set(words, 0x400000)),
+                                        hn::Add(wide, hn::Add(is_odd, hn::Set(words, 0x7fff))));
+    const auto upper = hn::BitCast(hn::RebindToSigned<Tag>(), hn::ShiftRight<16>(rounded));
+    hn::StoreU(hn::DemoteTo(halves, upper), halves, &to->bits);
+  } else if constexpr (converts_f16_in_hardware) {
+    const hn::Rebind<std::uint16_t, Tag> halves;
+    const auto narrow = hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag>(), values);
+    hn::StoreU(hn::BitCast(halves, narrow), halves, &to->bits);
+  } else {
+    float wide[lanes_of<Tag>];
+    hn::StoreU(values, tag, wide);
+    for (Index lane = 0; lane < lanes_of<Tag>; ++lane) to[lane] = Element(wide[lane]);
+  }
+}
+
+}  // namespace faltung::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

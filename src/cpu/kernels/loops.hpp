@@ -1,0 +1,49 @@
+// How SIMD kernels are told where their data lies. They work on offsets alone, so one kernel serves
+// every layout, and the code that plans the offsets is compiled once for all types and targets.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "problem/geometry.hpp"
+
+namespace faltung::cpu {
+
+/// An address that advances by elements of a type that is known only at run time.
+struct Pointer {
+  std::byte* address = nullptr;
+  Index element_bytes = 0;
+
+  Pointer operator+(Index elements) const {
+    return {address + elements * element_bytes, element_bytes};
+  }
+  template <class Element>
+  Element* as() const {
+    return reinterpret_cast<Element*>(address);
+  }
+};
+
+/// A loop over two arrays at once, with the stride of each in elements.
+struct Loop {
+  Index count = 1;
+  Index from = 0;
+  Index to = 0;
+};
+
+/// Three nested loops, the outermost first.
+using Slab = std::array<Loop, 3>;
+
+/// One turn of some nested loops.
+struct Offsets {
+  Index from;
+  Index to;
+};
+
+inline constexpr Index line_bytes = 64;
+
+/// An odd number of cache lines, so that the rows of a block spread over all sets of the cache.
+constexpr Index pitch_bytes(Index row_bytes) {
+  return ((row_bytes + line_bytes - 1) / line_bytes | 1) * line_bytes;
+}
+
+}  // namespace faltung::cpu

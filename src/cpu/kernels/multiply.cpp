@@ -1,0 +1,185 @@
+#include "cpu/kernels/multiply.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "problem/checked.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/multiply.cpp"
+#include <hwy/foreach_target.h>
+
+// After foreach_target.h, which includes this file again for each target.
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace faltung::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr int most_sums = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 12 : 24;
+constexpr int most_rows = 9;
+constexpr int most_vectors = 8;
+// The right factor's part in one pass over the rows stays in L1.
+constexpr Index strip_bytes = Index{20} * 1024;
+
+// Besides its sums, a tile needs a general register for the address of each row and column.
+constexpr int rows_beside(int vectors) {
+  if (vectors > 4) return vectors == most_vectors ? 1 : 0;
+  return vectors == 1 ? most_rows : std::min(6, most_sums / vectors);
+}
+
+template <class Real, bool Lanewise, int Rows, int Vectors>
+HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const Real* right,
+                              Real* sums, const Offsets* rows) {
+  const hn::ScalableTag<Real> tag;
+  using Vector = hn::Vec<decltype(tag)>;
+  const Offsets* const columns = job.columns.data();
+  const Real* row_starts[Rows];
+  const Real* column_starts[Vectors];
+  Vector tile[Rows][Vectors];
+#pragma GCC unroll 32
+  for (int at = 0; at < Rows * Vectors; ++at) {
+    const int row = at / Vectors;
+    const int column = at % Vectors;
+    // Opaque addresses stay in registers. GCC would otherwise add each one up again at every step.
+    if (column == 0) asm("" : "=r"(row_starts[row]) : "0"(left + rows[row].from));
+    if (row == 0) asm("" : "=r"(column_starts[column]) : "0"(right + columns[column].from));
+    if (!Lanewise) __builtin_prefetch(sums + rows[row].to + columns[column].to, 1);
+    tile[row][column] = hn::Zero(tag);
+  }
+  for (const auto [to_left, to_right] : job.steps) {
+    // The shorter side of the tile waits in registers while the longer one passes by.
+    constexpr bool holds_rows = Rows < Vectors;
+    Vector factors[Rows];
+    Vector strip[Vectors];
+#pragma GCC unroll 32
+    for (int at = 0; at < Rows * Vectors; ++at) {
+      const int row = holds_rows ? at % Rows : at / Vectors;
+      const int column = holds_rows ? at / Rows : at % Vectors;
+      const Real* const factor = row_starts[row] + to_left;
+      if (column == 0) factors[row] = Lanewise ? hn::LoadU(tag, factor) : hn::Set(tag, *factor);
+      if (row == 0) strip[column] = hn::LoadU(tag, column_starts[column] + to_right);
+      tile[row][column] = hn::MulAdd(factors[row], strip[column], tile[row][column]);
+    }
+  }
+  // Adding the old sums last hides their load, and keeps the error of a long reduction small.
+  const bool accumulates = job.accumulates;
+#pragma GCC unroll 32
+  for (int at = 0; at < Rows * Vectors; ++at) {
+    Real* const to = sums + rows[at / Vectors].to + columns[at % Vectors].to;
+    const Vector sum = tile[at / Vectors][at % Vectors];
+    hn::StoreU(accumulates ? hn::Add(sum, hn::LoadU(tag, to)) : sum, tag, to);
+  }
+}
+
+// The job has exactly this many columns, and a multiple of this many rows.
+template <class Real, bool Lanewise, int Rows, int Vectors>
+void multiply_strip(const Multiplication& job) {
+  for (Index repeat = 0; repeat < job.repeats.count; ++repeat) {
+    for (std::size_t row = 0; row < job.rows.size(); row += Rows) {
+      multiply_tile<Real, Lanewise, Rows, Vectors>(
+          job, job.left.as<Real>() + repeat * job.repeats.left,
+          job.right.as<Real>() + repeat * job.repeats.right,
+          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row]);
+    }
+  }
+}
+
+using StripKernel = void (*)(const Multiplication&);
+
+template <class Real, bool Lanewise, int Rows, int Vectors>
+constexpr StripKernel strip_kernel() {
+  if constexpr (Rows > rows_beside(Vectors)) {
+    return nullptr;
+  } else {
+    return multiply_strip<Real, Lanewise, Rows, Vectors>;
+  }
+}
+
+template <class Real, bool Lanewise, int... Shapes>
+constexpr auto strip_table(std::integer_sequence<int, Shapes...> /*shapes*/) {
+  return std::array{
+      strip_kernel<Real, Lanewise, Shapes % most_rows + 1, Shapes / most_rows + 1>()...};
+}
+
+// The fewer the rows, the wider the tile has to be to keep the units busy.
+Index vectors_for(Index rows, Index columns) {
+  if (rows == 1 && columns >= most_vectors) return most_vectors;
+  const Index widest = std::min<Index>(4, most_sums / std::min<Index>(rows, 6));
+  return columns == 3 ? 3 : std::min(widest, columns);
+}
+
+void multiply_rows(Multiplication job, const StripKernel* by_rows) {
+  const std::span rows = job.rows;
+  const std::size_t height = rows_beside(static_cast<int>(job.columns.size()));
+  const std::size_t whole = rows.size() / height * height;
+  // One or two rows alone would wait on their own sums, so they share the last tile's.
+  const std::size_t rest = rows.size() - whole;
+  const bool shares = whole > 0 && rest > 0 && 2 * rest < height;
+  const std::size_t ends[] = {shares ? whole - height : whole,
+                              shares ? whole - (height - rest) / 2 : whole, rows.size()};
+  for (std::size_t done = 0; const std::size_t end : ends) {
+    job.rows = rows.subspan(done, end - done);
+    if (end > done) by_rows[std::min(height, end - done) - 1](job);
+    done = end;
+  }
+}
+
+template <class Real, bool Lanewise>
+void multiply(const Multiplication& whole) {
+  static constexpr auto strips =
+      strip_table<Real, Lanewise>(std::make_integer_sequence<int, most_rows * most_vectors>());
+  const Index rows = std::ssize(whole.rows);
+  const Index columns = std::ssize(whole.columns);
+  const Index depth = std::ssize(whole.steps);
+  const Index step_bytes = vectors_for(rows, columns) * std::max<Index>(HWY_MAX_BYTES, 32);
+  const Index stages = ceil_div(depth, std::max<Index>(128, strip_bytes / step_bytes));
+  const Index stage_depth = stages == 0 ? 0 : ceil_div(depth, stages);
+  // With one tile of rows there is nothing to keep in the cache, and a call for each is too dear.
+  const Index together = rows <= 6 && stages <= 1 ? whole.repeats.count : 1;
+
+  Multiplication job = whole;
+  job.repeats.count = together;
+  for (Index repeat = 0; repeat < whole.repeats.count; repeat += together) {
+    job.left = whole.left + repeat * whole.repeats.left;
+    job.right = whole.right + repeat * whole.repeats.right;
+    job.sums = whole.sums + repeat * whole.repeats.sums;
+    for (Index done = 0; done < depth || done == 0; done += std::max<Index>(stage_depth, 1)) {
+      job.steps = whole.steps.subspan(done, std::min(stage_depth, depth - done));
+      job.accumulates = whole.accumulates || done > 0;
+      for (Index column = 0; column < columns; column += std::ssize(job.columns)) {
+        job.columns = whole.columns.subspan(column, vectors_for(rows, columns - column));
+        multiply_rows(job, &strips[(job.columns.size() - 1) * most_rows]);
+      }
+    }
+  }
+}
+
+template <class Real>
+MultiplyKernels kernels_of() {
+  return {static_cast<Index>(hn::MaxLanes(hn::ScalableTag<Real>())), most_sums / 6,
+          multiply<Real, false>, multiply<Real, true>};
+}
+
+}  // namespace
+
+MultiplyKernels describe_products(DType dtype) {
+  return dtype == DType::f64 ? kernels_of<double>() : kernels_of<float>();
+}
+
+}  // namespace faltung::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace faltung::cpu {
+
+HWY_EXPORT(describe_products);
+
+MultiplyKernels multiply_kernels(DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(describe_products)(dtype);
+}
+
+}  // namespace faltung::cpu
+#endif

@@ -1,0 +1,45 @@
+#include "cpu/tiling/draft.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "cpu/tiling/correlation.hpp"
+#include "cpu/tiling/costs.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+// A dilation or a filter can be so large that no task, however small, fits any cache.
+constexpr double most_task_bytes = 64 << 20;
+constexpr double most_phases = 256;
+
+}  // namespace
+
+Offer DraftingAlgorithm::offer(const Problem& problem) const {
+  if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
+  if (is_empty(problem)) return refuse("the problem is empty");
+  if (const double phases = count_phases(problem); phases > most_phases) {
+    return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_phases));
+  }
+  Offer listed = list_configs(problem);
+  if (listed.configs.empty()) return listed;
+  Offer offer;
+  for (Config& config : listed.configs) {
+    const Draft one = draft(problem, config);
+    if (one.task_bytes <= most_task_bytes)
+      offer.configs.push_back(estimated(std::move(config), one.cycles));
+  }
+  if (offer.configs.empty()) {
+    return refuse(fmt::format("the smallest tile needs more than {} bytes", most_task_bytes));
+  }
+  std::ranges::stable_sort(offer.configs, {}, &Config::likely_seconds);
+  return offer;
+}
+
+ExecutablePtr DraftingAlgorithm::plan(const Problem& problem, const Config& config,
+                                      const std::vector<ExecutablePtr>& /*parts*/) const {
+  return draft(problem, config).make();
+}
+
+}  // namespace faltung::cpu

@@ -1,0 +1,56 @@
+// The kernels of a tiled plan, and what its choice of lanes means for them.
+#pragma once
+
+#include "cpu/kernels/multiply.hpp"
+#include "cpu/tiling/correlation.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cpu {
+
+/// With lanes along the groups, a vector's worth of groups is treated as one, a bundle.
+class Toolkit {
+ public:
+  Toolkit(DType dtype, Lanes lanes, double cache_bytes)
+      : lanes(lanes),
+        cache_bytes(cache_bytes),
+        real_bytes(real_bytes_of(dtype)),
+        porter(dtype),
+        products_(multiply_kernels(dtype)) {}
+
+  Index vector() const { return products_.lanes; }
+  Index bundle() const { return lanes == Lanes::groups ? vector() : 1; }
+  /// The result channels in one vector.
+  Index channels_per_vector() const { return lanes == Lanes::channels ? vector() : 1; }
+
+  /// For one task. A cache line of them is reused best, and all of them are read fastest.
+  Index most_groups(bool is_wide) const { return is_wide ? 0 : line_bytes / real_bytes; }
+
+  /// How many result channels of a filter are packed together, to suit the register tile.
+  Index strip_for(Index channels) const {
+    const Index vectors = ceil_div(channels, channels_per_vector());
+    if (lanes == Lanes::pixels) return std::min<Index>(vectors, 6);
+    return (vectors <= 3 ? vectors : products_.tile_vectors) * channels_per_vector();
+  }
+
+  void multiply(const Multiplication& job) const {
+    (lanes == Lanes::groups ? products_.lanewise : products_.broadcasting)(job);
+  }
+
+  /// Rounds the channels and groups of a tile up to whole vectors.
+  Coordinates in_vectors(Coordinates size, Axis channels) const {
+    size[channels] = round_up(size[channels], channels_per_vector());
+    size[group_axis] = round_up(size[group_axis], bundle());
+    return size;
+  }
+
+  Lanes lanes;
+  /// What one task can count on.
+  double cache_bytes;
+  Index real_bytes;
+  Porter porter;
+
+ private:
+  MultiplyKernels products_;
+};
+
+}  // namespace faltung::cpu
