@@ -122,7 +122,11 @@ bool measure(cuda::OpenDevice& bare, const std::string& algorithm, const Problem
 bool measure_all() {
   Commons commons({.store = {.folder = ""}});
   cuda::OpenDevice host{cpu::make_backend(), cpu::make_registry()};
-  bool passed = measure(host, "implicit_gemm", Problem::parse("x=1x2x3x3 w=2x2x3x3"));
+  bool passed = measure(host, "fft", Problem::parse("x=1x2x8 w=2x2x7"));
+  passed &= measure(host, "winograd", Problem::parse("x=1x8x3x3 w=8x8x3x3"));
+  for (const char* algorithm : {"implicit_gemm", "direct", "depthwise"}) {
+    passed &= measure(host, algorithm, Problem::parse("x=1x2x3x3 w=2x1x3x3 groups=2"));
+  }
   if (cuda::find_devices().devices.empty()) return passed;
   cuda::OpenDevice gpu = cuda::open_device(0, commons.archive);
   const std::string image = "x=2x64x14x14 pad=1 dtype=bf16 layout=nhwc ";

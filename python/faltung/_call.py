@@ -147,11 +147,16 @@ class Call:
         order = _axes.memory_order(like.as_given.shape, like.as_given.strides)
         made = self._framework.empty(self.first.value, shape, order if len(shape) > 1 else [0])
         if made is not None:
-            return self.take("the result", made, array_format, is_output=True)
-        made = _native.allocate_like(self.engine, self.first.array, shape)
-        array = _native.import_array("the result", made, True)
-        assert array is not None
-        return Operand(made, array, _in_engine_order(array, array_format), needs_adopting=True)
+            result = self.take("the result", made, array_format, is_output=True)
+        else:
+            made = _native.allocate_like(self.engine, self.first.array, shape)
+            array = _native.import_array("the result", made, True)
+            assert array is not None
+            result = Operand(
+                made, array, _in_engine_order(array, array_format), needs_adopting=True
+            )
+        _native.prepare_to_fill(result.array)
+        return result
 
     def finish(self, result: Operand) -> Any:
         if not self._has_stream:

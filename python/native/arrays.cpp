@@ -1,5 +1,6 @@
 // Arrays in and out through DLPack.
 #include <fmt/core.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <memory>
@@ -78,6 +79,20 @@ nb::ndarray<nb::array_api> allocate_like(Engine& engine, const Array& like, cons
 
 }  // namespace
 
+void prepare_to_fill(const Tensor& result) {
+  // From this size on, malloc maps new pages for each array. Faulting them in one by one can take
+  // longer than the convolution.
+  constexpr std::size_t least_bytes = std::size_t{32} << 20U;
+  constexpr std::size_t huge_page = std::size_t{2} << 20U;
+  if (result.device != Device::cpu()) return;
+  void* start = result.data;
+  std::size_t bytes =
+      static_cast<std::size_t>(result.desc.element_count()) * size_of(result.desc.dtype);
+  if (bytes < least_bytes || std::align(huge_page, huge_page, start, bytes) == nullptr) return;
+  // It is only advice, which a kernel without huge pages refuses.
+  madvise(start, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
 Dims dims_from(std::string_view what, const Integers& values) {
   if (std::ssize(values) > Dims::capacity) {
     throw InvalidArgument(
@@ -96,6 +111,7 @@ void bind_arrays(nb::module_& module) {
       .def("permuted", permuted);
   module.def("import_array", import_array);
   module.def("allocate_like", allocate_like);
+  module.def("prepare_to_fill", [](const Array& result) { prepare_to_fill(result.tensor); });
 }
 
 }  // namespace faltung::python

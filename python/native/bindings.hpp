@@ -53,6 +53,9 @@ inline Stream stream_at(std::uintptr_t handle) { return {std::bit_cast<void*>(ha
 
 inline Integers integers_from(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
+/// For a result without gaps that has just been allocated, and is about to be written whole.
+void prepare_to_fill(const Tensor& result);
+
 Dims dims_from(std::string_view what, const Integers& values);
 
 /// Each may be None. `allocator` has the methods allocate(bytes, gpu, stream) and release(address).

@@ -1,14 +1,13 @@
 #include "cpu/cpu.hpp"
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 #include <omp.h>
 
 #include "algorithm/rewrites/rewrites.hpp"
 #include "conformance/harness.hpp"
-#include "cpu/kernels/gemm.hpp"
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
+#include "support/simd_target.hpp"
 
 namespace faltung::test {
 namespace {
@@ -23,14 +22,8 @@ void expect_all_ran(Harness& harness) {
   for (const std::string& name : harness.algorithms()) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
-class SimdTarget : public testing::TestWithParam<std::int64_t> {
+class SimdTarget : public OnSimdTarget {
  protected:
-  void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
-    ASSERT_STREQ(cpu::gemm_kernel().target, hwy::TargetName(GetParam()));
-  }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
   std::unique_ptr<Backend> backend = cpu::make_backend();
   Harness harness{*backend, cpu::make_registry()};
 };
@@ -58,9 +51,7 @@ TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
   expect_all_ran(cramped);
 }
 
-INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget,
-                         testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return hwy::TargetName(target.param); });
+INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget, OnSimdTarget::all(), OnSimdTarget::name_of);
 
 TEST(CpuConformance, AnyNumberOfThreads) {
   const int usual = omp_get_max_threads();

@@ -9,20 +9,26 @@ import faltung.torch
 import numpy as np
 import pytest
 
-PROBLEM = "x=2x8x12x12 w=8x8x3x3"
-X = np.ones((2, 8, 12, 12), np.float32)
-W = np.ones((8, 8, 3, 3), np.float32)
+PROBLEM = "x=2x6x12x12 w=6x6x3x3"
+X = np.ones((2, 6, 12, 12), np.float32)
+W = np.ones((6, 6, 3, 3), np.float32)
 
 
 def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    assert {candidate.algorithm for candidate in found} == {"implicit_gemm", "simple"}
+    found, refused = found[:-3], found[-3:]
+    assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
+    assert {(one.algorithm, one.seconds) for one in refused} == {
+        ("depthwise", None),
+        ("winograd", None),
+        ("fft", None),
+    }
     assert found == sorted(found, key=lambda candidate: candidate.seconds)
     for candidate in found:
         assert engine.supports(PROBLEM, candidate.name)
-        assert (faltung.forward(X, W, algorithm=candidate.name, engine=engine) == 72).all()
+        assert (faltung.forward(X, W, algorithm=candidate.name, engine=engine) == 54).all()
         assert f"picked {candidate.name} " in lines[-1]
 
 
@@ -31,7 +37,7 @@ def test_a_pin_that_cannot_be_kept_falls_back_unless_strict():
     support = engine.supports(PROBLEM, "cudnn")
     assert not support
     assert "has only implicit_gemm" in support.reason
-    assert (faltung.forward(X, W, engine=engine) == 72).all()
+    assert (faltung.forward(X, W, engine=engine) == 54).all()
     assert engine.statistics().fallbacks == 1
     with pytest.raises(ValueError, match="cudnn"):
         faltung.forward(X, W, engine=engine.with_selection(strict=True))
@@ -40,14 +46,14 @@ def test_a_pin_that_cannot_be_kept_falls_back_unless_strict():
 def test_a_pin_by_name_spares_the_bias_gradient():
     engine = faltung.Engine(strict=True)
     *_, db = faltung.backward(X, W, X[..., 2:, 2:], algorithm="implicit_gemm", engine=engine)
-    assert db.tolist() == [200] * 8
+    assert db.tolist() == [200] * 6
 
 
 def test_threads_share_a_tuning_and_a_reset_frees_the_workspace():
     engine = faltung.Engine(time_runs=True, log=lambda line: time.sleep(0.01))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: faltung.forward(X, W, engine=engine), range(20)))
-    assert all((y == 72).all() for y in results)
+    assert all((y == 54).all() for y in results)
     totals = engine.statistics()
     assert (totals.tunings, totals.cache_hits) == (1, 19)
     assert totals.computing_seconds > 0
@@ -57,7 +63,7 @@ def test_threads_share_a_tuning_and_a_reset_frees_the_workspace():
 
 def test_a_budget_of_zero_holds():
     engine = faltung.Engine(workspace_limit=0)
-    assert (faltung.forward(X, W, engine=engine) == 72).all()
+    assert (faltung.forward(X, W, engine=engine) == 54).all()
     assert engine.statistics().peak_workspace_bytes == 0
 
 
@@ -124,7 +130,7 @@ def test_ctrl_c_interrupts_tuning(ctrl_c, make):
     with pytest.raises(KeyboardInterrupt):
         engine.find("x=16x128x56x56 w=128x128x3x3")
     assert faltung.Store().records() == []
-    assert (faltung.forward(X, W, engine=engine) == 72).all()
+    assert (faltung.forward(X, W, engine=engine) == 54).all()
 
 
 def test_ctrl_c_is_not_lost_in_the_log(ctrl_c):
@@ -135,5 +141,5 @@ def test_ctrl_c_is_not_lost_in_the_log(ctrl_c):
 def test_a_faulty_log_is_reported_and_harmless(monkeypatch):
     reports = []
     monkeypatch.setattr(sys, "unraisablehook", lambda report: reports.append(report.exc_type))
-    assert (faltung.forward(X, W, engine=faltung.Engine(log=lambda line: 1 / 0)) == 72).all()
+    assert (faltung.forward(X, W, engine=faltung.Engine(log=lambda line: 1 / 0)) == 54).all()
     assert reports == [ZeroDivisionError]

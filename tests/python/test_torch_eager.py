@@ -1,5 +1,8 @@
 """A call that is like an earlier one takes a shortcut. Any difference must leave it."""
 
+import re
+from pathlib import Path
+
 import faltung.torch
 import numpy as np
 import pytest
@@ -150,3 +153,18 @@ def test_the_memory_that_tuning_frees_serves_the_model():
     assert reserved - before >= 2 * (x.nbytes + y.nbytes)
     torch.empty_like(x)
     assert torch.cuda.memory_reserved() == reserved
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no transparent huge pages"
+)
+@pytest.mark.parametrize("convolve", [faltung.forward, faltung.torch.conv1d])
+def test_a_large_new_result_asks_for_huge_pages(convolve):
+    y = convolve(torch.ones(1, 1, 2**16), torch.ones(256, 1, 1))
+    middle = y.data_ptr() + y.nbytes // 2
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()
+    assert (y == 1).all()

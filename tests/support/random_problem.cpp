@@ -51,7 +51,7 @@ class Generator {
       if (is(Flavour::large)) return one_of({3, 17, 70, 270});
       if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
       if (is(Flavour::transformable))
-        return options_.groups > 3 ? between(1, 2) : one_of({1, 5, 16, 37});
+        return options_.groups > 3 ? between(1, 2) : one_of({1, 8, 11, 16, 37});
       return chance(3) ? 0 : one_of({1, 1, 2, 3, 5, 8, 19});
     };
     options_.groups =
@@ -64,6 +64,15 @@ class Generator {
     w_ = {count() * options_.groups, in};
   }
 
+  std::int64_t choose_taps(int axes, int later_axes, bool suits_winograd) {
+    if (is(Flavour::transformable) && later_axes < 2) {
+      if (suits_winograd) return 3;
+      return axes == 1 ? between(7, 40) : one_of({1, 2, 7, 8});
+    }
+    const bool is_long = is(Flavour::depthwise) && later_axes == 0 && chance(20);
+    return is_long ? one_of({7, 31, 37, 48}) : one_of({1, 2, 3, 3, 3, axes < 3 ? 5 : 2});
+  }
+
   void choose_space() {
     const auto axes = static_cast<int>(between(1, 3));
     const std::array<std::int64_t, 3> small{40, 13, 7};
@@ -73,12 +82,7 @@ class Generator {
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
     const bool suits_winograd = is(Flavour::transformable) && chance(50);
     for (int axis = 0; axis < axes; ++axis) {
-      const bool is_long = is(Flavour::depthwise) && axis + 1 == axes && chance(20);
-      std::int64_t taps =
-          is_long ? one_of({7, 31, 37, 48}) : one_of({1, 2, 3, 3, 3, axes < 3 ? 5 : 2});
-      if (is(Flavour::transformable) && axis + 2 >= axes) {
-        taps = suits_winograd ? 3 : (axes == 1 ? between(7, 40) : one_of({1, 2, 7, 8}));
-      }
+      const std::int64_t taps = choose_taps(axes, axes - 1 - axis, suits_winograd);
       const std::int64_t dilation = one_of({1, 1, 1, 1, 2, 3});
       const std::int64_t span = (taps - 1) * dilation + 1;
       const auto padding = [&] {

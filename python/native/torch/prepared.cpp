@@ -69,6 +69,7 @@ void Prepared::launch(Engine& engine, const Addresses& addresses, Stream stream)
   };
   const Options& options = problem_.options();
   const Tensor result = at(out, problem_.output());
+  prepare_to_fill(result);
   if (problem_.pass() == Pass::backward_filter) {
     engine.backward_filter(at(first, problem_.x()), at(second, problem_.y()), result, options,
                            stream);

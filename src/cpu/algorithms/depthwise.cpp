@@ -44,7 +44,7 @@ class DepthwisePlan final : public Executable {
     Coordinates size = tools.in_vectors(correlation_.shapes.result.size, channel_axis);
     for (const Axis axis : spatial_axes)
       size[axis] = ceil_div(size[axis], correlation_.along(axis).period);
-    BlockingLimits limits{.bytes = 1.4 * tools.cache_bytes, .threads = team_.threads};
+    BlockingLimits limits{.bytes = tools.tile_bytes(), .threads = team_.threads};
     limits.grain[x_axis] = slide_strip;
     limits.grain[group_axis] = line_bytes / tools.real_bytes;
     blocks_ =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 
 #include "problem/element.hpp"
 
@@ -85,41 +86,53 @@ HWY_INLINE void transpose_block(Tag tag, const From* from, Index from_stride, To
   for (int row = 0; row < rows; ++row) store_narrowed(values[row], tag, to + row * to_stride);
 }
 
+template <class Tag, class From, class To>
+void copy_slab(Tag tag, const From* from, To* to, const Slab& slab) {
+  const auto [outer, across, along] = slab;
+  std::array<BlockedLoop, 3> loops{{{outer}, {across}, {{along.count, 1, 1}, lanes_of<Tag>}}};
+  if (along.count == lanes_of<Tag>) loops = {loops[2], loops[0], loops[1]};
+  for_each_block(from, to, loops, [&](const From* source, To* target) HWY_ATTR {
+    store_narrowed(load_widened(tag, source), tag, target);
+  });
+}
+
+template <class Tag, class From, class To>
+void transpose_slab(Tag tag, const From* from, To* to, const Slab& slab,
+                    Index Loop::* tensor_side) {
+  const auto [outer, across, along] = slab;
+  // The tensor is walked in its own order, since scratch memory is in the cache anyway.
+  std::array<BlockedLoop, 3> loops{{{outer}, {across, block_lanes<Tag>}, {along, lanes_of<Tag>}}};
+  const auto distance = [&](int at) {
+    return loops[at].count == loops[at].block ? std::numeric_limits<Index>::max()
+                                              : std::abs(loops[at].*tensor_side);
+  };
+  for (const int at : {0, 1, 0}) {
+    if (distance(at) < distance(at + 1)) std::swap(loops[at], loops[at + 1]);
+  }
+  const Index from_stride = along.from;
+  const Index to_stride = across.to;
+  for_each_block(from, to, loops, [&](const From* source, To* target) HWY_ATTR {
+    transpose_block(tag, source, from_stride, target, to_stride);
+  });
+}
+
 // False if the slab does not suit vectors.
 template <class Tag, class From, class To>
 bool move_vectors(Tag tag, const From* from, To* to, const Slab& slab, Index Loop::* tensor_side) {
-  constexpr Index lanes = lanes_of<Tag>;
-  const auto [outer, across, along] = slab;
-  if constexpr (lanes < block_lanes<Tag>) {
-    return false;
-  } else if (along.count < lanes) {
-    return move_vectors(hn::Half<Tag>(), from, to, slab, tensor_side);
-  } else if (along.from == 1) {
-    std::array<BlockedLoop, 3> loops{{{outer}, {across}, {{along.count, 1, 1}, lanes}}};
-    if (along.count == lanes) loops = {loops[2], loops[0], loops[1]};
-    for_each_block(from, to, loops, [&](const From* source, To* target) HWY_ATTR {
-      store_narrowed(load_widened(tag, source), tag, target);
-    });
-    return true;
-  } else if (across.from == 1 && across.count >= block_lanes<Tag>) {
-    // The tensor is walked in its own order, since scratch memory is in the cache anyway.
-    std::array<BlockedLoop, 3> loops{{{outer}, {across, block_lanes<Tag>}, {along, lanes}}};
-    const auto distance = [&](int at) {
-      return loops[at].count == loops[at].block ? hwy::LimitsMax<std::int64_t>()
-                                                : std::abs(loops[at].*tensor_side);
-    };
-    for (const int at : {0, 1, 0}) {
-      if (distance(at) < distance(at + 1)) std::swap(loops[at], loops[at + 1]);
+  if constexpr (lanes_of<Tag> >= block_lanes<Tag>) {
+    const auto [outer, across, along] = slab;
+    if (along.count < lanes_of<Tag>)
+      return move_vectors(hn::Half<Tag>(), from, to, slab, tensor_side);
+    if (along.from == 1) {
+      copy_slab(tag, from, to, slab);
+      return true;
     }
-    const Index from_stride = along.from;
-    const Index to_stride = across.to;
-    for_each_block(from, to, loops, [&](const From* source, To* target) HWY_ATTR {
-      transpose_block(tag, source, from_stride, target, to_stride);
-    });
-    return true;
-  } else {
-    return false;
+    if (across.from == 1 && across.count >= block_lanes<Tag>) {
+      transpose_slab(tag, from, to, slab, tensor_side);
+      return true;
+    }
   }
+  return false;
 }
 
 template <class From, class To, Index Loop::* TensorSide>

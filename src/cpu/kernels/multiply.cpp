@@ -105,9 +105,11 @@ constexpr auto strip_table(std::integer_sequence<int, Shapes...> /*shapes*/) {
 }
 
 // The fewer the rows, the wider the tile has to be to keep the units busy.
+template <bool Lanewise>
 Index vectors_for(Index rows, Index columns) {
   if (rows == 1 && columns >= most_vectors) return most_vectors;
-  const Index widest = std::min<Index>(4, most_sums / std::min<Index>(rows, 6));
+  // Lanewise rows are as dear to load as columns, which makes a squarer tile better.
+  const Index widest = Lanewise ? 4 : std::min<Index>(4, most_sums / std::min<Index>(rows, 6));
   return columns == 3 ? 3 : std::min(widest, columns);
 }
 
@@ -134,7 +136,8 @@ void multiply(const Multiplication& whole) {
   const Index rows = std::ssize(whole.rows);
   const Index columns = std::ssize(whole.columns);
   const Index depth = std::ssize(whole.steps);
-  const Index step_bytes = vectors_for(rows, columns) * std::max<Index>(HWY_MAX_BYTES, 32);
+  const Index step_bytes =
+      vectors_for<Lanewise>(rows, columns) * std::max<Index>(HWY_MAX_BYTES, 32);
   const Index stages = ceil_div(depth, std::max<Index>(128, strip_bytes / step_bytes));
   const Index stage_depth = stages == 0 ? 0 : ceil_div(depth, stages);
   // With one tile of rows there is nothing to keep in the cache, and a call for each is too dear.
@@ -150,7 +153,7 @@ void multiply(const Multiplication& whole) {
       job.steps = whole.steps.subspan(done, std::min(stage_depth, depth - done));
       job.accumulates = whole.accumulates || done > 0;
       for (Index column = 0; column < columns; column += std::ssize(job.columns)) {
-        job.columns = whole.columns.subspan(column, vectors_for(rows, columns - column));
+        job.columns = whole.columns.subspan(column, vectors_for<Lanewise>(rows, columns - column));
         multiply_rows(job, &strips[(job.columns.size() - 1) * most_rows]);
       }
     }

@@ -32,7 +32,7 @@ struct TransformKernels {
   Kernel inverse;
 };
 
-/// Sizes are 4, with lengths of 2 and 3, or 6, with lengths of 3 and 4. A value makes a point.
+/// Sizes are 4, 5 or 6, and lengths 3 or two less than the size. A value makes a point.
 TransformKernels winograd_kernels(DType dtype);
 
 /// Sizes have no prime factor above 3, and the width is even. Two values make three points. The

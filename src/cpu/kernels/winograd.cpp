@@ -1,6 +1,7 @@
 // Winograd's minimal filtering: polynomials are evaluated at 0, at pairs of opposite nodes and at
-// infinity. A filter is evaluated, the inverse is the transpose of that, and the image's transform
-// holds the numerators of Lagrange's basis, whose denominators go with the filter.
+// infinity (which an odd size leaves out). A filter is evaluated, the inverse is the transpose of
+// that, and the image's transform holds the numerators of Lagrange's basis, whose denominators go
+// with the filter.
 #include "cpu/kernels/transform.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -60,8 +61,10 @@ struct ImageLine {
         const auto odd = times_plus<Real>(-other, in[1], in[3]);
         out[2 * pair + 1] = times_plus<Real>(node_of(Size, pair), odd, even);
         out[2 * pair + 2] = times_plus<Real>(-node_of(Size, pair), odd, even);
+        const int end = 5 * pair;
+        if (end == Size) continue;
         const auto outer = times_plus<Real>(-near_square - far_square, in[pair + 2], in[pair + 4]);
-        out[5 * pair] = times_plus<Real>(near_square * far_square, in[pair], outer);
+        out[end] = times_plus<Real>(near_square * far_square, in[pair], outer);
       }
     }
   }
@@ -75,7 +78,7 @@ struct FilterLine {
   static HWY_INLINE void apply(const Vector<Real>* in, Vector<Real>* out) {
     out[0] = times<Real>(Size == 4 ? 1 : 1 / (near_square * far_square), in[0]);
 #pragma GCC unroll 2
-    for (int pair = 0; pair < Size / 2 - 1; ++pair) {
+    for (int pair = 0; pair < (Size - 1) / 2; ++pair) {
       const double node = node_of(Size, pair);
       const double square = node * node;
       const double gap = Size == 4 ? 1 : 2 * square - near_square - far_square;
@@ -88,7 +91,7 @@ struct FilterLine {
       out[2 * pair + 1] = times_plus<Real>(scale * node, odd, even);
       out[2 * pair + 2] = times_plus<Real>(-scale * node, odd, even);
     }
-    out[Size - 1] = in[Length - 1];
+    if constexpr (Size % 2 == 0) out[Size - 1] = in[Length - 1];
   }
 };
 
@@ -99,15 +102,15 @@ struct InverseLine {
 
   static HWY_INLINE void apply(const Vector<Real>* in, Vector<Real>* out) {
     out[0] = in[0];
-    out[Length - 1] = in[Size - 1];
+    if constexpr (Size % 2 == 0) out[Length - 1] = in[Size - 1];
 #pragma GCC unroll 2
-    for (int pair = 0; pair < Size / 2 - 1; ++pair) {
+    for (int pair = 0; pair < (Size - 1) / 2; ++pair) {
       const Vector<Real> terms[] = {hn::Add(in[2 * pair + 1], in[2 * pair + 2]),
                                     hn::Sub(in[2 * pair + 1], in[2 * pair + 2])};
       double power = 1;
 #pragma GCC unroll 4
       for (int at = 0; at < Length; ++at, power *= node_of(Size, pair)) {
-        const bool is_first = pair == 0 && at > 0 && at < Length - 1;
+        const bool is_first = pair == 0 && at > 0 && (at < Length - 1 || Size % 2 == 1);
         out[at] = is_first ? times<Real>(power, terms[at % 2])
                            : times_plus<Real>(power, terms[at % 2], out[at]);
       }
@@ -163,6 +166,7 @@ void transform_tiles(const TransformJob& job) {
 template <class Real>
 void transform_image(const TransformJob& job) {
   if (job.sizes[1] == 4) return transform_tiles<Real, ImageLine<Real, 4>, false>(job);
+  if (job.sizes[1] == 5) return transform_tiles<Real, ImageLine<Real, 5>, false>(job);
   transform_tiles<Real, ImageLine<Real, 6>, false>(job);
 }
 
@@ -171,6 +175,7 @@ void transform_by_length(const TransformJob& job) {
   if (job.lengths[1] == 2) return transform_tiles<Real, Line<Real, 4, 2>, IsInverse>(job);
   if (job.lengths[1] == 4) return transform_tiles<Real, Line<Real, 6, 4>, IsInverse>(job);
   if (job.sizes[1] == 4) return transform_tiles<Real, Line<Real, 4, 3>, IsInverse>(job);
+  if (job.sizes[1] == 5) return transform_tiles<Real, Line<Real, 5, 3>, IsInverse>(job);
   transform_tiles<Real, Line<Real, 6, 3>, IsInverse>(job);
 }
 

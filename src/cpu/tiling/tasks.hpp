@@ -60,12 +60,14 @@ struct Team {
   template <class Run>
   void for_each_task(Index tasks, void* workspace, const Run& run) const {
     std::byte* const scratch = static_cast<std::byte*>(workspace) + shared.bytes();
+    // The caller may have asked OpenMP for fewer threads since the plan was made.
+    const int running = tasks == 1 ? 1 : std::min(threads, omp_get_max_threads());
     // OpenMP allocates for each team of one, even under an `if` clause.
-    if (threads == 1 || tasks == 1) {
+    if (running == 1) {
       for (Index number = 0; number < tasks; ++number) run(number, scratch);
       return;
     }
-#pragma omp parallel for schedule(guided) num_threads(threads)
+#pragma omp parallel for schedule(guided) num_threads(running)
     for (Index number = 0; number < tasks; ++number) {
       run(number, scratch + omp_get_thread_num() * own.bytes());
     }

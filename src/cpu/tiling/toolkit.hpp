@@ -22,6 +22,11 @@ class Toolkit {
   /// The result channels in one vector.
   Index channels_per_vector() const { return lanes == Lanes::channels ? vector() : 1; }
 
+  /// For a task's tiles. The filters of narrow groups are small, and leave them more of the cache.
+  double tile_bytes() const { return (lanes == Lanes::groups ? 1.5 : 1) * cache_bytes; }
+  /// For a task's spectra, which are streamed and so may spill into the cache that cores share.
+  double spectrum_bytes() const { return std::min(16 * cache_bytes, double(4 << 20)); }
+
   /// For one task. A cache line of them is reused best, and all of them are read fastest.
   Index most_groups(bool is_wide) const { return is_wide ? 0 : line_bytes / real_bytes; }
 

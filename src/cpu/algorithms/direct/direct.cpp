@@ -42,8 +42,11 @@ class Direct final : public DraftingAlgorithm {
           (is_planar || channels <= most_narrow_channels)) {
         offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, from_dy));
       }
-    } else if (std::ranges::max(problem.options().stride) == 1 &&
-               image.size[channel_axis] > channels) {
+      return offer;
+    }
+    // It pads dy with zeros, which carry a NaN in x to taps that never meet it.
+    if (problem.options().math.allow_transforms &&
+        std::ranges::max(problem.options().stride) == 1 && image.size[channel_axis] > channels) {
       offer.configs.push_back(config_of("lanes=inputs", Lanes::channels, true, true));
     }
     return offer;

@@ -23,7 +23,7 @@ struct GradientSizes : DirectRecipe {
     size[z_axis] = size[y_axis] = size[x_axis] = 1;
     for (const Axis axis : pixel_axes) size[x_axis] *= all_pixels[axis] = shapes.result.size[axis];
 
-    BlockingLimits limits{.bytes = 2 * tools.cache_bytes, .threads = threads};
+    BlockingLimits limits{.bytes = 2 * tools.tile_bytes(), .threads = threads};
     limits.grain = {tools.strip_for(size[outer_axis]), 1, 1, usual_tile_pixels, tools.bundle(),
                     halo.is_planar() ? 2 : 16};
     limits.most = {0, 0, 0, most_slice_pixels, most_groups, 0};
@@ -39,7 +39,7 @@ struct GradientSizes : DirectRecipe {
     const auto slices =
         static_cast<int>(std::min<Index>(threads, ceil_div(size[x_axis], blocks.block[x_axis])));
     tiles = choose_blocking(
-        all_pixels, {.bytes = tools.cache_bytes, .threads = slices == 1 ? 1 : 2 * slices},
+        all_pixels, {.bytes = tools.tile_bytes(), .threads = slices == 1 ? 1 : 2 * slices},
         [&](const Coordinates& tile) { return appraise_tile(blocks.block, tile); });
   }
 

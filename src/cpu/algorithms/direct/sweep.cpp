@@ -28,7 +28,7 @@ struct Sweep : DirectRecipe {
     stage = std::min(channels, round_up<Index>(ceil_div(channels, ceil_div(channels, wanted)), 16));
 
     Coordinates size = tools.in_vectors(correlation.shapes.result.size, channel_axis);
-    BlockingLimits limits{.bytes = tools.cache_bytes, .threads = threads};
+    BlockingLimits limits{.bytes = tools.tile_bytes(), .threads = threads};
     for (const Axis axis : spatial_axes)
       size[axis] = ceil_div(size[axis], correlation.along(axis).period);
     limits.grain[x_axis] = pixels_per_vector();
@@ -44,10 +44,48 @@ struct Sweep : DirectRecipe {
   Index strips() const { return ceil_div(blocks.size[channel_axis], strip); }
   Index bundles() const { return blocks.size[group_axis] / tools.bundle(); }
 
+  // Those that meet the image, where the stride has one phase. The others would multiply zeros.
+  Window taps_for(const Window& block) const {
+    Window visible{.count = correlation.shapes.filter.size};
+    for (const Axis axis : spatial_axes) {
+      if (correlation.along(axis).period > 1 || visible.count[axis] == 1) continue;
+      const Taps some = Halo::visible_taps(correlation, axis, block.first[axis], block.count[axis]);
+      visible.first[axis] = some.first;
+      visible.count[axis] = some.count;
+    }
+    return visible;
+  }
+
+  // The share of all taps that blocks of that size use.
+  double visible_share(const Coordinates& block) const {
+    constexpr Index most_parts = 32;
+    double share = 1;
+    for (const Axis axis : spatial_axes) {
+      const Index parts = ceil_div(correlation.shapes.result.size[axis], block[axis]);
+      if (correlation.along(axis).period > 1 || parts > most_parts) continue;
+      double used = 0;
+      for (Index part = 0; part < parts; ++part) {
+        used +=
+            double(Halo::visible_taps(correlation, axis, part * block[axis], block[axis]).count);
+      }
+      share *= used / double(parts) / double(correlation.shapes.filter.size[axis]);
+    }
+    return share;
+  }
+
   Window image_window(Window block, Index first_channel) const {
     block.first[channel_axis] = first_channel;
     block.count[channel_axis] = std::min(stage, channels - first_channel);
     return halo.window(block);
+  }
+
+  Window trimmed(Window source, const Window& visible) const {
+    for (const Axis axis : spatial_axes) {
+      source.first[axis] += visible.first[axis] * correlation.along(axis).tap_step;
+      source.count[axis] -=
+          (correlation.shapes.filter.size[axis] - visible.count[axis]) * halo.per_tap(axis);
+    }
+    return source;
   }
 
   double image_elements(const Coordinates& block) const {
@@ -63,7 +101,8 @@ struct Sweep : DirectRecipe {
   Appraisal appraise(const Coordinates& block) const {
     const double pixels = pixels_in(block) / double(pixels_per_vector());
     const double results = double(block[channel_axis]) / double(tools.channels_per_vector());
-    const double steps = double(stage) * double(taps) / double(phases);
+    const double share = visible_share(block);
+    const double steps = share * double(stage) * double(taps) / double(phases);
     const double product = tools.lanes == Lanes::pixels
                                ? cycles_to_multiply(results, pixels, steps)
                                : cycles_to_multiply(pixels, results, steps);
@@ -73,8 +112,9 @@ struct Sweep : DirectRecipe {
     const double per_phase =
         200 + 2 * (pixels + steps) + repeats * (50 + product) + cycles_to_stream(filter_bytes);
     const Parties& shapes = correlation.shapes;
-    const double per_stage = double(phases) * per_phase +
-                             cycles_to_move(shapes.image, image_window({.count = block}, 0).count);
+    const double per_stage =
+        double(phases) * per_phase +
+        share * cycles_to_move(shapes.image, image_window({.count = block}, 0).count);
     return {double(channels) / double(stage) * per_stage +
                 cycles_to_move(shapes.result, correlation.all_phases({.count = block}).count),
             (image_elements(block) + sum_elements(block)) * double(tools.real_bytes) +
@@ -184,8 +224,9 @@ class SweepPlan final : public Executable, private Sweep {
   }
 
   Volume load_image(const Volume& tensor, const Window& window, void* scratch) const {
-    // Planes that are read again and again would fight over the same sets of the cache.
-    const bool may_stay = !halo.is_planar() || blocks.block[channel_axis] <= 6;
+    // A tensor's strides may crowd its lines into a few sets of the cache, which matters little
+    // only if each is used a few times in a row and no more.
+    const bool may_stay = halo.is_planar() ? blocks.block[channel_axis] <= 6 : taps == 1;
     const Pointer room = image_.in(scratch);
     return may_stay ? tools.porter.fetch(tensor, window, halo.arrangement(), room)
                     : tools.porter.load(tensor, window, halo.arrangement(), room);
@@ -194,10 +235,12 @@ class SweepPlan final : public Executable, private Sweep {
   void convolve(const Parties& parties, Pointer packed, const Window& block, void* scratch) const {
     const Destination destination{parties.result, parties.bias, correlation.epilogue};
     const Arrangement arrangement = image_arrangement(tools.lanes);
+    const Window visible = taps_for(block);
     const bool is_split = tools.lanes == Lanes::pixels;
     const auto tile = is_split ? static_cast<Index>(tile_elements(block.count, arrangement)) : 0;
     for (Index first = 0; first < channels; first += stage) {
-      const Volume image = load_image(parties.image, image_window(block, first), scratch);
+      const Volume image =
+          load_image(parties.image, trimmed(image_window(block, first), visible), scratch);
       const bool is_last = first + stage >= channels;
       for (Index number = 0; number < phases; ++number) {
         const Part& part = parts_[number];
@@ -207,7 +250,7 @@ class SweepPlan final : public Executable, private Sweep {
         const Pointer filter = strip_at(packed, block.first[group_axis] / tools.bundle(), part,
                                         block.first[channel_axis] / strip) +
                                first * part.taps * tap_elements();
-        multiply(image, filter, phase_of(sums, block, part), part, first > 0, scratch);
+        multiply(image, filter, phase_of(sums, block, part), part, visible, first > 0, scratch);
         if (is_last && (is_split || number + 1 == phases)) {
           tools.porter.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
         }
@@ -216,7 +259,7 @@ class SweepPlan final : public Executable, private Sweep {
   }
 
   void multiply(const Volume& image, Pointer filter, const Volume& sums, const Part& part,
-                bool accumulates, void* scratch) const {
+                const Window& visible, bool accumulates, void* scratch) const {
     const bool swaps = tools.lanes == Lanes::pixels;
     const auto over_pixels = [&](Axis axis) {
       const Index together = axis == x_axis ? pixels_per_vector() : 1;
@@ -244,11 +287,13 @@ class SweepPlan final : public Executable, private Sweep {
          const Axis axis : {x_axis, y_axis, z_axis, channel_axis}) {
       Loop& loop = over_steps[axis] = {image.size[axis], image.stride[axis], in_filter};
       if (axis != channel_axis) {
-        start = start + halo.start_of(axis, part.phases[axis]) * image.stride[axis];
-        loop.count = part.phases[axis].taps;
+        const Phase& phase = part.phases[axis];
+        start = start + halo.start_of(axis, phase) * image.stride[axis];
+        filter = filter + visible.first[axis] * in_filter;
+        loop.count = std::min(phase.taps, visible.count[axis]);
         loop.from *= loop.count > 1 ? halo.per_tap(axis) : 0;
+        in_filter *= phase.taps;
       }
-      in_filter *= loop.count;
       if (swaps) std::swap(loop.from, loop.to);
     }
     const auto steps = list_offsets(

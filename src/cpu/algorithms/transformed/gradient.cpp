@@ -18,7 +18,7 @@ struct TransformedGradient : Tiler {
     Coordinates size = tools.in_vectors(correlation.shapes.filter.size, outer_axis);
     size[z_axis] = size[y_axis] = 1;
     size[x_axis] = tile_count();
-    BlockingLimits limits{.bytes = 8 * tools.cache_bytes, .threads = threads};
+    BlockingLimits limits{.bytes = tools.spectrum_bytes(), .threads = threads};
     limits.grain = {tools.strip_for(size[outer_axis]), 1, 1, 1, tools.bundle(),
                     tools.channels_per_vector()};
     limits.most = {0, 0, 0, most_slice_tiles, tools.bundle(), 0};
@@ -37,7 +37,7 @@ struct TransformedGradient : Tiler {
   Index batch_for(const Coordinates& block) const {
     const double per_tile =
         bytes_of(elements_of(1, block[channel_axis]) + elements_of(1, block[outer_axis]));
-    const auto fitting = static_cast<Index>(8 * tools.cache_bytes / per_tile);
+    const auto fitting = static_cast<Index>(tools.spectrum_bytes() / per_tile);
     const Index most =
         std::clamp<Index>(std::min(fitting, 4 * block[channel_axis]), 1, most_batch_tiles);
     return ceil_div(block[x_axis], ceil_div(block[x_axis], most));

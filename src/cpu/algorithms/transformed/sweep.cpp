@@ -22,8 +22,9 @@ struct TransformedSweep : Tiler {
 
     Coordinates size = tools.in_vectors(correlation.shapes.result.size, channel_axis);
     size = {1, 1, 1, tile_count(), size[group_axis] / tools.bundle(), size[channel_axis]};
-    BlockingLimits limits{.bytes = (shares_filter ? 4 : 16) * tools.cache_bytes,
-                          .threads = threads};
+    BlockingLimits limits{
+        .bytes = shares_filter ? 4 * tools.cache_bytes : 2 * tools.spectrum_bytes(),
+        .threads = threads};
     limits.grain[x_axis] = channels == 1 ? 1 : 6;
     limits.grain[channel_axis] = strip;
     limits.most[group_axis] = 1;

@@ -9,7 +9,8 @@
 namespace faltung::cpu {
 namespace {
 
-// With fewer taps in a plane, the transforms cost more than they save.
+// With less than these, the transforms cost more than they save.
+constexpr Index least_winograd_channels = 8;
 constexpr Index least_fourier_taps = 7;
 constexpr Index most_fourier_values = 1 << 20;
 // Up to this many tiles, a task's own transform of the filter may cost less than a shared one.
@@ -60,8 +61,12 @@ class Winograd final : public Transformed {
     if (filter[x_axis] != 3 || (filter[y_axis] != 3 && filter[y_axis] != 1)) {
       return refuse("the filter's last two axes are not 3x3 or 1x3");
     }
+    if (std::min(filter[outer_axis], filter[channel_axis]) < least_winograd_channels) {
+      return refuse(fmt::format("a group has fewer than {} channels", least_winograd_channels));
+    }
     Offer offer;
-    for (const Index tile : {4, 2}) add_configs(offer, problem, fmt::format("tile={}", tile), tile);
+    for (const Index tile : {4, 3, 2})
+      add_configs(offer, problem, fmt::format("tile={}", tile), tile);
     return offer;
   }
 
