@@ -119,20 +119,25 @@ TEST(CpuConformance, HugeStepsOverTinyTensors) {
   EXPECT_GT(harness.runs_of("direct"), 0);
 }
 
-TEST(CpuConformance, WorkspaceDoesNotGrowWithTheBatch) {
+void expect_modest_workspace(const Problem& problem) {
+  for (const double cache_bytes : {256 << 10, 768 << 10}) {
+    for (const auto& algorithm : cpu::make_registry(cache_bytes)) {
+      for (const Config& config : algorithm->offer(problem).configs) {
+        EXPECT_LT(algorithm->plan(problem, config, {})->workspace_bytes(), 32 << 20)
+            << algorithm->name() << ":" << config.name << " on " << problem;
+      }
+    }
+  }
+}
+
+TEST(CpuConformance, WorkspaceStaysModestAtAnyBatch) {
   const int usual = omp_get_max_threads();
   omp_set_num_threads(2);
   for (const char* layer :
        {"256x4096 w=256x1x1024 pad=1023:0 groups=256", "64x56x56 w=64x64x3x3 pad=1"}) {
     for (const char* pass : convolution_passes) {
       for (const int batch : {1, 100}) {
-        const Problem problem = Problem::parse(fmt::format("{} x={}x{}", pass, batch, layer));
-        for (const auto& algorithm : cpu::make_registry()) {
-          for (const Config& config : algorithm->offer(problem).configs) {
-            EXPECT_LT(algorithm->plan(problem, config, {})->workspace_bytes(), 32 << 20)
-                << algorithm->name() << ":" << config.name << " on " << problem;
-          }
-        }
+        expect_modest_workspace(Problem::parse(fmt::format("{} x={}x{}", pass, batch, layer)));
       }
     }
   }

@@ -29,7 +29,11 @@ class Direct final : public DraftingAlgorithm {
     const Volume& image = correlation.shapes.image;
     const Volume& result = correlation.shapes.result;
     const Index channels = result.size[channel_axis];
-    Offer offer{{config_of("lanes=channels", Lanes::channels, true, from_dy)}};
+    Offer offer;
+    // With less than this, nearly all lanes along the channels would be idle.
+    if (channels > 2 || result.size[group_axis] == 1) {
+      offer.configs.push_back(config_of("lanes=channels", Lanes::channels, true, from_dy));
+    }
     if (result.size[group_axis] > 1 && channels <= most_narrow_channels) {
       offer.configs.push_back(config_of("lanes=groups", Lanes::groups, false, from_dy));
       if (std::abs(image.stride[group_axis]) < std::abs(image.stride[x_axis])) {
