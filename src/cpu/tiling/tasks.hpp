@@ -67,7 +67,9 @@ struct Team {
       for (Index number = 0; number < tasks; ++number) run(number, scratch);
       return;
     }
-#pragma omp parallel for schedule(guided) num_threads(running)
+    // Neighbouring tasks share memory, so they go together, but cores can differ in speed.
+    const Index chunk = std::max<Index>(1, tasks / 8 / running);
+#pragma omp parallel for schedule(dynamic, chunk) num_threads(running)
     for (Index number = 0; number < tasks; ++number) {
       run(number, scratch + omp_get_thread_num() * own.bytes());
     }

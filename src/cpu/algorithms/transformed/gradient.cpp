@@ -55,9 +55,11 @@ struct TransformedGradient : Tiler {
     const double per_batch = cycles_for_result(tiles, results) + double(depth_taps) * per_tap;
     Coordinates filter = correlation.shapes.filter.size;
     for (const Axis axis : {outer_axis, group_axis, channel_axis}) filter[axis] = block[axis];
+    // Slices leave their sums in shared memory, to be read again and added.
+    const double passes_over_sums = block[x_axis] < tile_count() ? 6 : 2;
     return {double(block[x_axis]) / double(tiles) * per_batch +
                 double(depth_taps) * double(inputs) * columns * transform.cycles +
-                2 * cycles_to_move(correlation.shapes.filter, filter),
+                passes_over_sums * cycles_to_move(correlation.shapes.filter, filter),
             double(depth_taps) * sum_bytes};
   }
 
