@@ -32,7 +32,7 @@ class Halo {
       axes_[axis] = {lowest, step, along.image_step / step, along.tap_step / step,
                      (highest - lowest) / step};
     }
-    // Elements that are broadcast may lie in any order, so they keep the one that they have.
+    // Lanes along the channels read the image one element at a time, so it needs no transposing.
     const Volume& image = correlation.shapes.image;
     const bool is_planar = image.stride[channel_axis] != 1 && image.stride[group_axis] != 1;
     if (lanes == Lanes::channels && is_planar) lanes_ = Lanes::pixels;
