@@ -23,6 +23,12 @@ struct Pointer {
   }
 };
 
+/// Consecutive indices.
+struct Range {
+  Index first = 0;
+  Index count = 0;
+};
+
 /// A loop over two arrays at once, with the stride of each in elements.
 struct Loop {
   Index count = 1;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "problem/geometry.hpp"
+#include "cpu/kernels/loops.hpp"
 
 namespace faltung::cpu {
 
@@ -63,12 +63,6 @@ struct MatrixView {
   Index group_stride = 0;
 
   MatrixView transposed() const { return {columns, rows, origin, limits, group_stride}; }
-};
-
-/// Consecutive indices of an IndexSpace.
-struct Range {
-  Index first = 0;
-  Index count = 0;
 };
 
 /// Walks an IndexSpace without dividing at each step.

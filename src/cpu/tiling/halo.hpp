@@ -9,11 +9,6 @@
 
 namespace faltung::cpu {
 
-struct Taps {
-  Index first;
-  Index count;
-};
-
 class Halo {
  public:
   Halo(const Correlation& correlation, Lanes lanes) : lanes_(lanes) {
@@ -53,7 +48,7 @@ class Halo {
   }
 
   /// The taps of an axis with one phase that meet the image anywhere in a block. It is never empty.
-  static Taps visible_taps(const Correlation& correlation, Axis axis, Index first, Index count) {
+  static Range visible_taps(const Correlation& correlation, Axis axis, Index first, Index count) {
     const CorrelationAxis& along = correlation.along(axis);
     const Phase& phase = along.phases[0];
     const Index start = phase.start + first * along.image_step;
@@ -61,7 +56,7 @@ class Halo {
     const Index begin =
         std::max<Index>(0, ceil_div(-start - (count - 1) * along.image_step, along.tap_step));
     const Index end = std::min(phase.taps, ceil_div(size - start, along.tap_step));
-    return begin < end ? Taps{begin, end - begin} : Taps{0, 1};
+    return begin < end ? Range{begin, end - begin} : Range{0, 1};
   }
 
   // These three count positions of the tile.

@@ -49,7 +49,8 @@ struct Sweep : DirectRecipe {
     Window visible{.count = correlation.shapes.filter.size};
     for (const Axis axis : spatial_axes) {
       if (correlation.along(axis).period > 1 || visible.count[axis] == 1) continue;
-      const Taps some = Halo::visible_taps(correlation, axis, block.first[axis], block.count[axis]);
+      const Range some =
+          Halo::visible_taps(correlation, axis, block.first[axis], block.count[axis]);
       visible.first[axis] = some.first;
       visible.count[axis] = some.count;
     }
