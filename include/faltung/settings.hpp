@@ -73,6 +73,9 @@ struct Allocator {
   std::function<void*(std::size_t bytes, Device, Stream)> allocate = {};
   /// Called once no queued work uses the memory.
   std::function<void(void* memory, Device)> release = {};
+  /// Whether a device's blocks may instead be released as soon as their work is queued, as with
+  /// cudaFreeAsync. Each run there then takes a block of its own, and none is held between runs.
+  std::function<bool(Device)> is_stream_ordered = {};
 };
 
 struct StoreSettings {

@@ -58,9 +58,6 @@ void prepare_to_fill(const Tensor& result);
 
 Dims dims_from(std::string_view what, const Integers& values);
 
-/// Each may be None. `allocator` has the methods allocate(bytes, gpu, stream) and release(address).
-void set_callbacks(Settings& settings, nb::handle log, nb::handle allocator);
-
 void bind_arrays(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine);

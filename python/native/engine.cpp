@@ -1,7 +1,7 @@
 // An engine's settings and what it can tell. Records cross as dictionaries of their fields.
 #include <nanobind/stl/array.h>
 
-#include "bindings.hpp"
+#include "callbacks.hpp"
 
 namespace faltung::python {
 namespace {
@@ -24,14 +24,15 @@ Selection make_selection(std::optional<std::string_view> mode,
 
 Engine make_engine(const Selection& selection, std::optional<std::string_view> workspace_limit,
                    const StoreSettings& store, std::int64_t warmup_calls, std::size_t max_plans,
-                   bool time_runs, nb::handle log, nb::handle allocator) {
+                   bool time_runs, nb::handle log, const Allocator* allocator) {
   Settings settings{.selection = selection,
                     .store = store,
                     .warmup_calls = warmup_calls,
                     .max_plans = max_plans,
                     .time_runs = time_runs};
   if (workspace_limit) settings.workspace_limit = WorkspaceLimit::parse(*workspace_limit);
-  set_callbacks(settings, log, allocator);
+  if (allocator != nullptr) settings.allocator = *allocator;
+  set_callbacks(settings, log);
   return Engine(settings);
 }
 
@@ -91,6 +92,7 @@ std::vector<std::pair<std::string, std::string>> devices_of(Engine& engine) {
 
 nb::class_<Engine> bind_engine(nb::module_& module) {
   const nb::class_<Selection> selection(module, "Selection");
+  const nb::class_<Allocator> allocator(module, "Allocator");
   module.def("make_selection", make_selection, "select"_a.none(), "retune"_a.none(),
              "tuning_seconds"_a.none(), "pins"_a, "strict"_a.none(), "workspace_per_call"_a.none());
   module.def("make_engine", make_engine, "selection"_a, "workspace_limit"_a.none(), "store"_a,

@@ -6,6 +6,12 @@
 
 namespace faltung {
 
+CallerHeap::CallerHeap(Backend& backend, const Allocator& allocator)
+    : backend_(backend),
+      allocator_(allocator),
+      is_stream_ordered_(allocator.allocate && allocator.is_stream_ordered &&
+                         allocator.is_stream_ordered(backend.device())) {}
+
 void* CallerHeap::allocate(std::size_t bytes, Stream stream) {
   if (!allocator_.allocate) return backend_.allocate(bytes, stream);
   void* memory = nullptr;
@@ -30,7 +36,7 @@ void CallerHeap::release(void* memory) noexcept {
   if (!allocator_.allocate) {
     backend_.release(memory);
   } else if (!is_abandoned_) {
-    backend_.synchronize_all();
+    if (!is_stream_ordered_) backend_.synchronize_all();
     try {
       allocator_.release(memory, backend_.device());
     } catch (...) {  // NOLINT(bugprone-empty-catch): leaking the block is better than aborting.

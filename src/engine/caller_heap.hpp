@@ -8,17 +8,18 @@ namespace faltung {
 
 class CallerHeap final : public Heap {
  public:
-  CallerHeap(Backend& backend, const Allocator& allocator)
-      : backend_(backend), allocator_(allocator) {}
+  CallerHeap(Backend& backend, const Allocator& allocator);
 
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
+  bool is_stream_ordered() const override { return is_stream_ordered_; }
   /// From now on the caller's allocator may be gone, so its memory is not given back.
   void abandon() { is_abandoned_ = true; }
 
  private:
   Backend& backend_;
   const Allocator& allocator_;
+  bool is_stream_ordered_;
   bool is_abandoned_ = false;
 };
 

@@ -49,8 +49,10 @@ class Heap {
 
   /// For work on `stream`, which may be capturing a graph. Throws OutOfMemory.
   virtual void* allocate(std::size_t bytes, Stream stream) = 0;
-  /// Waits for queued work that may still use the memory.
+  /// Queued work may still use the memory.
   virtual void release(void* memory) noexcept = 0;
+  /// Whether release() leaves that work to the order of its stream, and so need not wait for it.
+  virtual bool is_stream_ordered() const { return false; }
 };
 
 /// Safe to share between threads, except that one thread at a time uses own_stream() and record().

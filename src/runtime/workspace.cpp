@@ -8,8 +8,9 @@
 namespace faltung {
 namespace {
 
-// No stream has this identity, so a borrower never grows a stream's buffer.
+// No stream has these identities. Their buffers serve one lease each.
 constexpr std::uintptr_t borrowers_queue = std::numeric_limits<std::uintptr_t>::max();
+constexpr std::uintptr_t single_runs_queue = borrowers_queue - 1;
 
 bool fits(std::size_t held, std::size_t more, std::size_t budget) {
   return more <= budget && held <= budget - more;
@@ -28,7 +29,11 @@ Workspace::Usage Workspace::usage() const {
 }
 
 std::optional<Workspace::Lease> Workspace::lease(Stream stream, std::size_t bytes, Claim claim) {
-  return acquire(backend_.queue_identity(stream), stream, bytes, claim, {});
+  if (!heap_.is_stream_ordered())
+    return acquire(backend_.queue_identity(stream), stream, bytes, claim, {});
+  if (bytes == 0) return Lease();
+  const std::scoped_lock lock(mutex_);
+  return lease_for_single_run(stream, bytes, claim);
 }
 
 Workspace::Lease Workspace::borrow(std::size_t bytes, std::size_t budget) {
@@ -48,6 +53,7 @@ std::optional<Workspace::Lease> Workspace::lease_for_graph(GraphId id, Stream st
   Graph& graph = graph_for(id, stream);
   graph.plans.insert(std::move(plan));
   if (bytes == 0) return Lease();
+  if (heap_.is_stream_ordered()) return lease_for_single_run(stream, bytes, claim);
   const std::uintptr_t queue = backend_.queue_identity(stream);
   if (Slot* slot = find_idle(graph.slots, queue, bytes)) return take(*slot);
   // Outgrown buffers must stay, so doubling keeps their sum within a few times the largest need.
@@ -99,11 +105,31 @@ Workspace::Lease Workspace::take(Slot& slot) {
 void Workspace::give_back(Slot& slot) {
   const std::scoped_lock lock(mutex_);
   slot.taken = false;
-  if (slot.queue == borrowers_queue) {
-    free_slots([](const Slot& idle) { return idle.queue == borrowers_queue; });
-    refused_until_ = 0;
-  }
+  const std::uintptr_t queue = slot.queue;
+  if (queue == borrowers_queue) refused_until_ = 0;
+  if (queue == borrowers_queue || queue == single_runs_queue)
+    free_slots([&](const Slot& idle) { return idle.queue == queue; });
   returned_.notify_all();
+}
+
+bool Workspace::was_refused(std::size_t bytes, Claim claim) const {
+  return claim == Claim::modest && leases_ < refused_until_ && bytes >= refused_bytes_;
+}
+
+void Workspace::refuse(std::size_t bytes, Claim claim) {
+  if (claim != Claim::modest) return;
+  refused_bytes_ = bytes;
+  refused_until_ = leases_ + patience;
+}
+
+// The choice was made under the budget, and measuring it again would cost more than the launch.
+std::optional<Workspace::Lease> Workspace::lease_for_single_run(Stream stream, std::size_t bytes,
+                                                                Claim claim) {
+  ++leases_;
+  if (was_refused(bytes, claim) || bytes > limit_.bytes.value_or(bytes)) return std::nullopt;
+  if (Slot* slot = allocate(slots_, single_runs_queue, stream, bytes)) return take(*slot);
+  refuse(bytes, claim);
+  return std::nullopt;
 }
 
 std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream stream,
@@ -114,11 +140,10 @@ std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream 
   ++leases_;
   while (true) {
     if (Slot* slot = find_idle(slots_, queue, bytes)) return take(*slot);
-    const bool was_refused =
-        claim == Claim::modest && leases_ < refused_until_ && bytes >= refused_bytes_;
-    if (!was_refused && !known_budget) known_budget = budget_locked(claim);
+    const bool may_ask = !was_refused(bytes, claim);
+    if (may_ask && !known_budget) known_budget = budget_locked(claim);
     const std::size_t budget = known_budget.value_or(0);
-    if (!was_refused && make_room(queue, bytes, budget, claim)) {
+    if (may_ask && make_room(queue, bytes, budget, claim)) {
       if (Slot* slot = allocate(slots_, queue, stream, bytes)) return take(*slot);
       // The budget has room but the device has none, unless other streams give theirs up.
       const std::size_t before = usage_.held;
@@ -134,10 +159,7 @@ std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream 
       returned_.wait(lock);
       continue;
     }
-    if (!was_refused && claim == Claim::modest) {
-      refused_bytes_ = bytes;
-      refused_until_ = leases_ + patience;
-    }
+    if (may_ask) refuse(bytes, claim);
     return std::nullopt;
   }
 }

@@ -1,5 +1,6 @@
 // Scratch memory for one device: a grow-only buffer per stream, shared by all layers, under one
-// budget. Safe to share between threads, each of which holds one lease at a time.
+// budget. A stream-ordered heap is such a cache itself, so from one of those each run gets a new
+// block. Safe to share between threads, each of which holds one lease at a time.
 #pragma once
 
 #include <condition_variable>
@@ -91,6 +92,9 @@ class Workspace {
   static Slot* find_idle(std::list<Slot>& slots, std::uintptr_t queue, std::size_t bytes);
   Lease take(Slot& slot);
   void give_back(Slot& slot);
+  bool was_refused(std::size_t bytes, Claim claim) const;
+  void refuse(std::size_t bytes, Claim claim);
+  std::optional<Lease> lease_for_single_run(Stream stream, std::size_t bytes, Claim claim);
   std::optional<Lease> acquire(std::uintptr_t queue, Stream stream, std::size_t bytes, Claim claim,
                                std::optional<std::size_t> known_budget);
   bool make_room(std::uintptr_t queue, std::size_t bytes, std::size_t budget, Claim claim);

@@ -1,6 +1,7 @@
 """A call that is like an earlier one takes a shortcut. Any difference must leave it."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import faltung.torch
@@ -11,6 +12,7 @@ import torch.nn.functional as functional
 from faltung.torch import _functional
 from strategies import whole_tensor
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|beta|torch.jit|invariant)")
 
@@ -126,33 +128,38 @@ def test_a_tangent_survives_the_backward_pass_of_an_earlier_call(operands, name)
     torch.testing.assert_close(*tangents)
 
 
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize("frozen", range(4))
+@pytest.mark.parametrize("way", ["plain", "negated", "broadcast", "reentrant", "recomputed"])
+def test_backward(operands, name, frozen, way):
+    gradients = []
+    for module in (faltung.torch, functional):
+        tensors = [one.clone() for one in (*operands, operands[0].new_ones(2))]
+        for place, tensor in enumerate(tensors):
+            tensor.requires_grad_(place != frozen)
+        layer = getattr(module, name)
+        if way in ("reentrant", "recomputed"):
+            layer = partial(checkpoint, layer, use_reentrant=way == "reentrant")
+        y = layer(*tensors)
+        dy = y.detach()[:1].expand_as(y) if way == "broadcast" else y.detach()
+        y.backward(torch._neg_view(dy) if way == "negated" else dy)
+        gradients.append([one.grad for one in tensors])
+    torch.testing.assert_close(*gradients)
+
+
+def test_an_input_that_has_changed_since_the_call_is_refused(operands):
+    x, w = operands
+    y = faltung.torch.conv2d(x, w.requires_grad_())
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_more_kinds_of_call_than_are_remembered():
     faltung.torch.configure(select="heuristic", store="none")
     x, w = torch.arange(4200.0).view(1, 1, -1), torch.full((1, 1, 1), 2.0)
     for length in (*range(1, 4200), 1, 2):
         assert torch.equal(faltung.torch.conv1d(x[..., :length], w), 2 * x[..., :length])
-
-
-@pytest.mark.usefixtures("gpu")
-def test_a_call_waits_its_turn_on_the_current_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x, w = torch.zeros(2, 2, 5, 5, device="cuda"), torch.ones(2, 2, 3, 3, device="cuda")
-        faltung.torch.conv2d(x, w)
-        torch.cuda._sleep(10**8)
-        assert faltung.torch.conv2d(x.fill_(1), w).min() == 18
-
-
-@pytest.mark.usefixtures("gpu")
-def test_the_memory_that_tuning_frees_serves_the_model():
-    faltung.torch.configure(store="none")
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    x, w = torch.ones(16, 16, 256, 256, device="cuda"), torch.ones(16, 16, 1, 1, device="cuda")
-    y = faltung.torch.conv2d(x, w)
-    reserved = torch.cuda.memory_reserved()
-    assert reserved - before >= 2 * (x.nbytes + y.nbytes)
-    torch.empty_like(x)
-    assert torch.cuda.memory_reserved() == reserved
 
 
 @pytest.mark.skipif(

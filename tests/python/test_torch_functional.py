@@ -9,6 +9,7 @@ import torch.nn.functional as functional
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import seeded, whole_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script")
 
@@ -226,35 +227,22 @@ def test_it_follows_the_tf32_switch(monkeypatch, precision):
     assert ("allow_tf32=1" in lines[-1]) == (precision == "tf32")
 
 
-def test_workspace_comes_from_pytorch_which_may_refuse_it(monkeypatch):
-    def refuse(size, device):
-        sizes.append(size)
-        raise RuntimeError("out of memory")
+def test_workspace_comes_from_pytorch_which_may_refuse_it():
+    class Refusal(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if (keywords or {}).get("dtype") is torch.uint8:
+                sizes.append(arguments[0])
+                raise RuntimeError("out of memory")
+            return operator(*arguments, **keywords or {})
 
     sizes = []
     engine = faltung.torch.configure(algorithm="implicit_gemm")
-    tensors = operands("cpu")
-    expected = strided(*tensors)
+    x, w, _ = (one.detach() for one in operands("cpu"))
+    expected = faltung.forward(x, w, groups=2, engine=engine)
+    assert engine.statistics().workspace_bytes > 0
     engine.reset()
-    monkeypatch.setattr(torch, "UntypedStorage", refuse)
-    actual = strided(*tensors)
-    monkeypatch.undo()
-    torch.testing.assert_close(actual, expected)
+    with Refusal():
+        actual = faltung.forward(x.numpy(), w.numpy(), groups=2, engine=engine)
+    torch.testing.assert_close(torch.tensor(actual), expected)
     assert sizes
     assert engine.statistics().workspace_bytes == 0
-
-
-@pytest.mark.usefixtures("gpu")
-def test_a_cuda_graph_replays_both_directions():
-    tensors = operands("cuda", torch.float64)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.autograd.grad(strided(*tensors).square().sum(), tensors)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = torch.autograd.grad(strided(*tensors).square().sum(), tensors)
-    tensors[0].data.add_(1)
-    graph.replay()
-    torch.testing.assert_close(
-        replayed, torch.autograd.grad(strided(*tensors, functional).square().sum(), tensors)
-    )

@@ -192,6 +192,48 @@ TEST_F(CaptureTest, ANewProblemIsNotTimedUntilItIsCalledOutsideAGraph) {
   EXPECT_EQ(statistics().unchecked, 0U);
 }
 
+class StreamOrderedTest : public CaptureTest {
+ protected:
+  void SetUp() override {
+    settings.allocator = {[this](std::size_t bytes, Device, Stream on) {
+                            ++requests;
+                            return bytes > largest ? nullptr : pool.allocate(bytes, on);
+                          },
+                          [this](void* memory, Device) { pool.release(memory); },
+                          [](Device) { return true; }};
+    start();
+    ASSERT_EQ(call(), "large");
+    requests = 0;
+  }
+
+  void TearDown() override { device.reset(); }
+
+  ScriptedBackend pool;
+  std::size_t largest = 64 * mebibyte;
+  int requests = 0;
+};
+
+TEST_F(StreamOrderedTest, EachRunTakesABlockAndReturnsItWithoutWaiting) {
+  const int waits = backend->waits;
+  EXPECT_EQ(call(), "large");
+  const auto [graph, ran] = capture(shape(8));
+  EXPECT_EQ(ran, "large");
+  EXPECT_EQ(requests, 2);
+  EXPECT_EQ(backend->waits, waits);
+  EXPECT_EQ(pool.used(), 0U);
+  EXPECT_EQ(statistics().workspace_bytes, 0U);
+}
+
+TEST_F(StreamOrderedTest, ARefusalStandsForAWhile) {
+  largest = 4 * mebibyte;
+  // Checking the fallback frees memory, which ends the first refusal.
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(call(), "small");
+  largest = 64 * mebibyte;
+  EXPECT_EQ(call(), "small");
+  for (std::uint64_t round = 0; round < Workspace::patience; ++round) call();
+  EXPECT_EQ(call(), "large");
+}
+
 TEST_F(CaptureTest, AGraphsWorkspaceIsItsOwnAndOutlivesGrowthResetAndTheEngine) {
   start();
   call(shape(8), {.workspace_per_call = 3 * mebibyte}, stream);

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._engine import engine_for
+from faltung.torch._engine import PYTORCH, engine_for
 
 FORWARD, BACKWARD_DATA, BACKWARD_FILTER = range(3)
-PYTORCH = _native.PyTorch()
 
 
 class Geometry(NamedTuple):
@@ -34,9 +33,26 @@ def packed_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
 
 # The pass, its result's shape and the geometry. The inputs are x and w, dy and w, or x and dy.
 Pass = tuple[int, tuple[int, ...], Geometry]
-# What the gradients need: the pass, its two inputs' shapes and the geometry.
-Origin = tuple[int, tuple[int, ...], tuple[int, ...], Geometry]
+# A pass that gives a gradient, after the places of its two inputs among first, second and grad.
+Route = tuple[int, int, Pass]
+# The routes to the two inputs' gradients, and the axes that the bias's gradient sums.
+Origin = tuple[Route, Route, tuple[int, ...]]
 Description = tuple[_native.Prepared, Origin]
+
+_FIRST, _SECOND, _GRAD = range(3)
+_ROUTES = {
+    FORWARD: ((_GRAD, _SECOND, BACKWARD_DATA), (_FIRST, _GRAD, BACKWARD_FILTER)),
+    BACKWARD_DATA: ((_GRAD, _SECOND, FORWARD), (_GRAD, _FIRST, BACKWARD_FILTER)),
+    BACKWARD_FILTER: ((_SECOND, _GRAD, BACKWARD_DATA), (_FIRST, _GRAD, FORWARD)),
+}
+
+
+def origin_of(which: int, first: Tensor, second: Tensor, geometry: Geometry) -> Origin:
+    to_first, to_second = (
+        (left, right, (gradient, tensor.shape, geometry))
+        for (left, right, gradient), tensor in zip(_ROUTES[which], (first, second), strict=True)
+    )
+    return to_first, to_second, (0, *range(2, first.dim()))
 
 
 def describe_pass(
@@ -79,4 +95,4 @@ def describe_pass(
         options,
         engine_for,
     )
-    return prepared, (which, first.shape, second.shape, geometry)
+    return prepared, origin_of(which, first, second, geometry)

@@ -2,46 +2,14 @@
 
 import contextlib
 import dataclasses
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import torch
 
 import faltung
 from faltung import _native
 
-_ALIGNMENT = 256
-
-
-class _Allocator:
-    def __init__(self) -> None:
-        self._releasers: dict[int, Callable[[], object]] = {}
-
-    def allocate(self, size: int, gpu: int | None, stream: int, /) -> int:
-        try:
-            if gpu is None:
-                storage = torch.UntypedStorage(size + _ALIGNMENT, device="cpu")
-                address: int = storage.data_ptr() + -storage.data_ptr() % _ALIGNMENT
-                self._releasers[address] = lambda: storage
-            else:
-                # A freed block serves only the stream that it was made for. So those that tuning
-                # uses on its own stream are made for the model's, once that has finished with them.
-                owner = torch.cuda.current_stream(gpu)
-                address = torch.cuda.caching_allocator_alloc(size, gpu, owner)
-                self._releasers[address] = functools.partial(
-                    torch.cuda.caching_allocator_delete, address
-                )
-                if stream != owner.cuda_stream:
-                    owner.synchronize()
-        except RuntimeError:
-            # Out of memory, on either device. The engine runs a leaner algorithm.
-            return 0
-        return address
-
-    def release(self, address: int, /) -> None:
-        self._releasers.pop(address)()
+PYTORCH = _native.PyTorch()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,8 +25,8 @@ class Engine(faltung.Engine):
         # In a list, so that the engines from with_selection share it.
         self._delegated = [0]
 
-    def _make_allocator(self) -> _Allocator:
-        return _Allocator()
+    def _make_allocator(self) -> _native.Allocator:
+        return PYTORCH.allocator()
 
     def statistics(self) -> Statistics:
         return Statistics(**dataclasses.asdict(super().statistics()), delegated=self._delegated[0])

@@ -8,8 +8,8 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._describe import PYTORCH, Description, describe_pass
-from faltung.torch._engine import count_delegation
+from faltung.torch._describe import Description, describe_pass
+from faltung.torch._engine import PYTORCH, count_delegation
 from faltung.torch._layer import Arguments, read_layer
 from faltung.torch._operator import convolve, record
 

@@ -12,16 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from faltung import _native
-from faltung.torch._describe import (
-    BACKWARD_DATA,
-    BACKWARD_FILTER,
-    FORWARD,
-    PYTORCH,
-    Description,
-    Geometry,
-    describe_pass,
-    packed_strides,
-)
+from faltung.torch._describe import Geometry, describe_pass, origin_of, packed_strides
+from faltung.torch._engine import PYTORCH
 
 _library = torch.library.Library("faltung", "DEF")
 _library.define(
@@ -62,11 +54,6 @@ def _convolve_duals(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
     return forward_ad.make_dual(result, sum(terms)) if terms else result
 
 
-def _save_inputs(context: Any, first: Tensor, second: Tensor) -> None:
-    needs = context.needs_input_grad
-    context.save_for_backward(first if needs[1] else None, second if needs[0] else None)
-
-
 def _is_asked_for(context: Any, place: int) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(context.next_functions[place][0]))
@@ -84,40 +71,26 @@ def _wanted(context: Any) -> Sequence[bool]:
     return [needs[place] and _is_asked_for(context, place) for place in range(3)]
 
 
-def _gradients(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    first, second = context.saved_tensors
-    which, first_shape, second_shape, geometry = context.origin
-    if which == FORWARD:
-        to_first, to_second = (BACKWARD_DATA, grad, second), (BACKWARD_FILTER, first, grad)
-    elif which == BACKWARD_DATA:
-        to_first, to_second = (FORWARD, grad, second), (BACKWARD_FILTER, grad, first)
-    else:
-        to_first, to_second = (BACKWARD_DATA, second, grad), (FORWARD, first, grad)
+def _gradients(context: Any, *tensors: Tensor) -> list[Tensor | None]:
+    """`tensors` are the two saved inputs and the result's gradient."""
+    *routes, summed_axes = context.origin
     wanted = _wanted(context)
-    return (
-        convolve(*to_first, None, first_shape, geometry) if wanted[0] else None,
-        convolve(*to_second, None, second_shape, geometry) if wanted[1] else None,
-        grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None,
-    )
+    to_inputs = [
+        convolve(which, tensors[left], tensors[right], None, shape, geometry) if is_wanted else None
+        for (left, right, (which, shape, geometry)), is_wanted in zip(routes, wanted, strict=False)
+    ]
+    return [*to_inputs, tensors[2].sum(summed_axes) if wanted[2] else None]
 
 
 class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    @staticmethod
-    def forward(
-        context: Any, first: Tensor, second: Tensor, bias: Tensor | None, description: Description
-    ) -> Tensor:
-        prepared, context.origin = description
-        _save_inputs(context, first, second)
-        return prepared.run(first, second, bias)
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(context, grad), None
+    """Its two methods come from the extension, which needs its `apply` first."""
 
 
 # Function.apply adds only what torch.func needs, which a shortcut never meets.
 record = super(torch.autograd.Function, _Eager).apply
 _passes = _native.Shortcut(PYTORCH, describe_pass, record)
+_node = _native.Node(PYTORCH, _passes, _gradients)
+_Eager.forward, _Eager.backward = _node.forward, _node.backward
 
 
 def _geometry_of(fields: Sequence[Any]) -> Geometry:
@@ -145,12 +118,13 @@ def _fake(
 
 def _set_up(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     first, second, _, which, _, *geometry = inputs
-    _save_inputs(ctx, first, second)
-    ctx.origin = (which, first.shape, second.shape, _geometry_of(geometry))
+    needs = ctx.needs_input_grad
+    ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
+    ctx.origin = origin_of(which, first, second, _geometry_of(geometry))
 
 
 def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(context, grad), *[None] * 8
+    return *_gradients(context, *context.saved_tensors, grad), *[None] * 8
 
 
 for _device in ("CPU", "CUDA"):

@@ -4,12 +4,22 @@
 
 namespace faltung::python {
 
-// The layout of major version 1. Distributions' DLPack headers are older than the table.
+// The layouts of major version 1. Distributions' DLPack headers are older than that.
+struct Exchange::Owned {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* owner;
+  void (*release)(Owned* self);
+  std::uint64_t flags;
+  DLTensor tensor;
+};
+
 struct Exchange::Table {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const Table* older;
-  void* allocate;
+  int (*allocate)(DLTensor* prototype, Owned** made, void* context,
+                  void (*report)(void* context, const char* kind, const char* message));
   void* export_owned;
   void* import_owned;
   int (*describe)(void* tensor, DLTensor* description);
@@ -51,6 +61,20 @@ Stream Exchange::current_stream(Device device) const {
     throw nb::python_error();
   }
   return stream;
+}
+
+std::shared_ptr<void> Exchange::allocate(std::size_t bytes, Device device) const {
+  auto length = static_cast<std::int64_t>(bytes);
+  DLTensor prototype{};
+  prototype.device = {device == Device::cpu() ? kDLCPU : kDLCUDA, device.index};
+  prototype.ndim = 1;
+  prototype.dtype = {kDLUInt, 8, 1};
+  prototype.shape = &length;
+  Owned* made = nullptr;
+  if (table_->allocate(&prototype, &made, nullptr, [](void*, const char*, const char*) {}) != 0)
+    return nullptr;
+  return {static_cast<std::byte*>(made->tensor.data) + made->tensor.byte_offset,
+          [made](void* /*data*/) { made->release(made); }};
 }
 
 }  // namespace faltung::python

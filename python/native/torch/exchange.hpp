@@ -3,6 +3,8 @@
 
 #include <dlpack/dlpack.h>
 
+#include <memory>
+
 #include "../bindings.hpp"
 
 namespace faltung::python {
@@ -17,9 +19,13 @@ class Exchange {
 
   void* address_of(nb::handle tensor) const;
 
+  /// These two need no GIL.
   Stream current_stream(Device device) const;
+  /// Memory for the device's current stream. Null when there is no room.
+  std::shared_ptr<void> allocate(std::size_t bytes, Device device) const;
 
  private:
+  struct Owned;
   struct Table;
 
   const Table* table_;

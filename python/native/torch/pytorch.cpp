@@ -8,8 +8,6 @@ nb::object from_torch(const char* name) { return nb::module_::import_("torch").a
 // The public functions are Python wrappers of these, and take several times as long.
 nb::object from_core(const char* name) { return from_torch("_C").attr(name); }
 
-nb::str interned(const char* name) { return nb::steal<nb::str>(PyUnicode_InternFromString(name)); }
-
 bool holds(const nb::object& answer) { return static_cast<bool>(nb::bool_(answer)); }
 
 }  // namespace
@@ -20,26 +18,42 @@ PyTorch::PyTorch()
       exchange_(tensor_class_),
       is_neg_(tensor_class_.attr("is_neg")),
       new_empty_strided_(tensor_class_.attr("new_empty_strided")),
+      sum_(tensor_class_.attr("sum")),
       requires_grad_(interned("requires_grad")),
       diversions_{from_core("_len_torch_dispatch_stack"),
                   from_core("_are_functorch_transforms_active"), from_core("_is_tracing")},
       forward_mode_(from_torch("autograd").attr("forward_ad")),
       current_level_(interned("_current_level")),
       is_grad_enabled_(from_torch("is_grad_enabled")),
+      asks_for_all_(from_torch("autograd")
+                        .attr("Variable")
+                        .attr("_execution_engine")
+                        .attr("is_checkpoint_valid")),
       is_deterministic_(from_core("_get_deterministic_algorithms")),
       is_cudnn_deterministic_(from_core("_get_cudnn_deterministic")),
       convolution_precision_(
           nb::module_::import_("functools")
               .attr("partial")(from_core("_get_fp32_precision_getter"), "cuda", "conv")) {}
 
+bool PyTorch::is_plain(nb::handle tensor) const {
+  return (tensor.type().is(tensor_class_) || tensor.type().is(parameter_class_)) &&
+         !holds(is_neg_(tensor));
+}
+
+bool PyTorch::is_diverted() const {
+  return std::ranges::any_of(diversions_, [](const auto& is_on) { return holds(is_on()); }) ||
+         nb::cast<int>(forward_mode_.attr(current_level_)) >= 0;
+}
+
 bool PyTorch::is_plain(const Inputs& inputs) const {
-  const auto is_plain_tensor = [&](nb::handle tensor) {
-    return (tensor.type().is(tensor_class_) || tensor.type().is(parameter_class_)) &&
-           !holds(is_neg_(tensor));
-  };
-  return std::ranges::none_of(diversions_, [](const auto& is_on) { return holds(is_on()); }) &&
-         nb::cast<int>(forward_mode_.attr(current_level_)) < 0 && is_plain_tensor(inputs.first) &&
-         is_plain_tensor(inputs.second) && (inputs.bias.is_none() || is_plain_tensor(inputs.bias));
+  return !is_diverted() && is_plain(inputs.first) && is_plain(inputs.second) &&
+         (inputs.bias.is_none() || is_plain(inputs.bias));
+}
+
+bool PyTorch::is_plain_backward(const std::array<nb::handle, 3>& tensors) const {
+  return !is_diverted() && !holds(is_grad_enabled_()) && holds(asks_for_all_()) &&
+         std::ranges::all_of(tensors,
+                             [&](nb::handle one) { return one.is_none() || is_plain(one); });
 }
 
 bool PyTorch::needs_gradient(const Inputs& inputs) const {

@@ -2,9 +2,15 @@
 // serves every release of PyTorch and needs none to compile. Every function needs the GIL.
 #pragma once
 
+#include <array>
+
 #include "exchange.hpp"
 
 namespace faltung::python {
+
+inline nb::str interned(const char* name) {
+  return nb::steal<nb::str>(PyUnicode_InternFromString(name));
+}
 
 /// The bias may be None.
 struct Inputs {
@@ -22,6 +28,10 @@ class PyTorch {
   /// No subclass, lazy sign, dispatch mode, transform or tracer has a say in this call.
   bool is_plain(const Inputs& inputs) const;
 
+  /// The same for a backward pass, which also records nothing and asks for every gradient. A tensor
+  /// that was not saved is None.
+  bool is_plain_backward(const std::array<nb::handle, 3>& tensors) const;
+
   bool needs_gradient(const Inputs& inputs) const;
 
   /// What the user's switches allow for this tensor's device and type.
@@ -29,17 +39,24 @@ class PyTorch {
 
   nb::object new_like(nb::handle tensor, nb::handle shape, nb::handle strides) const;
 
+  nb::object sum(nb::handle tensor, nb::handle axes) const { return sum_(tensor, axes); }
+
  private:
+  bool is_plain(nb::handle tensor) const;
+  bool is_diverted() const;
+
   nb::object tensor_class_;
   nb::object parameter_class_;
   Exchange exchange_;
   nb::object is_neg_;
   nb::object new_empty_strided_;
+  nb::object sum_;
   nb::str requires_grad_;
   std::vector<nb::object> diversions_;
   nb::object forward_mode_;
   nb::str current_level_;
   nb::object is_grad_enabled_;
+  nb::object asks_for_all_;
   nb::object is_deterministic_;
   nb::object is_cudnn_deterministic_;
   nb::object convolution_precision_;

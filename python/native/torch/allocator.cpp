@@ -1,0 +1,71 @@
+#include "allocator.hpp"
+
+#include <mutex>
+#include <unordered_map>
+
+#include "../callbacks.hpp"
+
+namespace faltung::python {
+namespace {
+
+class Blocks {
+ public:
+  explicit Blocks(const PyTorch& torch) : exchange_(torch.exchange()) {}
+
+  void* allocate(std::size_t bytes, Device device, Stream stream) {
+    const bool is_on_gpu = device != Device::cpu();
+    std::size_t room = is_on_gpu ? bytes : bytes + alignment;
+    Block block{exchange_.allocate(room, device)};
+    void* address = block.memory.get();
+    if (address == nullptr || std::align(alignment, bytes, address, room) == nullptr)
+      return nullptr;
+    block.is_for_other_stream =
+        is_on_gpu && stream.handle != exchange_.current_stream(device).handle;
+    if (block.is_for_other_stream) synchronize(device);
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(address, std::move(block));
+    return address;
+  }
+
+  void release(void* address, Device device) {
+    std::unique_lock lock(mutex_);
+    const auto entry = blocks_.extract(address);
+    lock.unlock();
+    if (entry.mapped().is_for_other_stream) synchronize(device);
+  }
+
+ private:
+  static constexpr std::size_t alignment = 256;
+
+  // A freed block serves only the stream that it was made for. So those that tuning uses on its own
+  // stream are made for the model's too, and change hands while the GPU is idle.
+  struct Block {
+    std::shared_ptr<void> memory;
+    bool is_for_other_stream = false;
+  };
+
+  static void synchronize(Device device) {
+    // PyTorch waits for nothing before it has started. The wait is apart, and is no Python code, so
+    // that Ctrl-C cannot skip it.
+    call_python("Faltung's allocator", [] { nb::module_::import_("torch.cuda").attr("init")(); });
+    call_python("Faltung's allocator", [&] {
+      nb::module_::import_("torch._C").attr("_accelerator_synchronizeDevice")(device.index);
+    });
+  }
+
+  Exchange exchange_;
+  std::mutex mutex_;
+  std::unordered_map<void*, Block> blocks_;
+};
+
+}  // namespace
+
+Allocator allocator_of(const PyTorch& torch) {
+  const auto blocks = std::make_shared<Blocks>(torch);
+  return {.allocate = std::bind_front(&Blocks::allocate, blocks),
+          .release = std::bind_front(&Blocks::release, blocks),
+          // The CPU's allocator caches nothing, so each run would fault its pages in again.
+          .is_stream_ordered = [](Device device) { return device != Device::cpu(); }};
+}
+
+}  // namespace faltung::python

@@ -1,0 +1,30 @@
+// The two halves of the torch.autograd.Function behind an eager call. PyTorch's own kind of node
+// would tie the build to one of its releases.
+#pragma once
+
+#include "shortcut.hpp"
+
+namespace faltung::python {
+
+class Node {
+ public:
+  /// `gradients(context, first, second, grad)` takes each backward pass that is not plain.
+  Node(const PyTorch& torch, Shortcut& passes, nb::callable gradients);
+
+  /// `description` is a Prepared and an Origin, as _describe.py defines it.
+  nb::object forward(nb::handle context, nb::handle first, nb::handle second, nb::handle bias,
+                     const nb::tuple& description) const;
+
+  nb::tuple backward(nb::handle context, nb::handle grad) const;
+
+ private:
+  const PyTorch& torch_;
+  Shortcut& passes_;
+  nb::callable gradients_;
+  nb::str origin_ = interned("origin");
+  nb::str needs_ = interned("needs_input_grad");
+  nb::str save_ = interned("save_for_backward");
+  nb::str saved_ = interned("saved_tensors");
+};
+
+}  // namespace faltung::python

@@ -1,0 +1,123 @@
+"""Streams, memory and CUDA graphs, as PyTorch manages them."""
+
+import copy
+
+import faltung.torch
+import pytest
+import torch
+from torch import nn
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def test_a_call_waits_its_turn_on_the_current_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, w = torch.zeros(2, 2, 5, 5, device="cuda"), torch.ones(2, 2, 3, 3, device="cuda")
+        faltung.torch.conv2d(x, w)
+        torch.cuda._sleep(10**8)
+        assert faltung.torch.conv2d(x.fill_(1), w).min() == 18
+
+
+def test_the_memory_that_tuning_frees_serves_the_model():
+    faltung.torch.configure(store="none")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    x, w = torch.ones(16, 16, 256, 256, device="cuda"), torch.ones(16, 16, 1, 1, device="cuda")
+    y = faltung.torch.conv2d(x, w)
+    reserved = torch.cuda.memory_reserved()
+    assert reserved - before >= 2 * (x.nbytes + y.nbytes)
+    torch.empty_like(x)
+    assert torch.cuda.memory_reserved() == reserved
+
+
+def needing_workspace(batch=4):
+    """The filter is copied to the input's layout. Each output is 288."""
+    x = torch.ones(batch, 32, 16, 16, device="cuda").to(memory_format=torch.channels_last)
+    return x, torch.ones(32, 32, 3, 3, device="cuda")
+
+
+def test_workspace_goes_back_to_pytorch_after_each_call(torch_engine):
+    x, w = needing_workspace()
+    before = torch.cuda.memory_allocated()
+    faltung.torch.conv2d(x, w)
+    torch.cuda.reset_peak_memory_stats()
+    y = faltung.torch.conv2d(x, w)
+    assert torch.cuda.memory_allocated() == before + y.nbytes
+    assert torch.cuda.max_memory_allocated() >= before + y.nbytes + w.nbytes
+    assert torch_engine.statistics().workspace_bytes == 0
+
+
+def test_workspace_on_another_librarys_stream_is_not_reused_early(torch_engine):
+    cupy = pytest.importorskip("cupy")
+    x, w = map(cupy.from_dlpack, needing_workspace())
+    faltung.forward(x, w, engine=torch_engine)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(10**8)
+        y = faltung.forward(x, w, engine=torch_engine)
+        assert stream.done
+        assert cupy.allclose(y, 288)
+
+
+def test_a_leaner_algorithm_runs_when_pytorch_is_out_of_memory(torch_engine):
+    x, w = torch.ones(64, 32, 64, 128, device="cuda")[..., ::2], needing_workspace()[1]
+    y = faltung.torch.conv2d(x, w)
+    torch.cuda.empty_cache()
+    # Blocks that the cache cannot give up would serve as workspace.
+    cached = []
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            cached.extend(torch.empty_like(y) for _ in range(1000))
+        faltung.forward(x, w, out=y.zero_(), allow_tf32=True, engine=torch_engine)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (y == 288).all()
+    assert torch_engine.statistics().fallbacks > 0
+
+
+@pytest.fixture
+def models():
+    """A plain one and its converted copy. Its first filter needs workspace to change layout."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh(), nn.ConvTranspose2d(8, 4, 2, 2, groups=2))
+    plain.to("cuda", torch.float64)
+    return plain, faltung.torch.accelerate(copy.deepcopy(plain))
+
+
+def images():
+    return torch.randn(2, 9, 9, 8, device="cuda", dtype=torch.float64).movedim(-1, 1)
+
+
+def gradients(model, x):
+    return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_cuda_graph_replays_both_directions(torch_engine, models, has_run):
+    plain, converted = models
+    x = images()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        gradients(converted if has_run else plain, x)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = gradients(converted, x)
+    assert (torch_engine.statistics().unchecked == 0) == has_run
+    torch_engine.reset()
+    x.copy_(images())
+    graph.replay()
+    torch.testing.assert_close(replayed, gradients(plain, x))
+
+
+def test_compiled_cuda_graphs(torch_engine, models):
+    plain, converted = models
+    compiled = torch.compile(converted, mode="reduce-overhead", fullgraph=True)
+    calls = []
+    for _ in range(4):
+        x = images()
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(gradients(compiled, x), gradients(plain, x))
+        calls.append(torch_engine.statistics().cache_hits)
+    assert calls[0] < calls[-2] == calls[-1]
