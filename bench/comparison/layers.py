@@ -59,7 +59,9 @@ def measure_rates(setting: Setting) -> Rates:
     side = 8192 if setting.device == "cuda" else 1536
     matrix = torch.randn(side, side, dtype=setting.dtype, device=setting.device)
     source = torch.ones(2**28 if setting.device == "cuda" else 2**26, device=setting.device)
-    works = [partial(torch.empty_like(source).copy_, source), partial(torch.mm, matrix, matrix)]
+    # A plain copy would go to a GPU's copy engine, which is slower than a kernel.
+    move = partial(torch.neg, source, out=torch.empty_like(source))
+    works = [move, partial(torch.mm, matrix, matrix)]
     copy, product = medians([kernel_timer([work], setting.device) for work in works], 1)
     return Rates(2 * source.nbytes / copy, 2 * side**3 / product)
 
@@ -150,9 +152,10 @@ def measure(layer: Layer, setting: Setting, rates: Rates) -> Row:
         return [[setting.random(shape) for shape in (one.x, one.w, one.y)] for _ in range(sets)]
 
     ours, peers_layer = operands(layer), _as_pytorch_takes_it(layer, setting)
+    peers = ours if peers_layer == layer else operands(peers_layer)
     _check(layer, setting, ours[0])
     sides = (
-        [partial(_on_pytorch, peers_layer, *tensors) for tensors in operands(peers_layer)],
+        [partial(_on_pytorch, peers_layer, *tensors) for tensors in peers],
         [partial(_on_faltung, layer, setting, *tensors) for tensors in ours],
     )
     peer, own = medians([kernel_timer(runs, setting.device) for runs in sides], 0.5)

@@ -7,6 +7,8 @@ namespace {
 
 // Apart from the small seeds that people give to Plan::verify, so that it sees other data.
 constexpr std::uint64_t trial_seed = 0x7ace5eed;
+// Tensors so small that this many sets fit the cache are likely to be there in a model too.
+constexpr std::size_t most_sets = 8;
 
 }  // namespace
 
@@ -23,7 +25,11 @@ void Examiner::make_room(std::size_t workspace_bytes) {
 
 Work Examiner::work_of(const Executable& plan) {
   make_room(plan.workspace_bytes());
-  return [this, &plan](Stream stream) { plan.run(trial_.tensors(), scratch_.data(), stream); };
+  try {
+    if (!rotation_) rotation_.emplace(site_.backend, site_.heap, trial_).outgrow_cache(most_sets);
+  } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): fewer sets still give a time.
+  }
+  return [this, &plan](Stream stream) { plan.run(rotation_->next(), scratch_.data(), stream); };
 }
 
 void Examiner::check(Runner& runner) {

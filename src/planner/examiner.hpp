@@ -5,6 +5,7 @@
 
 #include "planner/checker.hpp"
 #include "planner/roster.hpp"
+#include "planner/rotation.hpp"
 #include "planner/site.hpp"
 
 namespace faltung {
@@ -16,7 +17,7 @@ class Examiner {
 
   /// Its runs share one buffer, which lasts until a call with a larger need. Throws OutOfMemory.
   void make_room(std::size_t workspace_bytes);
-  /// One run, for which it makes room.
+  /// One run on the next set of tensors. It makes room for that.
   Work work_of(const Executable& plan);
   /// Marks the runner as checked, or bars it and says so in the log.
   void check(Runner& runner);
@@ -26,6 +27,7 @@ class Examiner {
   /// As it was before the tensors took their share of the free memory.
   std::size_t budget_;
   Trial trial_;
+  std::optional<Rotation> rotation_;
   std::optional<Checker> checker_;
   Workspace::Lease scratch_;
 };

@@ -14,7 +14,7 @@ namespace faltung {
 namespace {
 
 constexpr double never = std::numeric_limits<double>::infinity();
-constexpr std::size_t most_finalists = 4;
+constexpr std::size_t most_finalists = 6;
 constexpr double finalist_ratio = 1.15;
 constexpr int most_finals = 3;
 

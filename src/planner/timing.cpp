@@ -1,12 +1,9 @@
 #include "planner/timing.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <deque>
 #include <limits>
 
-#include "planner/trial.hpp"
-#include "problem/operands.hpp"
+#include "planner/rotation.hpp"
 
 namespace faltung {
 namespace {
@@ -17,6 +14,8 @@ constexpr double long_run_seconds = 3;
 constexpr double long_wait_seconds = 5e-3;
 // What one candidate's further samples may take together.
 constexpr double sampling_seconds = 0.05;
+// Long enough to go round the sets of tensors, and to load the GPU as a model does.
+constexpr double final_batch_seconds = 1e-3;
 
 struct WallTime {
   double total;
@@ -68,7 +67,7 @@ double race_time(Backend& backend, const Work& work, double time_to_beat) {
 std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
                                   double rough_seconds) {
   if (works.size() < 2 || rough_seconds > sampling_seconds) return {};
-  const int batch = batch_for(rough_seconds);
+  const int batch = runs_to_fill(final_batch_seconds, rough_seconds, 32);
   std::vector<Replay> replays;
   replays.reserve(works.size());
   for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
@@ -83,14 +82,12 @@ std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& wor
 
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
                       void* workspace) {
-  const auto cache = static_cast<double>(backend.cache_bytes_to_defeat());
-  const double sets = std::clamp(std::ceil(3 * cache / (operand_bytes(problem) + 1)), 1.0, 64.0);
-  std::deque<Trial> trials;
-  while (static_cast<double>(trials.size()) < sets) {
-    trials.emplace_back(backend, heap, problem, trials.size());
-  }
+  const Trial trial(backend, heap, problem, 0);
+  Rotation rotation(backend, heap, trial);
+  rotation.outgrow_cache(64);
+  const auto sets = static_cast<int>(rotation.size());
   const Work round = [&](Stream stream) {
-    for (const Trial& trial : trials) plan.run(trial.tensors(), workspace, stream);
+    for (int set = 0; set < sets; ++set) plan.run(rotation.next(), workspace, stream);
   };
   run_and_wait(backend, round);
   const double one_round = run_and_wait(backend, round).total;

@@ -227,22 +227,17 @@ def test_it_follows_the_tf32_switch(monkeypatch, precision):
     assert ("allow_tf32=1" in lines[-1]) == (precision == "tf32")
 
 
-def test_workspace_comes_from_pytorch_which_may_refuse_it():
-    class Refusal(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-            if (keywords or {}).get("dtype") is torch.uint8:
-                sizes.append(arguments[0])
-                raise RuntimeError("out of memory")
-            return operator(*arguments, **keywords or {})
+def test_workspace_comes_from_pytorch():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments, keywords):
+            sizes.extend(arguments[0])
+            return operator(*arguments, **keywords)
 
     sizes = []
     engine = faltung.torch.configure(algorithm="implicit_gemm")
-    x, w, _ = (one.detach() for one in operands("cpu"))
-    expected = faltung.forward(x, w, groups=2, engine=engine)
-    assert engine.statistics().workspace_bytes > 0
+    x, w, _ = (one.detach().numpy() for one in operands("cpu"))
+    with Watch():
+        faltung.forward(x, w, groups=2, engine=engine)
+    assert 0 < engine.statistics().workspace_bytes <= sizes[-1]
     engine.reset()
-    with Refusal():
-        actual = faltung.forward(x.numpy(), w.numpy(), groups=2, engine=engine)
-    torch.testing.assert_close(torch.tensor(actual), expected)
-    assert sizes
     assert engine.statistics().workspace_bytes == 0

@@ -41,6 +41,7 @@ class ActPlan final : public Executable {
     const std::scoped_lock lock(diary_.mutex);
     ScriptedBackend::spend(act_.microseconds * 1e-6 * act_.noise(diary_.runs[act_.name]++));
     diary_.last_run = act_.name;
+    diary_.outputs.insert(tensors.out);
     diary_.last_workspace = workspace;
   }
 

@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "engine/device_state.hpp"
 #include "support/scratch_folder.hpp"
@@ -32,6 +33,7 @@ class ScriptedBackend final : public Backend {
   std::atomic<std::size_t> capacity = 1024 * mebibyte;
   /// Larger allocations fail although the memory seems free.
   std::atomic<std::size_t> largest_block = std::numeric_limits<std::size_t>::max();
+  std::size_t cache_bytes = 0;
   std::atomic<int> allocations = 0;
   /// Copies, frees, replays and explicit waits.
   std::atomic<int> waits = 0;
@@ -41,7 +43,7 @@ class ScriptedBackend final : public Backend {
   std::string fingerprint() const override { return model + "; version 1"; }
   MemoryStatus memory_status() const override;
   double bytes_per_second() const override { return 1e12; }
-  std::size_t cache_bytes_to_defeat() const override { return 0; }
+  std::size_t cache_bytes_to_defeat() const override { return cache_bytes; }
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
@@ -91,6 +93,7 @@ struct Diary {
   std::map<std::string, int> plans;
   std::map<std::string, int> runs;
   std::string last_run;
+  std::set<const void*> outputs;
   void* last_workspace = nullptr;
 };
 

@@ -1,6 +1,7 @@
 // How the three modes choose, on the scripted device.
 #include <fmt/core.h>
 
+#include "problem/operands.hpp"
 #include "support/scripted_device.hpp"
 
 namespace faltung::test {
@@ -45,6 +46,28 @@ TEST_F(RaceTest, HeuristicFollowsTheCostModelAndTimesNothing) {
   EXPECT_TRUE(found[0].estimated && found[1].estimated);
   EXPECT_EQ(statistics().candidates_timed, 0U);
   EXPECT_EQ(diary.runs["fast"], 0);
+}
+
+TEST_F(RaceTest, TimedRunsRotateOverThreeCachesOfTensorsOrAsManyAsFit) {
+  script = {{"slow", 30}, {"fast", 10}};
+  const Problem problem = shape(10'000);
+  const auto set_bytes = static_cast<std::size_t>(operand_bytes(problem));
+  const auto sets_used = [&](std::size_t cache_bytes, std::size_t capacity) {
+    settings.store.folder = "";
+    start();
+    backend->cache_bytes = cache_bytes;
+    backend->capacity = capacity;
+    diary.outputs.clear();
+    EXPECT_EQ(call(problem), "fast");
+    EXPECT_EQ(statistics().tunings, 1U);
+    EXPECT_EQ(backend->used(), 0U);
+    // Less the call's own.
+    return diary.outputs.size() - 1;
+  };
+  EXPECT_EQ(sets_used(0, 64 * mebibyte), 1U);
+  EXPECT_EQ(sets_used(2 * set_bytes, 64 * mebibyte), 6U);
+  EXPECT_EQ(sets_used(100 * set_bytes, 64 * mebibyte), 8U);
+  EXPECT_EQ(sets_used(100 * set_bytes, 7 * set_bytes / 2), 3U);
 }
 
 TEST_F(RaceTest, HeuristicUsesStoredResults) {

@@ -52,7 +52,7 @@ Prepared::Prepared(const PyTorch& torch, int pass, std::string_view dtype, const
 nb::object Prepared::run(const Inputs& inputs) const {
   const nb::object runner = engine_for_(device_and_text_);
   auto& engine = nb::cast<Engine&>(runner);
-  nb::object out = torch_.new_like(inputs.first, shape_, strides_);
+  nb::object out = torch_.new_tensor(inputs.first, device_, shape_, strides_);
   const Exchange& exchange = torch_.exchange();
   const Addresses addresses{exchange.address_of(inputs.first), exchange.address_of(inputs.second),
                             problem_.bias() ? exchange.address_of(inputs.bias) : nullptr,

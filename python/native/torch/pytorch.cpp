@@ -8,6 +8,11 @@ nb::object from_torch(const char* name) { return nb::module_::import_("torch").a
 // The public functions are Python wrappers of these, and take several times as long.
 nb::object from_core(const char* name) { return from_torch("_C").attr(name); }
 
+// What compiled code allocates with. It skips the dispatcher, and so takes half the time.
+nb::object quick_maker(const char* name) {
+  return nb::getattr(nb::getattr(from_core("_dynamo"), "guards", nb::none()), name, nb::none());
+}
+
 bool holds(const nb::object& answer) { return static_cast<bool>(nb::bool_(answer)); }
 
 }  // namespace
@@ -18,6 +23,8 @@ PyTorch::PyTorch()
       exchange_(tensor_class_),
       is_neg_(tensor_class_.attr("is_neg")),
       new_empty_strided_(tensor_class_.attr("new_empty_strided")),
+      quick_makers_{quick_maker("_empty_strided_cpu"), quick_maker("_empty_strided_cuda")},
+      current_gpu_(nb::getattr(from_torch("_C"), "_cuda_getDevice", nb::none())),
       sum_(tensor_class_.attr("sum")),
       requires_grad_(interned("requires_grad")),
       diversions_{from_core("_len_torch_dispatch_stack"),
@@ -71,8 +78,14 @@ MathPolicy PyTorch::math_for(const DLTensor& tensor) const {
               holds(is_deterministic_()) || (is_on_gpu && holds(is_cudnn_deterministic_()))};
 }
 
-nb::object PyTorch::new_like(nb::handle tensor, nb::handle shape, nb::handle strides) const {
-  return new_empty_strided_(tensor, shape, strides);
+nb::object PyTorch::new_tensor(nb::handle like, Device device, nb::handle shape,
+                               nb::handle strides) const {
+  const bool is_on_gpu = device != Device::cpu();
+  const nb::object& maker = quick_makers_[is_on_gpu ? 1 : 0];
+  if (maker.is_none() || (is_on_gpu && nb::cast<int>(current_gpu_()) != device.index)) {
+    return new_empty_strided_(like, shape, strides);
+  }
+  return maker(shape, strides, like.attr(dtype_));
 }
 
 }  // namespace faltung::python

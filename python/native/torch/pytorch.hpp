@@ -37,7 +37,8 @@ class PyTorch {
   /// What the user's switches allow for this tensor's device and type.
   MathPolicy math_for(const DLTensor& tensor) const;
 
-  nb::object new_like(nb::handle tensor, nb::handle shape, nb::handle strides) const;
+  /// Of the type of `like`, which is on `device`.
+  nb::object new_tensor(nb::handle like, Device device, nb::handle shape, nb::handle strides) const;
 
   nb::object sum(nb::handle tensor, nb::handle axes) const { return sum_(tensor, axes); }
 
@@ -50,6 +51,10 @@ class PyTorch {
   Exchange exchange_;
   nb::object is_neg_;
   nb::object new_empty_strided_;
+  /// For the CPU and the current GPU. None in a release that lacks them.
+  std::array<nb::object, 2> quick_makers_;
+  nb::object current_gpu_;
+  nb::str dtype_ = interned("dtype");
   nb::object sum_;
   nb::str requires_grad_;
   std::vector<nb::object> diversions_;
