@@ -27,6 +27,12 @@ def names(allowed: Sequence[str] = ()) -> Callable[[str], list[str]]:
     return split
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text}, expected 1 or more")
+    return int(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument(
@@ -34,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     shared.add_argument("--dtype", type=names(list(TYPES)), help="default: bf16, or f32 on a CPU")
     shared.add_argument("--layout", type=names(LAYOUTS), default=LAYOUTS)
-    shared.add_argument("--batch", type=int)
+    shared.add_argument("--batch", type=positive)
     shared.add_argument("--store", default="none", help="default: none, which tunes afresh")
     shared.add_argument("--json", type=Path, help="write every row to this file")
     parser = argparse.ArgumentParser(description=__doc__)
@@ -48,7 +54,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
     modes.add_parser("models", parents=[shared]).add_argument("model", nargs="+")
-    modes.add_parser("calls", parents=[shared])
+    by_call = modes.add_parser("calls", parents=[shared])
+    by_call.add_argument("--channels", type=positive, default=8)
+    by_call.add_argument("--side", type=positive, default=4, help="of the square image")
     return parser.parse_args()
 
 
@@ -89,12 +97,13 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> li
 
 
 def compare_calls(arguments: argparse.Namespace, settings: list[Setting]) -> list[calls.Row]:
-    print(f"\nHost time per eager call\n{report.CALL_HEADER}")
+    shape = [arguments.batch or 1, arguments.channels, arguments.side, arguments.side]
+    print(f"\nHost time per eager call on {'x'.join(map(str, shape))}\n{report.CALL_HEADER}")
     rows = []
     for setting in settings:
         setting.apply()
         for name, stage in itertools.product(calls.LAYERS, calls.STAGES):
-            rows.append(calls.measure(name, stage, arguments.batch or 1, setting))
+            rows.append(calls.measure(name, stage, shape, setting))
             print(report.call_line(rows[-1]), flush=True)
     return rows
 

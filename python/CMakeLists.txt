@@ -10,7 +10,7 @@ if(NOT nanobind_FOUND)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 faltung_join_by_folder(faltung_python)
 target_link_libraries(faltung_python PRIVATE faltung::faltung fmt::fmt)
 target_compile_definitions(faltung_python PRIVATE FALTUNG_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-"""The host time of eager calls, on layers so small that a GPU keeps up with them."""
+"""The host time of eager calls. On a GPU the clock stops when the last one is queued."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from comparison.timing import medians
 
 LAYERS = ["dense", "dense+bias", "depthwise"]
 STAGES = ["inference", "forward", "backward"]
-_CHANNELS = 8
 # As in a model, the layers share the fixed cost of a backward call. Few enough launches that they
 # never wait for room in the GPU's queue.
 _DEPTH = 32
@@ -29,16 +28,17 @@ class Row:
     faltung_seconds: float
 
 
-def measure(name: str, stage: str, batch: int, setting: Setting) -> Row:
-    groups = _CHANNELS if name == "depthwise" else 1
+def measure(name: str, stage: str, shape: list[int], setting: Setting) -> Row:
+    channels = shape[1]
+    groups = channels if name == "depthwise" else 1
 
-    def parameter(shape: list[int]) -> Tensor:
+    def parameter(sizes: list[int]) -> Tensor:
         # Scaled so that the values neither overflow nor turn subnormal along the chain.
-        return setting.random(shape).mul_((groups / _CHANNELS / 9) ** 0.5).requires_grad_()
+        return setting.random(sizes).mul_((groups / channels / 9) ** 0.5).requires_grad_()
 
-    x = parameter([batch, _CHANNELS, 4, 4])
-    filters = [parameter([_CHANNELS, _CHANNELS // groups, 3, 3]) for _ in range(_DEPTH)]
-    biases = [x.new_zeros(_CHANNELS).requires_grad_() if "bias" in name else None for _ in filters]
+    x = parameter(shape)
+    filters = [parameter([channels, channels // groups, 3, 3]) for _ in range(_DEPTH)]
+    biases = [x.new_zeros(channels).requires_grad_() if "bias" in name else None for _ in filters]
     dy = torch.randn_like(x)
     wait = torch.cuda.synchronize if setting.device == "cuda" else lambda: None
 

@@ -10,7 +10,8 @@ nb::object Node::forward(nb::handle context, nb::handle first, nb::handle second
   context.attr(origin_) = description[1];
   const nb::tuple needs(context.attr(needs_));
   const nb::handle none = Py_None;
-  context.attr(save_)(needs[1].is(Py_True) ? first : none, needs[0].is(Py_True) ? second : none);
+  context.attr(to_save_) =
+      nb::make_tuple(needs[1].is(Py_True) ? first : none, needs[0].is(Py_True) ? second : none);
   return Shortcut::run(description, {first, second, bias});
 }
 

@@ -23,7 +23,8 @@ class Node {
   nb::callable gradients_;
   nb::str origin_ = interned("origin");
   nb::str needs_ = interned("needs_input_grad");
-  nb::str save_ = interned("save_for_backward");
+  /// All that save_for_backward does is to set this.
+  nb::str to_save_ = interned("to_save");
   nb::str saved_ = interned("saved_tensors");
 };
 

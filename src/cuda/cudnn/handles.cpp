@@ -14,14 +14,19 @@ void Handles::execute(const Descriptor& plan, const std::array<const void*, 3>& 
                       void* workspace, Stream stream) {
   const Context::Scope scope(context_);
   const std::scoped_lock lock(running_mutex_);
-  auto& [handle, pack] = *running_;
+  auto& [handle, pack, is_on_default_stream] = *running_;
   pack.reset()
       .set_integers(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, tensor_ids)
       .set_raw(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, std::ssize(addresses),
                static_cast<const void*>(addresses.data()))
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace)
       .finalize("take the addresses");
-  check(api().cudnnSetStream(handle.get(), native(stream)), "use the stream");
+  // This asks the driver several questions, whose answers never change for the default stream.
+  if (!is_on_default_stream || stream.handle != nullptr) {
+    is_on_default_stream = false;
+    check(api().cudnnSetStream(handle.get(), native(stream)), "use the stream");
+    is_on_default_stream = stream.handle == nullptr;
+  }
   check(api().cudnnBackendExecute(handle.get(), plan.get(), pack.get()), "run");
 }
 

@@ -40,6 +40,7 @@ class Handles {
   struct Running {
     std::shared_ptr<cudnnContext> handle;
     Descriptor pack{CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR};
+    bool is_on_default_stream = false;
   };
 
   const Context& context_;
