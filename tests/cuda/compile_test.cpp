@@ -46,6 +46,7 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
   for (const std::string dtype : {"f64", "f32", "f16", "bf16"}) {
     for (const char* text : {
              "forward x=2x8x9x9 w=8x1x3x3 groups=8 layout=nhwc bias=1 activation=gelu beta=1",
+             "forward x=2x8x9x9 w=8x1x8x8 groups=8 layout=nhwc",
              "backward_data x=2x6x4x6x9 w=6x1x2x3x3 groups=6 stride=2 pad=0:1 layout=nhwc",
              "backward_filter x=2x3x4x5x6 w=4x3x1x2x3 layout=nhwc filter=hwio",
          }) {

@@ -43,7 +43,8 @@ class GpuGraph : public testing::Test {
   const Device gpu = Device::cuda();
   // Both need workspace: a padded copy for cuDNN, and a packed filter for our kernel.
   const Problem dense = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
-  const Problem depthwise = Problem::parse("x=4x32x40x40 w=32x1x3x3 groups=32 layout=nhwc");
+  const Problem depthwise =
+      Problem::parse("x=4x32x40x40 w=32x1x8x8 groups=32 layout=nhwc allow_transforms=0");
   std::unique_ptr<CudaBackend> caller;
   std::unique_ptr<Context::Scope> scope;
   Stream stream;
@@ -60,7 +61,7 @@ TEST_F(GpuGraph, NewProblemsAreCapturedWithoutTimingAndTunedLater) {
   EXPECT_EQ(engine.statistics().candidates_timed, 0U);
   EXPECT_THAT(second.result(), Each(testing::IsNan()));
   replay(graph);
-  EXPECT_THAT(first.result(), Each(9));
+  EXPECT_THAT(first.result(), Each(64));
   EXPECT_THAT(second.result(), Each(288));
   first.forward(engine, stream);
   EXPECT_GT(engine.statistics().candidates_timed, 0U);
@@ -86,7 +87,7 @@ TEST_F(GpuGraph, ItsWorkspaceAndKernelsOutliveResetAndTheEngine) {
   first.result();
   second.result();
   replay(graph);
-  EXPECT_THAT(first.result(), Each(9));
+  EXPECT_THAT(first.result(), Each(64));
   EXPECT_THAT(second.result(), Each(288));
 }
 
@@ -113,7 +114,7 @@ TEST_F(GpuGraph, AnotherThreadMayTuneMeanwhile) {
   });
   EXPECT_GT(engine.statistics().tunings, 0U);
   replay(graph);
-  EXPECT_THAT(ones.result(), Each(9));
+  EXPECT_THAT(ones.result(), Each(64));
 }
 
 }  // namespace

@@ -13,7 +13,10 @@ namespace faltung::cuda {
 namespace {
 
 // Each costs a compilation of up to a second or two.
-constexpr std::size_t most_offered = 6;
+constexpr std::size_t most_offered_packed = 6;
+constexpr std::size_t most_offered_in_place = 2;
+// A thread that reads the filter in place holds all its weights in registers.
+constexpr Index most_weights_in_place = 50;
 constexpr int filter_threads = 256;
 // Positions are ints in the kernel, and sums of a few of them must not overflow.
 constexpr Index most_position = Index{1} << 28;
@@ -30,12 +33,55 @@ bool fits_int_positions(const Geometry& g) {
          std::max(std::abs(g.x.space[2]), std::abs(g.y.space[2])) < most_position;
 }
 
-Config config_of(const DepthwiseTiling& tiling) {
+// The filter in the order in which the kernel meets its taps.
+DepthwiseFilterArguments filter_of(const Problem& problem, Index vector) {
+  const Geometry g = geometry_of(problem);
+  DepthwiseFilterArguments filter{nullptr,    nullptr, int(g.groups), int(vector), {},
+                                  g.w_origin, g.w};
+  for (int axis = 0; axis < 3; ++axis) {
+    filter.taps[axis] = int(g.axes[axis].taps);
+    if (problem.pass() == Pass::forward) continue;
+    filter.origin += (g.axes[axis].taps - 1) * filter.strides.space[axis];
+    filter.strides.space[axis] *= -1;
+  }
+  return filter;
+}
+
+Index count_taps(const DepthwiseFilterArguments& filter) {
+  return Index{filter.taps[0]} * filter.taps[1] * filter.taps[2];
+}
+
+// In place saves a launch, which is most of a small layer's time, but its loads do not coalesce.
+std::optional<DepthwiseWeights> weights_in_place(const Problem& problem,
+                                                 const DepthwiseTiling& tiling) {
+  const DepthwiseFilterArguments filter = filter_of(problem, tiling.vector);
+  const Index taps = count_taps(filter);
+  const bool is_reversed = filter.origin != 0;
+  bool fits = taps * tiling.vector <= most_weights_in_place &&
+              problem.w().alignment % (tiling.vector * Index(size_of(problem.dtype()))) == 0 &&
+              (filter.channels == 1 || filter.strides.outer == taps) &&
+              filter.origin == (is_reversed ? taps - 1 : 0);
+  Index step = is_reversed ? -1 : 1;
+  for (int axis = 2; axis >= 0; step *= filter.taps[axis--]) {
+    fits = fits && tiling.axes[axis].block == filter.taps[axis] &&
+           (filter.taps[axis] == 1 || filter.strides.space[axis] == step);
+  }
+  if (!fits) return std::nullopt;
+  return is_reversed ? DepthwiseWeights::in_place_reversed : DepthwiseWeights::in_place;
+}
+
+Config config_of(const DepthwiseTiling& tiling, DepthwiseWeights weights, double likely_seconds) {
   const auto& [depth, height, width] = tiling.axes;
-  return {
-      fmt::format("channels={},tile={}x{},taps={}x{}", tiling.vector, height.tile, width.tile,
-                  height.block, width.block),
-      {tiling.vector, height.tile, height.block, width.tile, width.block, tiling.resident_blocks}};
+  return {fmt::format("channels={},tile={}x{},taps={}x{}{}", tiling.vector, height.tile, width.tile,
+                      height.block, width.block,
+                      weights == DepthwiseWeights::packed ? "" : ",in_place"),
+          {tiling.vector, height.tile, height.block, width.tile, width.block,
+           tiling.resident_blocks, static_cast<Index>(weights)},
+          likely_seconds};
+}
+
+DepthwiseWeights weights_of(const Config& config) {
+  return static_cast<DepthwiseWeights>(config.parameters.at(6));
 }
 
 DepthwiseTiling tiling_of(const Config& config) {
@@ -46,24 +92,25 @@ DepthwiseTiling tiling_of(const Config& config) {
 }
 
 KernelSpec kernel_for(const Problem& problem, const DepthwiseShape& shape,
-                      const DepthwiseTiling& tiling) {
+                      const DepthwiseTiling& tiling, DepthwiseWeights weights) {
   std::string axes;
   for (int axis = 0; axis < 3; ++axis) {
     const DepthwiseAxis& a = shape.axes[axis];
     axes += fmt::format("AxisShape<{}, {}, {}, {}, {}, {}>, ", a.stride, a.upsample, a.dilation,
                         a.taps, tiling.axes[axis].block, tiling.axes[axis].tile);
   }
-  return {
-      "depthwise.cuh",
-      fmt::format("depthwise<{}, {}, {}{}, {}>", device_type(problem.dtype()), tiling.vector, axes,
-                  problem.options().beta != 0, static_cast<int>(problem.options().activation)),
-      "DepthwiseArguments", depthwise_threads, static_cast<int>(tiling.resident_blocks)};
+  return {"depthwise.cuh",
+          fmt::format("depthwise<{}, {}, {}{}, {}, {}>", device_type(problem.dtype()),
+                      tiling.vector, axes, problem.options().beta != 0,
+                      static_cast<int>(problem.options().activation), static_cast<int>(weights)),
+          "DepthwiseArguments", depthwise_threads, static_cast<int>(tiling.resident_blocks)};
 }
 
 class DepthwisePlan final : public Executable {
  public:
-  DepthwisePlan(Gpu& gpu, const Problem& problem, const DepthwiseTiling& tiling)
-      : is_forward_(problem.pass() == Pass::forward) {
+  DepthwisePlan(Gpu& gpu, const Problem& problem, const DepthwiseTiling& tiling,
+                DepthwiseWeights weights)
+      : is_forward_(problem.pass() == Pass::forward), filter_(filter_of(problem, tiling.vector)) {
     const Geometry g = geometry_of(problem);
     const DepthwiseShape shape = depthwise_shape_of(problem);
     arguments_.threads = static_cast<unsigned>(count_threads(shape, tiling));
@@ -72,24 +119,18 @@ class DepthwisePlan final : public Executable {
     arguments_.out_strides = is_forward_ ? g.y : g.x;
     arguments_.bias_stride = g.bias_stride;
     arguments_.epilogue = epilogue_of(problem);
-    filter_ = {nullptr, nullptr, int(shape.channels), int(tiling.vector), {}, g.w_origin, g.w};
-    Index taps = 1;
     for (int axis = 0; axis < 3; ++axis) {
       const DepthwiseAxis& a = shape.axes[axis];
       arguments_.axes[axis] = {int(a.in), int(a.out), int(a.pad),
                                int(first_output(a, tiling.axes[axis])),
                                unsigned(count_tiles(a, tiling.axes[axis]))};
-      filter_.taps[axis] = int(a.taps);
-      taps *= a.taps;
-      if (!is_forward_) {
-        filter_.origin += (a.taps - 1) * filter_.strides.space[axis];
-        filter_.strides.space[axis] *= -1;
-      }
     }
+    convolve_ = gpu.load(kernel_for(problem, shape, tiling, weights));
+    if (weights != DepthwiseWeights::packed) return;
+    const Index taps = count_taps(filter_);
     filter_blocks_ = ceil_div<Index>(shape.channels * taps, filter_threads);
     workspace_bytes_ = round_up(shape.channels, vectors_per_filter_group * tiling.vector) * taps *
                        std::max<Index>(shape.element_bytes, sizeof(float));
-    convolve_ = gpu.load(kernel_for(problem, shape, tiling));
     pack_filter_ = gpu.load({"depthwise.cuh",
                              fmt::format("depthwise_filter<{}>", device_type(problem.dtype())),
                              "DepthwiseFilterArguments", filter_threads});
@@ -98,13 +139,15 @@ class DepthwisePlan final : public Executable {
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    DepthwiseFilterArguments filter = filter_;
-    filter.w = tensors.w;
-    filter.packed = workspace;
-    pack_filter_(filter_blocks_, &filter, stream);
+    if (pack_filter_) {
+      DepthwiseFilterArguments filter = filter_;
+      filter.w = tensors.w;
+      filter.packed = workspace;
+      pack_filter_(filter_blocks_, &filter, stream);
+    }
     DepthwiseArguments arguments = arguments_;
     arguments.in = is_forward_ ? tensors.x : tensors.dy;
-    arguments.packed_filter = workspace;
+    arguments.filter = pack_filter_ ? workspace : tensors.w;
     arguments.bias = tensors.bias;
     arguments.out = tensors.out;
     convolve_(ceil_div<Index>(arguments.threads, depthwise_threads), &arguments, stream);
@@ -113,9 +156,9 @@ class DepthwisePlan final : public Executable {
  private:
   bool is_forward_;
   DepthwiseArguments arguments_{};
-  DepthwiseFilterArguments filter_{};
-  Index filter_blocks_;
-  std::size_t workspace_bytes_;
+  DepthwiseFilterArguments filter_;
+  Index filter_blocks_ = 0;
+  std::size_t workspace_bytes_ = 0;
   Kernel convolve_;
   Kernel pack_filter_;
 };
@@ -128,7 +171,16 @@ class Depthwise final : public Algorithm {
 
   Offer offer(const Problem& problem) const override {
     Offer offer = offer_all(problem);
-    offer.configs.resize(std::min(offer.configs.size(), most_offered));
+    std::size_t packed = 0;
+    std::size_t in_place = 0;
+    std::vector<Config> best;
+    for (Config& config : offer.configs) {
+      const bool has_room = weights_of(config) == DepthwiseWeights::packed
+                                ? packed++ < most_offered_packed
+                                : in_place++ < most_offered_in_place;
+      if (has_room) best.push_back(std::move(config));
+    }
+    offer.configs = std::move(best);
     return offer;
   }
 
@@ -138,7 +190,7 @@ class Depthwise final : public Algorithm {
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return std::make_shared<DepthwisePlan>(gpu_, problem, tiling_of(config));
+    return std::make_shared<DepthwisePlan>(gpu_, problem, tiling_of(config), weights_of(config));
   }
 
  private:
@@ -157,11 +209,17 @@ class Depthwise final : public Algorithm {
     Offer offer = refuse("the problem is too large for 32-bit positions");
     if (!fits_int_positions(g)) return offer;
     const Rates rates = rates_of(gpu_.multiprocessors());
-    double likely = 2 * launch_seconds + 1.5 * floor_seconds(problem, rates, rates.plain_flops);
+    const double floor = floor_seconds(problem, rates, rates.plain_flops);
+    double handicap = 1;
     for (const auto& tiling : rank_tilings(depthwise_shape_of(problem), gpu_.multiprocessors())) {
-      offer.configs.emplace_back(config_of(tiling)).likely_seconds = likely;
-      likely *= 1.01;
+      offer.configs.push_back(config_of(tiling, DepthwiseWeights::packed,
+                                        handicap * (2 * launch_seconds + 1.5 * floor)));
+      if (const auto weights = weights_in_place(problem, tiling))
+        offer.configs.push_back(
+            config_of(tiling, *weights, handicap * (launch_seconds + 2 * floor)));
+      handicap *= 1.01;
     }
+    std::ranges::stable_sort(offer.configs, {}, &Config::likely_seconds);
     return offer;
   }
 

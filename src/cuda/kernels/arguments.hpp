@@ -39,8 +39,11 @@ struct CopyArguments {
   Epilogue epilogue;
 };
 
-/// The depthwise kernel reads its filter as [group of channel vectors][tap][vector][channel], in
-/// the compute type: a warp's loads are contiguous, and each tap lies at a constant offset.
+/// Where the depthwise kernel finds its weights. In place is in the caller's own dense filter.
+enum class DepthwiseWeights : unsigned char { packed, in_place, in_place_reversed };
+
+/// A packed filter is [group of channel vectors][tap][vector][channel], in the compute type: a
+/// warp's loads are contiguous, and each tap lies at a constant offset.
 inline constexpr int vectors_per_filter_group = 32;
 
 struct DepthwiseFilterArguments {
@@ -64,7 +67,7 @@ struct DepthwiseAxisArguments {
 
 struct DepthwiseArguments {
   const void* in;
-  const void* packed_filter;
+  const void* filter;
   const void* bias;
   void* out;
   unsigned threads;

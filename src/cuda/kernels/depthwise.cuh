@@ -42,12 +42,11 @@ struct AxisShape {
 
 inline bool is_inside(int index, int size) { return unsigned(index) < unsigned(size); }
 
-template <class Element, int Channels, class Height, class Width>
+template <class Element, int Channels, class Height, class Width, int TapStride>
 struct DepthwiseTile {
   using Real = ComputeType<Element>;
   using Values = Vector<Element, Channels>;
   using Weights = Vector<Real, Channels>;
-  static constexpr int tap_stride = vectors_per_filter_group * Channels;
 
   /// `in` and `filter` point at the block's first input and first tap.
   __forceinline__ void add_block(const DepthwiseArguments& arguments, const Element* in, int top,
@@ -68,7 +67,7 @@ struct DepthwiseTile {
       for (int out_row = 0; out_row < Height::tile; ++out_row) {
         const int tap_row = Height::tap_for(row, out_row);
         if (tap_row >= 0)
-          add_row(inputs, filter + tap_row * Width::taps * tap_stride, sums[out_row]);
+          add_row(inputs, filter + tap_row * Width::taps * TapStride, sums[out_row]);
       }
     }
   }
@@ -78,7 +77,7 @@ struct DepthwiseTile {
 #pragma unroll
     for (int tap = 0; tap < Width::block; ++tap) {
       // The compiler loads each weight once, and keeps it for the rows below that need it.
-      const auto weights = Weights::load(filter + tap * tap_stride);
+      const auto weights = Weights::load(filter + tap * TapStride);
 #pragma unroll
       for (int column = 0; column < Width::tile; ++column) {
         const int position = column * Width::stride + tap * Width::dilation;
@@ -125,11 +124,28 @@ struct DepthwiseTile {
   Weights sums[Height::tile][Width::tile] = {};
 };
 
+/// A thread's share of a dense filter is one run of memory. This sorts it by tap, in registers.
+template <int Channels, int Taps, bool IsReversed, class Element>
+__forceinline__ void gather_weights(const Element* run, ComputeType<Element>* by_tap) {
+#pragma unroll
+  for (int first = 0; first < Taps * Channels; first += Channels) {
+    const auto values = Vector<Element, Channels>::load(run + first);
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) {
+      const int tap = (first + c) % Taps;
+      by_tap[(IsReversed ? Taps - 1 - tap : tap) * Channels + (first + c) / Taps] = values.at[c];
+    }
+  }
+}
+
 template <class Element, int Channels, class Depth, class Height, class Width, bool HasBeta,
-          int Activation>
+          int Activation, int Source>
 void depthwise(const DepthwiseArguments& arguments) {
   static_assert(Depth::tile == 1 && Depth::block == 1);
-  using Tile = DepthwiseTile<Element, Channels, Height, Width>;
+  constexpr auto source = static_cast<DepthwiseWeights>(Source);
+  constexpr bool is_packed = source == DepthwiseWeights::packed;
+  constexpr int tap_stride = is_packed ? vectors_per_filter_group * Channels : Channels;
+  using Real = ComputeType<Element>;
   unsigned rest = blockIdx.x * blockDim.x + threadIdx.x;
   if (rest >= arguments.threads) return;
   const auto take = [&](unsigned count) {
@@ -149,10 +165,17 @@ void depthwise(const DepthwiseArguments& arguments) {
   };
 
   constexpr int taps = Depth::taps * Height::taps * Width::taps;
-  const auto* filter = static_cast<const typename Tile::Real*>(arguments.packed_filter) +
-                       (vector / vectors_per_filter_group * taps * Tile::tap_stride +
-                        vector % vectors_per_filter_group * Channels);
-  Tile tile;
+  alignas(Words<Real, Channels>) Real gathered[is_packed ? 1 : taps * Channels];
+  const Real* filter = gathered;
+  if constexpr (is_packed) {
+    filter = static_cast<const Real*>(arguments.filter) +
+             (vector / vectors_per_filter_group * taps * tap_stride +
+              vector % vectors_per_filter_group * Channels);
+  } else {
+    gather_weights<Channels, taps, source == DepthwiseWeights::in_place_reversed>(
+        static_cast<const Element*>(arguments.filter) + channel * taps, gathered);
+  }
+  DepthwiseTile<Element, Channels, Height, Width, tap_stride> tile;
   int plane = 0;
   int top = 0;
   int left = 0;
@@ -169,7 +192,7 @@ void depthwise(const DepthwiseArguments& arguments) {
                        static_cast<const Element*>(arguments.in) +
                            offset(arguments.in_strides, plane, top, left),
                        top, left,
-                       filter + ((kd * Height::taps + kh) * Width::taps + kw) * Tile::tap_stride);
+                       filter + ((kd * Height::taps + kh) * Width::taps + kw) * tap_stride);
       }
     }
   }
