@@ -12,7 +12,7 @@ from faltung._native import read_layers
 from torch import Tensor
 
 from comparison.settings import Setting
-from comparison.timing import kernel_timer, medians
+from comparison.timing import kernel_timers, medians
 
 PASSES = ["forward", "backward_data", "backward_filter"]
 
@@ -62,7 +62,7 @@ def measure_rates(setting: Setting) -> Rates:
     # A plain copy would go to a GPU's copy engine, which is slower than a kernel.
     move = partial(torch.neg, source, out=torch.empty_like(source))
     works = [move, partial(torch.mm, matrix, matrix)]
-    copy, product = medians([kernel_timer([work], setting.device) for work in works], 1)
+    copy, product = medians(kernel_timers([[work] for work in works], setting.device), 1)
     return Rates(2 * source.nbytes / copy, 2 * side**3 / product)
 
 
@@ -158,6 +158,6 @@ def measure(layer: Layer, setting: Setting, rates: Rates) -> Row:
         [partial(_on_pytorch, peers_layer, *tensors) for tensors in peers],
         [partial(_on_faltung, layer, setting, *tensors) for tensors in ours],
     )
-    peer, own = medians([kernel_timer(runs, setting.device) for runs in sides], 0.5)
+    peer, own = (seconds / sets for seconds in medians(kernel_timers(sides, setting.device), 0.5))
     floor = max(moved / rates.bytes_per_second, layer.flops / rates.flops)
     return Row(str(setting), layer.name, layer.family, layer.direction, peer, own, floor)

@@ -3,11 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 Work = Callable[[], object]
 Timer = Callable[[], float]
+
+# About 2 ms.
+_PAUSE_CYCLES = 4_000_000
 
 
 def wall_timer(work: Work, device: str) -> Timer:
@@ -23,32 +27,43 @@ def wall_timer(work: Work, device: str) -> Timer:
     return timer
 
 
-def kernel_timer(runs: Sequence[Work], device: str) -> Timer:
-    """The time of one of the runs. On a GPU they are replayed from a graph, without the host."""
-
-    def run_all() -> list[object]:
-        # Holding the results makes the outputs rotate as the inputs do.
-        return [run() for run in runs]
-
-    once = wall_timer(run_all, device)
-    once()
-    if device == "cpu":
-        return lambda: once() / len(runs)
-    rounds = max(1, min(int(2e-3 / once()), 16))
+def _graph_timer(work: Work, rounds: int) -> Timer:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(rounds):
-            run_all()
+            work()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def timer() -> float:
+        # The host launches the graph meanwhile, and the GPU does not run into its power limit.
+        torch.cuda._sleep(_PAUSE_CYCLES)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / rounds / len(runs)
+        return float(start.elapsed_time(end)) / 1e3 / rounds
 
     return timer
+
+
+def kernel_timers(rivals: Sequence[Sequence[Work]], device: str) -> list[Timer]:
+    """For each rival, the time of all its runs. A GPU replays them from a graph, without the host.
+
+    The graphs have equally many rounds, so that the cost of starting one weighs alike on all.
+    """
+
+    def run_all(runs: Sequence[Work]) -> list[object]:
+        # Holding the results makes the outputs rotate as the inputs do.
+        return [run() for run in runs]
+
+    works = [partial(run_all, runs) for runs in rivals]
+    timers = [wall_timer(work, device) for work in works]
+    for timer in timers:
+        timer()
+    if device == "cpu":
+        return timers
+    rounds = max(1, min(int(2e-3 / min(timer() for timer in timers * 2)), 16))
+    return [_graph_timer(work, rounds) for work in works]
 
 
 def medians(timers: Sequence[Timer], seconds: float, most_turns: int = 21) -> list[float]:
