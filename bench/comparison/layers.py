@@ -1,14 +1,15 @@
 """One pass of one layer, on PyTorch and on Faltung."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import faltung.torch
 import torch
 from faltung._native import read_layers
+from faltung.torch._describe import Geometry
+from faltung.torch._operator import convolve
 from torch import Tensor
 
 from comparison.settings import Setting
@@ -66,19 +67,17 @@ def measure_rates(setting: Setting) -> Rates:
     return Rates(2 * source.nbytes / copy, 2 * side**3 / product)
 
 
-def _on_faltung(layer: Layer, setting: Setting, x: Tensor, w: Tensor, dy: Tensor) -> Tensor:
-    geometry = (
-        layer.stride,
-        list(zip(layer.before, layer.after, strict=True)),
-        layer.dilation,
-        layer.groups,
+def _on_faltung(
+    layer: Layer, setting: Setting, x: Tensor, w: Tensor, dy: Tensor
+) -> Callable[[], Tensor]:
+    """The pass as a converted model runs it. The public twins have no backward pass on its own."""
+    which = PASSES.index(layer.direction)
+    first, second, shape = [(x, w, layer.y), (dy, w, layer.x), (x, dy, layer.w)][which]
+    stride, before, after, dilation = map(
+        tuple, (layer.stride, layer.before, layer.after, layer.dilation)
     )
-    keywords: Any = {"allow_tf32": setting.allow_tf32, "engine": faltung.torch.engine()}
-    if layer.direction == "forward":
-        return faltung.forward(x, w, None, *geometry, **keywords)
-    if layer.direction == "backward_data":
-        return faltung.backward_data(dy, w, layer.x, *geometry, **keywords)
-    return faltung.backward_filter(x, dy, layer.w, *geometry, **keywords)
+    geometry = Geometry(stride, before, after, dilation, layer.groups, setting.layout == "nhwc")
+    return partial(convolve, which, first, second, None, tuple(shape), geometry)
 
 
 def _on_pytorch(layer: Layer, x: Tensor, w: Tensor, dy: Tensor) -> Tensor:
@@ -134,7 +133,7 @@ def _check(layer: Layer, setting: Setting, tensors: list[Tensor]) -> None:
         exact = _on_pytorch(unpadded, torch.nn.functional.pad(x, sides), w, dy)
     if layer.direction == "backward_data":
         exact = torch.nn.functional.pad(exact, [-side for side in sides])
-    error = float((_on_faltung(layer, setting, *tensors) - exact).norm() / exact.norm())
+    error = float((_on_faltung(layer, setting, *tensors)() - exact).norm() / exact.norm())
     if not error <= bound:
         raise ArithmeticError(
             f"{layer.name} {layer.direction} {setting} has an error of {error:.1e}, "
@@ -156,7 +155,7 @@ def measure(layer: Layer, setting: Setting, rates: Rates) -> Row:
     _check(layer, setting, ours[0])
     sides = (
         [partial(_on_pytorch, peers_layer, *tensors) for tensors in peers],
-        [partial(_on_faltung, layer, setting, *tensors) for tensors in ours],
+        [_on_faltung(layer, setting, *tensors) for tensors in ours],
     )
     peer, own = (seconds / sets for seconds in medians(kernel_timers(sides, setting.device), 0.5))
     floor = max(moved / rates.bytes_per_second, layer.flops / rates.flops)

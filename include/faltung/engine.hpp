@@ -101,6 +101,11 @@ class Plan {
   void run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
               Stream stream = {}) const;
 
+  /// For inference: this plan with a copy of the filter at `w`, packed or transformed ahead where
+  /// the algorithm would do that in each run. Its runs take no w, and have no fallback. It waits
+  /// for `stream`, which must not be capturing.
+  Plan with_filter(const void* w, Stream stream = {}) const;
+
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.
   double benchmark() const;
   /// Runs on random tensors. All outputs must be written and nothing around them; their values are

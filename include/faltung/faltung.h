@@ -165,6 +165,10 @@ faltung_status faltung_plan_create(faltung_engine* engine, int64_t pass, const D
                                    const DLTensor* w, const DLTensor* y, const DLTensor* bias,
                                    const faltung_options* options, void* stream,
                                    faltung_plan** created);
+/// For inference: the plan with its own copy of the filter at `w`, packed or transformed once. Its
+/// runs take null for w. Destroy both plans, in any order.
+faltung_status faltung_plan_with_filter(const faltung_plan* plan, const void* w, void* stream,
+                                        faltung_plan** created);
 /// Null is allowed.
 void faltung_plan_destroy(faltung_plan* plan);
 /// The name that pins the plan's pick, valid as long as the plan, and its workspace. Either pointer

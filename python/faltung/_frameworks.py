@@ -3,6 +3,7 @@
 A framework is imported only once one of its arrays has come, so it is loaded already.
 """
 
+import copy
 import functools
 import sys
 from collections.abc import Sequence
@@ -46,6 +47,9 @@ class Framework:
     def empty(self, like: Any, shape: Sequence[int], order: Sequence[int]) -> Any | None:
         """An array with its axes in `order` in memory, slowest first. None if it cannot."""
         return None
+
+    def copy(self, array: Any) -> Any:
+        return copy.deepcopy(array)
 
     def adopt(self, like: Any, result: object) -> Any:
         """The engine's finished array, as one of the framework's."""
@@ -115,6 +119,9 @@ class _PyTorch(Framework):
         import torch
 
         return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+    def copy(self, array: Any) -> Any:
+        return array.detach().clone()
 
 
 class _Jax(Framework):

@@ -93,6 +93,19 @@ class Engine:
     ) -> None: ...
     def wait_for_default_stream(self, on_device: Array, /) -> None: ...
 
+class FilterPlans:
+    def run(
+        self,
+        engine: Engine,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        y: Array,
+        options: Options,
+        output_padding: Sequence[int] | None,
+        stream: int,
+    ) -> None: ...
+
 class Store:
     def __init__(self, settings: StoreSettings, /) -> None: ...
     def records(self) -> list[dict[str, Any]]: ...

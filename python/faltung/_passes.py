@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from faltung import _axes, _native, _values
 from faltung._call import Call, Keywords, Padding, PerAxis
+from faltung._prepared import PreparedFilter, array_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,11 +34,15 @@ def forward(
     """
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
-    weights = call.take("w", w, call.filter_format).array
+    weights = call.take("w", array_of(w), call.filter_format).array
     shape = _native.forward_shape(image, weights, call.options)
     y = call.result(out, shape, call.data_format, like=call.first)
     offsets = call.bias(bias)
-    call.engine.forward(image, weights, offsets, y.array, call.options, call.stream)
+    arguments = (image, weights, offsets, y.array, call.options)
+    if isinstance(w, PreparedFilter):
+        w._plans_for(keywords).run(call.engine, *arguments, None, call.stream)
+    else:
+        call.engine.forward(*arguments, call.stream)
     return cast(ArrayT, call.finish(y))
 
 
@@ -60,12 +65,16 @@ def transposed(
     """
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
-    weights = call.take("w", w, call.filter_format).array
+    weights = call.take("w", array_of(w), call.filter_format).array
     extra = _values.integers("output_padding", output_padding)
     shape = _native.transposed_shape(image, weights, call.options, extra)
     y = call.result(out, shape, call.data_format, like=call.first)
     offsets = call.bias(bias)
-    call.engine.transposed(image, weights, offsets, y.array, call.options, extra, call.stream)
+    arguments = (image, weights, offsets, y.array, call.options, extra, call.stream)
+    if isinstance(w, PreparedFilter):
+        w._plans_for(keywords).run(call.engine, *arguments)
+    else:
+        call.engine.transposed(*arguments)
     return cast(ArrayT, call.finish(y))
 
 

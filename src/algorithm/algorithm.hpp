@@ -22,6 +22,18 @@ class Executable {
   virtual std::size_t workspace_bytes() const { return 0; }
   /// `workspace` is aligned to Backend::allocation_alignment and holds leftovers.
   virtual void run(const Tensors& tensors, void* workspace, Stream stream) const = 0;
+
+  /// A forward or backward-data plan that starts by packing or transforming all of w can do that
+  /// ahead. This is the size of the result, and 0 for a plan that reads w as it is.
+  virtual std::size_t prepared_bytes() const { return 0; }
+  /// `prepared` is aligned like the workspace.
+  virtual void prepare(const void* /*w*/, void* /*prepared*/, void* /*workspace*/,
+                       Stream /*stream*/) const {}
+  /// The rest of run(), with what prepare() wrote in the place of w.
+  virtual void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const {
+    run(tensors, workspace, stream);
+  }
+
   /// Called on a pick, so that it can store whatever was slow to make and serves it alone.
   virtual void on_picked() const {}
 };

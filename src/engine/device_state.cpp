@@ -7,6 +7,9 @@
 #include <mutex>
 #include <thread>
 
+#include "engine/own_filter.hpp"
+#include "problem/checked.hpp"
+
 namespace faltung {
 namespace {
 
@@ -86,6 +89,23 @@ void DeviceState::run_in(void* scratch, const Choice& choice, const Tensors& ten
   launch(*choice.plan, tensors, scratch, stream, graph.has_value());
 }
 
+ChoicePtr DeviceState::with_filter(const Problem& problem, const Choice& choice, const void* w,
+                                   Stream stream) {
+  if (backend->capture_on(stream)) {
+    reject("the stream is capturing a graph, expected the filter to be prepared before that");
+  }
+  const Claim claim = firm_claim_for(problem);
+  const std::size_t bytes = choice.plan->prepared_bytes() > 0 ? choice.plan->workspace_bytes() : 0;
+  const std::optional<Workspace::Lease> lease = workspace.lease(stream, bytes, claim);
+  if (!lease) {
+    throw OutOfMemory(fmt::format("there is no room for the {} bytes of workspace that {} needs",
+                                  bytes, to_string(choice.candidate)));
+  }
+  return std::make_shared<Choice>(Choice{
+      std::make_shared<OwnFilter>(*backend, choice.plan, problem.w(), w, lease->data(), stream),
+      choice.candidate, choice.request, claim});
+}
+
 void DeviceState::reset() {
   chooser.forget();
   workspace.trim();
@@ -110,7 +130,8 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
       throw OutOfMemory(fmt::format(
           "there is no room for the {} bytes of workspace that {} needs for {}, with a budget of "
           "{}. "
-          "It is deterministic or was asked for by name, so no other algorithm may stand in",
+          "It is deterministic, has its own filter or was asked for by name, so no other algorithm "
+          "may stand in",
           bytes, to_string(choice->candidate), to_string(problem),
           workspace.budget(choice->claim)));
     }

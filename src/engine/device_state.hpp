@@ -24,6 +24,9 @@ struct DeviceState {
   void run(const Problem& problem, const Choice& choice, const Tensors& tensors, Stream stream);
   void run_in(void* scratch, const Choice& choice, const Tensors& tensors, Stream stream);
 
+  /// The choice with a filter of its own, made from `w`.
+  ChoicePtr with_filter(const Problem& problem, const Choice& choice, const void* w, Stream stream);
+
   void reset();
 
   std::shared_ptr<Commons> commons;
@@ -45,6 +48,10 @@ struct Plan::State {
   std::shared_ptr<DeviceState> device;
   Problem problem;
   ChoicePtr choice;
+  /// What runs, if the plan has a filter of its own. Benchmarks and checks bring theirs.
+  ChoicePtr with_own_filter = {};
+
+  const Choice& running() const { return with_own_filter ? *with_own_filter : *choice; }
 };
 
 struct Buffer::State {

@@ -32,7 +32,7 @@ void check_workspace(const Problem& problem, const Tensors& tensors, const void*
   for (const Operand operand : all_operands) {
     const TensorDesc* desc = find_operand(problem, operand);
     const void* address = reads(problem, operand) ? tensors.*input_slot(operand) : tensors.out;
-    if (desc != nullptr && overlap(workspace, used, address, *desc)) {
+    if (desc != nullptr && address != nullptr && overlap(workspace, used, address, *desc)) {
       reject("the workspace overlaps {}, expected separate memory",
              name_in(problem.pass(), operand));
     }
@@ -48,15 +48,25 @@ const Problem& Plan::problem() const { return state_->problem; }
 const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
 void Plan::run(const Tensors& tensors, Stream stream) const {
-  check_tensors(problem(), tensors);
-  state_->device->run(problem(), *state_->choice, tensors, stream);
+  check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
+  state_->device->run(problem(), state_->running(), tensors, stream);
 }
 
 void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
                   Stream stream) const {
-  check_tensors(problem(), tensors);
+  check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
   check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
-  state_->device->run_in(workspace, *state_->choice, tensors, stream);
+  state_->device->run_in(workspace, state_->running(), tensors, stream);
+}
+
+Plan Plan::with_filter(const void* w, Stream stream) const {
+  if (!reads(problem(), Operand::w)) {
+    reject("the pass is {}, expected one that reads the filter", to_string(problem().pass()));
+  }
+  check_address("w", w, problem().w());
+  State state = *state_;
+  state.with_own_filter = state.device->with_filter(problem(), *state.choice, w, stream);
+  return Plan(std::move(state));
 }
 
 double Plan::benchmark() const {

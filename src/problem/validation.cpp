@@ -33,6 +33,8 @@ void check_extent(std::string_view name, const TensorDesc& desc) {
   }
 }
 
+}  // namespace
+
 void check_address(std::string_view name, const void* address, const TensorDesc& desc) {
   const auto bits = reinterpret_cast<std::uintptr_t>(address);
   const bool is_aligned = (bits & (desc.alignment - 1U)) == 0;
@@ -43,8 +45,6 @@ void check_address(std::string_view name, const void* address, const TensorDesc&
   reject("{} is aligned to {} bytes, expected {} as its description says", name,
          std::uintptr_t{1} << std::countr_zero(bits), desc.alignment);
 }
-
-}  // namespace
 
 void check_tensor(std::string_view name, TensorDesc& desc, int least_rank, int most_rank) {
   const int rank = desc.shape.size();
@@ -128,12 +128,17 @@ void check_epilogue(Pass pass, const Options& options, bool has_bias) {
   if (has_bias) reject("{} got a bias to add, expected none", to_string(pass));
 }
 
-void check_tensors(const Problem& problem, const Tensors& tensors) {
+void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_filter) {
   const std::string_view output_name = name_in(problem.pass(), output_of(problem.pass()));
   check_address(output_name, tensors.out, problem.output());
   for (const Operand operand : all_operands) {
     const std::string_view name = name_in(problem.pass(), operand);
     const void* address = tensors.*input_slot(operand);
+    if (operand == Operand::w && has_own_filter) {
+      if (address != nullptr)
+        reject("w has an address, expected none: the plan has its own filter");
+      continue;
+    }
     if (!reads(problem, operand)) {
       // Quietly dropping a bias would be a wrong result; a spare x or w is harmless.
       if (operand == Operand::bias && address != nullptr) {

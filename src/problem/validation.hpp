@@ -24,7 +24,9 @@ void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least
 
 void check_epilogue(Pass pass, const Options& options, bool has_bias);
 
+void check_address(std::string_view name, const void* address, const TensorDesc& desc);
+
 /// Checks the addresses for one run: present, aligned as planned, and the output clear of inputs.
-void check_tensors(const Problem& problem, const Tensors& tensors);
+void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_filter = false);
 
 }  // namespace faltung

@@ -69,18 +69,42 @@ class Case {
     if (fault.empty() && problem_.options().math.deterministic && run(plan, fault) != result) {
       fault = "two runs differ";
     }
+    if (fault.empty() && reads(problem_, Operand::w) && plan.prepared_bytes() > 0) {
+      fault = find_fault_when_prepared(plan);
+    }
     return fault;
   }
 
  private:
-  Values run(const Executable& plan, std::string& fault) const {
+  // Whole blocks of the promised alignment, all NaN to begin with.
+  GuardedTensor scratch(std::size_t bytes) const {
+    const auto blocks = static_cast<std::int64_t>((bytes + 255) / 256);
+    return {backend_, TensorDesc::packed(DType::f64, blocks * 32), {}, edge_};
+  }
+
+  std::string find_fault_when_prepared(const Executable& plan) const {
+    const GuardedTensor prepared = scratch(plan.prepared_bytes());
+    const GuardedTensor workspace = scratch(plan.workspace_bytes());
+    plan.prepare(tensors_.w, prepared.data(), workspace.data(), backend_.own_stream());
+    backend_.synchronize(backend_.own_stream());
+    if (!prepared.untouched_outside()) return "it wrote outside the prepared filter";
+    std::string fault;
+    const Values result = run(plan, fault, prepared.data());
+    if (fault.empty()) fault = compare(result);
+    return fault.empty() ? "" : "with a prepared filter, " + fault;
+  }
+
+  Values run(const Executable& plan, std::string& fault, const void* prepared = nullptr) const {
     const GuardedTensor output(backend_, problem_.output(), old_output_, edge_);
-    // Whole blocks of the promised alignment, all NaN to begin with.
-    const auto blocks = static_cast<std::int64_t>((plan.workspace_bytes() + 255) / 256);
-    const GuardedTensor workspace(backend_, TensorDesc::packed(DType::f64, blocks * 32), {}, edge_);
+    const GuardedTensor workspace = scratch(plan.workspace_bytes());
     Tensors tensors = tensors_;
     tensors.out = output.data();
-    plan.run(tensors, workspace.data(), backend_.own_stream());
+    if (prepared == nullptr) {
+      plan.run(tensors, workspace.data(), backend_.own_stream());
+    } else {
+      tensors.w = prepared;
+      plan.run_prepared(tensors, workspace.data(), backend_.own_stream());
+    }
     backend_.synchronize(backend_.own_stream());
     if (!output.untouched_outside()) fault = "it wrote outside the output";
     if (!workspace.untouched_outside()) fault = "it wrote outside the workspace";

@@ -105,6 +105,22 @@ TEST_F(GpuGraph, ItsWorkspaceGoesAfterIt) {
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
 }
 
+TEST_F(GpuGraph, APreparedFilterComesBeforeTheCaptureAndMayOutliveItsPlan) {
+  Engine engine;
+  const Ones ones(engine, depthwise, gpu);
+  const Plan plan = engine.plan(depthwise, gpu);
+  Tensors tensors = ones.tensors();
+  const void* const w = std::exchange(tensors.w, nullptr);
+  std::optional<Plan> prepared = plan.with_filter(w, stream);
+  const Graph graph = capture([&] {
+    EXPECT_THAT([&] { plan.with_filter(w, stream); }, test::is_rejected_with("capturing"));
+    prepared->run(tensors, stream);
+  });
+  prepared.reset();
+  replay(graph);
+  EXPECT_THAT(ones.result(), Each(64));
+}
+
 TEST_F(GpuGraph, AnotherThreadMayTuneMeanwhile) {
   Engine engine;
   const Ones ones(engine, depthwise, gpu);

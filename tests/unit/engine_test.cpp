@@ -66,6 +66,40 @@ TEST_P(EngineTest, Forward) {
   EXPECT_THAT(forward(2, {.padding = -1}), ElementsAre(32, 43));
 }
 
+TEST_P(EngineTest, EveryCandidateRunsOnAFilterOfItsOwn) {
+  const Floats x = ramp();
+  const Floats y = make({1, 1, 4});
+  // The view runs backwards, so its first element is the buffer's last.
+  const TensorDesc reversed{DType::f32, {1, 1, 2}, {0, 0, -1}, 4};
+  const Problem problem(Pass::forward, {x.tensor.desc, reversed}, {.math = exact});
+  const Tensors tensors{.x = x.tensor.data, .out = y.tensor.data};
+  for (const Candidate& candidate : engine.find(problem, GetParam())) {
+    if (!candidate.seconds) continue;
+    SCOPED_TRACE(to_string(candidate));
+    Floats w = make({1, 1, 2}, {10, 1});
+    const Plan plan =
+        engine.plan(problem, GetParam(), candidate).with_filter(w.part(1, {}, {}).data);
+    w.buffer.upload(std::vector(2, NAN).data());
+    Buffer(y.buffer).upload(std::vector(4, NAN).data());
+    plan.run(tensors);
+    EXPECT_THAT(y.values(), ElementsAre(21, 32, 43, 54));
+    EXPECT_TRUE(plan.verify().passed);
+  }
+}
+
+TEST_P(EngineTest, AFilterOfItsOwnIsForThePassesThatReadOne) {
+  const Floats x = ramp();
+  const Floats w = taps();
+  const Floats y = make({1, 1, 4});
+  const Plan plan = engine.plan({Pass::forward, {x.tensor.desc, w.tensor.desc}}, GetParam());
+  EXPECT_THAT([&] { plan.with_filter(nullptr); }, is_rejected_with("w is null"));
+  const Tensors tensors{.x = x.tensor.data, .w = w.tensor.data, .out = y.tensor.data};
+  EXPECT_THAT([&] { plan.with_filter(tensors.w).run(tensors); },
+              is_rejected_with("w has an address, expected none"));
+  const Plan gradient = engine.plan(plan.problem().gradient(Operand::w), GetParam());
+  EXPECT_THAT([&] { gradient.with_filter(tensors.w); }, is_rejected_with("backward_filter"));
+}
+
 TEST_P(EngineTest, Epilogue) {
   const Floats x = ramp();
   const Floats w = taps();

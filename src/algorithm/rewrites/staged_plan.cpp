@@ -35,9 +35,15 @@ class StagedPlan final : public Executable {
     for (const Operand operand : {Operand::x, Operand::w, Operand::y}) {
       if (!reads(outer, operand) || !is_staged(outer, inner, operand)) continue;
       const TensorDesc& staged = *find_operand(inner, operand);
-      inputs_.push_back({operand, reserve(staged),
-                         plan_copy({*find_operand(outer, operand), staged,
-                                    shift_between(outer, inner, operand)})});
+      Input input{
+          operand, reserve(staged),
+          plan_copy({*find_operand(outer, operand), staged, shift_between(outer, inner, operand)})};
+      if (operand == Operand::w) {
+        filter_bytes_ = reserved_ - input.offset;
+        filter_ = std::move(input);
+      } else {
+        images_.push_back(std::move(input));
+      }
     }
 
     const Operand output = output_of(outer.pass());
@@ -56,16 +62,25 @@ class StagedPlan final : public Executable {
   std::size_t workspace_bytes() const override { return reserved_; }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    auto* const scratch = static_cast<std::byte*>(workspace);
-    Tensors staged = tensors;
-    for (const Input& input : inputs_) {
-      input.copy(tensors.*input_slot(input.operand), scratch + input.offset, nullptr, stream);
-      staged.*input_slot(input.operand) = scratch + input.offset;
+    Tensors rest = tensors;
+    rest.w = stage_filter(tensors.w, workspace, stream);
+    run_with(&Executable::run, rest, workspace, stream);
+  }
+
+  std::size_t prepared_bytes() const override {
+    return inner_->prepared_bytes() > 0 ? inner_->prepared_bytes() : filter_bytes_;
+  }
+
+  void prepare(const void* w, void* prepared, void* workspace, Stream stream) const override {
+    if (inner_->prepared_bytes() > 0) {
+      inner_->prepare(stage_filter(w, workspace, stream), prepared, workspace, stream);
+    } else if (filter_) {
+      filter_->copy(w, prepared, nullptr, stream);
     }
-    if (output_offset_) staged.out = scratch + *output_offset_;
-    if (!inner_adds_bias_) staged.bias = nullptr;
-    inner_->run(staged, workspace, stream);
-    if (finish_) finish_(staged.out, tensors.out, tensors.bias, stream);
+  }
+
+  void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
+    run_with(&Executable::run_prepared, tensors, workspace, stream);
   }
 
  private:
@@ -74,6 +89,28 @@ class StagedPlan final : public Executable {
     std::int64_t offset;
     Copy copy;
   };
+
+  const void* stage_filter(const void* w, void* workspace, Stream stream) const {
+    if (!filter_) return w;
+    std::byte* const staged = static_cast<std::byte*>(workspace) + filter_->offset;
+    filter_->copy(w, staged, nullptr, stream);
+    return staged;
+  }
+
+  // The filter is ready for `run_inner`.
+  void run_with(decltype(&Executable::run) run_inner, const Tensors& tensors, void* workspace,
+                Stream stream) const {
+    auto* const scratch = static_cast<std::byte*>(workspace);
+    Tensors staged = tensors;
+    for (const Input& input : images_) {
+      input.copy(tensors.*input_slot(input.operand), scratch + input.offset, nullptr, stream);
+      staged.*input_slot(input.operand) = scratch + input.offset;
+    }
+    if (output_offset_) staged.out = scratch + *output_offset_;
+    if (!inner_adds_bias_) staged.bias = nullptr;
+    (*inner_.*run_inner)(staged, workspace, stream);
+    if (finish_) finish_(staged.out, tensors.out, tensors.bias, stream);
+  }
 
   std::int64_t reserve(std::int64_t bytes) {
     const std::int64_t offset = round_up<std::int64_t>(reserved_, Backend::allocation_alignment);
@@ -88,7 +125,9 @@ class StagedPlan final : public Executable {
   ExecutablePtr inner_;
   bool inner_adds_bias_;
   std::int64_t reserved_ = 0;
-  std::vector<Input> inputs_;
+  std::vector<Input> images_;
+  std::optional<Input> filter_;
+  std::size_t filter_bytes_ = 0;
   std::optional<std::int64_t> output_offset_;
   Copy finish_;
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "algorithm/preparing_plan.hpp"
 #include "cuda/algorithms/algorithms.hpp"
 #include "cuda/algorithms/depthwise_tiling.hpp"
 #include "cuda/kernels/arguments.hpp"
@@ -106,7 +107,7 @@ KernelSpec kernel_for(const Problem& problem, const DepthwiseShape& shape,
           "DepthwiseArguments", depthwise_threads, static_cast<int>(tiling.resident_blocks)};
 }
 
-class DepthwisePlan final : public Executable {
+class DepthwisePlan final : public PreparingPlan {
  public:
   DepthwisePlan(Gpu& gpu, const Problem& problem, const DepthwiseTiling& tiling,
                 DepthwiseWeights weights)
@@ -138,16 +139,19 @@ class DepthwisePlan final : public Executable {
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
 
-  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    if (pack_filter_) {
-      DepthwiseFilterArguments filter = filter_;
-      filter.w = tensors.w;
-      filter.packed = workspace;
-      pack_filter_(filter_blocks_, &filter, stream);
-    }
+  std::size_t prepared_bytes() const override { return workspace_bytes_; }
+
+  void prepare(const void* w, void* prepared, void* /*workspace*/, Stream stream) const override {
+    DepthwiseFilterArguments filter = filter_;
+    filter.w = w;
+    filter.packed = prepared;
+    pack_filter_(filter_blocks_, &filter, stream);
+  }
+
+  void run_prepared(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
     DepthwiseArguments arguments = arguments_;
     arguments.in = is_forward_ ? tensors.x : tensors.dy;
-    arguments.filter = pack_filter_ ? workspace : tensors.w;
+    arguments.filter = tensors.w;
     arguments.bias = tensors.bias;
     arguments.out = tensors.out;
     convolve_(ceil_div<Index>(arguments.threads, depthwise_threads), &arguments, stream);

@@ -1,5 +1,6 @@
 // Forward and backward-data. The filter is packed once. Each task then loads a tile of the image
 // with its halo, and every tap reads that tile at an offset of its own.
+#include "algorithm/preparing_plan.hpp"
 #include "cpu/algorithms/direct/direct.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
@@ -132,7 +133,7 @@ struct Sweep : DirectRecipe {
   Blocking blocks{};
 };
 
-class SweepPlan final : public Executable, private Sweep {
+class SweepPlan final : public PreparingPlan, private Sweep {
  public:
   explicit SweepPlan(const Sweep& sweep) : Sweep(sweep), team_{threads} {
     double elements = 0;
@@ -161,12 +162,18 @@ class SweepPlan final : public Executable, private Sweep {
 
   std::size_t workspace_bytes() const override { return team_.workspace_bytes(); }
 
-  void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
-    const Parties parties = correlation.bind(tensors);
-    const Pointer packed = packed_.in(workspace);
+  std::size_t prepared_bytes() const override { return team_.shared.bytes(); }
+
+  void prepare(const void* w, void* prepared, void* workspace, Stream /*stream*/) const override {
+    const Volume filter = correlation.bind({.w = w}).filter;
     team_.for_each_task(bundles() * strips(), workspace, [&](Index number, void* /*scratch*/) {
-      pack(parties.filter, number / strips(), number % strips(), packed);
+      pack(filter, number / strips(), number % strips(), packed_.in(prepared));
     });
+  }
+
+  void run_prepared(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
+    const Parties parties = correlation.bind(tensors);
+    const Pointer packed = packed_.in(const_cast<void*>(tensors.w));
     team_.for_each_task(blocks.tasks(), workspace, [&](Index number, void* scratch) {
       convolve(parties, packed, blocks.window(number), scratch);
     });

@@ -1,5 +1,6 @@
 // Forward and backward-data by a transform. A task transforms its tiles, multiplies each point's
 // matrices, and transforms a strip of result channels back as soon as it is complete.
+#include "algorithm/preparing_plan.hpp"
 #include "cpu/algorithms/transformed/tiler.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
@@ -79,7 +80,7 @@ struct TransformedSweep : Tiler {
   Blocking blocks{};
 };
 
-class TransformedSweepPlan final : public Executable, private TransformedSweep {
+class TransformedSweepPlan final : public PreparingPlan, private TransformedSweep {
  public:
   explicit TransformedSweepPlan(const TransformedSweep& sweep)
       : TransformedSweep(sweep), team_{threads} {
@@ -103,17 +104,21 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
 
   std::size_t workspace_bytes() const override { return team_.workspace_bytes(); }
 
-  void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
+  std::size_t prepared_bytes() const override { return team_.shared.bytes(); }
+
+  void prepare(const void* w, void* prepared, void* workspace, Stream /*stream*/) const override {
+    const Volume filter = correlation.bind({.w = w}).filter;
+    team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
+      const Strip one{number / strips() / stages(), number / strips() % stages(),
+                      number % strips()};
+      transform_filter(filter, one, shared_filter(prepared, one), scratch);
+    });
+  }
+
+  void run_prepared(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
     const Parties parties = correlation.bind(tensors);
-    if (shares_filter) {
-      team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
-        const Strip one{number / strips() / stages(), number / strips() % stages(),
-                        number % strips()};
-        transform_filter(parties.filter, one, shared_filter(workspace, one), scratch);
-      });
-    }
     team_.for_each_task(blocks.tasks(), workspace, [&](Index number, void* scratch) {
-      convolve(parties, blocks.window(number), workspace, scratch);
+      convolve(parties, blocks.window(number), const_cast<void*>(tensors.w), scratch);
     });
   }
 
@@ -149,8 +154,8 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     return spectrum;
   }
 
-  Spectrum shared_filter(void* workspace, const Strip& one) const {
-    return strip_spectrum(filter_.in(workspace), stage,
+  Spectrum shared_filter(void* prepared, const Strip& one) const {
+    return strip_spectrum(filter_.in(prepared), stage,
                           (one.bundle * stages() + one.stage) * strips() + one.number);
   }
 
@@ -161,7 +166,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     transform_taps(transform.kernels.filter, taps, spectrum, scratch);
   }
 
-  void convolve(const Parties& parties, const Window& block, void* workspace, void* scratch) const {
+  void convolve(const Parties& parties, const Window& block, void* prepared, void* scratch) const {
     const Destination destination{parties.result, parties.bias, correlation.epilogue};
     const Index tiles = block.count[x_axis];
     const Index bundle = block.first[group_axis];
@@ -175,7 +180,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
         const Batch results{inputs.first_tile, tiles, bundle, block.first[channel_axis] + done,
                             std::min(strip, block.count[channel_axis] - done)};
         const Strip one{bundle, stage_number, results.first_channel / strip};
-        const Spectrum filter = shares_filter ? shared_filter(workspace, one)
+        const Spectrum filter = shares_filter ? shared_filter(prepared, one)
                                               : strip_spectrum(filter_.in(scratch), stage, 0);
         if (!shares_filter) transform_filter(parties.filter, one, filter, scratch);
         const Spectrum sums =
