@@ -101,9 +101,9 @@ class Plan {
   void run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
               Stream stream = {}) const;
 
-  /// For inference: this plan with a copy of the filter at `w`, packed or transformed ahead where
-  /// the algorithm would do that in each run. Its runs take no w, and have no fallback. It waits
-  /// for `stream`, which must not be capturing.
+  /// For inference: a plan with its own copy of the filter at `w`, packed or transformed ahead. The
+  /// algorithm is chosen again without that work, unless it was named. Its runs take no w, and have
+  /// no fallback. It waits for `stream`, which must not be capturing.
   Plan with_filter(const void* w, Stream stream = {}) const;
 
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.

@@ -20,6 +20,7 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_depthwise(cache_bytes));
   registry.push_back(make_winograd(cache_bytes));
   registry.push_back(make_fft(cache_bytes));
+  registry.push_back(make_channel_sums());
   registry.push_back(make_simple());
   return registry;
 }

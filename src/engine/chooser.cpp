@@ -88,7 +88,18 @@ ChoicePtr Chooser::for_candidate(const Problem& problem, const Policy& policy,
   const Request request = policy.request_for(problem.pass());
   auto choice = choice_of(problem, request, planner_.plan_candidate(problem, request, candidate));
   choice->claim = firm_claim_for(problem);
+  choice->is_named = true;
   return choice;
+}
+
+ChoicePtr Chooser::for_prepared_filter(const ChoicePtr& choice, const Problem& problem,
+                                       Stream stream) {
+  if (choice->is_named) return choice;
+  Request request = choice->request;
+  // Without timing, only a ranking of the unprepared problem is likely to be there.
+  request.prepares_filter = request.mode != Select::heuristic;
+  const std::scoped_lock lock(planning_);
+  return select(problem, request, {stream}, nullptr);
 }
 
 ChoicePtr Chooser::fallback_of(const Choice& choice, const Problem& problem,

@@ -27,6 +27,7 @@ struct Choice {
   /// Null for a final choice. A provisional one is made again after this many more calls.
   Countdown calls_left = {};
   bool is_warmup = false;
+  bool is_named = false;
   /// What calls_left began at, for a choice made while memory was short.
   std::int64_t wait_for_memory = 0;
   /// Under the chooser's lock.
@@ -47,6 +48,8 @@ class Chooser {
   ChoicePtr for_call(const Problem& problem, const PolicyPtr& policy, const Occasion& occasion);
   ChoicePtr for_plan(const Problem& problem, const PolicyPtr& policy, const Occasion& occasion);
   ChoicePtr for_candidate(const Problem& problem, const Policy& policy, const Candidate& candidate);
+  /// The same choice made again, for runs whose filter is prepared. A named candidate stays.
+  ChoicePtr for_prepared_filter(const ChoicePtr& choice, const Problem& problem, Stream stream);
   /// The next in the ranking that needs less workspace.
   ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const Occasion& occasion);
   std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);

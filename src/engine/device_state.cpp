@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "engine/own_filter.hpp"
-#include "problem/checked.hpp"
 
 namespace faltung {
 namespace {
@@ -91,9 +90,6 @@ void DeviceState::run_in(void* scratch, const Choice& choice, const Tensors& ten
 
 ChoicePtr DeviceState::with_filter(const Problem& problem, const Choice& choice, const void* w,
                                    Stream stream) {
-  if (backend->capture_on(stream)) {
-    reject("the stream is capturing a graph, expected the filter to be prepared before that");
-  }
   const Claim claim = firm_claim_for(problem);
   const std::size_t bytes = choice.plan->prepared_bytes() > 0 ? choice.plan->workspace_bytes() : 0;
   const std::optional<Workspace::Lease> lease = workspace.lease(stream, bytes, claim);

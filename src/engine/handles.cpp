@@ -65,6 +65,10 @@ Plan Plan::with_filter(const void* w, Stream stream) const {
   }
   check_address("w", w, problem().w());
   State state = *state_;
+  if (state.device->backend->capture_on(stream)) {
+    reject("the stream is capturing a graph, expected the filter to be prepared before that");
+  }
+  state.choice = state.device->chooser.for_prepared_filter(state.choice, problem(), stream);
   state.with_own_filter = state.device->with_filter(problem(), *state.choice, w, stream);
   return Plan(std::move(state));
 }

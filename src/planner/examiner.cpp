@@ -23,13 +23,24 @@ void Examiner::make_room(std::size_t workspace_bytes) {
   scratch_ = site_.workspace.borrow(workspace_bytes, budget_);
 }
 
-Work Examiner::work_of(const Executable& plan) {
+Work Examiner::work_of(const Executable& plan, bool prepares_filter) {
   make_room(plan.workspace_bytes());
   try {
     if (!rotation_) rotation_.emplace(site_.backend, site_.heap, trial_).outgrow_cache(most_sets);
   } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): fewer sets still give a time.
   }
-  return [this, &plan](Stream stream) { plan.run(rotation_->next(), scratch_.data(), stream); };
+  if (!prepares_filter || plan.prepared_bytes() == 0) {
+    return [this, &plan](Stream stream) { plan.run(rotation_->next(), scratch_.data(), stream); };
+  }
+  const Stream own = site_.backend.own_stream();
+  const auto filter = std::make_shared<Memory>(site_.heap, plan.prepared_bytes(), own);
+  plan.prepare(trial_.tensors().w, filter->data(), scratch_.data(), own);
+  site_.backend.synchronize(own);
+  return [this, &plan, filter](Stream stream) {
+    Tensors tensors = rotation_->next();
+    tensors.w = filter->data();
+    plan.run_prepared(tensors, scratch_.data(), stream);
+  };
 }
 
 void Examiner::check(Runner& runner) {

@@ -18,7 +18,7 @@ class Examiner {
   /// Its runs share one buffer, which lasts until a call with a larger need. Throws OutOfMemory.
   void make_room(std::size_t workspace_bytes);
   /// One run on the next set of tensors. It makes room for that.
-  Work work_of(const Executable& plan);
+  Work work_of(const Executable& plan, bool prepares_filter);
   /// Marks the runner as checked, or bars it and says so in the log.
   void check(Runner& runner);
 

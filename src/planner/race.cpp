@@ -86,6 +86,10 @@ class Race {
     runner.hold_to(request_.workspace_limit);
   }
 
+  Work work_of(const Runner& runner) {
+    return examiner_.work_of(*runner.plan, request_.prepares_filter);
+  }
+
   bool time_wave() {
     const std::vector<Runner*> wave = triage().next_wave();
     // Planning is mostly compiling, so it gains from threads.
@@ -96,8 +100,7 @@ class Race {
       if (!runner->plan || !now.reason_to_skip(*runner).empty()) continue;
       const double start = site_.backend.now();
       attempt(*runner, [&] {
-        runner->standing.seconds =
-            race_time(site_.backend, examiner_.work_of(*runner->plan), now.best_seconds);
+        runner->standing.seconds = race_time(site_.backend, work_of(*runner), now.best_seconds);
         runner->standing.outcome = Outcome::timed;
         site_.telemetry.add(&Statistics::candidates_timed);
       });
@@ -119,7 +122,7 @@ class Race {
       for (Runner* runner : finalists) {
         plan(*runner);
         if (!runner->plan) return;
-        attempt(*runner, [&] { works.push_back(examiner_.work_of(*runner->plan)); });
+        attempt(*runner, [&] { works.push_back(work_of(*runner)); });
         if (!runner->plan) return;
       }
       const std::vector<double> seconds = time_in_turns(site_.backend, works, best);

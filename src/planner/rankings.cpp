@@ -29,7 +29,8 @@ const Standing* find_standing(const RankingPtr& ranking, const Standing& candida
   return found == ranking->standings.end() ? nullptr : &*found;
 }
 
-RankingKey Rankings::key_of(const Problem& problem, const std::string& pin) const {
+RankingKey Rankings::key_of(const Problem& problem, const Request& request) const {
+  const std::string pin = request.prepares_filter ? "prepared(" + request.pin + ")" : request.pin;
   return {{site_.backend.fingerprint(), layer_text(problem), pin},
           to_string(problem),
           sizes_of(problem)};

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "planner/request.hpp"
 #include "planner/site.hpp"
 #include "runtime/lru.hpp"
 #include "store/archive.hpp"
@@ -27,7 +28,7 @@ class Rankings {
   Rankings(const Site& site, Archive& archive, std::size_t most_layers)
       : site_(site), archive_(archive), layers_(most_layers) {}
 
-  RankingKey key_of(const Problem& problem, const std::string& pin) const;
+  RankingKey key_of(const Problem& problem, const Request& request) const;
 
   /// Null if there is none. One in memory that `serves` spares a look at the store, where another
   /// process may have left a better one.

@@ -18,6 +18,8 @@ struct Request {
   std::string pin = {};
   bool strict = false;
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
+  /// Work on the filter alone is done ahead, so it is not timed.
+  bool prepares_filter = false;
   /// False while a graph is being captured. Then nothing is timed or checked.
   bool may_run = true;
   /// The caller's, whose queued work would upset timing.

@@ -39,7 +39,7 @@ Search::Search(const Site& site, const Roster& roster, Rankings& rankings, const
       problem_(problem),
       request_(std::move(request)),
       pin_(request_.pin),
-      key_(rankings.key_of(problem, request_.pin)),
+      key_(rankings.key_of(problem, request_)),
       tryout_(
           site, problem, request_, own_,
           [this](const Standing& standing) { own_ = rankings_.amend(key_, standing); },

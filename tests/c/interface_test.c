@@ -221,7 +221,7 @@ static void test_plans_pins_and_callbacks(void) {
   EXPECT_OK(faltung_plan_run(bound, signal, NULL, NULL, NULL, out, NULL, 0, NULL));
   EXPECT_VALUES(out, 22, 34, 46);
   faltung_plan_destroy(bound);
-  EXPECT(ledger.lines == 1 && ledger.allocations > 1 && ledger.releases == ledger.allocations);
+  EXPECT(ledger.lines == 2 && ledger.allocations > 1 && ledger.releases == ledger.allocations);
 }
 
 int main(void) {

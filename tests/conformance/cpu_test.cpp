@@ -18,7 +18,13 @@ void check_problems(Harness& harness, Flavour flavour, std::uint64_t first_seed,
   }
 }
 
+// Few of the random problems are bias gradients, so it adds some.
 void expect_all_ran(Harness& harness) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    const TensorDesc dy = random_problem(Flavour::large, seed).y();
+    harness.check(Problem::backward_bias(dy, TensorDesc::packed(dy.dtype, dy.shape[1])), seed);
+  }
+  harness.check(Problem::parse("backward_bias y=3x5x301x303"), 0);
   for (const std::string& name : harness.algorithms()) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 

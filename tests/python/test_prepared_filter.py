@@ -35,7 +35,8 @@ def test_it_is_prepared_once_for_each_of_the_recent_shapes(whole):
                 whole(1, 2, length), prepared, out=whole(1, 2, length - 2), engine=engine
             )
         after = engine.statistics()
-        return after.selections + after.cache_hits - before.selections - before.cache_hits
+        # Each takes two choices: the plain one, and the one for a prepared filter.
+        return (after.selections + after.cache_hits - before.selections - before.cache_hits) / 2
 
     assert plans_made(*range(10, 18), *range(10, 18)) == 8
     assert plans_made(10, 18, 10) == 1

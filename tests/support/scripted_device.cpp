@@ -25,11 +25,24 @@ class ActPlan final : public Executable {
  public:
   ActPlan(const Problem& problem, Act act, Diary& diary)
       : inner_(cpu::make_simple()->plan(problem, {}, {})),
+        filter_bytes_(problem.w().element_count() * size_of(problem.dtype())),
         is_wrong_(act.is_wrong(problem)),
         act_(std::move(act)),
         diary_(diary) {}
 
   std::size_t workspace_bytes() const override { return act_.workspace; }
+
+  std::size_t prepared_bytes() const override {
+    return act_.filter_microseconds > 0 ? filter_bytes_ : 0;
+  }
+  void prepare(const void* w, void* prepared, void* /*workspace*/,
+               Stream /*stream*/) const override {
+    std::memcpy(prepared, w, filter_bytes_);
+  }
+  void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
+    run(tensors, workspace, stream);
+    ScriptedBackend::spend(-act_.filter_microseconds * 1e-6);
+  }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     // The sanitizers see a buffer that is too small, freed, or shared by two runs at once.
@@ -47,6 +60,7 @@ class ActPlan final : public Executable {
 
  private:
   ExecutablePtr inner_;
+  std::size_t filter_bytes_;
   bool is_wrong_;
   Act act_;
   Diary& diary_;

@@ -79,6 +79,8 @@ struct Act {
   bool deterministic = true;
   bool half_accumulation = false;
   double compile_seconds = 0;
+  /// The part of its time that a prepared filter saves.
+  double filter_microseconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
   std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
   /// Multiplies the time of its runs, which it counts from 0.

@@ -70,6 +70,19 @@ TEST_F(RaceTest, TimedRunsRotateOverThreeCachesOfTensorsOrAsManyAsFit) {
   EXPECT_EQ(sets_used(100 * set_bytes, 7 * set_bytes / 2), 3U);
 }
 
+TEST_F(RaceTest, APreparedFilterHasARankingOfItsOwn) {
+  script = {{"plain", 20}, {.name = "packing", .microseconds = 30, .filter_microseconds = 15}};
+  for (const std::uint64_t tunings : {2, 0}) {
+    start();
+    const ChoicePtr plain = device->chooser.for_plan(shape(8), overlay({}), {});
+    const ChoicePtr prepared = device->chooser.for_prepared_filter(plain, shape(8), {});
+    EXPECT_EQ(plain->candidate.algorithm, "plain");
+    EXPECT_EQ(prepared->candidate.algorithm, "packing");
+    EXPECT_THAT(prepared->candidate.seconds, Optional(DoubleNear(15e-6, 1e-8)));
+    EXPECT_EQ(statistics().tunings, tunings);
+  }
+}
+
 TEST_F(RaceTest, HeuristicUsesStoredResults) {
   script = {{"favoured", 30}, {"fast", 10}};
   call();

@@ -201,8 +201,8 @@ faltung_status faltung_plan_create(faltung_engine* engine, int64_t pass, const D
 faltung_status faltung_plan_with_filter(const faltung_plan* plan, const void* w, void* stream,
                                         faltung_plan** created) {
   return create(created, [&] {
-    const faltung_plan& handle = required("plan", plan);
-    return faltung_plan{handle.plan.with_filter(w, {stream}), handle.name};
+    const Plan bound = required("plan", plan).plan.with_filter(w, {stream});
+    return faltung_plan{bound, to_string(bound.candidate())};
   });
 }
 
