@@ -212,12 +212,12 @@ static void test_plans_pins_and_callbacks(void) {
   EXPECT_VALUES(out, 21, 32, 43);
   release(&ledger, scratch, x.device);
 
-  float changing[] = {2, 10};
+  taps[0] = 2;
   faltung_plan* bound = NULL;
   EXPECT_REFUSAL(faltung_plan_with_filter(plan, NULL, NULL, &bound), "w is");
-  EXPECT_OK(faltung_plan_with_filter(plan, changing, NULL, &bound));
+  EXPECT_OK(faltung_plan_with_filter(plan, taps, NULL, &bound));
   faltung_plan_destroy(plan);
-  changing[0] = 0;
+  taps[0] = 1;
   EXPECT_OK(faltung_plan_run(bound, signal, NULL, NULL, NULL, out, NULL, 0, NULL));
   EXPECT_VALUES(out, 22, 34, 46);
   faltung_plan_destroy(bound);

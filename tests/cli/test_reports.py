@@ -28,7 +28,9 @@ def test_tune_shows_pick_time_throughput_and_workspace(faltung, device):
 
 
 def test_explain_gives_each_candidate_a_time_or_a_reason(faltung, device):
-    (result,) = faltung.json("explain", "backward_bias y=2x3x4", "--device", device)["results"]
+    (result,) = faltung.json("explain", "x=0x3x4 w=2x3x1", "--pass=forward", "--device", device)[
+        "results"
+    ]
     pick, *others = result["candidates"]
     assert (pick["algorithm"], pick["workspace_bytes"]) == ("simple", 0)
     assert pick["seconds"] > 0

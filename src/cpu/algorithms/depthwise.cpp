@@ -247,11 +247,12 @@ class Depthwise final : public DraftingAlgorithm {
     if (Halo(Correlation(problem), Lanes::groups).per_result(x_axis) > 2) {
       return refuse("the stride along the last axis is above 2");
     }
-    return {{Config{}}};
+    return {{{"", {1}}, {"large", {large_tile_factor}}}};
   }
 
-  Draft draft(const Problem& problem, const Config& /*config*/) const override {
-    return DepthwisePlan(problem, {problem.dtype(), Lanes::groups, cache_bytes()}).draft();
+  Draft draft(const Problem& problem, const Config& config) const override {
+    const double room = cache_bytes() * double(config.parameters.at(0));
+    return DepthwisePlan(problem, {problem.dtype(), Lanes::groups, room}).draft();
   }
 };
 

@@ -7,6 +7,10 @@
 
 namespace faltung::cpu {
 
+/// Narrow groups do little arithmetic for each byte, so long runs of memory can be worth more to
+/// them than tiles that stay in a core's own cache. A `large` config has this many times the room.
+inline constexpr Index large_tile_factor = 4;
+
 /// With lanes along the groups, a vector's worth of groups is treated as one, a bundle.
 class Toolkit {
  public:

@@ -10,10 +10,10 @@ namespace {
 // With more channels in a group than this, they fill the lanes well enough themselves.
 constexpr Index most_narrow_channels = 15;
 
-enum Parameter : std::uint8_t { lanes_at, is_wide_at, from_dy_at };
+enum Parameter : std::uint8_t { lanes_at, is_wide_at, from_dy_at, room_at };
 
-Config config_of(const char* name, Lanes lanes, bool is_wide, bool from_dy) {
-  return {name, {static_cast<std::int64_t>(lanes), is_wide ? 1 : 0, from_dy ? 1 : 0}};
+Config config_of(const char* name, Lanes lanes, bool is_wide, bool from_dy, Index room = 1) {
+  return {name, {static_cast<std::int64_t>(lanes), is_wide ? 1 : 0, from_dy ? 1 : 0, room}};
 }
 
 class Direct final : public DraftingAlgorithm {
@@ -38,6 +38,8 @@ class Direct final : public DraftingAlgorithm {
       offer.configs.push_back(config_of("lanes=groups", Lanes::groups, false, from_dy));
       if (std::abs(image.stride[group_axis]) < std::abs(image.stride[x_axis])) {
         offer.configs.push_back(config_of("lanes=groups,wide", Lanes::groups, true, from_dy));
+        offer.configs.push_back(
+            config_of("lanes=groups,wide,large", Lanes::groups, true, from_dy, large_tile_factor));
       }
     }
     if (problem.pass() != Pass::backward_filter) {
@@ -60,7 +62,7 @@ class Direct final : public DraftingAlgorithm {
     Correlation correlation(problem, config.parameters.at(from_dy_at) != 0);
     correlation.merge_plain_axes();
     const Toolkit tools(problem.dtype(), static_cast<Lanes>(config.parameters.at(lanes_at)),
-                        cache_bytes());
+                        cache_bytes() * double(config.parameters.at(room_at)));
     const Index most_groups = tools.most_groups(config.parameters.at(is_wide_at) != 0);
     const DirectRecipe recipe{std::move(correlation), tools, most_groups, threads_for(problem)};
     return problem.pass() == Pass::backward_filter ? draft_direct_gradient(recipe)
