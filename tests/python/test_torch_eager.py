@@ -147,6 +147,18 @@ def test_backward(operands, name, frozen, way):
     torch.testing.assert_close(*gradients)
 
 
+def test_compiled_autograd_traces_the_backward_pass_of_an_eager_call():
+    gradients = []
+    for module in (faltung.torch, functional):
+        torch.compiler.reset()
+        tensors = [torch.ones(shape, requires_grad=True) for shape in [(1, 2, 5), (2, 2, 3), (2,)]]
+        loss = module.conv1d(*tensors).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        gradients.append([one.grad for one in tensors])
+    torch.testing.assert_close(*gradients)
+
+
 def test_an_input_that_has_changed_since_the_call_is_refused(operands):
     x, w = operands
     y = faltung.torch.conv2d(x, w.requires_grad_())

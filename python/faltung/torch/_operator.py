@@ -83,14 +83,20 @@ def _gradients(context: Any, *tensors: Tensor) -> list[Tensor | None]:
 
 
 class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """Its two methods come from the extension, which needs its `apply` first."""
+    """Its forward comes from the extension, which needs its `apply` first."""
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(context, *context.saved_tensors, grad), None
 
 
 # Function.apply adds only what torch.func needs, which a shortcut never meets.
 record = super(torch.autograd.Function, _Eager).apply
 _passes = _native.Shortcut(PYTORCH, describe_pass, record)
 _node = _native.Node(PYTORCH, _passes, _gradients)
-_Eager.forward, _Eager.backward = _node.forward, _node.backward
+_Eager.forward = _node.forward
+# Eager autograd calls this. Compiled autograd traces `backward` instead, which must be Python.
+_Eager._backward_cls.apply = lambda context, grad: _node.backward(context, grad)
 
 
 def _geometry_of(fields: Sequence[Any]) -> Geometry:
