@@ -65,14 +65,14 @@ double race_time(Backend& backend, const Work& work, double time_to_beat) {
 }
 
 std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
-                                  double rough_seconds) {
-  if (works.size() < 2 || rough_seconds > sampling_seconds) return {};
-  const int batch = runs_to_fill(final_batch_seconds, rough_seconds, 32);
+                                  double one_run) {
+  if (works.size() < 2 || one_run > sampling_seconds) return {};
+  const int batch = runs_to_fill(final_batch_seconds, one_run, 32);
   std::vector<Replay> replays;
   replays.reserve(works.size());
   for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
   std::vector<double> least(works.size(), std::numeric_limits<double>::infinity());
-  for (int round = runs_to_fill(sampling_seconds, rough_seconds * batch, 6); round >= 0; --round) {
+  for (int round = runs_to_fill(sampling_seconds, one_run * batch, 6); round >= 0; --round) {
     for (std::size_t at = 0; at < works.size(); ++at) {
       least[at] = std::min(least[at], replays[at]() / batch);
     }

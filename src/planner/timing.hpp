@@ -13,9 +13,8 @@ namespace faltung {
 double race_time(Backend& backend, const Work& work, double time_to_beat);
 
 /// The least seconds of each, from rounds in which they take turns. Empty if there is nothing to
-/// compare, or a run is so long that noise does not matter.
-std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
-                                  double rough_seconds);
+/// compare, or `one_run` takes so many seconds that noise does not matter.
+std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run);
 
 /// The median seconds of many runs, rotating over more tensors than the device's cache holds.
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
