@@ -3,7 +3,7 @@
 
 // NOLINTBEGIN
 #define __forceinline__ inline
-#define __shared__ static
+#define __shared__
 
 struct Dimensions {
   unsigned x, y, z;
@@ -11,6 +11,16 @@ struct Dimensions {
 extern const Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 float __uint_as_float(unsigned);
+unsigned __float_as_uint(float);
+double __hiloint2double(int, int);
+int __double2loint(double);
+int __double2hiint(double);
+unsigned __umulhi(unsigned, unsigned);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
+unsigned long __cvta_generic_to_shared(const void*);
+template <class Value>
+Value __shfl_xor_sync(unsigned, Value, int);
+void __syncwarp();
 float erfc(float);
 double erfc(double);
 float exp(float);

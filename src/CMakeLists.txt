@@ -43,7 +43,8 @@ else()
   set(cudnn_sources cuda/cudnn/absent.cpp)
 endif()
 
-file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cuda/kernels/*)
+file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  cuda/kernels/*.cuh cuda/kernels/*.hpp)
 list(APPEND device_headers problem/geometry.hpp algorithm/direct_sums.hpp)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
 add_custom_command(OUTPUT ${embedded}

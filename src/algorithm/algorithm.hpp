@@ -15,6 +15,12 @@
 
 namespace faltung {
 
+struct BiasGradient {
+  void* data = nullptr;
+  /// In elements.
+  std::int64_t stride = 0;
+};
+
 /// A planned run. It allocates no device memory, compiles nothing and never synchronises.
 class Executable {
  public:
@@ -33,6 +39,12 @@ class Executable {
   virtual void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const {
     run(tensors, workspace, stream);
   }
+
+  /// Whether a backward-filter plan can sum dy into the bias gradient while it has it at hand.
+  virtual bool can_sum_bias() const { return false; }
+  /// As run(), and writes `bias` too, with the same alpha and beta.
+  virtual void run_and_sum_bias(const Tensors& /*tensors*/, const BiasGradient& /*bias*/,
+                                void* /*workspace*/, Stream /*stream*/) const {}
 
   /// Called on a pick, so that it can store whatever was slow to make and serves it alone.
   virtual void on_picked() const {}

@@ -23,7 +23,7 @@ class CudaBackend final : public Backend {
   DeviceInfo info() const override { return describe_device(context_.index()); }
   std::string fingerprint() const override;
   MemoryStatus memory_status() const override;
-  double bytes_per_second() const override { return rates_of(jit_.multiprocessors()).bytes; }
+  double bytes_per_second() const override { return rates_of(jit_.limits().multiprocessors).bytes; }
   std::size_t cache_bytes_to_defeat() const override;
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;

@@ -56,7 +56,8 @@ struct Driver {
   FALTUNG_IMPORT(cuModuleLoadData);
   FALTUNG_IMPORT(cuModuleUnload);
   FALTUNG_IMPORT(cuModuleGetFunction);
-  FALTUNG_IMPORT(cuLaunchKernel);
+  FALTUNG_IMPORT(cuFuncSetAttribute);
+  FALTUNG_IMPORT(cuLaunchKernelEx);
 };
 
 /// Loaded and initialised on first use. Throws Error when there is no driver or no GPU.

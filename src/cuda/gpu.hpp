@@ -21,6 +21,17 @@ struct KernelSpec {
   int threads;
   /// Caps the registers, so that this many blocks fit one multiprocessor.
   int resident_blocks = 1;
+  /// Dynamic shared memory. It must follow from `function`.
+  int shared_bytes = 0;
+  /// It follows a kernel of the same plan and waits for that one itself, so it may start early.
+  bool starts_early = false;
+};
+
+struct GpuLimits {
+  /// Such as 90.
+  int architecture;
+  int multiprocessors;
+  int shared_bytes_per_block;
 };
 
 std::string source_of(const KernelSpec& spec);
@@ -32,7 +43,7 @@ class Gpu {
   static constexpr std::int64_t most_blocks = (std::int64_t{1} << 31) - 1;
 
   virtual ~Gpu() = default;
-  virtual int multiprocessors() const = 0;
+  virtual GpuLimits limits() const = 0;
   /// Compiles on first use; any thread may call it. Throws Error.
   virtual Kernel load(const KernelSpec& spec) = 0;
 };

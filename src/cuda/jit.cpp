@@ -15,6 +15,20 @@ std::string entry_name(const KernelSpec& spec) {
   return "faltung_" + spec.function.substr(0, spec.function.find('<'));
 }
 
+GpuLimits limits_of(int index) {
+  return {10 * device_attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              device_attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          device_attribute(index, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          device_attribute(index, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+}
+
+// Drivers before 12.3 cannot capture such a launch in a graph.
+bool can_start_early(const GpuLimits& limits) {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "read its version");
+  return limits.architecture >= 90 && version >= 12030;
+}
+
 }  // namespace
 
 std::string source_of(const KernelSpec& spec) {
@@ -30,11 +44,8 @@ std::string source_of(const KernelSpec& spec) {
 Jit::Jit(const Context& context, KernelCache& cache)
     : context_(context),
       cache_(cache),
-      architecture_(
-          10 * device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-          device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)),
-      multiprocessors_(
-          device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {}
+      limits_(limits_of(context.index())),
+      can_start_early_(can_start_early(limits_)) {}
 
 Jit::~Jit() {
   const Context::SideScope scope(context_);
@@ -50,8 +61,8 @@ Kernel Jit::load(const KernelSpec& spec) {
     auto& known = functions_[source];
     if (!known.valid()) {
       known = std::async(std::launch::deferred, &Jit::build, this,
-                         KernelKey{describe_compiler(architecture_), spec.function, source},
-                         entry_name(spec));
+                         KernelKey{describe_compiler(limits_.architecture), spec.function, source},
+                         spec);
     }
     future = known;
   }
@@ -64,34 +75,44 @@ Kernel Jit::load(const KernelSpec& spec) {
     functions_.erase(source);
     throw;
   }
-  return [this, function, threads = spec.threads](std::int64_t blocks, const void* arguments,
-                                                  Stream stream) {
+  CUlaunchConfig shape{};
+  shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1;
+  shape.blockDimX = spec.threads;
+  shape.sharedMemBytes = spec.shared_bytes;
+  shape.numAttrs = spec.starts_early && can_start_early_ ? 1 : 0;
+  return [this, function, shape](std::int64_t blocks, const void* arguments, Stream stream) {
     if (blocks == 0) return;
+    CUlaunchAttribute early{};
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config = shape;
+    config.gridDimX = static_cast<unsigned>(blocks);
+    config.hStream = native(stream);
+    config.attrs = &early;
     const Context::Scope scope(context_);
     std::array parameters{const_cast<void*>(arguments)};
-    check(driver().cuLaunchKernel(function, static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0,
-                                  native(stream), parameters.data(), nullptr),
+    check(driver().cuLaunchKernelEx(&config, function, parameters.data(), nullptr),
           "launch a kernel");
   };
 }
 
-CUfunction Jit::build(const KernelKey& key, const std::string& entry) {
+CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
   if (const std::optional<std::string> stored = cache_.find(key)) {
     try {
-      return load_binary(*stored, entry);
+      return load_binary(*stored, spec);
     } catch (const OutOfMemory&) {
       throw;
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
       // A binary that does not load is a miss.
     }
   }
-  const std::string cubin = compile_to_cubin(key.source, architecture_);
+  const std::string cubin = compile_to_cubin(key.source, limits_.architecture);
   cache_.count_compilation();
   cache_.keep(key, cubin);
-  return load_binary(cubin, entry);
+  return load_binary(cubin, spec);
 }
 
-CUfunction Jit::load_binary(const std::string& cubin, const std::string& entry) {
+CUfunction Jit::load_binary(const std::string& cubin, const KernelSpec& spec) {
   const Context::SideScope scope(context_);
   CUmodule module = nullptr;
   check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
@@ -100,7 +121,12 @@ CUfunction Jit::load_binary(const std::string& cubin, const std::string& entry) 
     modules_.push_back(module);
   }
   CUfunction function = nullptr;
-  check(driver().cuModuleGetFunction(&function, module, entry.c_str()), "find a kernel");
+  check(driver().cuModuleGetFunction(&function, module, entry_name(spec).c_str()), "find a kernel");
+  if (spec.shared_bytes > 0) {
+    check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      spec.shared_bytes),
+          "give a kernel its shared memory");
+  }
   return function;
 }
 

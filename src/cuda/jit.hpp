@@ -20,17 +20,17 @@ class Jit final : public Gpu {
   Jit& operator=(const Jit&) = delete;
   ~Jit() override;
 
-  int multiprocessors() const override { return multiprocessors_; }
+  GpuLimits limits() const override { return limits_; }
   Kernel load(const KernelSpec& spec) override;
 
  private:
-  CUfunction build(const KernelKey& key, const std::string& entry);
-  CUfunction load_binary(const std::string& cubin, const std::string& entry);
+  CUfunction build(const KernelKey& key, const KernelSpec& spec);
+  CUfunction load_binary(const std::string& cubin, const KernelSpec& spec);
 
   const Context& context_;
   KernelCache& cache_;
-  int architecture_;
-  int multiprocessors_;
+  GpuLimits limits_;
+  bool can_start_early_;
   std::mutex mutex_;
   /// By source. The futures are deferred, so different kernels compile on different threads at
   /// once.

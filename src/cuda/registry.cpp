@@ -22,13 +22,17 @@ int count_devices(std::string& reason) {
 
 }  // namespace
 
-Registry make_own_algorithms(Gpu& gpu) {
+Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   Registry registry;
   registry.push_back(make_depthwise(gpu));
+  registry.push_back(make_toeplitz(gpu));
+  registry.push_back(make_grouped(gpu));
+  registry.push_back(make_fft(gpu, library));
+  registry.push_back(make_channel_sums(gpu));
   registry.push_back(make_simple(gpu));
   add_rewrites(
       registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
-      rates_of(gpu.multiprocessors()).bytes / 2);
+      rates_of(gpu.limits().multiprocessors).bytes / 2);
   return registry;
 }
 
@@ -44,7 +48,7 @@ OpenDevice open_device(int index, KernelCache& kernels) {
     reject("the device is cuda:{}, expected one that this machine has: {}", index, reason);
   }
   auto backend = std::make_unique<CudaBackend>(index, kernels);
-  Registry registry = make_own_algorithms(backend->gpu());
+  Registry registry = make_own_algorithms(backend->gpu(), open_cufft(backend->context()));
   registry.push_back(make_cudnn(backend->context(), kernels));
   return {std::move(backend), std::move(registry)};
 }

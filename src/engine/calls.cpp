@@ -150,9 +150,18 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   for (const auto& call : calls) {
     for (const auto& other : calls) check_apart(call, other);
   }
-  for (const auto& call : calls) {
-    if (call) run(*state_->open(call->device), policy_, *call, stream);
+  const auto& [data, filter, bias] = calls;
+  if (data) run(*state_->open(data->device), policy_, *data, stream);
+  if (filter) {
+    // A pin on the bias gradient asks for a run of its own.
+    BiasGradient along;
+    if (bias && policy_->pins[static_cast<std::size_t>(Pass::backward_bias)].empty())
+      along = {bias->tensors.out, effective_stride(bias->problem.output(), 0)};
+    if (state_->open(filter->device)
+            ->call(filter->problem, policy_, filter->tensors, stream, along))
+      return;
   }
+  if (bias) run(*state_->open(bias->device), policy_, *bias, stream);
 }
 
 void Engine::transposed(const TensorView& x, const TensorView& w, const Tensor& y,

@@ -68,11 +68,11 @@ DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backen
               std::move(registry), *commons),
       workspace(*backend, heap, commons->settings.workspace_limit.value_or(WorkspaceLimit())) {}
 
-void DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
-                       Stream stream) {
+bool DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
+                       Stream stream, const BiasGradient& bias) {
   const std::optional<GraphId> graph = backend->capture_on(stream);
   const ChoicePtr choice = chooser.for_call(problem, policy, {stream, graph.has_value()});
-  run_or_fall_back(problem, *choice, tensors, stream, graph);
+  return run_or_fall_back(problem, *choice, tensors, stream, graph, bias);
 }
 
 void DeviceState::run(const Problem& problem, const Choice& choice, const Tensors& tensors,
@@ -107,9 +107,9 @@ void DeviceState::reset() {
   workspace.trim();
 }
 
-void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
+bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
                                    const Tensors& tensors, Stream stream,
-                                   std::optional<GraphId> graph) {
+                                   std::optional<GraphId> graph, const BiasGradient& bias) {
   ChoicePtr fallback;
   // Each fallback needs less than the one before, and a lease of nothing cannot fail.
   for (const Choice* choice = &first;; choice = fallback.get()) {
@@ -119,8 +119,7 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
               : workspace.lease(stream, bytes, choice->claim);
     if (lease) {
       if (fallback) commons->telemetry.add(&Statistics::fallbacks);
-      launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
-      return;
+      return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value(), bias);
     }
     if (choice->claim != Claim::modest) {
       throw OutOfMemory(fmt::format(
@@ -135,13 +134,22 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
   }
 }
 
-void DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
-                         Stream stream, bool is_captured) {
+bool DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
+                         Stream stream, bool is_captured, const BiasGradient& bias) {
+  const bool sums_bias = bias.data != nullptr && plan.can_sum_bias();
+  const auto work = [&](Stream on) {
+    if (sums_bias) {
+      plan.run_and_sum_bias(tensors, bias, scratch, on);
+    } else {
+      plan.run(tensors, scratch, on);
+    }
+  };
   if (commons->settings.time_runs && !is_captured) {
-    clock.add(backend->run_timed([&](Stream on) { plan.run(tensors, scratch, on); }, stream));
+    clock.add(backend->run_timed(work, stream));
   } else {
-    plan.run(tensors, scratch, stream);
+    work(stream);
   }
+  return sums_bias;
 }
 
 }  // namespace faltung

@@ -20,7 +20,9 @@ struct DeviceState {
   DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened, Registry registry);
 
   // `tensors` have been checked against the problem.
-  void call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream);
+  /// Returns whether the plan has also written `bias`, which a filter gradient may be given.
+  bool call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream,
+            const BiasGradient& bias = {});
   void run(const Problem& problem, const Choice& choice, const Tensors& tensors, Stream stream);
   void run_in(void* scratch, const Choice& choice, const Tensors& tensors, Stream stream);
 
@@ -38,10 +40,10 @@ struct DeviceState {
   RunClock clock;
 
  private:
-  void run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
-                        Stream stream, std::optional<GraphId> graph);
-  void launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
-              bool is_captured);
+  bool run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
+                        Stream stream, std::optional<GraphId> graph, const BiasGradient& bias = {});
+  bool launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
+              bool is_captured, const BiasGradient& bias = {});
 };
 
 struct Plan::State {

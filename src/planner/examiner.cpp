@@ -9,6 +9,26 @@ namespace {
 constexpr std::uint64_t trial_seed = 0x7ace5eed;
 // Tensors so small that this many sets fit the cache are likely to be there in a model too.
 constexpr std::size_t most_sets = 8;
+// It is one more output of the same kernel, so a few of its sums tell.
+constexpr CheckEffort bias_check{0x1p20, 4, winner_check.share_of_bound};
+
+// A filter gradient's plan, seen as one for the bias gradient that it sums on the way.
+class BiasPart final : public Executable {
+ public:
+  BiasPart(const Executable& plan, const Tensors& tensors) : plan_(plan), tensors_(tensors) {}
+
+  std::size_t workspace_bytes() const override { return plan_.workspace_bytes(); }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    Tensors both = tensors_;
+    both.dy = tensors.dy;
+    plan_.run_and_sum_bias(both, {tensors.out, 1}, workspace, stream);
+  }
+
+ private:
+  const Executable& plan_;
+  Tensors tensors_;
+};
 
 }  // namespace
 
@@ -43,10 +63,22 @@ Work Examiner::work_of(const Executable& plan, bool prepares_filter) {
   };
 }
 
+Verdict Examiner::check_bias(const Executable& plan) {
+  // Its memory makes room for a second dy.
+  rotation_.reset();
+  const Problem& problem = trial_.problem();
+  const TensorDesc db = TensorDesc::packed(problem.dtype(), problem.y().shape[1]);
+  const Trial trial(site_.backend, site_.heap,
+                    Problem::backward_bias(problem.y(), db, problem.options()), trial_seed);
+  return Checker(trial, bias_check, trial_seed)
+      .check(BiasPart(plan, trial_.tensors()), scratch_.data());
+}
+
 void Examiner::check(Runner& runner) {
   make_room(runner.plan->workspace_bytes());
   if (!checker_) checker_.emplace(trial_, winner_check, trial_seed);
-  const Verdict verdict = checker_->check(*runner.plan, scratch_.data());
+  Verdict verdict = checker_->check(*runner.plan, scratch_.data());
+  if (verdict.passed && runner.plan->can_sum_bias()) verdict = check_bias(*runner.plan);
   runner.standing.checked = verdict.passed;
   if (verdict.passed) return;
   runner.drop(Outcome::barred, "failed the check: " + verdict.reason);

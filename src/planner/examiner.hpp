@@ -23,6 +23,8 @@ class Examiner {
   void check(Runner& runner);
 
  private:
+  Verdict check_bias(const Executable& plan);
+
   Site site_;
   /// As it was before the tensors took their share of the free memory.
   std::size_t budget_;

@@ -8,15 +8,21 @@
 namespace faltung::test {
 namespace {
 
+void keep_one_library(Registry& registry, std::string_view library) {
+  std::erase_if(registry, [&](const auto& one) {
+    return (one->name() == "cudnn" || one->name() == "fft") && one->name() != library;
+  });
+}
+
 // Each part takes its own seeds, so that parts can run side by side.
 class Part : public testing::TestWithParam<int> {
  protected:
+  /// Of the algorithms on NVIDIA's libraries, it runs only the one named `library`.
   void check(Flavour flavour, int count, const std::vector<std::string>& must_run,
-             bool with_cudnn) {
+             std::string_view library = "") {
     FALTUNG_SKIP_WITHOUT_GPU();
     auto [backend, registry] = cuda::open_device(0, storeless().archive);
-    if (!with_cudnn)
-      std::erase_if(registry, [](const auto& one) { return one->name() == "cudnn"; });
+    keep_one_library(registry, library);
     Harness harness(*backend, std::move(registry));
     for (int number = 0; number < count; ++number) {
       const std::uint64_t seed = GetParam() * count + number;
@@ -26,9 +32,59 @@ class Part : public testing::TestWithParam<int> {
   }
 };
 
-TEST_P(Part, OwnKernelsOnEveryKind) { check(Flavour::anything, 80, {"simple", "repack"}, false); }
+TEST_P(Part, OwnKernelsOnEveryKind) {
+  check(Flavour::anything, 80, {"simple", "repack", "depthwise", "grouped"});
+}
 
-TEST_P(Part, OwnKernelsOnDepthwise) { check(Flavour::depthwise, 20, {"depthwise"}, false); }
+TEST_P(Part, OwnKernelsOnDepthwise) { check(Flavour::depthwise, 20, {"depthwise"}); }
+
+TEST_P(Part, OwnKernelsOnBands) { check(Flavour::banded, 30, {"depthwise", "toeplitz"}); }
+
+TEST_P(Part, OwnKernelsOnBundles) { check(Flavour::bundled, 24, {"depthwise", "grouped"}); }
+
+TEST_P(Part, FftOnLongFilters) {
+  check(Flavour::transformable, 12, {"fft"}, "fft");
+  check(Flavour::banded, 10, {"fft"}, "fft");
+}
+
+TEST_P(Part, FftOnEachPass) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  const Algorithm& fft = **std::ranges::find(registry, "fft", &Algorithm::name);
+  const std::array types{"bf16", "f32", "f16", "f64"};
+  for (const std::string fields : {
+           "forward x=2x6x150 w=10x3x17 groups=2 stride=2 pad=8 layout=nhwc bias=1 beta=1",
+           "backward_data x=2x3x90 w=5x3x16 stride=3 pad=causal",
+           "backward_filter x=3x4x9x70 w=4x1x1x20 groups=4 pad=0x9",
+       }) {
+    const Problem problem = Problem::parse(fields + " dtype=" + types.at(GetParam()));
+    const Config config = fft.find_config(problem, "lengths=1x1x64").value_or(Config{});
+    EXPECT_EQ(find_fault(*backend, problem, *fft.plan(problem, config, {}), 0), "") << fields;
+  }
+}
+
+// Paths that small random problems do not reach.
+TEST_P(Part, OwnKernelsOnLongSums) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  keep_one_library(registry, "fft");
+  Harness harness(*backend, std::move(registry));
+  const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
+                         "dtype=f32 layout=nhwc"};
+  for (const std::string fields : {
+           "backward_bias x=9x12x60x64 w=12x12x1x1",
+           "backward_bias x=5x7x3x33x31 w=7x7x1x1x1 alpha=2 beta=1",
+           "backward_filter x=40x16x32x32 w=16x1x3x3 groups=16 pad=1 deterministic=1",
+           "backward_filter x=300x16x8x16 w=16x4x1x3 groups=4 pad=0x1 deterministic=1",
+           "backward_filter x=1x256x4x8 w=256x128x3x3 groups=2 pad=1 flip=1",
+           "backward_filter x=2x2x2400 w=2x1x700 groups=2 pad=causal",
+           "forward x=2x2x2400 w=2x1x700 groups=2 pad=causal",
+       }) {
+    harness.check(Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam())), GetParam());
+  }
+  for (const char* name : {"channel_sums", "depthwise", "toeplitz", "grouped", "fft"})
+    EXPECT_GT(harness.runs_of(name), 0) << name;
+}
 
 TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   FALTUNG_SKIP_WITHOUT_GPU();
@@ -51,10 +107,10 @@ TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   }
 }
 
-TEST_P(Part, CudnnOnEveryKind) { check(Flavour::anything, 30, {"repack"}, true); }
+TEST_P(Part, CudnnOnEveryKind) { check(Flavour::anything, 30, {"repack"}, "cudnn"); }
 
 TEST_P(Part, CudnnOnTidyProblems) {
-  check(Flavour::tidy, 30, {"cudnn", "pad", "split_epilogue"}, true);
+  check(Flavour::tidy, 30, {"cudnn", "pad", "split_epilogue"}, "cudnn");
 }
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Part, testing::Range(0, 4));

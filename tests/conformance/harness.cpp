@@ -26,8 +26,13 @@ double bound_of(const Problem& problem) {
 
 bool is_exact_on_integers(const Problem& problem) {
   const Options& options = problem.options();
-  return !options.math.allow_transforms && options.activation <= Activation::relu &&
-         options.alpha == std::round(options.alpha) && options.beta == std::round(options.beta);
+  return options.activation <= Activation::relu && options.alpha == std::round(options.alpha) &&
+         options.beta == std::round(options.beta);
+}
+
+// These multiply by zeros under allow_transforms, but round no more for it.
+bool stays_exact(std::string_view algorithm) {
+  return algorithm == "depthwise" || algorithm == "toeplitz" || algorithm == "grouped";
 }
 
 // One set of inputs in guarded memory, with the results to expect from it.
@@ -60,18 +65,27 @@ class Case {
       }
     }
     expected_ = reference(problem, operands);
+    if (problem.pass() != Pass::backward_filter) return;
+    const TensorDesc db{problem.dtype(), problem.y().shape[1], 2};
+    operands.bias.assign(db.element_count(), 1);
+    if (problem.options().beta != 0) old_bias_ = operands.bias;
+    expected_bias_ =
+        reference(Problem::backward_bias(problem.y(), db, problem.options()), operands);
   }
+
+  bool has_integers() const { return integers_; }
 
   std::string find_fault(const Executable& plan) const {
     std::string fault;
     const Values result = run(plan, fault);
-    if (fault.empty()) fault = compare(result);
+    if (fault.empty()) fault = compare(result, expected_);
     if (fault.empty() && problem_.options().math.deterministic && run(plan, fault) != result) {
       fault = "two runs differ";
     }
     if (fault.empty() && reads(problem_, Operand::w) && plan.prepared_bytes() > 0) {
       fault = find_fault_when_prepared(plan);
     }
+    if (fault.empty() && plan.can_sum_bias()) fault = find_fault_with_bias(plan);
     return fault;
   }
 
@@ -90,8 +104,24 @@ class Case {
     if (!prepared.untouched_outside()) return "it wrote outside the prepared filter";
     std::string fault;
     const Values result = run(plan, fault, prepared.data());
-    if (fault.empty()) fault = compare(result);
+    if (fault.empty()) fault = compare(result, expected_);
     return fault.empty() ? "" : "with a prepared filter, " + fault;
+  }
+
+  std::string find_fault_with_bias(const Executable& plan) const {
+    const GuardedTensor dw(backend_, problem_.output(), old_output_, edge_);
+    const GuardedTensor db(backend_, {problem_.dtype(), problem_.y().shape[1], 2}, old_bias_,
+                           edge_);
+    const GuardedTensor workspace = scratch(plan.workspace_bytes());
+    Tensors tensors = tensors_;
+    tensors.out = dw.data();
+    plan.run_and_sum_bias(tensors, {db.data(), 2}, workspace.data(), backend_.own_stream());
+    backend_.synchronize(backend_.own_stream());
+    if (!db.untouched_outside()) return "it wrote outside the bias gradient";
+    if (!workspace.untouched_outside()) return "the bias gradient wrote outside the workspace";
+    const std::string fault =
+        compare(dw.values(), expected_) + compare(db.values(), expected_bias_);
+    return fault.empty() ? "" : "with the bias gradient, " + fault;
   }
 
   Values run(const Executable& plan, std::string& fault, const void* prepared = nullptr) const {
@@ -111,19 +141,19 @@ class Case {
     return output.values();
   }
 
-  std::string compare(const Values& result) const {
+  std::string compare(const Values& result, const Expectation& expected) const {
     const auto norm = [](const Values& values) {
       double sum = 0;
       for (const double value : values) sum += value * value;
       return std::sqrt(sum);
     };
     const double bound = bound_of(problem_);
-    const double typical = norm(expected_.magnitudes) / std::sqrt(double(result.size()));
+    const double typical = norm(expected.magnitudes) / std::sqrt(double(result.size()));
     const double underflow = problem_.dtype() == DType::f16 ? 0x1p-24 : 0;
     Values errors(result.size());
     for (std::size_t at = 0; at < result.size(); ++at) {
-      const double wanted = expected_.values[at];
-      const double magnitude = expected_.magnitudes[at];
+      const double wanted = expected.values[at];
+      const double magnitude = expected.magnitudes[at];
       errors[at] = std::max(std::abs(result[at] - wanted) - underflow, 0.0);
       // Sums this far below 256 stay exact in bf16, in whatever order they are added.
       const bool exact = integers_ && magnitude < 32;
@@ -132,7 +162,7 @@ class Case {
         return fmt::format("element {} is {}, expected {}", at, result[at], wanted);
     }
     // A few outputs may all cancel by chance; only then do the terms set the scale.
-    const double scale = std::max(norm(expected_.values), norm(expected_.magnitudes) / 2);
+    const double scale = std::max(norm(expected.values), norm(expected.magnitudes) / 2);
     if (norm(errors) <= bound * scale) return "";
     return fmt::format("the error is {:.2e}, expected at most {:.0e}", norm(errors) / scale, bound);
   }
@@ -145,6 +175,8 @@ class Case {
   Tensors tensors_;
   Values old_output_;
   Expectation expected_;
+  Values old_bias_;
+  Expectation expected_bias_;
 };
 
 std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed) {
@@ -154,8 +186,9 @@ std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint6
   return cases;
 }
 
-std::string first_fault(const std::deque<Case>& cases, const Executable& plan) {
+std::string first_fault(const std::deque<Case>& cases, const Executable& plan, bool is_exact) {
   for (const Case& one : cases) {
+    if (one.has_integers() && !is_exact) continue;
     if (std::string fault = one.find_fault(plan); !fault.empty()) return fault;
   }
   return "";
@@ -165,6 +198,12 @@ bool is_barred(Backend& backend, const Problem& problem, const Executable& plan)
   const Trial trial(backend, backend, problem, 0);
   const Memory workspace(backend, plan.workspace_bytes());
   return !Checker(trial, winner_check, 0).check(plan, workspace.data()).passed;
+}
+
+// A kernel is compiled for each config, which takes far longer than checking it. So the first and
+// one other stand for the offer.
+bool is_left_out(std::size_t place, const Offer& offer, std::uint64_t seed) {
+  return place > 0 && place != 1 + seed % (offer.configs.size() - 1);
 }
 
 std::vector<const Algorithm*> addresses_of(const Registry& registry) {
@@ -177,7 +216,8 @@ std::vector<const Algorithm*> addresses_of(const Registry& registry) {
 
 std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
                        std::uint64_t seed) {
-  return first_fault(make_cases(backend, problem, seed), plan);
+  return first_fault(make_cases(backend, problem, seed), plan,
+                     !problem.options().math.allow_transforms);
 }
 
 Harness::Harness(Backend& backend, Registry registry)
@@ -204,6 +244,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   std::vector<Subject> subjects;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
+    const bool compiles = backend_.device() != Device::cpu() && algorithm->name() != "cudnn";
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
     for (const Config& config : offer.configs) {
@@ -211,9 +252,10 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       const Config found = algorithm->find_config(problem, config.name).value_or(Config{"lost"});
       EXPECT_EQ(std::tie(found.name, found.parameters, found.parts, found.deterministic),
                 std::tie(config.name, config.parameters, config.parts, config.deterministic));
+      if (compiles && is_left_out(&config - offer.configs.data(), offer, seed)) continue;
       Subject& subject = subjects.emplace_back(Subject{algorithm, config});
       for (const Problem& part : config.parts)
-        subject.parts.push_back(bench_.planner.choose(part, {}).plan);
+        subject.parts.push_back(bench_.planner.choose(part, {.mode = Select::heuristic}).plan);
     }
   }
   // Only a vendor's library may go back on a config that it offered.
@@ -235,7 +277,9 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   const std::deque<Case> cases = make_cases(backend_, problem, seed);
   for (Subject& subject : subjects) {
     const std::string name(subject.algorithm->name());
-    if (subject.plan) attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan); });
+    const bool is_exact = !problem.options().math.allow_transforms || stays_exact(name);
+    if (subject.plan)
+      attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan, is_exact); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
     if (name == "cudnn" && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
       continue;

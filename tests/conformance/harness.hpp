@@ -1,4 +1,4 @@
-// Holds every config of every algorithm in a registry against the reference.
+// Holds the configs of every algorithm in a registry against the reference.
 #pragma once
 
 #include <cstdint>

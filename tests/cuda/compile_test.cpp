@@ -4,25 +4,12 @@
 #include <map>
 #include <set>
 
-#include "cuda/algorithms/algorithms.hpp"
+#include "cuda/collecting_gpu.hpp"
 #include "cuda/nvrtc.hpp"
 #include "support/expectations.hpp"
 
 namespace faltung::cuda {
 namespace {
-
-class CollectingGpu final : public Gpu {
- public:
-  int multiprocessors() const override { return 132; }
-  Kernel load(const KernelSpec& spec) override {
-    sources.insert(source_of(spec));
-    headers.emplace(spec.header);
-    return {};
-  }
-
-  std::set<std::string> sources;
-  std::set<std::string> headers;
-};
 
 class NoPlan final : public Executable {
   void run(const Tensors& /*tensors*/, void* /*workspace*/, Stream /*stream*/) const override {}
@@ -40,8 +27,8 @@ class Architecture : public testing::TestWithParam<int> {
 };
 
 TEST_P(Architecture, EveryKernelCompilesForEveryType) {
-  CollectingGpu gpu;
-  const Registry registry = make_own_algorithms(gpu);
+  CollectingGpu gpu{GetParam()};
+  const Registry registry = gpu.algorithms();
   std::map<std::string_view, int> plans;
   for (const std::string dtype : {"f64", "f32", "f16", "bf16"}) {
     for (const char* text : {
@@ -49,6 +36,11 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
              "forward x=2x8x9x9 w=8x1x8x8 groups=8 layout=nhwc",
              "backward_data x=2x6x4x6x9 w=6x1x2x3x3 groups=6 stride=2 pad=0:1 layout=nhwc",
              "backward_filter x=2x3x4x5x6 w=4x3x1x2x3 layout=nhwc filter=hwio",
+             "forward x=2x2x4x16 w=2x1x1x17 groups=2 pad=8 bias=1 beta=1 allow_tf32=1",
+             "backward_filter x=2x4x64 w=4x1x5 groups=4 allow_tf32=1",
+             "backward_data x=1x8x6x8 w=8x4x2x2 groups=2 stride=2 allow_tf32=1",
+             "backward_filter x=1x8x6x8 w=8x4x1x2 groups=2 allow_tf32=1",
+             "backward_bias x=2x8x16 w=8x8x1",
          }) {
       const Problem problem = Problem::parse(text + (" dtype=" + dtype));
       for (const auto& algorithm : registry) {
@@ -63,7 +55,7 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
   for (const auto& algorithm : registry)
     EXPECT_GT(plans[algorithm->name()], 0) << algorithm->name();
   for (const EmbeddedHeader& header : embedded_headers()) {
-    if (std::string_view(header.text).find("blockIdx") == std::string_view::npos) continue;
+    if (std::string_view(header.text).find("\nvoid ") == std::string_view::npos) continue;
     const std::string path = header.path;
     EXPECT_TRUE(gpu.headers.contains(path.substr(path.rfind('/') + 1))) << path;
   }

@@ -41,7 +41,7 @@ class GpuGraph : public testing::Test {
   }
 
   const Device gpu = Device::cuda();
-  // Both need workspace: a padded copy for cuDNN, and a packed filter for our kernel.
+  // The first needs workspace, for a padded copy. The second runs on a kernel of ours.
   const Problem dense = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
   const Problem depthwise =
       Problem::parse("x=4x32x40x40 w=32x1x8x8 groups=32 layout=nhwc allow_transforms=0");

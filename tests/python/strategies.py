@@ -1,14 +1,18 @@
 """What the Hypothesis tests share."""
 
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import given, settings
 
-seeded = settings(
-    max_examples=150,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
+
+def check_examples(check, strategy, device, *arguments):
+    """Calls `check` with each seeded example last. A GPU gets fewer: it compiles for each."""
+
+    @settings(max_examples=30 if device == "cuda" else 150, deadline=None, derandomize=True)
+    @given(strategy)
+    def run(example):
+        check(device, *arguments, example)
+
+    run()
 
 
 def whole_tensor(*shape):

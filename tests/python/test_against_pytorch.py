@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import faltung
 import torch
 import torch.nn.functional as functional
-from hypothesis import given
 from hypothesis import strategies as st
-from strategies import seeded, whole_tensor
+from strategies import check_examples, whole_tensor
 
 
 @dataclass
@@ -93,9 +92,11 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected.detach(), rtol=0, atol=1e-3)
 
 
-@seeded
-@given(layers())
-def test_every_pass(device, layer):
+def test_every_pass(device):
+    check_examples(check_every_pass, layers(), device)
+
+
+def check_every_pass(device, layer):
     x, w, bias = layer.operands()
     y = layer.convolve(x, w, bias)
     dy = whole_tensor(*y.shape)
@@ -120,9 +121,11 @@ def test_every_pass(device, layer):
         assert_same(actual, expected)
 
 
-@seeded
-@given(layers())
-def test_transposed(device, layer):
+def test_transposed(device):
+    check_examples(check_transposed, layers(), device)
+
+
+def check_transposed(device, layer):
     _, w, _ = layer.operands()
     x = whole_tensor(layer.batch, len(w), *(5 + slack for slack in layer.slack))
     bias = whole_tensor(layer.groups * layer.inputs)

@@ -47,9 +47,9 @@ def test_ranks_split_the_tuning_and_agree(tmp_path, monkeypatch, names):
     stores = ["none" if name is None else tmp_path / name for name in names]
     torch.multiprocessing.spawn(train, (tmp_path, stores), nprocs=2)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    # Three passes of three layers, less the gradient of the input.
-    assert len(first["share"]) == len(second["share"]) == 4
-    assert len({*first["share"], *second["share"]}) == len(first["picks"]) == 8
+    # Three passes of three layers, less the gradient of the input, and two bias gradients.
+    assert len(first["share"]) == len(second["share"]) == 5
+    assert len({*first["share"], *second["share"]}) == len(first["picks"]) == 10
     for key in ("picks", "gradient"):
         assert first[key] == second[key]
     for report in (first, second):

@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.fx.experimental.proxy_tensor
 import torch.nn.functional as functional
-from hypothesis import given
 from hypothesis import strategies as st
-from strategies import seeded, whole_tensor
+from strategies import check_examples, whole_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script")
@@ -59,9 +58,11 @@ def gradients(y, inputs):
     return torch.autograd.grad(y, inputs, whole_tensor(*y.shape).to(y))
 
 
-@seeded
-@given(calls())
-def test_the_same_result_gradients_and_refusals(device, torch_engine, call):
+def test_the_same_result_gradients_and_refusals(device, torch_engine):
+    check_examples(check_the_same_result_gradients_and_refusals, calls(), device, torch_engine)
+
+
+def check_the_same_result_gradients_and_refusals(device, torch_engine, call):
     name, tensors, keywords = call
     tensors = [one.to(device).requires_grad_() for one in tensors]
     twin, ours = getattr(functional, name), getattr(faltung.torch, name)
@@ -114,8 +115,9 @@ def test_gradcheck_and_gradgradcheck(device, torch_engine, layer):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("which", range(3))
 def test_opcheck(device, which, channels_last):
-    x, w, bias = operands(device)
-    dy = torch.randn(2, 4, 3, 2, device=device, requires_grad=True)
+    # It compares more closely than TF32 allows, on gradients whose strides, and so picks, differ.
+    x, w, bias = operands(device, torch.float64)
+    dy = torch.randn(2, 4, 3, 2, dtype=x.dtype, device=device, requires_grad=True)
     *inputs, out = [(x, w, bias, dy), (dy, w, bias, x), (x, dy, None, w)][which]
     arguments = (*inputs, which, out.shape, (2, 1), (1, 0), (1, 0), (1, 2), 2, channels_last)
     torch.library.opcheck(torch.ops.faltung.convolution.default, arguments)
@@ -129,7 +131,7 @@ def test_only_the_gradients_that_are_needed_are_computed(device):
     lines = []
     x, w, bias = operands(device)
     faltung.torch.configure(log=lines.append)
-    strided(x.detach(), w, bias).sum().backward()
+    strided(x.detach(), w, bias.detach()).sum().backward()
     assert passes_run(lines) == ["backward_filter", "forward"]
     lines.clear()
     faltung.torch.configure(log=lines.append)

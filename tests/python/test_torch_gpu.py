@@ -60,8 +60,9 @@ def test_workspace_on_another_librarys_stream_is_not_reused_early(torch_engine):
 
 
 def test_a_leaner_algorithm_runs_when_pytorch_is_out_of_memory(torch_engine):
+    # Without TF32 the pick is cuDNN, which needs a copy of this view.
     x, w = torch.ones(64, 32, 64, 128, device="cuda")[..., ::2], needing_workspace()[1]
-    y = faltung.torch.conv2d(x, w)
+    y = faltung.forward(x, w, engine=torch_engine)
     torch.cuda.empty_cache()
     # Blocks that the cache cannot give up would serve as workspace.
     cached = []
@@ -69,7 +70,7 @@ def test_a_leaner_algorithm_runs_when_pytorch_is_out_of_memory(torch_engine):
     try:
         with pytest.raises(torch.OutOfMemoryError):
             cached.extend(torch.empty_like(y) for _ in range(1000))
-        faltung.forward(x, w, out=y.zero_(), allow_tf32=True, engine=torch_engine)
+        faltung.forward(x, w, out=y.zero_(), engine=torch_engine)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (y == 288).all()
@@ -121,3 +122,41 @@ def test_compiled_cuda_graphs(torch_engine, models):
         torch.testing.assert_close(gradients(compiled, x), gradients(plain, x))
         calls.append(torch_engine.statistics().cache_hits)
     assert calls[0] < calls[-2] == calls[-1]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("algorithm", "groups", "problems"),
+    [("depthwise", 32, 2), ("toeplitz", 32, 2), ("grouped", 4, 2), ("cudnn", 1, 3)],
+)
+def test_our_filter_gradients_bring_the_bias_gradient(algorithm, groups, problems, memory_format):
+    engine = faltung.torch.configure(
+        store="none", select="heuristic", algorithm={"backward_filter": algorithm}, strict=True
+    )
+    kind = {"device": "cuda", "dtype": torch.float16}
+    x = torch.ones(4, 32, 16, 16, **kind).to(memory_format=memory_format)
+    w = torch.ones(32, 32 // groups, 3, 3, **kind, requires_grad=True)
+    bias = torch.ones(32, **kind, requires_grad=True)
+    y = faltung.torch.conv2d(x, w, bias, groups=groups)
+    dy = torch.empty_like(y).random_(-1, 2)
+    y.backward(dy)
+    sums = dy.sum((0, 2, 3))
+    assert torch.equal(bias.grad, sums)
+    assert torch.equal(w.grad, sums.view(-1, 1, 1, 1).expand_as(w))
+    assert engine.statistics().selections == problems
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("algorithm", "groups"), [("depthwise", 16), ("grouped", 4)])
+def test_without_transforms_an_infinity_stays_in_its_field(algorithm, groups, memory_format):
+    x = torch.ones(2, 16, 12, 16, device="cuda", dtype=torch.float16)
+    x = x.to(memory_format=memory_format)
+    dy, w = torch.ones_like(x), x.new_ones(16, 16 // groups, 3, 3)
+    x[1, 0, -1, -1] = torch.inf
+    options = {"padding": 1, "groups": groups, "algorithm": algorithm, "allow_transforms": False}
+    y = faltung.forward(x, w, **options)
+    dw = faltung.backward_filter(x, dy, w.shape, **options)
+    # The corner meets four outputs and four taps, of each output channel in its group.
+    for result in (y, dw):
+        assert result.isinf().sum() == 4 * 16 // groups
+        assert not result.isnan().any()

@@ -14,6 +14,8 @@ class Generator {
 
   Problem make() {
     dtype_ = static_cast<DType>(between(0, 3));
+    if (is_tiled() && dtype_ == DType::f64 && (is(Flavour::bundled) || chance(60)))
+      dtype_ = DType::f16;
     layout_ = is(Flavour::depthwise) || chance(50) ? Layout::nhwc : Layout::nchw;
     auto pass = static_cast<Pass>(between(0, is(Flavour::depthwise) ? 1 : 2));
     if (is(Flavour::anything) && chance(8)) pass = Pass::backward_bias;
@@ -34,6 +36,7 @@ class Generator {
 
  private:
   bool is(Flavour flavour) const { return flavour_ == flavour; }
+  bool is_tiled() const { return is(Flavour::banded) || is(Flavour::bundled); }
   std::int64_t between(std::int64_t least, std::int64_t most) {
     return least + static_cast<std::int64_t>(random_() % (most - least + 1));
   }
@@ -44,24 +47,29 @@ class Generator {
   }
   TensorDesc packed(const Dims& shape) const { return TensorDesc::packed(dtype_, shape); }
 
+  std::int64_t group_channels() {
+    if (is(Flavour::depthwise)) return 1;
+    if (is(Flavour::banded)) return chance(85) ? 1 : one_of({2, 3, 4});
+    if (is(Flavour::bundled)) return one_of({2, 3, 4, 4, 8, 12, 16, 24, 48});
+    if (is(Flavour::tidy)) return 8 * between(1, 4);
+    if (is(Flavour::large)) return one_of({3, 17, 70, 270});
+    if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
+    if (is(Flavour::transformable))
+      return options_.groups > 3 ? between(1, 2) : one_of({1, 8, 11, 16, 37});
+    return chance(3) ? 0 : one_of({1, 1, 2, 3, 5, 8, 19});
+  }
+
   void choose_channels() {
-    const auto count = [&]() -> std::int64_t {
-      if (is(Flavour::depthwise)) return 1;
-      if (is(Flavour::tidy)) return 8 * between(1, 4);
-      if (is(Flavour::large)) return one_of({3, 17, 70, 270});
-      if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
-      if (is(Flavour::transformable))
-        return options_.groups > 3 ? between(1, 2) : one_of({1, 8, 11, 16, 37});
-      return chance(3) ? 0 : one_of({1, 1, 2, 3, 5, 8, 19});
-    };
     options_.groups =
         is(Flavour::depthwise) ? one_of({1, 3, 6, 8, 20, 68, 132}) : one_of({1, 1, 1, 2, 3});
     if (is(Flavour::large)) options_.groups = 1;
     if (is(Flavour::narrow)) options_.groups = one_of({4, 8, 16, 21, 48});
     if (is(Flavour::transformable)) options_.groups = one_of({1, 1, 2, 16, 19});
-    const std::int64_t in = count();
+    if (is(Flavour::banded)) options_.groups = one_of({1, 3, 6, 8, 16, 20});
+    const std::int64_t in = group_channels();
+    if (is(Flavour::bundled)) options_.groups = in > 12 ? between(1, 3) : one_of({1, 2, 5, 8});
     x_ = {is(Flavour::anything) && chance(3) ? 0 : between(1, 3), in * options_.groups};
-    w_ = {count() * options_.groups, in};
+    w_ = {(is(Flavour::bundled) && chance(60) ? in : group_channels()) * options_.groups, in};
   }
 
   std::int64_t choose_taps(int axes, int later_axes, bool suits_winograd) {
@@ -69,6 +77,9 @@ class Generator {
       if (suits_winograd) return 3;
       return axes == 1 ? between(7, 40) : one_of({1, 2, 7, 8});
     }
+    if (is(Flavour::banded) && axes < 3 && chance(60))
+      return axes == 1 ? one_of({4, 31, 70, 260}) : one_of({5, 7, 13});
+    if (is(Flavour::bundled) && axes == 1 && chance(30)) return 18;
     const bool is_long = is(Flavour::depthwise) && later_axes == 0 && chance(20);
     return is_long ? one_of({7, 31, 37, 48}) : one_of({1, 2, 3, 3, 3, axes < 3 ? 5 : 2});
   }
@@ -77,7 +88,9 @@ class Generator {
     const auto axes = static_cast<int>(between(1, 3));
     const std::array<std::int64_t, 3> small{40, 13, 7};
     const std::array<std::int64_t, 3> large{400, 24, 8};
+    const std::array<std::int64_t, 3> tiled{900, 44, 12};
     const bool has_room = is(Flavour::large) && w_[0] * w_[1] < 5000;
+    const bool spreads = is_tiled() && w_[0] * w_[1] < 1200 && chance(70);
     options_.stride = options_.dilation = options_.padding.before = options_.padding.after = {};
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
     const bool suits_winograd = is(Flavour::transformable) && chance(50);
@@ -90,10 +103,14 @@ class Generator {
       };
       const std::int64_t before = padding();
       const std::int64_t after = is_even ? before : padding();
-      const std::int64_t most = (has_room ? large : small)[axes - 1];
-      x_.push_back(std::max(between(has_room ? most / 2 : 1, most), span - before - after));
+      const std::int64_t most = spreads ? tiled[axes - 1] : (has_room ? large : small)[axes - 1];
+      std::int64_t size = std::max(between(has_room ? most / 2 : 1, most), span - before - after);
+      // Rows of whole vectors take other paths.
+      if (is_tiled() && axis == axes - 1) size += -size & (one_of({1, 2, 4, 8, 8}) - 1);
+      x_.push_back(size);
       w_.push_back(taps);
       options_.stride.push_back(is(Flavour::transformable) ? 1 : one_of({1, 1, 1, 2, 2, 3}));
+      if (is_tiled() && chance(40)) options_.stride[axis] = 1;
       options_.dilation.push_back(dilation);
       options_.padding.before.push_back(before);
       options_.padding.after.push_back(after);
@@ -109,7 +126,8 @@ class Generator {
       options_.activation = static_cast<Activation>(between(1, 3));
     }
     options_.math = {chance(25), chance(25), chance(25), chance(40)};
-    options_.math.allow_transforms |= is(Flavour::transformable);
+    options_.math.allow_transforms |= is(Flavour::transformable) || (is_tiled() && chance(70));
+    options_.math.allow_tf32 |= is(Flavour::bundled) || (is(Flavour::banded) && chance(60));
   }
 
   Layout filter_layout() {
@@ -120,7 +138,7 @@ class Generator {
   // Packed, or with gaps, shuffled or reversed axes, broadcasts and a poor alignment.
   TensorDesc view(const Dims& shape, Layout layout, bool is_output) {
     TensorDesc desc = TensorDesc::packed(dtype_, shape, layout);
-    if (is(Flavour::tidy) || chance(55)) return desc;
+    if (is(Flavour::tidy) || chance(is_tiled() ? 80 : 55)) return desc;
     const bool keeps_channels = is(Flavour::depthwise);
     std::vector<int> order(shape.size());
     std::iota(order.rbegin(), order.rend(), 0);

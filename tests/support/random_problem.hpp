@@ -20,6 +20,10 @@ enum class Flavour : std::uint8_t {
   narrow,
   /// What Winograd and the FFT take: no stride, and filters of three taps or of many.
   transformable,
+  /// Depthwise in any layout and pass, with multipliers, on images of several tiles.
+  banded,
+  /// Groups of up to 48 channels in the tensor cores' types, on images of several tiles.
+  bundled,
 };
 
 Problem random_problem(Flavour flavour, std::uint64_t seed);

@@ -25,6 +25,10 @@ class ActPlan final : public Executable {
  public:
   ActPlan(const Problem& problem, Act act, Diary& diary)
       : inner_(cpu::make_simple()->plan(problem, {}, {})),
+        bias_(cpu::make_simple()->plan(
+            Problem::backward_bias(problem.y(),
+                                   TensorDesc::packed(problem.dtype(), problem.y().shape[1])),
+            {}, {})),
         filter_bytes_(problem.w().element_count() * size_of(problem.dtype())),
         is_wrong_(act.is_wrong(problem)),
         act_(std::move(act)),
@@ -44,6 +48,14 @@ class ActPlan final : public Executable {
     ScriptedBackend::spend(-act_.filter_microseconds * 1e-6);
   }
 
+  bool can_sum_bias() const override { return act_.bias_error.has_value(); }
+  void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
+                        Stream stream) const override {
+    run(tensors, workspace, stream);
+    bias_->run({.dy = tensors.dy, .out = bias.data}, nullptr, stream);
+    *static_cast<float*>(bias.data) += act_.bias_error.value_or(0);
+  }
+
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     // The sanitizers see a buffer that is too small, freed, or shared by two runs at once.
     if (act_.workspace > 0) {
@@ -60,6 +72,7 @@ class ActPlan final : public Executable {
 
  private:
   ExecutablePtr inner_;
+  ExecutablePtr bias_;
   std::size_t filter_bytes_;
   bool is_wrong_;
   Act act_;

@@ -83,6 +83,8 @@ struct Act {
   double filter_microseconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
   std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
+  /// With a value, its filter gradient sums the bias gradient too, and is off by this much.
+  std::optional<float> bias_error = {};
   /// Multiplies the time of its runs, which it counts from 0.
   std::function<double(int run)> noise = [](int) { return 1.0; };
 };

@@ -37,6 +37,26 @@ TEST_F(RaceTest, FindRanksByTimeAndKeepsTheReasonsOfTheRest) {
   EXPECT_EQ(found[4].reason, "not in the script");
 }
 
+TEST_F(RaceTest, AFilterGradientSumsTheBiasOnlyIfItCanAndIsRightAboutIt) {
+  script = {{.name = "wrong", .microseconds = 10, .bias_error = 1},
+            {.name = "right", .microseconds = 20, .bias_error = 0},
+            {.name = "plain", .microseconds = 30}};
+  start();
+  const std::vector<float> ones(16, 1);
+  const auto bias_gradient = [&](const Selection& selection) {
+    std::vector<float> dw(3);
+    float db = 0;
+    const bool has_summed =
+        device->call(Problem::parse("backward_filter x=2x1x8 w=1x1x3"), overlay(selection),
+                     {.x = ones.data(), .dy = ones.data(), .out = dw.data()}, {}, {&db, 1});
+    EXPECT_THAT(dw, testing::Each(12));
+    return std::tuple(diary.last_run, has_summed, db);
+  };
+  EXPECT_EQ(bias_gradient({}), std::tuple("right", true, 12));
+  EXPECT_THAT(log(), HasSubstr("barred wrong"));
+  EXPECT_EQ(bias_gradient({.pins = {.backward_filter = "plain"}}), std::tuple("plain", false, 0));
+}
+
 TEST_F(RaceTest, HeuristicFollowsTheCostModelAndTimesNothing) {
   script = {{.name = "fast", .microseconds = 10, .likely_microseconds = 50},
             {.name = "favoured", .microseconds = 30, .likely_microseconds = 20}};

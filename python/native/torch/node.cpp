@@ -32,10 +32,16 @@ nb::tuple Node::backward(nb::handle context, nb::handle grad) const {
     if (!needs[place].is(Py_True)) continue;
     const nb::tuple route(origin[place]);
     const auto tensor = [&](int at) { return tensors.at(nb::cast<std::size_t>(route[at])); };
-    results.at(place) = passes_.compute({tensor(0), tensor(1), nb::handle(Py_None)}, route[2]);
+    const Inputs inputs{tensor(0), tensor(1), nb::handle(Py_None)};
+    // In a transposed convolution the gradient stands in the place of x, which no kernel sums.
+    if (place == 1 && needs[2].is(Py_True) && nb::cast<std::size_t>(route[1]) == 2) {
+      std::tie(results[1], results[2]) = passes_.compute_with_bias_gradient(inputs, route[2]);
+    } else {
+      results.at(place) = passes_.compute(inputs, route[2]);
+    }
     if (results.at(place).is_none()) return in_python();
   }
-  if (needs[2].is(Py_True)) results[2] = torch_.sum(grad, origin[2]);
+  if (needs[2].is(Py_True) && results[2].is_none()) results[2] = torch_.sum(grad, origin[2]);
   return nb::make_tuple(results[0], results[1], results[2], nb::none());
 }
 

@@ -22,6 +22,12 @@ Problem problem_of(Pass pass, std::string_view dtype_name,
   return {pass, operands, options};
 }
 
+Problem bias_gradient_of(const Problem& problem) {
+  return Problem::backward_bias(problem.y(),
+                                TensorDesc::packed(problem.dtype(), problem.y().shape[1]),
+                                {.math = problem.options().math});
+}
+
 // The positions at the end of x that no output reaches.
 Dims output_padding(const Problem& problem) {
   const Options& options = problem.options();
@@ -47,7 +53,9 @@ Prepared::Prepared(const PyTorch& torch, int pass, std::string_view dtype, const
       shape_(nb::cast(tensors[2].first)),
       strides_(nb::cast(tensors[2].second)),
       device_and_text_(nb::make_tuple(device, to_string(problem_))),
-      engine_for_(std::move(engine_for)) {}
+      engine_for_(std::move(engine_for)),
+      device_and_bias_text_(nb::make_tuple(device, to_string(bias_gradient_of(problem_)))),
+      bias_shape_(nb::make_tuple(problem_.y().shape[1])) {}
 
 nb::object Prepared::run(const Inputs& inputs) const {
   const nb::object runner = engine_for_(device_and_text_);
@@ -60,6 +68,31 @@ nb::object Prepared::run(const Inputs& inputs) const {
   const Stream stream = exchange.current_stream(device_);
   without_gil([&] { launch(engine, addresses, stream); });
   return out;
+}
+
+std::pair<nb::object, nb::object> Prepared::run_with_bias_gradient(const Inputs& inputs) const {
+  // A rehearsal must hear of both.
+  engine_for_(device_and_bias_text_);
+  const nb::object runner = engine_for_(device_and_text_);
+  auto& engine = nb::cast<Engine&>(runner);
+  std::pair results(torch_.new_tensor(inputs.first, device_, shape_, strides_),
+                    torch_.new_tensor(inputs.first, device_, bias_shape_, bias_strides_));
+  const Exchange& exchange = torch_.exchange();
+  const auto view = [&](nb::handle tensor, const TensorDesc& desc) {
+    return Tensor(exchange.address_of(tensor), desc, device_);
+  };
+  const Tensor x = view(inputs.first, problem_.x());
+  const Tensor dy = view(inputs.second, problem_.y());
+  const Tensor dw = view(results.first, problem_.w());
+  const Tensor db =
+      view(results.second, TensorDesc::packed(problem_.dtype(), problem_.y().shape[1]));
+  const Stream stream = exchange.current_stream(device_);
+  without_gil([&] {
+    prepare_to_fill(dw);
+    // Without dx, only the filter's shape counts.
+    engine.backward(x, dw, dy, {.dw = dw, .db = db}, problem_.options(), stream);
+  });
+  return results;
 }
 
 void Prepared::launch(Engine& engine, const Addresses& addresses, Stream stream) const {

@@ -21,6 +21,9 @@ class Prepared {
   /// The inputs must be laid out as they were described. Returns a new tensor.
   nb::object run(const Inputs& inputs) const;
 
+  /// For backward-filter: the gradients of the filter and the bias, which one kernel may give.
+  std::pair<nb::object, nb::object> run_with_bias_gradient(const Inputs& inputs) const;
+
  private:
   struct Addresses {
     void* first;
@@ -38,6 +41,10 @@ class Prepared {
   nb::tuple strides_;
   nb::tuple device_and_text_;
   nb::callable engine_for_;
+  /// Of the bias gradient.
+  nb::tuple device_and_bias_text_;
+  nb::tuple bias_shape_;
+  nb::tuple bias_strides_ = nb::make_tuple(1);
 };
 
 }  // namespace faltung::python

@@ -7,6 +7,10 @@ namespace {
 
 constexpr std::size_t most_descriptions = 4096;
 
+const Prepared& prepared_in(nb::handle description) {
+  return nb::cast<const Prepared&>(nb::borrow<nb::tuple>(description)[0]);
+}
+
 }  // namespace
 
 nb::object Shortcut::call(const Inputs& inputs, nb::handle arguments) {
@@ -20,9 +24,16 @@ nb::object Shortcut::compute(const Inputs& inputs, nb::handle arguments) {
   return run(description_of(inputs, arguments), inputs);
 }
 
+std::pair<nb::object, nb::object> Shortcut::compute_with_bias_gradient(const Inputs& inputs,
+                                                                       nb::handle arguments) {
+  const nb::object description = description_of(inputs, arguments);
+  if (description.is_none()) return {nb::none(), nb::none()};
+  return prepared_in(description).run_with_bias_gradient(inputs);
+}
+
 nb::object Shortcut::run(nb::handle description, const Inputs& inputs) {
   if (description.is_none()) return nb::none();
-  return nb::cast<const Prepared&>(nb::borrow<nb::tuple>(description)[0]).run(inputs);
+  return prepared_in(description).run(inputs);
 }
 
 nb::object Shortcut::description_of(const Inputs& inputs, nb::handle arguments) {

@@ -21,6 +21,10 @@ class Shortcut {
   /// For a call that modes and autograd are done with. None if a tensor has no memory to read.
   nb::object compute(const Inputs& inputs, nb::handle arguments);
 
+  /// The same for backward-filter, with the bias gradient second.
+  std::pair<nb::object, nb::object> compute_with_bias_gradient(const Inputs& inputs,
+                                                               nb::handle arguments);
+
   /// None for a description of None.
   static nb::object run(nb::handle description, const Inputs& inputs);
 

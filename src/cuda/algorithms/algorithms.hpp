@@ -8,16 +8,21 @@
 #include "algorithm/algorithm.hpp"
 #include "algorithm/copy.hpp"
 #include "cuda/cost_model.hpp"
+#include "cuda/cufft.hpp"
 #include "cuda/gpu.hpp"
 
 namespace faltung::cuda {
 
 std::unique_ptr<const Algorithm> make_simple(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library);
 Copy plan_copy(Gpu& gpu, const CopySpec& spec);
 
 /// All of them, with the rewrites.
-Registry make_own_algorithms(Gpu& gpu);
+Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library);
 
 /// The name of an element type in device code.
 inline std::string_view device_type(DType dtype) {

@@ -1,239 +1,208 @@
-// The host side of kernels/depthwise.cuh: forward and backward-data, channels last.
-#include <fmt/core.h>
-
+// The host side of kernels/depthwise.cuh and kernels/depthwise_gradient.cuh.
 #include <algorithm>
-#include <cstdlib>
 
-#include "algorithm/preparing_plan.hpp"
-#include "cuda/algorithms/algorithms.hpp"
-#include "cuda/algorithms/depthwise_tiling.hpp"
-#include "cuda/kernels/arguments.hpp"
+#include "cuda/algorithms/depthwise_effort.hpp"
+#include "cuda/algorithms/method.hpp"
+#include "cuda/algorithms/plans.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung::cuda {
 namespace {
 
-// Each costs a compilation of up to a second or two.
-constexpr std::size_t most_offered_packed = 6;
-constexpr std::size_t most_offered_in_place = 2;
-// A thread that reads the filter in place holds all its weights in registers.
-constexpr Index most_weights_in_place = 50;
-constexpr int filter_threads = 256;
-// Positions are ints in the kernel, and sums of a few of them must not overflow.
-constexpr Index most_position = Index{1} << 28;
+constexpr int most_block_span = 64;
+constexpr int most_tile = 64;
+constexpr int widest_group = 48;
+// A thread that gathers its weights holds them all in registers.
+constexpr int most_gathered_weights = 72;
 
-bool fits_int_positions(const Geometry& g) {
-  const auto fits = [](const SpatialAxis& a) {
-    return std::max({a.in, a.out, a.taps, a.stride * 64, a.dilation, std::abs(a.pad)}) <
-               most_position &&
-           std::max(a.out * a.stride, a.taps * a.dilation) < most_position;
-  };
-  const double weights = double(g.groups + 128) * double(g.axes[0].taps) * double(g.axes[1].taps) *
-                         double(g.axes[2].taps);
-  return std::ranges::all_of(g.axes, fits) && weights < double(most_position) &&
-         std::max(std::abs(g.x.space[2]), std::abs(g.y.space[2])) < most_position;
-}
-
-// The filter in the order in which the kernel meets its taps.
-DepthwiseFilterArguments filter_of(const Problem& problem, Index vector) {
-  const Geometry g = geometry_of(problem);
-  DepthwiseFilterArguments filter{nullptr,    nullptr, int(g.groups), int(vector), {},
-                                  g.w_origin, g.w};
-  for (int axis = 0; axis < 3; ++axis) {
-    filter.taps[axis] = int(g.axes[axis].taps);
-    if (problem.pass() == Pass::forward) continue;
-    filter.origin += (g.axes[axis].taps - 1) * filter.strides.space[axis];
-    filter.strides.space[axis] *= -1;
+// The distance from each tap to the next, if there is one.
+std::optional<Index> tap_step_of(const Correlation& c) {
+  std::optional<Index> step;
+  Index taps = 1;
+  for (int axis = 2; axis >= 0; taps *= c.axes[axis--].taps) {
+    if (c.axes[axis].taps == 1) continue;
+    const Index stride = c.filter.strides.space[axis];
+    if (!step) step = stride;
+    if (stride != *step * taps || std::abs(stride) >= most_position / c.axes[axis].taps)
+      return std::nullopt;
   }
-  return filter;
+  return step.value_or(1);
 }
 
-Index count_taps(const DepthwiseFilterArguments& filter) {
-  return Index{filter.taps[0]} * filter.taps[1] * filter.taps[2];
+// Blocks divide the filter exactly: taps added as zeros would turn an infinite input into NaN.
+bool can_tile(const Window& axis, int tile, int block) {
+  const bool keeps_phase = tile % axis.upsample == 0 &&
+                           (block == axis.taps || block * axis.dilation % axis.upsample == 0);
+  return axis.taps % block == 0 && tile <= most_tile &&
+         (block - 1) * axis.dilation < most_block_span && (keeps_phase || tile * block == 1) &&
+         (tile - 1) * axis.stride < 4 * most_tile;
 }
 
-// In place saves a launch, which is most of a small layer's time, but its loads do not coalesce.
-std::optional<DepthwiseWeights> weights_in_place(const Problem& problem,
-                                                 const DepthwiseTiling& tiling) {
-  const DepthwiseFilterArguments filter = filter_of(problem, tiling.vector);
-  const Index taps = count_taps(filter);
-  const bool is_reversed = filter.origin != 0;
-  bool fits = taps * tiling.vector <= most_weights_in_place &&
-              problem.w().alignment % (tiling.vector * Index(size_of(problem.dtype()))) == 0 &&
-              (filter.channels == 1 || filter.strides.outer == taps) &&
-              filter.origin == (is_reversed ? taps - 1 : 0);
-  Index step = is_reversed ? -1 : 1;
-  for (int axis = 2; axis >= 0; step *= filter.taps[axis--]) {
-    fits = fits && tiling.axes[axis].block == filter.taps[axis] &&
-           (filter.taps[axis] == 1 || filter.strides.space[axis] == step);
-  }
-  if (!fits) return std::nullopt;
-  return is_reversed ? DepthwiseWeights::in_place_reversed : DepthwiseWeights::in_place;
-}
-
-Config config_of(const DepthwiseTiling& tiling, DepthwiseWeights weights, double likely_seconds) {
-  const auto& [depth, height, width] = tiling.axes;
-  return {fmt::format("channels={},tile={}x{},taps={}x{}{}", tiling.vector, height.tile, width.tile,
-                      height.block, width.block,
-                      weights == DepthwiseWeights::packed ? "" : ",in_place"),
-          {tiling.vector, height.tile, height.block, width.tile, width.block,
-           tiling.resident_blocks, static_cast<Index>(weights)},
-          likely_seconds};
-}
-
-DepthwiseWeights weights_of(const Config& config) {
-  return static_cast<DepthwiseWeights>(config.parameters.at(6));
-}
-
-DepthwiseTiling tiling_of(const Config& config) {
-  const auto& values = config.parameters;
-  return {values.at(0),
-          {{{}, {values.at(1), values.at(2)}, {values.at(3), values.at(4)}}},
-          values.at(5)};
-}
-
-KernelSpec kernel_for(const Problem& problem, const DepthwiseShape& shape,
-                      const DepthwiseTiling& tiling, DepthwiseWeights weights) {
-  std::string axes;
-  for (int axis = 0; axis < 3; ++axis) {
-    const DepthwiseAxis& a = shape.axes[axis];
-    axes += fmt::format("AxisShape<{}, {}, {}, {}, {}, {}>, ", a.stride, a.upsample, a.dilation,
-                        a.taps, tiling.axes[axis].block, tiling.axes[axis].tile);
-  }
-  return {"depthwise.cuh",
-          fmt::format("depthwise<{}, {}, {}{}, {}, {}>", device_type(problem.dtype()),
-                      tiling.vector, axes, problem.options().beta != 0,
-                      static_cast<int>(problem.options().activation), static_cast<int>(weights)),
-          "DepthwiseArguments", depthwise_threads, static_cast<int>(tiling.resident_blocks)};
-}
-
-class DepthwisePlan final : public PreparingPlan {
- public:
-  DepthwisePlan(Gpu& gpu, const Problem& problem, const DepthwiseTiling& tiling,
-                DepthwiseWeights weights)
-      : is_forward_(problem.pass() == Pass::forward), filter_(filter_of(problem, tiling.vector)) {
-    const Geometry g = geometry_of(problem);
-    const DepthwiseShape shape = depthwise_shape_of(problem);
-    arguments_.threads = static_cast<unsigned>(count_threads(shape, tiling));
-    arguments_.channel_vectors = static_cast<unsigned>(shape.channels / tiling.vector);
-    arguments_.in_strides = is_forward_ ? g.x : g.y;
-    arguments_.out_strides = is_forward_ ? g.y : g.x;
-    arguments_.bias_stride = g.bias_stride;
-    arguments_.epilogue = epilogue_of(problem);
-    for (int axis = 0; axis < 3; ++axis) {
-      const DepthwiseAxis& a = shape.axes[axis];
-      arguments_.axes[axis] = {int(a.in), int(a.out), int(a.pad),
-                               int(first_output(a, tiling.axes[axis])),
-                               unsigned(count_tiles(a, tiling.axes[axis]))};
+// Fewer taps than `least_split` stay in one block, if they can.
+std::vector<std::pair<int, int>> tiles_and_blocks(const Window& axis, int size, int least_split,
+                                                  std::initializer_list<int> tiles) {
+  const int most_blocks = axis.taps < least_split ? 1 : 3;
+  std::vector<std::pair<int, int>> choices;
+  for (const int tile : tiles) {
+    int found = 0;
+    for (int block = std::min(axis.taps, most_block_span); block > 0 && found < most_blocks;
+         --block) {
+      if (tile >= 2 * size + 2 || !can_tile(axis, tile, block)) continue;
+      choices.emplace_back(tile, block);
+      ++found;
     }
-    convolve_ = gpu.load(kernel_for(problem, shape, tiling, weights));
-    if (weights != DepthwiseWeights::packed) return;
-    const Index taps = count_taps(filter_);
-    filter_blocks_ = ceil_div<Index>(shape.channels * taps, filter_threads);
-    workspace_bytes_ = round_up(shape.channels, vectors_per_filter_group * tiling.vector) * taps *
-                       std::max<Index>(shape.element_bytes, sizeof(float));
-    pack_filter_ = gpu.load({"depthwise.cuh",
-                             fmt::format("depthwise_filter<{}>", device_type(problem.dtype())),
-                             "DepthwiseFilterArguments", filter_threads});
+  }
+  if (choices.empty()) choices.emplace_back(1, 1);
+  return choices;
+}
+
+class Depthwise final : public DraftingMethod<Draft<DepthwiseShape>> {
+ public:
+  Depthwise(const Problem& problem, const Correlation& correlation, bool is_planar,
+            const GpuLimits& limits)
+      : problem_(problem), c_(correlation), is_planar_(is_planar), limits_(limits) {
+    // The stride of a lone column is arbitrary, and the kernel takes it for 1.
+    if (is_planar) c_.in.image.strides.space[2] = c_.out.image.strides.space[2] = 1;
   }
 
-  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+  Naming naming() const override { return {"channels={},tile={}x{},taps={}x{}", ",in_place"}; }
 
-  std::size_t prepared_bytes() const override { return workspace_bytes_; }
-
-  void prepare(const void* w, void* prepared, void* /*workspace*/, Stream stream) const override {
-    DepthwiseFilterArguments filter = filter_;
-    filter.w = w;
-    filter.packed = prepared;
-    pack_filter_(filter_blocks_, &filter, stream);
-  }
-
-  void run_prepared(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
-    DepthwiseArguments arguments = arguments_;
-    arguments.in = is_forward_ ? tensors.x : tensors.dy;
-    arguments.filter = tensors.w;
-    arguments.bias = tensors.bias;
-    arguments.out = tensors.out;
-    convolve_(ceil_div<Index>(arguments.threads, depthwise_threads), &arguments, stream);
+  std::vector<Knobs> candidates() const override {
+    const int* sizes = c_.out.image.space;
+    const auto heights =
+        tiles_and_blocks(c_.axes[1], sizes[1], c_.is_gradient() ? 3 : 7, {1, 2, 3, 4, 7, 8, 14});
+    const auto widths = tiles_and_blocks(c_.axes[2], sizes[2], 8, {1, 2, 3, 4, 7, 8, 14, 16, 32});
+    std::vector<Knobs> all;
+    for (int channels = widest_vector(); channels >= 1; channels /= 2) {
+      for (const auto& [rows, tap_rows] : heights) {
+        for (const auto& [columns, tap_columns] : widths) {
+          Knobs knobs{channels, rows, columns, tap_rows, tap_columns, 1};
+          all.push_back(knobs);
+          // Packing a small filter would gain too little to be worth a place in the race.
+          if (c_.taps() <= 9 && draft_of(knobs)) continue;
+          knobs[5] = 0;
+          all.push_back(knobs);
+        }
+      }
+    }
+    return all;
   }
 
  private:
-  bool is_forward_;
-  DepthwiseArguments arguments_{};
-  DepthwiseFilterArguments filter_;
-  Index filter_blocks_ = 0;
-  std::size_t workspace_bytes_ = 0;
-  Kernel convolve_;
-  Kernel pack_filter_;
+  int widest_vector() const {
+    if (is_planar_) return 1;
+    int channels = c_.out.channel_run();
+    if (c_.fan_in * c_.fan_out == 1) return std::min(channels, c_.in.channel_run());
+    while (channels % c_.fan_out != 0 && c_.fan_out % channels != 0) channels /= 2;
+    return channels;
+  }
+
+  int lanes_of(const DepthwiseShape& shape) const {
+    return is_planar_ || !c_.is_gradient()
+               ? 1
+               : count_lanes(c_.out.image.channels / shape.out.channels, depthwise_threads);
+  }
+
+  // In place saves a launch, which is most of a small layer's time.
+  bool can_read_in_place(const DepthwiseShape& shape) const {
+    const int channels = shape.out.channels;
+    if (!tap_step_ || c_.is_gradient()) return false;
+    if (channels == 1) return true;
+    const int taps = c_.taps();
+    return c_.fan_in * c_.fan_out == 1 && shape.blocks() == 1 &&
+           taps * channels <= most_gathered_weights && std::abs(*tap_step_) == 1 &&
+           c_.filter.group_stride == taps && c_.filter.origin == (*tap_step_ < 0 ? taps - 1 : 0) &&
+           problem_.w().alignment % (channels * c_.element_bytes()) == 0;
+  }
+
+  // Every tile and every block must start on a run.
+  int input_run(int tile, int block) const {
+    const Window& width = c_.axes[2];
+    if (tile % width.upsample != 0) return 1;
+    const int run = run_dividing(tile * width.stride / width.upsample, c_.in.column_run());
+    return block == width.taps ? run : run_dividing(block * width.dilation / width.upsample, run);
+  }
+
+  std::optional<Draft<DepthwiseShape>> draft_of(const Knobs& knobs) const override {
+    const int channels = knobs[0];
+    const int columns = knobs[2];
+    if (widest_vector() % channels != 0 || !can_tile(c_.axes[1], knobs[1], knobs[3]) ||
+        !can_tile(c_.axes[2], columns, knobs[4])) {
+      return std::nullopt;
+    }
+    const int in_run = is_planar_ ? input_run(columns, knobs[4]) : 0;
+    DepthwiseShape shape{
+        {c_.axes[0], c_.window(1, knobs[1], knobs[3]),
+         c_.window(2, columns, knobs[4], std::max(in_run, 1))},
+        {channels, in_run, int(c_.in.image.strides.space[2]), c_.fan_in, c_.fan_out},
+        {channels, is_planar_ ? run_dividing(columns, c_.out.column_run()) : 0,
+         int(c_.out.image.strides.space[2])},
+        knobs[5],
+        knobs[5] != 0 ? static_cast<int>(tap_step_.value_or(0)) : 0,
+        c_.ending()};
+    if (shape.is_in_place != 0 && !can_read_in_place(shape)) return std::nullopt;
+    if (c_.is_gradient() && !c_.math.allow_transforms && c_.overhangs(shape.axes))
+      return std::nullopt;
+    const int lanes = lanes_of(shape);
+    const auto tiling = c_.tiling(shape.axes, ceil_div(c_.out.image.channels / channels, lanes));
+    if (!tiling) return std::nullopt;
+    const auto effort = depthwise_effort(c_, shape, *tiling, lanes, limits_);
+    if (!effort) return std::nullopt;
+    return {{shape, *tiling, *effort}};
+  }
+
+  ExecutablePtr plan_draft(Gpu& gpu, const Draft<DepthwiseShape>& draft) const override {
+    const auto& [shape, tiling, effort] = draft;
+    if (c_.is_gradient()) {
+      GradientArguments arguments = gradient_arguments(c_, tiling, effort);
+      arguments.lanes = divisor_of(lanes_of(shape));
+      arguments.jobs = divisor_of(Index{shape.blocks()} * c_.fan_in);
+      return plan_gradient(
+          gpu, problem_, arguments,
+          {"depthwise_gradient.cuh", instance_of("depthwise_gradient", c_.dtype, shape), effort});
+    }
+    std::optional<Packing> packing;
+    if (shape.is_in_place == 0) {
+      // Without what packing ignores, configs share one kernel for it.
+      DepthwiseShape plain{{}, {1, 0, 1, c_.fan_in, c_.fan_out}, {shape.out.channels}, 0, 0, {}};
+      for (int axis = 0; axis < 3; ++axis) plain.axes[axis].taps = c_.axes[axis].taps;
+      packing = {instance_of("depthwise_filter", c_.dtype, plain), packed_words(c_, shape),
+                 std::max(c_.element_bytes(), 4)};
+    }
+    return plan_sweep(gpu, c_, tiling,
+                      {"depthwise.cuh", instance_of("depthwise", c_.dtype, shape), effort},
+                      packing);
+  }
+
+  const Problem& problem_;
+  Correlation c_;
+  bool is_planar_;
+  GpuLimits limits_;
+  std::optional<Index> tap_step_ = tap_step_of(c_);
 };
 
-class Depthwise final : public Algorithm {
- public:
-  explicit Depthwise(Gpu& gpu) : gpu_(gpu) {}
-
-  std::string_view name() const override { return "depthwise"; }
-
-  Offer offer(const Problem& problem) const override {
-    Offer offer = offer_all(problem);
-    std::size_t packed = 0;
-    std::size_t in_place = 0;
-    std::vector<Config> best;
-    for (Config& config : offer.configs) {
-      const bool has_room = weights_of(config) == DepthwiseWeights::packed
-                                ? packed++ < most_offered_packed
-                                : in_place++ < most_offered_in_place;
-      if (has_room) best.push_back(std::move(config));
-    }
-    offer.configs = std::move(best);
-    return offer;
+MethodOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
+  const CorrelationOffer offered = offer_correlation(problem);
+  const auto* c = std::get_if<Correlation>(&offered);
+  if (c == nullptr) return std::get<std::string>(offered);
+  const auto [narrower, wider] = std::minmax(c->fan_in, c->fan_out);
+  if (narrower > 1 && (wider > widest_group || c->groups == 1)) {
+    return fmt::format("it takes one input or output channel in a group, or groups of up to {}",
+                       widest_group);
   }
-
-  std::optional<Config> find_config(const Problem& problem, std::string_view name) const override {
-    return take_config(offer_all(problem), name);
-  }
-
-  ExecutablePtr plan(const Problem& problem, const Config& config,
-                     const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return std::make_shared<DepthwisePlan>(gpu_, problem, tiling_of(config), weights_of(config));
-  }
-
- private:
-  Offer offer_all(const Problem& problem) const {
-    if (problem.pass() != Pass::forward && problem.pass() != Pass::backward_data) {
-      return refuse("it has only the forward and backward-data passes");
-    }
-    if (is_empty(problem)) return refuse("the problem is empty");
-    const Geometry g = geometry_of(problem);
-    if (g.in_channels != 1 || g.out_channels != 1) {
-      return refuse("a group has more than one input or output channel");
-    }
-    if (g.groups > 1 && (g.x.channel != 1 || g.y.channel != 1)) {
-      return refuse("the channels are not contiguous in memory");
-    }
-    Offer offer = refuse("the problem is too large for 32-bit positions");
-    if (!fits_int_positions(g)) return offer;
-    const Rates rates = rates_of(gpu_.multiprocessors());
-    const double floor = floor_seconds(problem, rates, rates.plain_flops);
-    double handicap = 1;
-    for (const auto& tiling : rank_tilings(depthwise_shape_of(problem), gpu_.multiprocessors())) {
-      offer.configs.push_back(config_of(tiling, DepthwiseWeights::packed,
-                                        handicap * (2 * launch_seconds + 1.5 * floor)));
-      if (const auto weights = weights_in_place(problem, tiling))
-        offer.configs.push_back(
-            config_of(tiling, *weights, handicap * (launch_seconds + 2 * floor)));
-      handicap *= 1.01;
-    }
-    std::ranges::stable_sort(offer.configs, {}, &Config::likely_seconds);
-    return offer;
-  }
-
-  Gpu& gpu_;
-};
+  const bool is_channels_last = c->out.has_contiguous_channels() &&
+                                (c->in.has_contiguous_channels() || c->in.image.channels == 1);
+  const bool is_planar =
+      !is_channels_last && c->in.has_contiguous_columns() && c->out.has_contiguous_columns();
+  if (!is_channels_last && !is_planar && c->out.image.channels > 1)
+    return "neither the channels nor the columns are contiguous in both images";
+  return std::make_unique<Depthwise>(problem, *c, is_planar, limits);
+}
 
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu) {
-  return std::make_unique<Depthwise>(gpu);
+  return std::make_unique<RankedAlgorithm>(gpu, "depthwise", depthwise_for);
 }
 
 }  // namespace faltung::cuda

@@ -67,9 +67,9 @@ class Simple final : public Algorithm {
     const std::int64_t blocks =
         writes_image(problem.pass()) ? Gpu::most_blocks : problem.output().element_count();
     const auto busy =
-        static_cast<double>(std::clamp<std::int64_t>(blocks, 1, gpu_.multiprocessors()));
+        static_cast<double>(std::clamp<std::int64_t>(blocks, 1, gpu_.limits().multiprocessors));
     const double least = problem.flops() / flops_per_multiprocessor / busy;
-    const double moving = operand_bytes(problem) / rates_of(gpu_.multiprocessors()).bytes;
+    const double moving = operand_bytes(problem) / rates_of(gpu_.limits().multiprocessors).bytes;
     return {{{.likely_seconds = launch_seconds + 4 * least + 16 * moving, .least_seconds = least}}};
   }
 

@@ -75,7 +75,12 @@ double likely_seconds(const Problem& problem, const Rates& rates, double place) 
   const double flops = fills_tensor_cores
                            ? rates.tensor_flops * 2 / double(size_of(problem.dtype()))
                            : rates.plain_flops;
-  return (3 * launch_seconds + 2 * floor_seconds(problem, rates, flops)) * (1 + place / 50);
+  // Its tiles are wide, and mostly empty on narrow groups and on layers with few channels.
+  const std::int64_t groups = problem.options().groups;
+  const std::int64_t narrower = std::min(problem.w().shape[0] / groups, problem.w().shape[1]);
+  const double over_floor = narrower < (groups > 1 ? 64 : 8) ? 5 : 2;
+  return (3 * launch_seconds + over_floor * floor_seconds(problem, rates, flops)) *
+         (1 + place / 50);
 }
 
 // Absent if the math policy rules the engine out.

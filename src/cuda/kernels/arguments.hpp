@@ -39,42 +39,104 @@ struct CopyArguments {
   Epilogue epilogue;
 };
 
-/// Where the depthwise kernel finds its weights. In place is in the caller's own dense filter.
-enum class DepthwiseWeights : unsigned char { packed, in_place, in_place_reversed };
+/// Divides numbers below 2^31 with a multiplication and a shift.
+struct Divisor {
+  unsigned value = 1;
+  unsigned multiplier = 1;
+  unsigned shift = 0;
+};
 
-/// A packed filter is [group of channel vectors][tap][vector][channel], in the compute type: a
-/// warp's loads are contiguous, and each tap lies at a constant offset.
-inline constexpr int vectors_per_filter_group = 32;
-
-struct DepthwiseFilterArguments {
-  const void* w;
-  void* packed;
+/// x or y, or a gradient of either.
+struct Image {
+  const void* data;
+  Strides strides;
+  int batch;
   int channels;
-  int vector;
-  int taps[3];
+  int space[3];
+};
+
+/// A filter as a kernel meets it. `outer` is the channel that it writes and `channel` the one that
+/// it reads, both within a group.
+struct Filter {
+  const void* data;
   Index origin;
+  Index group_stride;
   Strides strides;
 };
 
-struct DepthwiseAxisArguments {
-  int in;
-  int out;
-  int pad;
-  /// The first tile starts at this output, 0 or just below.
-  int first;
-  unsigned tiles;
+/// How many tiles cover each axis. The tiles of the batch take what is left of a tile's number.
+struct Tiling {
+  Divisor channels;
+  Divisor space[3];
+  /// The padding before each axis, with the window's lead.
+  int pad[3];
+  unsigned count;
 };
 
-struct DepthwiseArguments {
-  const void* in;
-  const void* filter;
+/// Blocks go through a dense input in order. Each asks the L2 cache for the bytes of a later one,
+/// so that memory stays busy while warps compute.
+struct Lookahead {
+  unsigned bytes_per_block;
+  Index distance;
+  Index end;
+};
+
+/// A sweep is a forward or backward-data pass.
+struct SweepArguments {
+  Image in;
+  Image out;
+  Filter filter;
+  Tiling tiling;
+  int groups;
   const void* bias;
-  void* out;
-  unsigned threads;
-  unsigned channel_vectors;
-  DepthwiseAxisArguments axes[3];
-  Strides in_strides;
-  Strides out_strides;
+  Index bias_stride;
+  Epilogue epilogue;
+  Lookahead lookahead;
+};
+
+/// Where the blocks that split a long sum leave their shares of it: in the workspace in the compute
+/// type, `stride` apart. A single share may go straight to the caller's tensors, with a stride of
+/// 0.
+struct Shares {
+  int count;
+  Index stride;
+  Filter weights;
+  /// Null unless the bias gradient is wanted.
+  void* biases;
+  Index bias_stride;
+  Epilogue epilogue;
+};
+
+/// For the filter and bias gradients. The tiling is that of dy, and its count omits the channels.
+struct GradientArguments {
+  Image x;
+  Image dy;
+  Tiling tiling;
+  int groups;
+  /// How many threads of a block take different channels.
+  Divisor lanes;
+  /// The blocks that share one tile of channels and one run of tiles.
+  Divisor jobs;
+  Shares shares;
+};
+
+inline constexpr int share_threads = 256;
+
+/// A share holds the weights without gaps, then the biases.
+struct AddSharesArguments {
+  const void* shares;
+  int count;
+  Index stride;
+  /// How many threads add to each sum.
+  unsigned adders;
+  unsigned weight_count;
+  unsigned bias_count;
+  void* weights;
+  /// The fastest first.
+  Divisor extents[5];
+  Index strides[5];
+  unsigned share_strides[5];
+  void* biases;
   Index bias_stride;
   Epilogue epilogue;
 };

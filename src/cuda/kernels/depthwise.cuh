@@ -1,222 +1,209 @@
-// Direct depthwise convolution, channels last. A thread owns a few neighbouring channels of a tile
-// of outputs and keeps their sums in registers; each input is loaded once for all taps and outputs
-// that it meets. Neighbouring threads take neighbouring channels, so loads coalesce, and the L1
-// cache serves the overlap of tiles without shared memory.
-//
-// Backward-data is the same computation on dy with Upsample - 1 zeros between its elements and the
-// filter reversed. Which products meet those zeros is known at compile time, so none is computed.
+// Direct convolution for groups of one or a few channels: forward and backward-data. A thread owns
+// a tile of outputs and keeps their sums in registers; each input is loaded once for all taps and
+// outputs that it meets. Neighbouring threads take what is contiguous in memory, channels or
+// columns, and the L1 cache serves the overlap of tiles without shared memory.
 #pragma once
 
-#include "cuda/kernels/arguments.hpp"
-#include "cuda/kernels/element.cuh"
+#include "cuda/kernels/row.cuh"
 
 namespace faltung::cuda {
 
-/// The taps run in blocks: unrolled within a block, in a loop over the blocks.
-template <int Stride, int Upsample, int Dilation, int Taps, int Block, int Tile>
-struct AxisShape {
-  static constexpr int stride = Stride;
-  static constexpr int upsample = Upsample;
-  static constexpr int dilation = Dilation;
-  static constexpr int taps = Taps;
-  static constexpr int block = Block;
-  static constexpr int tile = Tile;
-  /// The inputs under one tile and one block.
-  static constexpr int inputs = ((Tile - 1) * Stride + (Block - 1) * Dilation) / Upsample + 1;
-
-  /// The tap of a block at which `input` meets `output` of the tile, or -1.
-  static constexpr int tap_for(int input, int output) {
-    const int distance = input * Upsample - output * Stride;
-    const bool meets = distance >= 0 && distance % Dilation == 0 && distance / Dilation < Block;
-    return meets ? distance / Dilation : -1;
-  }
-
-  /// Finds the first input under a block, or returns false if the block meets only zeros. The host
-  /// places tiles so that they start on an input, unless tile and block are both 1.
-  static bool locate(const DepthwiseAxisArguments& axis, int output, int tap, int& input) {
-    const int position = output * Stride + tap * Dilation - axis.pad;
-    input = position / Upsample;
-    return position % Upsample == 0 && input + inputs > 0 && input < axis.in;
-  }
-};
-
-inline bool is_inside(int index, int size) { return unsigned(index) < unsigned(size); }
-
-template <class Element, int Channels, class Height, class Width, int TapStride>
+template <class Element, DepthwiseShape Shape>
 struct DepthwiseTile {
+  static constexpr int channels = Shape.out.channels;
+  static constexpr int rows = Shape.axes[1].tile;
+  static constexpr int columns = Shape.axes[2].tile;
   using Real = ComputeType<Element>;
-  using Values = Vector<Element, Channels>;
-  using Weights = Vector<Real, Channels>;
+  using Inputs = Row<Element, Shape.in, Shape.axes[2].first_input(), Shape.axes[2].inputs()>;
+  using Outputs = Row<Element, Shape.out, 0, columns>;
 
-  /// `in` and `filter` point at the block's first input and first tap.
-  __forceinline__ void add_block(const DepthwiseArguments& arguments, const Element* in, int top,
-                                 int left, const Real* filter) {
-    const auto column_stride = static_cast<int>(arguments.in_strides.space[2]);
+  /// `weights_at(tap)` counts from the block's first tap.
+  template <class WeightsAt>
+  __forceinline__ void add_block(const Image& in, const Place& corner,
+                                 const WeightsAt& weights_at) {
+    constexpr Window height = Shape.axes[1];
+    constexpr Window width = Shape.axes[2];
+    const Element* first = address_of<Element>(in, corner);
 #pragma unroll
-    for (int row = 0; row < Height::inputs; ++row) {
-      const Element* line = in + row * arguments.in_strides.space[1];
-      const bool row_is_inside = is_inside(top + row, arguments.axes[1].in);
-      Values inputs[Width::inputs];
+    for (int row = height.first_input(); row < height.inputs(); ++row) {
+      const auto inputs = load_row<Inputs>(in, first, corner, row);
 #pragma unroll
-      for (int column = 0; column < Width::inputs; ++column) {
-        inputs[column] =
-            Values::load(line + Index{column} * column_stride,
-                         row_is_inside && is_inside(left + column, arguments.axes[2].in));
-      }
+      for (int out_row = 0; out_row < rows; ++out_row) {
+        const int tap_row = height.tap_for(row, out_row);
+        if (tap_row < 0) continue;
 #pragma unroll
-      for (int out_row = 0; out_row < Height::tile; ++out_row) {
-        const int tap_row = Height::tap_for(row, out_row);
-        if (tap_row >= 0)
-          add_row(inputs, filter + tap_row * Width::taps * TapStride, sums[out_row]);
-      }
-    }
-  }
-
-  static __forceinline__ void add_row(const Values (&inputs)[Width::inputs], const Real* filter,
-                                      Weights (&row_sums)[Width::tile]) {
-#pragma unroll
-    for (int tap = 0; tap < Width::block; ++tap) {
-      // The compiler loads each weight once, and keeps it for the rows below that need it.
-      const auto weights = Weights::load(filter + tap * TapStride);
-#pragma unroll
-      for (int column = 0; column < Width::tile; ++column) {
-        const int position = column * Width::stride + tap * Width::dilation;
-        if (position % Width::upsample != 0) continue;
-#pragma unroll
-        for (int c = 0; c < Channels; ++c) {
-          row_sums[column].at[c] += inputs[position / Width::upsample].at[c] * weights.at[c];
+        for (int tap = 0; tap < width.block; ++tap) {
+          // The compiler loads each weight once, and keeps it for the rows below that need it.
+          add_tap(inputs, weights_at(tap_row * width.taps + tap), tap, sums[out_row]);
         }
       }
     }
   }
 
-  /// `out` points at the tile's first output.
-  template <bool HasBeta, Epilogue::Function Activation>
-  __forceinline__ void store(const DepthwiseArguments& arguments, Element* out, int top, int left,
-                             int channel) const {
-    const auto* biases = static_cast<const Element*>(arguments.bias);
-    Real bias[Channels] = {};
+  template <class Weights>
+  static __forceinline__ void add_tap(const Inputs& inputs, const Weights& weights, int tap,
+                                      Outputs& row_sums) {
+    constexpr Window width = Shape.axes[2];
 #pragma unroll
-    for (int c = 0; c < Channels; ++c) {
-      if (biases != nullptr) bias[c] = biases[(channel + c) * arguments.bias_stride];
-    }
-    const auto alpha = Real(arguments.epilogue.alpha);
-    const auto beta = Real(arguments.epilogue.beta);
-    const auto column_stride = static_cast<int>(arguments.out_strides.space[2]);
+    for (int column = 0; column < columns; ++column) {
+      const int position = width.position(column, tap);
+      if (position % width.upsample != 0) continue;
 #pragma unroll
-    for (int row = 0; row < Height::tile; ++row) {
-      const bool row_is_inside = is_inside(top + row, arguments.axes[1].out);
-#pragma unroll
-      for (int column = 0; column < Width::tile; ++column) {
-        const bool present = row_is_inside && is_inside(left + column, arguments.axes[2].out);
-        Element* to = out + row * arguments.out_strides.space[1] + Index{column} * column_stride;
-        Values result = Values::load(to, HasBeta && present);
-#pragma unroll
-        for (int c = 0; c < Channels; ++c) {
-          const Real addend = HasBeta ? beta * result.at[c] + bias[c] : bias[c];
-          result.at[c] = activate(Activation, alpha * sums[row][column].at[c] + addend);
-        }
-        if (present) result.store(to);
-      }
+      for (int c = 0; c < channels; ++c)
+        row_sums.at[column].at[c] += inputs.at[position / width.upsample].at[c] * weights.at[c];
     }
   }
 
-  Weights sums[Height::tile][Width::tile] = {};
+  __forceinline__ void store(const SweepArguments& arguments, const Place& corner) const {
+    const Image& out = arguments.out;
+    const Finisher<Element, Shape.ending> finisher(arguments);
+    Real bias[channels];
+#pragma unroll
+    for (int c = 0; c < channels; ++c) bias[c] = finisher.bias_of(corner.channel + c);
+    auto* first = address_of<Element>(out, corner);
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      Outputs results{};
+      if constexpr (Shape.ending.has_beta != 0)
+        results = load_row<Outputs>(out, first, corner, row);
+#pragma unroll
+      for (int i = 0; i < columns * channels; ++i) {
+        Real& result = results.at[i / channels].at[i % channels];
+        result = finisher(sums[row].at[i / channels].at[i % channels], result, bias[i % channels]);
+      }
+      results.store(out, down(out, first, row), corner.space[2],
+                    corner.space[1] + row < out.space[1]);
+    }
+  }
+
+  Outputs sums[rows] = {};
 };
 
-/// A thread's share of a dense filter is one run of memory. This sorts it by tap, in registers.
-template <int Channels, int Taps, bool IsReversed, class Element>
-__forceinline__ void gather_weights(const Element* run, ComputeType<Element>* by_tap) {
-#pragma unroll
-  for (int first = 0; first < Taps * Channels; first += Channels) {
-    const auto values = Vector<Element, Channels>::load(run + first);
-#pragma unroll
-    for (int c = 0; c < Channels; ++c) {
-      const int tap = (first + c) % Taps;
-      by_tap[(IsReversed ? Taps - 1 - tap : tap) * Channels + (first + c) / Taps] = values.at[c];
+/// Where a thread finds the weights of its channels. Taps count on through the input channels.
+template <class Element, DepthwiseShape Shape>
+class DepthwiseWeights {
+  static constexpr int channels = Shape.out.channels;
+  static constexpr int taps = Shape.taps();
+  static constexpr int fan_in = Shape.in.fan_in;
+  static constexpr int fan_out = Shape.in.fan_out;
+  static constexpr int tap_step = Shape.tap_step;
+  static constexpr bool is_packed = Shape.is_in_place == 0;
+  static constexpr bool is_gathered = !is_packed && channels > 1;
+  static constexpr int packed_step = vectors_per_filter_group * channels;
+  using Real = ComputeType<Element>;
+
+ public:
+  __forceinline__ DepthwiseWeights(const Filter& filter, unsigned vector) : filter_(filter) {
+    if constexpr (is_packed) {
+      packed_ = once_written<Real>(filter.data) +
+                vector / vectors_per_filter_group * (fan_in * taps * packed_step) +
+                vector % vectors_per_filter_group * channels;
+    } else if constexpr (is_gathered) {
+      gather(static_cast<const Element*>(filter.data) + vector * (channels * taps));
+    } else {
+      first_ = filter.origin + vector / fan_out * filter.group_stride +
+               vector % fan_out * filter.strides.outer;
     }
   }
-}
 
-template <class Element, int Channels, class Depth, class Height, class Width, bool HasBeta,
-          int Activation, int Source>
-void depthwise(const DepthwiseArguments& arguments) {
-  static_assert(Depth::tile == 1 && Depth::block == 1);
-  constexpr auto source = static_cast<DepthwiseWeights>(Source);
-  constexpr bool is_packed = source == DepthwiseWeights::packed;
-  constexpr int tap_stride = is_packed ? vectors_per_filter_group * Channels : Channels;
-  using Real = ComputeType<Element>;
-  unsigned rest = blockIdx.x * blockDim.x + threadIdx.x;
-  if (rest >= arguments.threads) return;
-  const auto take = [&](unsigned count) {
-    const unsigned digit = rest % count;
-    rest /= count;
-    return static_cast<int>(digit);
-  };
-  const auto& [depth, height, width] = arguments.axes;
-  const int vector = take(arguments.channel_vectors);
-  const int out_left = width.first + take(width.tiles) * Width::tile;
-  const int out_top = height.first + take(height.tiles) * Height::tile;
-  const int out_plane = take(depth.tiles);
-  const int channel = vector * Channels;
-  const auto offset = [&](const Strides& strides, int plane, int top, int left) {
-    return rest * strides.outer + channel + plane * strides.space[0] + top * strides.space[1] +
-           left * strides.space[2];
-  };
-
-  constexpr int taps = Depth::taps * Height::taps * Width::taps;
-  alignas(Words<Real, Channels>) Real gathered[is_packed ? 1 : taps * Channels];
-  const Real* filter = gathered;
-  if constexpr (is_packed) {
-    filter = static_cast<const Real*>(arguments.filter) +
-             (vector / vectors_per_filter_group * taps * tap_stride +
-              vector % vectors_per_filter_group * Channels);
-  } else {
-    gather_weights<Channels, taps, source == DepthwiseWeights::in_place_reversed>(
-        static_cast<const Element*>(arguments.filter) + channel * taps, gathered);
+  __forceinline__ auto at(int in, int first_tap, int tap) const {
+    if constexpr (is_packed) {
+      const Real* block = packed_ + (in * taps + first_tap) * packed_step;
+      return Vector<Real, channels>::load(block + tap * packed_step);
+    } else if constexpr (is_gathered) {
+      return gathered_[tap];
+    } else {
+      const Element* block = static_cast<const Element*>(filter_.data) + first_ +
+                             in * filter_.strides.channel + first_tap * tap_step;
+      return Vector<Element, 1>::load(block + tap * tap_step);
+    }
   }
-  DepthwiseTile<Element, Channels, Height, Width, tap_stride> tile;
-  int plane = 0;
-  int top = 0;
-  int left = 0;
-#pragma unroll 1
-  for (int kd = 0; kd < Depth::taps; ++kd) {
-    if (!Depth::locate(depth, out_plane, kd, plane)) continue;
-#pragma unroll 1
-    for (int kh = 0; kh < Height::taps; kh += Height::block) {
-      if (!Height::locate(height, out_top, kh, top)) continue;
-#pragma unroll 1
-      for (int kw = 0; kw < Width::taps; kw += Width::block) {
-        if (!Width::locate(width, out_left, kw, left)) continue;
-        tile.add_block(arguments,
-                       static_cast<const Element*>(arguments.in) +
-                           offset(arguments.in_strides, plane, top, left),
-                       top, left,
-                       filter + ((kd * Height::taps + kh) * Width::taps + kw) * tap_stride);
+
+ private:
+  // A thread's share of a dense filter is one run of memory. This sorts it by tap, in registers.
+  __forceinline__ void gather(const Element* run) {
+#pragma unroll
+    for (int first = 0; first < taps * channels; first += channels) {
+      const auto values = Vector<Element, channels>::load(run + first);
+#pragma unroll
+      for (int c = 0; c < channels; ++c) {
+        const int tap = (first + c) % taps;
+        gathered_[tap_step < 0 ? taps - 1 - tap : tap].at[(first + c) / taps] = values.at[c];
       }
     }
   }
-  tile.template store<HasBeta, static_cast<Epilogue::Function>(Activation)>(
-      arguments,
-      static_cast<Element*>(arguments.out) +
-          offset(arguments.out_strides, out_plane, out_top, out_left),
-      out_top, out_left, channel);
+
+  const Filter& filter_;
+  const Real* packed_ = nullptr;
+  Index first_ = 0;
+  Vector<Element, channels> gathered_[is_gathered ? taps : 1];
+};
+
+template <class Element, DepthwiseShape Shape>
+void depthwise(const SweepArguments& arguments) {
+  constexpr DepthwiseShape shape = Shape;
+  constexpr Window depth = Shape.axes[0];
+  constexpr Window height = Shape.axes[1];
+  constexpr Window width = Shape.axes[2];
+  const Tiling& tiling = arguments.tiling;
+  const Image& image = arguments.in;
+  unsigned rest = blockIdx.x * depthwise_threads + threadIdx.x;
+  look_ahead(arguments);
+  if (rest >= tiling.count) return;
+  unsigned vector = shape.is_planar() ? 0 : take(rest, tiling.channels);
+  Place out = take_space<Shape>(rest, tiling);
+  if (shape.is_planar()) vector = take(rest, tiling.channels);
+  out.image = static_cast<int>(rest);
+  out.channel = static_cast<int>(vector) * shape.out.channels;
+
+  const DepthwiseWeights<Element, Shape> weights(arguments.filter, vector);
+  DepthwiseTile<Element, Shape> tile;
+  Place in{out.image};
+  const auto finds = [&]<int Axis>(int tap) {
+    const bool meets = locate<Shape.axes[Axis]>(out.space[Axis], tap, tiling.pad[Axis],
+                                                image.space[Axis], in.space[Axis]);
+    // Rows and columns are tested one by one anyway, so a lone block needs no test of its own.
+    constexpr Window window = Shape.axes[Axis];
+    return meets || (Axis > 0 && window.block == window.taps && window.tile % window.upsample == 0);
+  };
+#pragma unroll 1
+  for (int i = 0; i < shape.in.fan_in; ++i) {
+    in.channel = static_cast<int>(unsigned(out.channel) / shape.in.fan_out) * shape.in.fan_in + i;
+#pragma unroll 1
+    for (int kd = 0; kd < depth.taps; ++kd) {
+      if (!finds.template operator()<0>(kd)) continue;
+#pragma unroll 1
+      for (int kh = 0; kh < height.taps; kh += height.block) {
+        if (!finds.template operator()<1>(kh)) continue;
+#pragma unroll 1
+        for (int kw = 0; kw < width.taps; kw += width.block) {
+          if (!finds.template operator()<2>(kw)) continue;
+          const int first = (kd * height.taps + kh) * width.taps + kw;
+          tile.add_block(image, in, [&](int tap) { return weights.at(i, first, tap); });
+        }
+      }
+    }
+  }
+  tile.store(arguments, out);
 }
 
 /// Brings a filter of any strides into the order that `depthwise` reads, a thread for each weight.
-template <class Element>
-void depthwise_filter(const DepthwiseFilterArguments& arguments) {
-  const int number = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
-  const int channel = number % arguments.channels;
-  const int tap = number / arguments.channels;
-  const auto& [depth, height, width] = arguments.taps;
-  if (tap >= depth * height * width) return;
-  const Position at{channel, 0, {tap / width / height, tap / width % height, tap % width}};
-  const int group_size = vectors_per_filter_group * arguments.vector;
-  static_cast<ComputeType<Element>*>(
-      arguments.packed)[(channel / group_size * depth * height * width + tap) * group_size +
-                        channel % group_size] =
-      static_cast<const Element*>(arguments.w)[arguments.origin + offset_of(at, arguments.strides)];
+template <class Element, DepthwiseShape Shape>
+void depthwise_filter(const SweepArguments& arguments) {
+  constexpr DepthwiseShape shape = Shape;
+  constexpr unsigned group_size = vectors_per_filter_group * shape.out.channels;
+  admit_next_kernel();
+  const unsigned number = blockIdx.x * blockDim.x + threadIdx.x;
+  unsigned rest = number;
+  unsigned channel = take(rest, group_size);
+  const int tap = take(rest, shape.taps());
+  const int in = take(rest, shape.in.fan_in);
+  channel += rest * group_size;
+  if (channel >= unsigned(arguments.out.channels)) return;
+  const int out = take(channel, shape.in.fan_out);
+  static_cast<ComputeType<Element>*>(const_cast<void*>(arguments.out.data))[number] =
+      static_cast<const Element*>(arguments.filter.data)[offset_of_weight<Shape>(
+          arguments.filter, static_cast<int>(channel), out, in, tap)];
 }
 
 }  // namespace faltung::cuda

@@ -2,7 +2,9 @@
 // Device code includes no toolkit header, so that NVRTC alone can compile it.
 #pragma once
 
-#include "problem/geometry.hpp"
+#include "cuda/kernels/access.cuh"
+#include "cuda/kernels/arguments.hpp"
+#include "cuda/kernels/window.hpp"
 
 namespace faltung::cuda {
 
@@ -47,51 +49,65 @@ struct BFloat16 {
   unsigned short bits;
 };
 
+template <class A, class B>
+inline constexpr bool is_same = false;
+template <class A>
+inline constexpr bool is_same<A, A> = true;
+
 /// The type that arithmetic on an element type uses.
 template <class Element>
 using ComputeType = decltype(Element() * 1.0F);
 
-template <class Word, int Count>
-struct alignas(sizeof(Word) * Count) Words {
-  Word at[Count];
-};
-
-/// `Count` neighbouring elements in the compute type. They move in one aligned access.
+/// `Count` neighbouring elements in the compute type. They move in aligned accesses of up to 16
+/// bytes.
 template <class Element, int Count>
 struct Vector {
-  static constexpr bool in_pairs = sizeof(Element) == 2 && Count % 2 == 0;
+  static constexpr int bytes = Count * sizeof(Element);
 
-  /// Zeros, and no access, unless `present`.
-  static Vector load(const Element* from, bool present = true) {
-    Vector vector;
-    if constexpr (in_pairs) {
-      Words<unsigned, Count / 2> words{};
-      if (present) words = *reinterpret_cast<const decltype(words)*>(from);
+  /// From global memory, as load_global() does it.
+  static __forceinline__ Vector load(const Element* from, bool present = true) {
+    if constexpr (bytes > 16) {
+      using Half = Vector<Element, Count / 2>;
+      const Half halves[2] = {Half::load(from, present), Half::load(from + Count / 2, present)};
+      Vector vector;
 #pragma unroll
-      for (int i = 0; i < Count; i += 2) {
-        Element::unpack(words.at[i / 2], vector.at[i], vector.at[i + 1]);
-      }
+      for (int i = 0; i < Count; ++i) vector.at[i] = halves[i / (Count / 2)].at[i % (Count / 2)];
+      return vector;
     } else {
-      Words<Element, Count> words{};
-      if (present) words = *reinterpret_cast<const decltype(words)*>(from);
+      return of(load_global<bytes>(from, present));
+    }
+  }
+
+  static __forceinline__ Vector of(const Bits<bytes>& bits) {
+    Vector vector;
 #pragma unroll
-      for (int i = 0; i < Count; ++i) vector.at[i] = words.at[i];
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (sizeof(Element) == 8) {
+        vector.at[i] = __hiloint2double(int(bits.at[2 * i + 1]), int(bits.at[2 * i]));
+      } else if constexpr (sizeof(Element) == 4) {
+        vector.at[i] = __uint_as_float(bits.at[i]);
+      } else {
+        float pair[2];
+        Element::unpack(bits.at[i / 2], pair[0], pair[1]);
+        vector.at[i] = pair[i % 2];
+      }
     }
     return vector;
   }
 
-  void store(Element* to) const {
-    if constexpr (in_pairs) {
-      Words<unsigned, Count / 2> words;
+  __forceinline__ Bits<bytes> bits() const {
+    Bits<bytes> bits;
 #pragma unroll
-      for (int i = 0; i < Count; i += 2) words.at[i / 2] = Element::pack(at[i], at[i + 1]);
-      *reinterpret_cast<decltype(words)*>(to) = words;
-    } else {
-      Words<Element, Count> words;
-#pragma unroll
-      for (int i = 0; i < Count; ++i) words.at[i] = Element(at[i]);
-      *reinterpret_cast<decltype(words)*>(to) = words;
+    for (int word = 0; word < parts_of(bytes, 4); ++word) {
+      if constexpr (sizeof(Element) == 8) {
+        bits.at[word] = word % 2 == 0 ? __double2loint(at[word / 2]) : __double2hiint(at[word / 2]);
+      } else if constexpr (sizeof(Element) == 4) {
+        bits.at[word] = __float_as_uint(at[word]);
+      } else {
+        bits.at[word] = Element::pack(at[2 * word], at[smaller(2 * word + 1, Count - 1)]);
+      }
     }
+    return bits;
   }
 
   ComputeType<Element> at[Count];
@@ -115,5 +131,33 @@ void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& ou
   if (bias != nullptr) value += *bias;
   out = Element(activate(epilogue.activation, ComputeType<Element>(value)));
 }
+
+/// The epilogue of a sweep, without a branch.
+template <class Element, Ending Kind>
+class Finisher {
+  using Real = ComputeType<Element>;
+
+ public:
+  explicit Finisher(const SweepArguments& arguments)
+      : arguments_(arguments),
+        alpha_(Real(arguments.epilogue.alpha)),
+        beta_(Real(arguments.epilogue.beta)) {}
+
+  Real bias_of(int channel) const {
+    const auto* biases = static_cast<const Element*>(arguments_.bias);
+    return biases == nullptr ? Real(0) : Real(biases[channel * arguments_.bias_stride]);
+  }
+
+  Real operator()(Real sum, Real old, Real bias) const {
+    constexpr Ending ending = Kind;
+    return activate(static_cast<Epilogue::Function>(ending.activation),
+                    alpha_ * sum + (ending.has_beta != 0 ? beta_ * old + bias : bias));
+  }
+
+ private:
+  const SweepArguments& arguments_;
+  Real alpha_;
+  Real beta_;
+};
 
 }  // namespace faltung::cuda

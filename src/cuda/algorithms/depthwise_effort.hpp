@@ -1,0 +1,19 @@
+// Counts the instructions, registers and cache traffic of the depthwise kernels.
+#pragma once
+
+#include <optional>
+
+#include "cuda/algorithms/correlation.hpp"
+#include "cuda/algorithms/effort.hpp"
+#include "cuda/kernels/depthwise.hpp"
+
+namespace faltung::cuda {
+
+/// Nothing if the tile is too large. `lanes` matters to a gradient alone.
+std::optional<Effort> depthwise_effort(const Correlation& correlation, const DepthwiseShape& shape,
+                                       const Tiling& tiling, int lanes, const GpuLimits& limits);
+
+/// The words of a packed filter.
+Index packed_words(const Correlation& correlation, const DepthwiseShape& shape);
+
+}  // namespace faltung::cuda

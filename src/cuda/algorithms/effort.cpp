@@ -1,0 +1,104 @@
+#include "cuda/algorithms/effort.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cuda/cost_model.hpp"
+#include "cuda/kernels/window.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+constexpr double cycles_per_second = 1.75e9;
+constexpr int registers_per_multiprocessor = 65536;
+constexpr int most_registers = 255;
+constexpr int threads_per_multiprocessor = 1536;
+constexpr int most_resident_blocks = 12;
+constexpr int reserved_shared_bytes = 1024;
+constexpr double instructions_per_cycle = 3.4;
+constexpr double l2_bytes_per_cycle = 28;
+// For a warp that has the multiprocessor to itself.
+constexpr double cycles_per_trip = 900;
+constexpr double cycles_per_instruction = 2.5;
+// Shares that outgrow the L2 cache cost more than the blocks that they add can gain.
+constexpr double most_share_bytes = 32e6;
+
+// Few threads add to each sum, one share after another.
+constexpr double seconds_per_split = 4e-9;
+
+// The longest, and more where others come close, since they never overlap perfectly.
+double blend(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time;
+  return std::cbrt(sum);
+}
+
+}  // namespace
+
+Cost operator+(const Cost& a, const Cost& b) {
+  return {a.instructions + b.instructions, a.cache_cycles + b.cache_cycles,
+          a.tensor_cycles + b.tensor_cycles, a.bytes + b.bytes, a.trips + b.trips};
+}
+
+Cost operator*(double times, const Cost& cost) {
+  return {times * cost.instructions, times * cost.cache_cycles, times * cost.tensor_cycles,
+          times * cost.bytes, times * cost.trips};
+}
+
+int resident_blocks(const Block& block, const GpuLimits& limits) {
+  if (block.registers > most_registers || block.threads > 1024) return 0;
+  // Each quarter of a multiprocessor has its own registers, and takes whole warps.
+  const int threads = round_up(block.threads, 4 * warp_size);
+  return std::min({most_resident_blocks, threads_per_multiprocessor / block.threads,
+                   registers_per_multiprocessor / threads / round_up(block.registers, 8),
+                   (limits.shared_bytes_per_block + reserved_shared_bytes) /
+                       (block.shared_bytes + reserved_shared_bytes)});
+}
+
+double seconds_of(const Effort& effort, double bytes, const GpuLimits& limits) {
+  const Cost& cost = effort.cost;
+  const double blocks = std::ceil(effort.blocks / limits.multiprocessors);
+  const double warps = blocks * effort.block.threads / warp_size;
+  const double waves = std::max(1.0, blocks / resident_blocks(effort.block, limits));
+  const double alone = cost.trips * cycles_per_trip + cost.instructions * cycles_per_instruction +
+                       4 * cost.tensor_cycles;
+  const double cycles =
+      blend({warps * cost.instructions / instructions_per_cycle, warps * cost.cache_cycles,
+             warps * cost.tensor_cycles, warps * cost.bytes / l2_bytes_per_cycle,
+             (waves + std::ceil(waves)) / 2 * alone,
+             bytes / rates_of(limits.multiprocessors).bytes * cycles_per_second});
+  return launch_seconds + cycles / cycles_per_second + effort.other_seconds;
+}
+
+Effort split(const LongSum& sum, const GpuLimits& limits) {
+  const Index slots = Index{resident_blocks(sum.block, limits)} * limits.multiprocessors;
+  const Index most =
+      std::clamp(static_cast<Index>(most_share_bytes / sum.share_bytes), Index{1}, sum.rounds);
+  Effort best{};
+  double best_seconds = std::numeric_limits<double>::infinity();
+  for (const Index blocks : {Index{0}, slots / 2, slots, 2 * slots, 4 * slots}) {
+    const Index rounds = ceil_div(sum.rounds, std::clamp(blocks / sum.blocks, Index{1}, most));
+    const Index splits = ceil_div(sum.rounds, rounds);
+    const double adding = splits > 1 || sum.always_shares
+                              ? packing_seconds(double(splits) * sum.share_bytes, limits) +
+                                    double(splits) * seconds_per_split
+                              : 0;
+    const Effort effort{double(sum.blocks * splits), sum.block,
+                        double(rounds) * sum.per_round + sum.per_block, adding, int(splits)};
+    const double seconds = seconds_of(effort, 0, limits);
+    if (seconds < best_seconds) {
+      best = effort;
+      best_seconds = seconds;
+    }
+  }
+  return best;
+}
+
+double packing_seconds(double bytes, const GpuLimits& limits) {
+  // Its launch overlaps the other kernel.
+  return launch_seconds / 2 + 3 * bytes / rates_of(limits.multiprocessors).bytes;
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,106 @@
+// Chooses the lengths of the transforms for long and large filters.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/algorithms/fft_plan.hpp"
+#include "cuda/algorithms/method.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+constexpr int least_fft_taps = 16;
+// The kernels count reals in ints.
+constexpr double most_reals = 0x1p31 - 1;
+
+// cuFFT is at its best on powers of two, and close to it with one more small factor.
+int fast_length_from(int least) {
+  const int power = static_cast<int>(std::bit_ceil(unsigned(least)));
+  for (const int eighths : {5, 6}) {
+    if (power >= 16 && power / 8 * eighths >= least) return power / 8 * eighths;
+  }
+  return power;
+}
+
+class FftMethod final : public DraftingMethod<FftDraft> {
+ public:
+  FftMethod(const Correlation& correlation, const FftLibrary& library, const GpuLimits& limits)
+      : c_(correlation), library_(library), limits_(limits) {}
+
+  Naming naming() const override { return {"lengths={}x{}x{}"}; }
+
+  // One tile for the whole image, and tiles of a few times the filter.
+  std::vector<Knobs> candidates() const override {
+    std::vector<Knobs> all;
+    for (const Index spans : {2, 4, 8, most_knob}) {
+      Knobs& knobs = all.emplace_back();
+      for (int axis = 0; axis < 3; ++axis) {
+        const Window& window = c_.axes.at(axis);
+        const Index span = window.position(0, window.taps - 1) + 1;
+        const int whole = window.position(c_.out.image.space[axis] - 1, window.taps - 1) + 1;
+        const auto tile = std::bit_ceil(unsigned(std::min<Index>(spans * span, most_knob)));
+        knobs.at(axis) = window.taps == 1 ? 1 : std::min(int(tile), fast_length_from(whole));
+      }
+    }
+    return all;
+  }
+
+ private:
+  std::optional<FftDraft> draft_of(const Knobs& knobs) const override {
+    FftDraft draft{{knobs[0], knobs[1], knobs[2]}, {}, 0, {}};
+    double length = 1;
+    double tiles = c_.out.image.batch;
+    int transformed_axes = 0;
+    for (int axis = 0; axis < 3; ++axis) {
+      const Window& window = c_.axes.at(axis);
+      const int spare = knobs.at(axis) - 1 - window.position(0, window.taps - 1);
+      if (spare < 0) return std::nullopt;
+      draft.outputs.at(axis) = spare / window.stride + 1;
+      tiles *= ceil_div(c_.out.image.space[axis], draft.outputs.at(axis));
+      length *= knobs.at(axis);
+      transformed_axes += knobs.at(axis) > 1 ? 1 : 0;
+    }
+    const double filters = double(c_.out.image.channels) * c_.fan_in;
+    const double images = tiles * (c_.in.image.channels + double(c_.out.image.channels));
+    if (std::max(filters, images) * length > most_reals) return std::nullopt;
+    draft.tiles = static_cast<Index>(tiles);
+
+    // Each real passes through memory as a patch and as a spectrum, and again for each axis.
+    const Rates rates = rates_of(limits_.multiprocessors);
+    const double words = c_.dtype == DType::f64 ? 2 : 1;
+    const double moving =
+        (filters + images) * length * 4 * words * (8 + 4 * transformed_axes) / rates.bytes;
+    const double multiplying = 16 * words * tiles * filters * length / rates.plain_flops;
+    draft.effort = {1, {warp_size, 32}, {}, 8 * launch_seconds + moving + multiplying};
+    return draft;
+  }
+
+  ExecutablePtr plan_draft(Gpu& gpu, const FftDraft& draft) const override {
+    return plan_fft(gpu, library_, c_, draft);
+  }
+
+  Correlation c_;
+  const FftLibrary& library_;
+  GpuLimits limits_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library) {
+  const auto method_for = [library](const Problem& problem,
+                                    const GpuLimits& limits) -> MethodOffer {
+    const CorrelationOffer offered = offer_correlation(problem);
+    const auto* c = std::get_if<Correlation>(&offered);
+    if (c == nullptr) return std::get<std::string>(offered);
+    if (!c->math.allow_transforms) return "it needs allow_transforms";
+    if (c->taps() < least_fft_taps)
+      return fmt::format("it takes filters of {} taps or more", least_fft_taps);
+    if (std::string reason = library.absence(); !reason.empty()) return reason;
+    return std::make_unique<FftMethod>(*c, library, limits);
+  };
+  return std::make_unique<RankedAlgorithm>(gpu, "fft", method_for);
+}
+
+}  // namespace faltung::cuda

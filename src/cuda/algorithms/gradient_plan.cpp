@@ -1,0 +1,155 @@
+#include <algorithm>
+
+#include "cuda/algorithms/plans.hpp"
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+Index compute_bytes_of(DType dtype) { return std::max<Index>(Index(size_of(dtype)), 4); }
+
+class GradientPlan final : public Executable {
+ public:
+  GradientPlan(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
+               const Launch& launch, ShareOrder order)
+      : has_weights_(problem.pass() == Pass::backward_filter),
+        bias_stride_(geometry_of(problem).bias_stride),
+        arguments_(arguments),
+        blocks_(static_cast<Index>(launch.effort.blocks)) {
+    const Block& block = launch.effort.block;
+    sum_ = gpu.load({launch.header, launch.function, "GradientArguments", block.threads,
+                     resident_blocks(block, gpu.limits()), block.shared_bytes});
+    arguments_.shares.epilogue = epilogue_of(problem);
+    const bool scatters =
+        order == ShareOrder::channels_last &&
+        scatters_channels(arguments.shares.weights, double(problem.w().element_count()));
+    if (arguments.shares.count > 1 || scatters) plan_adding(gpu, problem, order);
+  }
+
+  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+  bool can_sum_bias() const override { return has_weights_; }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    run_and_sum_bias(tensors,
+                     has_weights_ ? BiasGradient{} : BiasGradient{tensors.out, bias_stride_},
+                     workspace, stream);
+  }
+
+  void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
+                        Stream stream) const override {
+    GradientArguments arguments = arguments_;
+    arguments.x.data = tensors.x;
+    arguments.dy.data = tensors.dy;
+    Shares& shares = arguments.shares;
+    if (shares.stride == 0) {
+      shares.weights.data = tensors.out;
+      shares.biases = bias.data;
+      shares.bias_stride = bias.stride;
+      sum_(blocks_, &arguments, stream);
+      return;
+    }
+    AddSharesArguments adding = adding_;
+    adding.shares = shares.weights.data = workspace;
+    adding.weights = tensors.out;
+    if (bias.data != nullptr) {
+      shares.biases = static_cast<std::byte*>(workspace) + weight_bytes_;
+      adding.biases = bias.data;
+      adding.bias_stride = bias.stride;
+      adding.bias_count = arguments.dy.channels;
+    }
+    sum_(blocks_, &arguments, stream);
+    add_(ceil_div(adding.weight_count + adding.bias_count, share_threads / adding.adders), &adding,
+         stream);
+  }
+
+ private:
+  void plan_adding(Gpu& gpu, const Problem& problem, ShareOrder order) {
+    Shares& shares = arguments_.shares;
+    if (has_weights_) lay_out_weights(problem, order);
+    shares.stride = round_up<Index>(Index{adding_.weight_count} + arguments_.dy.channels, 8);
+    shares.bias_stride = 1;
+    weight_bytes_ = adding_.weight_count * compute_bytes_of(problem.dtype());
+    workspace_bytes_ = checked_mul(shares.stride * shares.count, compute_bytes_of(problem.dtype()));
+    adding_.count = shares.count;
+    adding_.stride = shares.stride;
+    adding_.adders = std::min(std::bit_ceil(unsigned(ceil_div(shares.count, 8))), 32U);
+    adding_.epilogue = shares.epilogue;
+    add_ = gpu.load({"shares.cuh", fmt::format("add_shares<{}>", device_type(problem.dtype())),
+                     "AddSharesArguments", share_threads, 1, 0, true});
+  }
+
+  // Adding goes through the shares in order if there are many, and otherwise through dw.
+  void lay_out_weights(const Problem& problem, ShareOrder share_order) {
+    const TensorDesc& dw = problem.w();
+    const TensorDesc share = share_order == ShareOrder::channels_last
+                                 ? TensorDesc::packed(dw.dtype, dw.shape, Layout::ohwi)
+                                 : packed_like(dw);
+    const AxisOrder order = memory_order(arguments_.shares.count >= 8 ? share : dw);
+    for (int place = 0; place < dw.shape.size(); ++place) {
+      const int axis = order[dw.shape.size() - 1 - place];
+      adding_.extents[place] = divisor_of(dw.shape[axis]);
+      adding_.strides[place] = effective_stride(dw, axis);
+      adding_.share_strides[place] = static_cast<unsigned>(effective_stride(share, axis));
+    }
+    adding_.weight_count = static_cast<unsigned>(dw.element_count());
+    const Problem packed(problem.pass(), {problem.x(), share, problem.y()}, problem.options());
+    arguments_.shares.weights = std::get<Correlation>(offer_correlation(packed)).filter;
+  }
+
+  bool has_weights_;
+  Index bias_stride_;
+  GradientArguments arguments_;
+  Index blocks_;
+  Kernel sum_;
+  AddSharesArguments adding_{};
+  Kernel add_;
+  Index weight_bytes_ = 0;
+  std::size_t workspace_bytes_ = 0;
+};
+
+}  // namespace
+
+ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
+                            const Launch& launch, ShareOrder order) {
+  return std::make_shared<GradientPlan>(gpu, problem, arguments, launch, order);
+}
+
+bool scatters_channels(const Filter& filter, double weights) {
+  return filter.strides.channel > 1 && weights > 2e5;
+}
+
+GradientArguments gradient_arguments(const Correlation& correlation, const Tiling& tiling,
+                                     const Effort& effort) {
+  return {correlation.in.image,
+          correlation.out.image,
+          tiling,
+          correlation.groups,
+          {},
+          {},
+          {effort.splits, 0, correlation.filter, nullptr, 0, {}}};
+}
+
+double share_bytes_of(const Correlation& correlation) {
+  return double(correlation.out.image.channels) * correlation.fan_in * correlation.taps() *
+         double(compute_bytes_of(correlation.dtype));
+}
+
+int count_lanes(int vectors, int threads) {
+  // Few lanes leave many workers, and so few shares; but a warp's loads should fill their sectors.
+  int best = 1;
+  double best_use = 0;
+  for (int lanes = std::min(vectors, 8); lanes <= std::min(vectors, threads / 2); ++lanes) {
+    const bool keeps_sectors = lanes == vectors || lanes % 4 == 0;
+    const double use = double(vectors) / round_up(vectors, lanes) *
+                       double(threads - threads % lanes) / threads * (keeps_sectors ? 1 : 0.9) *
+                       (lanes < 16 ? 0.92 : 1);
+    if (use > best_use) {
+      best = lanes;
+      best_use = use;
+    }
+  }
+  return best;
+}
+
+}  // namespace faltung::cuda

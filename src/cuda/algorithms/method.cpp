@@ -1,0 +1,92 @@
+#include "cuda/algorithms/method.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "problem/operands.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+// Each costs a compilation of up to a second or two.
+constexpr std::size_t most_offered = 6;
+constexpr double most_ratio_to_first = 1.5;
+// A prediction is seldom this much too long.
+constexpr double optimism = 1.25;
+
+std::size_t count_numbers(const Naming& naming) { return std::ranges::count(naming.pattern, '{'); }
+
+std::string name_of(const Naming& naming, const Knobs& knobs) {
+  const std::string name = std::apply(
+      [&](auto... values) { return fmt::format(fmt::runtime(naming.pattern), values...); }, knobs);
+  return knobs.at(count_numbers(naming)) == 0 ? name : name + std::string(naming.suffix);
+}
+
+std::optional<Knobs> knobs_named(const Naming& naming, std::string_view name) {
+  Knobs knobs{};
+  const char* at = name.data();
+  const char* end = at + name.size();
+  for (std::size_t index = 0; index < count_numbers(naming); ++index) {
+    at = std::find_if(at, end, [](char letter) { return letter >= '0' && letter <= '9'; });
+    at = std::from_chars(at, end, knobs.at(index)).ptr;
+    if (knobs.at(index) < 1 || knobs.at(index) > most_knob) return std::nullopt;
+  }
+  knobs.at(count_numbers(naming)) = at == end ? 0 : 1;
+  return name_of(naming, knobs) == name ? std::optional(knobs) : std::nullopt;
+}
+
+Config config_of(const Method& method, const Knobs& knobs, double seconds) {
+  return {
+      name_of(method.naming(), knobs), {knobs.begin(), knobs.end()}, seconds, seconds / optimism};
+}
+
+}  // namespace
+
+Offer RankedAlgorithm::offer(const Problem& problem) const {
+  const GpuLimits limits = gpu_.limits();
+  const MethodOffer offered = method_for_(problem, limits);
+  if (const auto* reason = std::get_if<std::string>(&offered)) return refuse(*reason);
+  const Method& method = *std::get<0>(offered);
+  const double bytes = operand_bytes(problem);
+  std::vector<std::pair<double, Knobs>> ranked;
+  for (const Knobs& knobs : method.candidates()) {
+    const std::optional<Effort> effort = method.effort_of(knobs);
+    if (effort && std::ranges::max(knobs) <= most_knob)
+      ranked.emplace_back(seconds_of(*effort, bytes, limits), knobs);
+  }
+  if (ranked.empty()) return refuse("none of its tiles fits the problem");
+  std::ranges::sort(ranked);
+  ranked.erase(std::ranges::unique(ranked).begin(), ranked.end());
+  Offer offer;
+  for (const auto& [seconds, knobs] : ranked) {
+    if (offer.configs.size() == most_offered || seconds > most_ratio_to_first * ranked[0].first)
+      break;
+    offer.configs.push_back(config_of(method, knobs, seconds));
+  }
+  return offer;
+}
+
+std::optional<Config> RankedAlgorithm::find_config(const Problem& problem,
+                                                   std::string_view name) const {
+  const GpuLimits limits = gpu_.limits();
+  const MethodOffer offered = method_for_(problem, limits);
+  if (offered.index() != 0) return std::nullopt;
+  const Method& method = *std::get<0>(offered);
+  const std::optional<Knobs> knobs = knobs_named(method.naming(), name);
+  if (!knobs) return std::nullopt;
+  const std::optional<Effort> effort = method.effort_of(*knobs);
+  if (!effort) return std::nullopt;
+  return config_of(method, *knobs, seconds_of(*effort, operand_bytes(problem), limits));
+}
+
+ExecutablePtr RankedAlgorithm::plan(const Problem& problem, const Config& config,
+                                    const std::vector<ExecutablePtr>& /*parts*/) const {
+  Knobs knobs{};
+  for (std::size_t index = 0; index < knobs.size(); ++index)
+    knobs.at(index) = static_cast<int>(config.parameters.at(index));
+  return std::get<0>(method_for_(problem, gpu_.limits()))->plan(gpu_, knobs);
+}
+
+}  // namespace faltung::cuda

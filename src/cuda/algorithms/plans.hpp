@@ -1,0 +1,70 @@
+// The plans that our tiled kernels share: one for sweeps and one for gradients.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <array>
+#include <bit>
+#include <optional>
+
+#include "cuda/algorithms/algorithms.hpp"
+#include "cuda/algorithms/correlation.hpp"
+#include "cuda/algorithms/effort.hpp"
+
+namespace faltung::cuda {
+
+/// "function<Element, Shape{...}>", for a shape that consists of ints.
+template <class Shape>
+std::string instance_of(std::string_view function, DType dtype, const Shape& shape) {
+  static_assert(std::has_unique_object_representations_v<Shape>);
+  const auto values = std::bit_cast<std::array<int, sizeof(Shape) / sizeof(int)>>(shape);
+  return fmt::format("{}<{}, {}{{{}}}>", function, device_type(dtype), Shape::name,
+                     fmt::join(values, ","));
+}
+
+/// One config of a kernel on one problem.
+template <class Shape>
+struct Draft {
+  Shape shape;
+  Tiling tiling;
+  Effort effort;
+};
+
+struct Launch {
+  std::string_view header;
+  std::string function;
+  Effort effort;
+};
+
+/// A kernel of the same header that packs the filter, a thread for each word.
+struct Packing {
+  std::string function;
+  Index words;
+  int word_bytes;
+};
+
+ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling& tiling,
+                         const Launch& launch, const std::optional<Packing>& packing = {});
+
+/// The order of weights that a gradient's kernel writes best.
+enum class ShareOrder : std::uint8_t { any, channels_last };
+
+/// Whether writing input channels side by side straight into this filter is slower than a second
+/// kernel that reorders them.
+bool scatters_channels(const Filter& filter, double weights);
+
+/// For a filter or bias gradient. It fills in the shares of `arguments`.
+ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
+                            const Launch& launch, ShareOrder order = ShareOrder::any);
+
+/// With one share for each split, one lane and one job.
+GradientArguments gradient_arguments(const Correlation& correlation, const Tiling& tiling,
+                                     const Effort& effort);
+
+/// What one share of a filter gradient takes.
+double share_bytes_of(const Correlation& correlation);
+
+/// The threads of a block that take different vectors of channels, out of this many.
+int count_lanes(int vectors, int threads);
+
+}  // namespace faltung::cuda

@@ -1,0 +1,154 @@
+#include "cuda/algorithms/staging.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+// The kernels' short divisions rely on this.
+constexpr double most_box_elements = 1 << 16;
+
+std::set<int> extents_for(int size, int step, int most) {
+  std::set<int> extents;
+  const int steps = ceil_div(size, step);
+  for (const int parts : {1, 2, 3, 4, 7}) extents.insert(ceil_div(steps, parts) * step);
+  for (int count = 1; count < 2 * steps && count <= most; count *= 2) extents.insert(count * step);
+  std::erase_if(extents, [&](int extent) { return extent > std::max(most, step); });
+  return extents;
+}
+
+int odd_multiple(int length, int step) { return (ceil_div(length, step) | 1) * step; }
+
+bool offsets_fit_int(const Image& image, const Box& box) {
+  const auto reach = [](int extent, Index stride) { return extent * std::abs(double(stride)); };
+  double sum =
+      reach(box.images - 1, image.strides.outer) + reach(box.channels - 1, image.strides.channel);
+  for (int axis = 0; axis < 3; ++axis) sum += reach(box.space[axis] - 1, image.strides.space[axis]);
+  return sum < 0x1p31;
+}
+
+Cost moving_cost(const ImageLayout& layout, const Box& box, int threads, bool loads) {
+  const Image& image = layout.image;
+  const int bytes = layout.element_bytes;
+  const bool is_last = box.is_channels_last != 0;
+  const double length = is_last ? box.channel_run : box.column_run;
+  const double count = is_last ? box.column_run : box.channel_run;
+  const double words = std::ceil(length * bytes / 4) * count;
+  const double rounds = std::ceil(double(box.units()) / threads);
+
+  double inside = std::min(1.0, double(image.channels) / box.channels);
+  for (int axis = 0; axis < 3; ++axis)
+    inside *= std::min(1.0, double(image.space[axis]) / box.space[axis]);
+  // The bytes that are contiguous in the image.
+  double span = bytes * (is_last ? std::min(box.channels, image.channels) : 1);
+  const bool takes_rows = !is_last || box.channels >= image.channels;
+  if (takes_rows) span *= std::min(box.space[2], image.space[2]);
+  if (takes_rows && box.space[2] >= image.space[2]) span *= std::min(box.space[1], image.space[1]);
+  const double lines = inside * warp_size * length * bytes * (1 / span + 1.0 / 128);
+
+  const bool is_direct = loads && box.copies_directly(bytes);
+  const double shared_accesses = box.transposes() ? length : 1;
+  const double conflicts = box.transposes() && !is_last ? length : 1;
+  Cost unit{24 + 3 * count + shared_accesses,
+            count * std::max(1.0, lines) + std::max(words, shared_accesses) * conflicts};
+  if (!is_direct) unit.instructions += words * (bytes == 4 && loads ? 3 : 1);
+  Cost cost = rounds * unit;
+  cost.bytes = inside * box.units() * length * count * bytes * warp_size / threads *
+               (span < 32 ? 32 / span : 1 + 16 / span);
+  if (loads) cost.trips = is_direct ? 1 : std::ceil(rounds / std::min(8.0, std::ceil(32 / words)));
+  return cost;
+}
+
+}  // namespace
+
+std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits& limits) {
+  if (limits.architecture < 80) return "it needs the tensor cores of sm_80 or later";
+  const bool is_tf32 = correlation.dtype == DType::f32 && correlation.math.allow_tf32;
+  if (correlation.element_bytes() != 2 && !is_tf32)
+    return "it takes bf16, f16, or f32 with allow_tf32";
+  return "";
+}
+
+std::vector<Extents> tiles_for(const Correlation& correlation, int width_step, int least,
+                               int most) {
+  const Image& out = correlation.out.image;
+  const auto& axes = correlation.axes;
+  const auto depths = extents_for(out.space[0], axes[0].upsample, 8);
+  const auto heights = extents_for(out.space[1], axes[1].upsample, 128);
+  const auto widths = extents_for(out.space[2], width_step, most);
+  std::vector<Extents> tiles;
+  for (const int depth : depths) {
+    for (const int height : heights) {
+      for (const int width : widths) {
+        const bool covers =
+            depth >= out.space[0] && height >= out.space[1] && width >= out.space[2];
+        // Narrow tiles of a wide image have the most halo and the shortest runs.
+        if (width < std::min(out.space[2], 16) && width_step < 8) continue;
+        for (int images = 1; images <= (covers ? 16 : 1); images *= 2) {
+          const Index pixels = Index{images} * depth * height * width;
+          if (pixels <= most && (pixels >= least || covers))
+            tiles.push_back({images, depth, height, width});
+        }
+      }
+    }
+  }
+  return tiles;
+}
+
+bool is_modest(const Correlation& correlation, const Extents& tile) {
+  double inputs = tile[0];
+  for (int axis = 0; axis < 3; ++axis) {
+    const Window& window = correlation.axes[axis];
+    inputs *= std::max(double(tile[axis + 1]), (double(tile[axis + 1] - 1) * window.stride +
+                                                double(window.taps - 1) * window.dilation + 1));
+  }
+  return inputs < most_box_elements;
+}
+
+int column_run_of(const ImageLayout& layout, bool holds_pixels, int column_step) {
+  const int word = 4 / layout.element_bytes;
+  if (layout.has_contiguous_channels()) return holds_pixels ? 1 : word;
+  const int run = run_dividing(column_step, layout.column_run());
+  return holds_pixels ? std::min(run, word) : run;
+}
+
+std::optional<Box> lay_out_box(const ImageLayout& layout, const BoxRequest& request) {
+  const auto& [images, depth, height, width] = request.extents;
+  if (double(images) * depth * height * width * request.channels > most_box_elements)
+    return std::nullopt;
+  Box box{images, request.channels, {depth, height, width}};
+  box.is_channels_last = layout.has_contiguous_channels() ? 1 : 0;
+  box.column_run = column_run_of(layout, request.holds_pixels, request.column_step);
+  box.space[2] = round_up(width, box.column_run);
+  if (box.is_channels_last != 0) {
+    box.channel_run = run_dividing(request.channel_step, layout.channel_run());
+  } else if (request.holds_pixels) {
+    box.channel_run = 16 / layout.element_bytes;
+  }
+
+  box.pitches[2] = request.holds_pixels ? odd_multiple(box.channels, request.bank_step) : 1;
+  box.pitches[1] = request.holds_pixels ? box.pitches[2] * box.space[2]
+                                        : odd_multiple(box.space[2], request.bank_step);
+  box.pitches[0] = box.pitches[1] * height;
+  box.image_pitch = box.pitches[0] * depth;
+  box.channel_pitch = request.holds_pixels ? 1 : box.image_pitch * images;
+  box.size = round_up(box.image_pitch * images * (request.holds_pixels ? 1 : box.channels), 64);
+  return offsets_fit_int(layout.image, box) ? std::optional(box) : std::nullopt;
+}
+
+Cost staging_cost(const Correlation& correlation, const Stage& stage) {
+  const bool is_gradient = correlation.is_gradient();
+  const Cost out = moving_cost(correlation.out, stage.out, stage.threads(), is_gradient);
+  Cost cost = moving_cost(correlation.in, stage.in, stage.threads(), true) + out + Cost{100};
+  if (correlation.ending().has_beta != 0) cost = cost + out;
+  if (is_gradient && stage.out.copies_directly(correlation.element_bytes())) cost.trips -= 1;
+  if (stage.buffers == 2) cost.trips /= 2;
+  return cost;
+}
+
+}  // namespace faltung::cuda

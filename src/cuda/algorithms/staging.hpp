@@ -1,0 +1,52 @@
+// What the hosts of the tensor-core kernels share: the choice of tiles, the layout of their boxes
+// in shared memory, and the cost of moving those.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/algorithms/correlation.hpp"
+#include "cuda/algorithms/effort.hpp"
+#include "cuda/kernels/staged.hpp"
+
+namespace faltung::cuda {
+
+inline constexpr int most_warps = 16;
+
+/// Why the tensor cores cannot take the problem, or nothing.
+std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits& limits);
+
+/// Images, depth, height and width.
+using Extents = std::array<int, 4>;
+
+/// Tiles of `least` to `most` pixels that cover the output with little waste. Their widths are
+/// multiples of `width_step`.
+std::vector<Extents> tiles_for(const Correlation& correlation, int width_step, int least, int most);
+
+/// Whether the inputs under a tile are few enough to be counted in ints.
+bool is_modest(const Correlation& correlation, const Extents& tile);
+
+struct BoxRequest {
+  Extents extents;
+  int channels;
+  /// Every box starts and ends at a multiple of these.
+  int channel_step;
+  int column_step;
+  /// Channels, or else columns, are contiguous in shared memory.
+  bool holds_pixels;
+  /// In elements. A pixel or a row takes an odd number of these, which spreads them over the banks.
+  int bank_step;
+};
+
+/// The columns that a unit of such a box takes.
+int column_run_of(const ImageLayout& layout, bool holds_pixels, int column_step);
+
+/// Nothing if it is far too large, or its offsets in the image do not fit an int.
+std::optional<Box> lay_out_box(const ImageLayout& layout, const BoxRequest& request);
+
+/// For each warp, to load both boxes, or for a sweep to load one and store the other.
+Cost staging_cost(const Correlation& correlation, const Stage& stage);
+
+}  // namespace faltung::cuda

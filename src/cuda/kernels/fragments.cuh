@@ -1,0 +1,74 @@
+// Operands of the tensor cores, from shared memory. A chunk is 16 bytes of the summed axis.
+#pragma once
+
+#include "cuda/kernels/warp.cuh"
+
+namespace faltung::cuda {
+
+template <class Element>
+inline constexpr int chunk_length = 16 / sizeof(Element);
+
+template <class Element>
+inline constexpr int word_length = 4 / sizeof(Element);
+
+/// The row of a that a lane names when the summed axis is contiguous, and where in it.
+inline int row_of_lane() { return lane_number() % 16; }
+
+template <class Element>
+int column_of_lane() {
+  return lane_number() / 16 * chunk_length<Element>;
+}
+
+/// Neighbouring elements as one word of an operand. `element(i)` gives each as a float.
+template <class Element, class Source>
+__forceinline__ unsigned word_of(const Source& element) {
+  if constexpr (is_same<Element, float>) {
+    return round_to_tf32(__float_as_uint(element(0)));
+  } else {
+    return Element::pack(element(0), element(1));
+  }
+}
+
+/// An operand whose summed axis runs across the rows in memory, two chunks deep. It is the a of one
+/// product, or the b of two.
+template <class Element, bool IsA>
+class Turned {
+  static constexpr bool is_wide = is_same<Element, float>;
+
+ public:
+  /// `row_at(k)` is the address of row k.
+  template <class RowAt>
+  __forceinline__ explicit Turned(const RowAt& row_at) {
+    const int lane = lane_number();
+    if constexpr (is_wide) {
+      rows_[0] = row_at(lane % 4) + lane / 4;
+      rows_[1] = row_at(lane % 4 + 4) + lane / 4;
+    } else {
+      rows_[0] = row_at(IsA ? lane % 8 + lane / 16 * 8 : lane % 16);
+    }
+  }
+
+  /// Eight columns at each of two offsets.
+  __forceinline__ Words<unsigned, 4> load(int first, int second) const {
+    if constexpr (is_wide) {
+      const auto word = [&](int row, int offset) { return __float_as_uint(rows_[row][offset]); };
+      if constexpr (IsA) return {word(0, first), word(0, second), word(1, first), word(1, second)};
+      return {word(0, first), word(1, first), word(0, second), word(1, second)};
+    } else {
+      const int is_second = IsA ? lane_number() / 8 % 2 : lane_number() / 16;
+      return load_matrices<4, true>(rows_[0] + is_second * (second - first) + first);
+    }
+  }
+
+ private:
+  const Element* rows_[is_wide ? 2 : 1];
+};
+
+/// An operand that is all ones, which makes a product the sum of the other.
+template <class Element>
+__forceinline__ Words<unsigned, 4> ones() {
+  const unsigned word = word_of<Element>([](int) { return 1.0F; });
+  return {word, word, word, word};
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,102 @@
+// The sums of a gradient: across the threads of a block, then across blocks. The order is fixed,
+// so results repeat bit for bit.
+#pragma once
+
+#include "cuda/kernels/element.cuh"
+#include "cuda/kernels/place.cuh"
+#include "cuda/kernels/warp.cuh"
+
+namespace faltung::cuda {
+
+template <class Element, class Real>
+__forceinline__ void write_gradient(const Epilogue& epilogue, Real sum, Element& out) {
+  Real value = Real(epilogue.alpha) * sum;
+  if (epilogue.beta != 0) value += Real(epilogue.beta) * out;
+  out = Element(value);
+}
+
+/// `data` is that of the shares' weights or biases.
+template <class Element, class Real>
+__forceinline__ void leave_share(const Shares& shares, int share, const void* data, Index offset,
+                                 Real sum) {
+  void* to = const_cast<void*>(data);
+  if (shares.stride == 0) {
+    write_gradient(shares.epilogue, sum, static_cast<Element*>(to)[offset]);
+  } else {
+    static_cast<Real*>(to)[share * shares.stride + offset] = sum;
+  }
+}
+
+/// Thread `worker * lanes + lane` brings `sums`, and `leave(lane, index, total)` gets each total
+/// over the workers. With `IsOneLane`, every thread is a worker.
+template <int Threads, bool IsOneLane, class Real, int Count, class Leave>
+__forceinline__ void add_over_workers(const Real (&sums)[Count], int lanes, const Leave& leave) {
+  constexpr int holders = IsOneLane ? Threads / warp_size : Threads;
+  constexpr int per_round = IsOneLane ? Count : smaller(Count, 16);
+  __shared__ Real held[per_round][holders + 1];
+  const int thread = static_cast<int>(threadIdx.x);
+  const int workers = IsOneLane ? holders : Threads / lanes;
+  admit_next_kernel();
+  unroll<parts_of(Count, per_round)>([&]<int Round> {
+    constexpr int first = Round * per_round;
+    constexpr int count = smaller(per_round, Count - first);
+    if (Round > 0) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      if constexpr (IsOneLane) {
+        const Real total = add_over_lanes(sums[first + i]);
+        if (thread % warp_size == 0) held[i][thread / warp_size] = total;
+      } else {
+        held[i][thread] = sums[first + i];
+      }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int number = thread; number < count * lanes; number += Threads) {
+      Real total = 0;
+      for (int worker = 0; worker < workers; ++worker)
+        total += held[number % count][worker * lanes + number / count];
+      leave(number / count, first + number % count, total);
+    }
+  });
+}
+
+template <class Element>
+void add_shares(const AddSharesArguments& arguments) {
+  using Real = ComputeType<Element>;
+  __shared__ Real held[share_threads];
+  const unsigned sums = share_threads / arguments.adders;
+  const unsigned adder = threadIdx.x / sums;
+  unsigned number = blockIdx.x * sums + threadIdx.x % sums;
+  const bool is_wanted = number < arguments.weight_count + arguments.bias_count;
+  auto* to = static_cast<Element*>(arguments.weights);
+  unsigned offset = 0;
+  if (number < arguments.weight_count) {
+#pragma unroll
+    for (int axis = 0; axis < 5; ++axis) {
+      const int index = take(number, arguments.extents[axis]);
+      to += index * arguments.strides[axis];
+      offset += index * arguments.share_strides[axis];
+    }
+  } else {
+    to = static_cast<Element*>(arguments.biases) +
+         (number - arguments.weight_count) * arguments.bias_stride;
+    offset = number;
+  }
+
+  const Real* first = once_written<Real>(arguments.shares) + offset;
+  Real total = 0;
+  if (is_wanted) {
+#pragma unroll 8
+    for (unsigned share = adder; share < unsigned(arguments.count); share += arguments.adders)
+      total += first[share * arguments.stride];
+  }
+  held[threadIdx.x] = total;
+  __syncthreads();
+  if (adder > 0 || !is_wanted) return;
+  for (unsigned other = 1; other < arguments.adders; ++other)
+    total += held[other * sums + threadIdx.x];
+  write_gradient(arguments.epilogue, total, *to);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,94 @@
+// The kernels around a Fourier transform: into its patches, the product of spectra, and out again.
+#pragma once
+
+#include "cuda/kernels/element.cuh"
+#include "cuda/kernels/place.cuh"
+#include "cuda/kernels/spectra.hpp"
+
+namespace faltung::cuda {
+
+/// Moves one real of the patches. `IsOutput` writes the tensor, with the epilogue.
+template <class Element, bool IsOutput>
+void move_patches(const PatchArguments& arguments) {
+  unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
+  if (rest >= arguments.count) return;
+  unsigned position = take(rest, arguments.run);
+  const int channel = take(rest, arguments.channels);
+  position += take(rest, arguments.runs) * arguments.run.value;
+  const unsigned length = arguments.runs.value * arguments.run.value;
+  auto& real = static_cast<ComputeType<Element>*>(
+      arguments.patches)[(rest * arguments.channels.value + channel) * length + position];
+
+  Index offset = arguments.origin + channel * arguments.channel_stride +
+                 take(rest, arguments.middles) * arguments.middle_stride;
+  bool present = true;
+#pragma unroll
+  for (int number = 2; number >= 0; --number) {
+    const PatchAxis& axis = arguments.axes[number];
+    const int within = take(position, axis.length);
+    const int spread = take(rest, axis.tiles) * axis.advance + within - axis.pad;
+    auto index = static_cast<unsigned>(spread);
+    present &= take(index, axis.step) == 0;
+    present &= spread >= 0 && within < axis.limit && index < unsigned(axis.size);
+    offset += index * axis.stride;
+  }
+  Element* element =
+      static_cast<Element*>(arguments.tensor) + offset + rest * arguments.outer_stride;
+  if constexpr (IsOutput) {
+    const auto* bias = static_cast<const Element*>(arguments.bias);
+    if (bias != nullptr) bias += channel * arguments.bias_stride;
+    if (present) finish(arguments.epilogue, real, bias, *element);
+  } else {
+    real = Vector<Element, 1>::load(element, present).at[0];
+  }
+}
+
+/// A thread has `Rows` by `Columns` sums at one frequency.
+template <class Real, int Rows, int Columns>
+void multiply_spectra(const SpectraArguments& arguments) {
+  using Complex = Vector<Real, 2>;
+  unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
+  if (rest >= arguments.count) return;
+  const int frequency = take(rest, arguments.frequencies);
+  const int first_column = take(rest, arguments.column_tiles) * Columns;
+  const int group = take(rest, arguments.groups);
+  const int first_row = static_cast<int>(rest) * Rows;
+  const auto address = [&](const SpectraOperand& operand, int kept, int summed) {
+    const Index spectrum =
+        kept * operand.kept_stride + group * operand.group_stride + summed * operand.summed_stride;
+    return static_cast<Real*>(operand.data) +
+           2 * (spectrum * arguments.frequencies.value + frequency);
+  };
+
+  Complex sums[Rows][Columns] = {};
+#pragma unroll 2
+  for (int i = 0; i < arguments.summed; ++i) {
+    Complex seconds[Columns];
+#pragma unroll
+    for (int column = 0; column < Columns; ++column) {
+      seconds[column] = Complex::load(address(arguments.second, first_column + column, i),
+                                      first_column + column < arguments.columns);
+    }
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      const Complex first = Complex::load(address(arguments.first, first_row + row, i),
+                                          first_row + row < arguments.rows);
+#pragma unroll
+      for (int column = 0; column < Columns; ++column) {
+        const Real* second = seconds[column].at;
+        sums[row][column].at[0] += first.at[0] * second[0] + first.at[1] * second[1];
+        sums[row][column].at[1] += first.at[1] * second[0] - first.at[0] * second[1];
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Rows * Columns; ++i) {
+    const int row = first_row + i / Columns;
+    const int column = first_column + i % Columns;
+    store_global<Complex::bytes>(address(arguments.out, row, column),
+                                 sums[i / Columns][i % Columns].bits(),
+                                 row < arguments.rows && column < arguments.columns);
+  }
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,106 @@
+// The frames of the tensor-core kernels: which tile a block takes, and when its boxes move.
+#pragma once
+
+#include "cuda/kernels/box.cuh"
+#include "cuda/kernels/fragments.cuh"
+
+namespace faltung::cuda {
+
+/// The channels of the two images that a block works on.
+struct ChannelRanges {
+  int first_in;
+  int ins;
+  int first_out;
+  int outs;
+};
+
+template <class Element, auto Shape>
+struct Boxes {
+  static constexpr int threads = Shape.stage.threads();
+  static constexpr int in_size = Shape.stage.in.size;
+  static constexpr int images = Shape.stage.out.images;
+  using In = BoxMover<Element, Shape.stage.in, threads>;
+  using Out = BoxMover<Element, Shape.stage.out, threads>;
+
+  static __forceinline__ Boxes at(const Image& in, const Image& out, const Tiling& tiling,
+                                  unsigned tile, const ChannelRanges& channels, Element* memory) {
+    Place out_corner = take_space<Shape>(tile, tiling);
+    out_corner.image = static_cast<int>(tile) * images;
+    out_corner.channel = channels.first_out;
+    Place in_corner = inputs_under<Shape>(out_corner, tiling);
+    in_corner.channel = channels.first_in;
+    return {In(in, in_corner, channels.first_in + channels.ins, memory),
+            Out(out, out_corner, channels.first_out + channels.outs, memory + in_size)};
+  }
+
+  In in;
+  Out out;
+};
+
+/// Runs one tile of a sweep. `prepare()` overlaps the loads, and `compute(in, out)` fills the out
+/// box, which holds the old outputs if there is a beta.
+template <class Element, auto Shape, class Prepare, class Compute>
+__forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
+                                const ChannelRanges& channels, const Prepare& prepare,
+                                const Compute& compute) {
+  using Both = Boxes<Element, Shape>;
+  auto* memory = shared_memory<Element>();
+  const Both boxes =
+      Both::at(arguments.in, arguments.out, arguments.tiling, tile, channels, memory);
+  boxes.in.load();
+  look_ahead(arguments);
+  if constexpr (Shape.ending.has_beta != 0) boxes.out.template load<false>();
+  prepare();
+  finish_copies();
+  compute(memory, memory + Both::in_size);
+  __syncthreads();
+  boxes.out.store();
+}
+
+/// Calls `add(x, dy)` on the boxes of every `step`th tile from `first` on.
+template <class Element, auto Shape, class Add>
+__forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned first, unsigned step,
+                               const ChannelRanges& channels, const Add& add) {
+  using Both = Boxes<Element, Shape>;
+  constexpr int size = Shape.stage.in.size + Shape.stage.out.size;
+  constexpr bool overlaps = Shape.stage.buffers == 2;
+  auto* memory = shared_memory<Element>();
+  const auto load = [&](unsigned tile, int offset) {
+    const Both boxes =
+        Both::at(arguments.x, arguments.dy, arguments.tiling, tile, channels, memory + offset);
+    boxes.in.load();
+    boxes.out.load();
+  };
+  if constexpr (overlaps) load(first, 0);
+  int offset = 0;
+#pragma unroll 1
+  for (unsigned tile = first; tile < arguments.tiling.count; tile += step) {
+    if constexpr (!overlaps) load(tile, 0);
+    finish_copies();
+    if constexpr (overlaps) {
+      if (tile + step < arguments.tiling.count) load(tile + step, size - offset);
+    }
+    add(memory + offset, memory + offset + Both::in_size);
+    if constexpr (overlaps) {
+      offset = size - offset;
+    } else {
+      __syncthreads();
+    }
+  }
+  admit_next_kernel();
+}
+
+/// Finishes a lane's two neighbouring sums of a product, in the out box.
+template <class Element, Ending Kind>
+__forceinline__ void finish_pair(const Finisher<Element, Kind>& finisher, const float* sums,
+                                 float first_bias, float second_bias, Element* to) {
+  constexpr bool has_beta = Kind.has_beta != 0;
+  using Pair = Vector<Element, 2>;
+  Pair pair{};
+  if constexpr (has_beta) pair = Pair::of(load_shared<Pair::bytes>(to));
+  pair.at[0] = finisher(sums[0], pair.at[0], first_bias);
+  pair.at[1] = finisher(sums[1], pair.at[1], second_bias);
+  store_shared<Pair::bytes>(to, pair.bits());
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,129 @@
+// The depthwise filter gradient on the tensor cores. For one row of the filter, the product over
+// strips of 16 columns of dy with the columns of x under them holds each tap's terms on one
+// diagonal. The products of all strips add up, and the diagonals are summed once, at the end.
+#pragma once
+
+#include "cuda/kernels/shares.cuh"
+#include "cuda/kernels/strips.cuh"
+
+namespace faltung::cuda {
+
+/// One warp's sums: some rows of one channel's filter, and a block of their taps.
+template <class Element, ToeplitzShape Shape>
+struct ToeplitzGradient {
+  static constexpr int rows = Shape.rows;
+  static constexpr int chunks = Shape.chunks;
+  static constexpr int stride = Shape.axes[2].stride;
+  static constexpr int tiles = Shape.strip / 16;
+  static constexpr int last_row = Shape.filter_rows() - 1;
+
+  __forceinline__ void add_strips(const Element* x, const Element* dy, int first_strip,
+                                  bool sums_bias) {
+    const Turned<Element, true> outputs(
+        [&](int k) { return dy + outputs_of_strip<Shape>(first_strip + k); });
+    const Turned<Element, false> inputs(
+        [&](int k) { return x + inputs_of_strip<Shape>(first_strip + k); });
+    Words<unsigned, 4> a[tiles];
+#pragma unroll
+    for (int tile = 0; tile < tiles; ++tile) {
+      a[tile] = outputs.load(16 * tile, 16 * tile + 8);
+      if (sums_bias) multiply<Element, 2>(bias, a[tile].at, ones<Element>().at);
+    }
+    constexpr int all_chunks = (tiles - 1) * 2 * stride + chunks;
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      const int offset = offset_of_filter_row<Shape>(smaller(first_row + row, last_row));
+#pragma unroll
+      for (int pair = 0; pair < all_chunks; pair += 2) {
+        const auto b =
+            inputs.load(offset + 8 * pair, offset + 8 * smaller(pair + 1, all_chunks - 1));
+#pragma unroll
+        for (int i = 0; i < 2 * tiles; ++i) {
+          const int chunk = pair + i % 2 - i / 2 * 2 * stride;
+          if (is_inside(chunk, chunks))
+            multiply<Element, 2>(sums[row][chunk], a[i / 2].at, b.at + i % 2 * 2);
+        }
+      }
+    }
+  }
+
+  /// Calls `leave(row, tap, sum)`. `scratch` is the warp's own.
+  template <class Leave>
+  __forceinline__ void add_diagonals(float* scratch, const Leave& leave) const {
+    constexpr Window width = Shape.axes[2];
+    constexpr int pitch = Shape.diagonal_pitch();
+    const int lane = lane_number();
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      // Rows 8 apart have their diagonals whole chunks apart, and so in the same lane.
+#pragma unroll
+      for (int i = 0; i < 2 * (chunks - stride); ++i) {
+        scratch[lane / 4 * pitch + i / 2 * 8 + lane % 4 * 2 + i % 2] =
+            sums[row][i / 2][i % 2] + sums[row][i / 2 + stride][2 + i % 2];
+      }
+      __syncwarp();
+#pragma unroll 1
+      for (int tap = lane; tap < width.block; tap += warp_size) {
+        float sum = 0;
+#pragma unroll
+        for (int column = 0; column < 8; ++column)
+          sum += scratch[column * pitch + width.position(column, tap)];
+        if (first_row + row <= last_row && first_tap + tap < width.taps)
+          leave(first_row + row, first_tap + tap, sum);
+      }
+      __syncwarp();
+    }
+  }
+
+  int first_row;
+  int first_tap;
+  float sums[rows][chunks][4] = {};
+  float bias[4] = {};
+};
+
+template <class Element, ToeplitzShape Shape>
+void toeplitz_gradient(const GradientArguments& arguments) {
+  constexpr ToeplitzShape shape = Shape;
+  constexpr int channels = shape.stage.out.channels;
+  constexpr int crews = shape.stage.warps / shape.jobs();
+  const Shares& shares = arguments.shares;
+  unsigned split = blockIdx.x;
+  const int first_channel = take(split, arguments.tiling.channels) * channels;
+  const unsigned warp = threadIdx.x / warp_size;
+  unsigned crew = warp;
+  ToeplitzGradient<Element, Shape> gradient{take(crew, shape.row_blocks()) * shape.rows,
+                                            take(crew, shape.tap_blocks()) * shape.axes[2].block};
+  const int c = take(crew, channels);
+  const bool sums_bias =
+      shares.biases != nullptr && gradient.first_row == 0 && gradient.first_tap == 0;
+  const int x_offset =
+      c * shape.stage.in.channel_pitch + gradient.first_tap * shape.axes[2].dilation;
+  const int dy_offset = c * shape.stage.out.channel_pitch;
+
+  sum_tiles<Element, Shape>(
+      arguments, split, shares.count / crews, {first_channel, channels, first_channel, channels},
+      [&](const Element* x, const Element* dy) {
+        constexpr int strips = Shape.strips();
+        constexpr int depth = 2 * chunk_length<Element>;
+#pragma unroll 1
+        for (int first = static_cast<int>(crew) * depth; first < strips; first += crews * depth)
+          gradient.add_strips(x + x_offset, dy + dy_offset, first, sums_bias);
+      });
+
+  __syncthreads();
+  const int channel = first_channel + c;
+  if (channel >= arguments.groups) return;
+  const auto share = static_cast<int>(split * crews + crew);
+  constexpr int width = shape.axes[2].taps;
+  gradient.add_diagonals(
+      shared_memory<float>() + warp * 8 * shape.diagonal_pitch(), [&](int row, int tap, float sum) {
+        leave_share<Element>(
+            shares, share, shares.weights.data,
+            offset_of_weight<Shape>(shares.weights, channel, 0, 0, row * width + tap), sum);
+      });
+  const float bias = add_over_lanes<4>(gradient.bias[0] + gradient.bias[2]);
+  if (sums_bias && lane_number() == 0)
+    leave_share<Element>(shares, share, shares.biases, channel * shares.bias_stride, bias);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,176 @@
+// What our GPU algorithms offer and refuse. None of it needs a GPU.
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "cuda/algorithms/correlation.hpp"
+#include "cuda/collecting_gpu.hpp"
+#include "support/random_problem.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+using testing::HasSubstr;
+
+const Algorithm& named(const Registry& registry, std::string_view name) {
+  return **std::ranges::find(registry, name, &Algorithm::name);
+}
+
+struct TiledLayer {
+  const char* algorithm;
+  const char* fields;
+};
+
+constexpr std::array<TiledLayer, 6> tiled_layers{{
+    {"depthwise", "w=64x1x3x3 groups=64 pad=1 stride=2"},
+    {"depthwise", "w=128x1x5x5 groups=64 pad=2"},
+    {"toeplitz", "w=64x1x13x13 groups=64 pad=6"},
+    {"grouped", "w=64x4x3x3 groups=16 pad=1"},
+    {"grouped", "w=64x32x3x3 groups=2 pad=1 stride=2"},
+    {"fft", "w=64x1x13x13 groups=64 pad=6"},
+}};
+
+template <class Check>
+void for_each_tiled_layer(const Check& check) {
+  for (const auto& [algorithm, fields] : tiled_layers) {
+    for (const std::string pass : {"forward", "backward_data", "backward_filter"}) {
+      for (const char* kind : {" dtype=bf16", " dtype=f16 layout=nhwc", " allow_tf32=1"}) {
+        const std::string text = fmt::format("{} {}{}", pass, fields, kind);
+        SCOPED_TRACE(text);
+        check(algorithm, [&](const std::string& x) {
+          return Problem::parse(fmt::format("{} x={}", text, x));
+        });
+      }
+    }
+  }
+}
+
+TEST(CudaOffers, AFewConfigsFitASmallSharedMemory) {
+  CollectingGpu gpu(86, 99 * 1024);
+  const Registry registry = gpu.algorithms();
+  for_each_tiled_layer([&](const char* name, const auto& at) {
+    const Problem problem = at("32x64x56x56");
+    const Offer offer = named(registry, name).offer(problem);
+    EXPECT_THAT(offer.configs.size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
+    for (const Config& config : offer.configs) named(registry, name).plan(problem, config, {});
+  });
+  EXPECT_THAT(gpu.most_shared_bytes, testing::AllOf(testing::Gt(0), testing::Le(99 * 1024)));
+}
+
+TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
+  for_each_tiled_layer([&](const char* name, const auto& at) {
+    CollectingGpu gpu;
+    const Registry registry = gpu.algorithms();
+    const Algorithm& algorithm = named(registry, name);
+    const Config first = algorithm.offer(at("32x64x64x64")).configs.at(0);
+    algorithm.plan(at("32x64x64x64"), first, {});
+    const std::set<std::string> sources = gpu.sources;
+    const std::optional<Config> again = algorithm.find_config(at("19x64x50x96"), first.name);
+    if (!again) FAIL() << first.name;
+    algorithm.plan(at("19x64x50x96"), *again, {});
+    // Only the adding of shares may be new.
+    for (const std::string& source : gpu.sources)
+      EXPECT_TRUE(sources.contains(source) || source.find("add_shares") != std::string::npos);
+  });
+}
+
+TEST(CudaOffers, APinWithAnyNumbersIsUnknownOrPlans) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  std::mt19937 random(1);
+  const std::array numbers{"0", "1", "2", "3", "16", "01", "-4", "8191", "131072", "99999999999"};
+  int found = 0;
+  int unknown = 0;
+  for_each_tiled_layer([&](const char* name, const auto& at) {
+    const Algorithm& algorithm = named(registry, name);
+    const Problem problem = at("4x64x28x28");
+    const std::string real = algorithm.offer(problem).configs.at(0).name;
+    EXPECT_FALSE(algorithm.find_config(problem, real + "x"));
+    EXPECT_FALSE(algorithm.find_config(problem, ""));
+    for (int attempt = 0; attempt < 100; ++attempt) {
+      const std::size_t at_digit = real.find_first_of("0123456789", random() % real.size());
+      if (at_digit == std::string::npos) continue;
+      const std::string pin = std::string(real).replace(at_digit, 1, numbers.at(random() % 10));
+      const std::optional<Config> config = algorithm.find_config(problem, pin);
+      ++(config ? found : unknown);
+      EXPECT_TRUE(!config || algorithm.plan(problem, *config, {}) != nullptr) << pin;
+    }
+  });
+  EXPECT_GT(found, 100);
+  EXPECT_GT(unknown, 100);
+  EXPECT_LE(gpu.most_shared_bytes, gpu.limits().shared_bytes_per_block);
+}
+
+TEST(CudaOffers, EveryOfferedNameLeadsBackToItsConfig) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+    using test::Flavour;
+    const std::array flavours{Flavour::anything, Flavour::banded, Flavour::bundled};
+    const Problem problem = test::random_problem(flavours.at(seed % 3), seed);
+    for (const auto& algorithm : registry) {
+      for (const Config& config : algorithm->offer(problem).configs) {
+        EXPECT_EQ(algorithm->find_config(problem, config.name).value_or(Config{}).parameters,
+                  config.parameters)
+            << problem << " " << config.name;
+      }
+    }
+  }
+}
+
+TEST(CudaOffers, EachRefusalGivesItsReason) {
+  CollectingGpu gpu;
+  gpu.fft_absence = "libcufft is missing";
+  const Registry registry = gpu.algorithms();
+  const auto refusal = [](const Registry& all, const char* name, const std::string& fields) {
+    return named(all, name).offer(Problem::parse("x=2x8x32x32 " + fields)).refusal;
+  };
+  const std::string large = "w=8x1x7x7 groups=8";
+  EXPECT_THAT(refusal(registry, "toeplitz", large), HasSubstr("allow_tf32"));
+  EXPECT_THAT(refusal(registry, "toeplitz", large + " dtype=f16 allow_transforms=0"),
+              HasSubstr("allow_transforms"));
+  EXPECT_THAT(refusal(registry, "fft", large + " allow_transforms=0"),
+              HasSubstr("allow_transforms"));
+  EXPECT_EQ(refusal(registry, "fft", large), "libcufft is missing");
+  CollectingGpu turing(75);
+  EXPECT_THAT(refusal(turing.algorithms(), "grouped", "w=8x4x3x3 groups=2 dtype=f16"),
+              HasSubstr("sm_80"));
+  EXPECT_EQ(refusal(turing.algorithms(), "depthwise", large), "");
+}
+
+TEST(CudaOffers, WithoutTransformsNoTileMultipliesByZeros) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  const auto takes = [&](const char* name, const std::string& text, const char* config) {
+    const auto has = [&](const char* flag) {
+      return named(registry, name).find_config(Problem::parse(text + flag), config).has_value();
+    };
+    return std::pair(has(" allow_transforms=1"), has(" allow_transforms=0"));
+  };
+  const std::string gradient = "backward_filter x=2x8x8x8 w=8x1x3x3 groups=8 pad=1";
+  EXPECT_EQ(takes("depthwise", gradient, "channels=1,tile=4x4,taps=3x3"), std::pair(true, true));
+  EXPECT_EQ(takes("depthwise", gradient, "channels=1,tile=3x4,taps=3x3"), std::pair(true, false));
+  const std::string narrow = "x=2x8x8x8 w=8x4x3x3 groups=2 pad=1 dtype=bf16";
+  EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=1x1,sums=1x1,warps=4"),
+            std::pair(true, true));
+  EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=2x1,sums=1x1,warps=4"),
+            std::pair(true, false));
+}
+
+TEST(CudaDivisor, DividesEveryNumberBelowTwoToThe31) {
+  constexpr std::uint64_t last = (std::uint64_t{1} << 31U) - 1;
+  for (const std::uint64_t base :
+       {1UL, 2UL, 3UL, 7UL, 56UL, 641UL, 65535UL, 65537UL, last / 2 + 2, last}) {
+    const Divisor divisor = divisor_of(static_cast<Index>(base));
+    for (const std::uint64_t number :
+         {0UL, base - 1, base, last / base * base - 1, last / base * base, last}) {
+      const auto sum = static_cast<unsigned>((number * divisor.multiplier >> 32U) + number);
+      EXPECT_EQ(sum >> divisor.shift, number / base) << number << " / " << base;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace faltung::cuda
