@@ -54,11 +54,16 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
   // A new algorithm or kernel file has to get a problem in the list above.
   for (const auto& algorithm : registry)
     EXPECT_GT(plans[algorithm->name()], 0) << algorithm->name();
+  std::size_t kernel_files = 0;
   for (const EmbeddedHeader& header : embedded_headers()) {
-    if (std::string_view(header.text).find("\nvoid ") == std::string_view::npos) continue;
+    if (!testing::Value(header.text,
+                        testing::ContainsRegex("\nvoid [a-z_]+\\(const [A-Za-z]+Arguments&")))
+      continue;
+    ++kernel_files;
     const std::string path = header.path;
     EXPECT_TRUE(gpu.headers.contains(path.substr(path.rfind('/') + 1))) << path;
   }
+  EXPECT_EQ(kernel_files, gpu.headers.size());
   for (const std::string& source : gpu.sources) {
     EXPECT_FALSE(compile_to_cubin(source, GetParam()).empty()) << source;
   }
