@@ -179,10 +179,12 @@ class Case {
   Expectation expected_bias_;
 };
 
-std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed) {
+std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed,
+                            bool some_plan_is_exact) {
   std::deque<Case> cases;
   cases.emplace_back(backend, problem, seed, false);
-  if (is_exact_on_integers(problem)) cases.emplace_back(backend, problem, seed + 1, true);
+  if (some_plan_is_exact && is_exact_on_integers(problem))
+    cases.emplace_back(backend, problem, seed + 1, true);
   return cases;
 }
 
@@ -216,8 +218,8 @@ std::vector<const Algorithm*> addresses_of(const Registry& registry) {
 
 std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
                        std::uint64_t seed) {
-  return first_fault(make_cases(backend, problem, seed), plan,
-                     !problem.options().math.allow_transforms);
+  const bool is_exact = !problem.options().math.allow_transforms;
+  return first_fault(make_cases(backend, problem, seed, is_exact), plan, is_exact);
 }
 
 Harness::Harness(Backend& backend, Registry registry)
@@ -274,12 +276,17 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
     });
   });
 
-  const std::deque<Case> cases = make_cases(backend_, problem, seed);
+  const auto is_exact = [&](const Subject& subject) {
+    return !problem.options().math.allow_transforms || stays_exact(subject.algorithm->name());
+  };
+  const std::deque<Case> cases =
+      make_cases(backend_, problem, seed, std::ranges::any_of(subjects, is_exact));
   for (Subject& subject : subjects) {
     const std::string name(subject.algorithm->name());
-    const bool is_exact = !problem.options().math.allow_transforms || stays_exact(name);
+
     if (subject.plan)
-      attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan, is_exact); });
+      attempt(subject,
+              [&] { subject.fault = first_fault(cases, *subject.plan, is_exact(subject)); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
     if (name == "cudnn" && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
       continue;
