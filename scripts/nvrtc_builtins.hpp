@@ -20,6 +20,7 @@ unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned long __cvta_generic_to_shared(const void*);
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value, int);
+int __shfl_sync(unsigned, int, int);
 void __syncwarp();
 float erfc(float);
 double erfc(double);

@@ -55,7 +55,9 @@ std::string log_of(nvrtcProgram program) {
 }
 
 std::array<std::string, 3> options_for(int architecture) {
-  return {fmt::format("--gpu-architecture=sm_{}", architecture), "--std=c++20",
+  // The suffix admits the instructions that Hopper alone has.
+  const char* suffix = architecture == 90 ? "a" : "";
+  return {fmt::format("--gpu-architecture=sm_{}{}", architecture, suffix), "--std=c++20",
           "--device-as-default-execution-space"};
 }
 

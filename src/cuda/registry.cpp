@@ -27,6 +27,7 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_depthwise(gpu));
   registry.push_back(make_toeplitz(gpu));
   registry.push_back(make_grouped(gpu));
+  registry.push_back(make_dense(gpu));
   registry.push_back(make_fft(gpu, library));
   registry.push_back(make_channel_sums(gpu));
   registry.push_back(make_simple(gpu));

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "conformance/harness.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/cuda.hpp"
 #include "support/expectations.hpp"
 #include "support/random_problem.hpp"
@@ -12,6 +13,10 @@ void keep_one_library(Registry& registry, std::string_view library) {
   std::erase_if(registry, [&](const auto& one) {
     return (one->name() == "cudnn" || one->name() == "fft") && one->name() != library;
   });
+}
+
+bool is_hopper() {
+  return cuda::CudaBackend(0, storeless().archive).gpu().limits().architecture == 90;
 }
 
 // Each part takes its own seeds, so that parts can run side by side.
@@ -41,6 +46,35 @@ TEST_P(Part, OwnKernelsOnDepthwise) { check(Flavour::depthwise, 20, {"depthwise"
 TEST_P(Part, OwnKernelsOnBands) { check(Flavour::banded, 30, {"depthwise", "toeplitz"}); }
 
 TEST_P(Part, OwnKernelsOnBundles) { check(Flavour::bundled, 24, {"depthwise", "grouped"}); }
+
+TEST_P(Part, OwnKernelsOnWideGroups) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  if (!is_hopper()) GTEST_SKIP() << "dense needs sm_90";
+  check(Flavour::wide, 16, {"dense", "grouped"});
+}
+
+// Blocks go round their buffers several times, with tiles of different groups.
+TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  if (!is_hopper()) GTEST_SKIP() << "dense needs sm_90";
+  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  const Algorithm& dense = **std::ranges::find(registry, "dense", &Algorithm::name);
+  const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
+                         "dtype=f32 layout=nhwc"};
+  const std::map<std::string, std::string> configs{
+      {"forward x=5x120x12x12 w=72x40x3x3 groups=3 pad=1 bias=1 beta=1",
+       "tile=1x1x1x4,channels=16,teams=1"},
+      {"backward_data x=8x272x8x8 w=32x136x3x3 groups=2 pad=1 stride=2",
+       "tile=1x1x2x2,channels=16,teams=2"},
+      {"backward_filter x=9x128x12x12 w=128x16x3x3 groups=8 pad=1",
+       "tile=1x1x2x4,channels=16,teams=3,columns=16"}};
+  for (const auto& [fields, name] : configs) {
+    const Problem problem = Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam()));
+    const std::optional<Config> config = dense.find_config(problem, name);
+    if (!config) FAIL() << "it has no config " << name;
+    EXPECT_EQ(find_fault(*backend, problem, *dense.plan(problem, *config, {}), 0), "") << fields;
+  }
+}
 
 TEST_P(Part, FftOnLongFilters) {
   check(Flavour::transformable, 12, {"fft"}, "fft");

@@ -32,7 +32,8 @@ bool is_exact_on_integers(const Problem& problem) {
 
 // These multiply by zeros under allow_transforms, but round no more for it.
 bool stays_exact(std::string_view algorithm) {
-  return algorithm == "depthwise" || algorithm == "toeplitz" || algorithm == "grouped";
+  return algorithm == "depthwise" || algorithm == "toeplitz" || algorithm == "grouped" ||
+         algorithm == "dense";
 }
 
 // One set of inputs in guarded memory, with the results to expect from it.

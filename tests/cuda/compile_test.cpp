@@ -40,6 +40,8 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
              "backward_filter x=2x4x64 w=4x1x5 groups=4 allow_tf32=1",
              "backward_data x=1x8x6x8 w=8x4x2x2 groups=2 stride=2 allow_tf32=1",
              "backward_filter x=1x8x6x8 w=8x4x1x2 groups=2 allow_tf32=1",
+             "backward_data x=1x16x8 w=16x16x2 stride=2 beta=1 allow_tf32=1",
+             "backward_filter x=600x16x16 w=16x16x1 allow_tf32=1",
              "backward_bias x=2x8x16 w=8x8x1",
          }) {
       const Problem problem = Problem::parse(text + (" dtype=" + dtype));
@@ -52,16 +54,20 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
     }
   }
   // A new algorithm or kernel file has to get a problem in the list above.
+  const auto is_due = [](std::string_view name) {
+    return GetParam() == 90 || !name.starts_with("dense");
+  };
   for (const auto& algorithm : registry)
-    EXPECT_GT(plans[algorithm->name()], 0) << algorithm->name();
+    EXPECT_EQ(plans[algorithm->name()] > 0, is_due(algorithm->name())) << algorithm->name();
   std::size_t kernel_files = 0;
   for (const EmbeddedHeader& header : embedded_headers()) {
     if (!testing::Value(header.text,
                         testing::ContainsRegex("\nvoid [a-z_]+\\(const [A-Za-z]+Arguments&")))
       continue;
-    ++kernel_files;
-    const std::string path = header.path;
-    EXPECT_TRUE(gpu.headers.contains(path.substr(path.rfind('/') + 1))) << path;
+    const std::string_view path = header.path;
+    const std::string file(path.substr(path.rfind('/') + 1));
+    kernel_files += is_due(file) ? 1 : 0;
+    EXPECT_EQ(gpu.headers.contains(file), is_due(file)) << path;
   }
   EXPECT_EQ(kernel_files, gpu.headers.size());
   for (const std::string& source : gpu.sources) {

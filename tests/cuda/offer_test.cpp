@@ -23,12 +23,13 @@ struct TiledLayer {
   const char* fields;
 };
 
-constexpr std::array<TiledLayer, 6> tiled_layers{{
+constexpr std::array<TiledLayer, 7> tiled_layers{{
     {"depthwise", "w=64x1x3x3 groups=64 pad=1 stride=2"},
     {"depthwise", "w=128x1x5x5 groups=64 pad=2"},
     {"toeplitz", "w=64x1x13x13 groups=64 pad=6"},
     {"grouped", "w=64x4x3x3 groups=16 pad=1"},
     {"grouped", "w=64x32x3x3 groups=2 pad=1 stride=2"},
+    {"dense", "w=64x32x3x3 groups=2 pad=1"},
     {"fft", "w=64x1x13x13 groups=64 pad=6"},
 }};
 
@@ -51,6 +52,7 @@ TEST(CudaOffers, AFewConfigsFitASmallSharedMemory) {
   CollectingGpu gpu(86, 99 * 1024);
   const Registry registry = gpu.algorithms();
   for_each_tiled_layer([&](const char* name, const auto& at) {
+    if (name == std::string_view("dense")) return;
     const Problem problem = at("32x64x56x56");
     const Offer offer = named(registry, name).offer(problem);
     EXPECT_THAT(offer.configs.size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
@@ -64,15 +66,19 @@ TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
     CollectingGpu gpu;
     const Registry registry = gpu.algorithms();
     const Algorithm& algorithm = named(registry, name);
-    const Config first = algorithm.offer(at("32x64x64x64")).configs.at(0);
-    algorithm.plan(at("32x64x64x64"), first, {});
+    // A tile of `dense` that spans its image is a kernel of its own.
+    const bool is_dense = algorithm.name() == "dense";
+    const Problem tuned = at(is_dense ? "8x64x320x320" : "32x64x64x64");
+    const Problem other = at(is_dense ? "5x64x290x416" : "19x64x50x96");
+    const Config first = algorithm.offer(tuned).configs.at(0);
+    algorithm.plan(tuned, first, {});
     const std::set<std::string> sources = gpu.sources;
-    const std::optional<Config> again = algorithm.find_config(at("19x64x50x96"), first.name);
+    const std::optional<Config> again = algorithm.find_config(other, first.name);
     if (!again) FAIL() << first.name;
-    algorithm.plan(at("19x64x50x96"), *again, {});
+    algorithm.plan(other, *again, {});
     // Only the adding of shares may be new.
     for (const std::string& source : gpu.sources)
-      EXPECT_TRUE(sources.contains(source) || source.find("add_shares") != std::string::npos);
+      EXPECT_TRUE(sources.contains(source) || source.find("_shares") != std::string::npos);
   });
 }
 
@@ -108,8 +114,8 @@ TEST(CudaOffers, EveryOfferedNameLeadsBackToItsConfig) {
   const Registry registry = gpu.algorithms();
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     using test::Flavour;
-    const std::array flavours{Flavour::anything, Flavour::banded, Flavour::bundled};
-    const Problem problem = test::random_problem(flavours.at(seed % 3), seed);
+    const std::array flavours{Flavour::anything, Flavour::banded, Flavour::bundled, Flavour::wide};
+    const Problem problem = test::random_problem(flavours.at(seed % 4), seed);
     for (const auto& algorithm : registry) {
       for (const Config& config : algorithm->offer(problem).configs) {
         EXPECT_EQ(algorithm->find_config(problem, config.name).value_or(Config{}).parameters,
@@ -134,6 +140,9 @@ TEST(CudaOffers, EachRefusalGivesItsReason) {
   EXPECT_THAT(refusal(registry, "fft", large + " allow_transforms=0"),
               HasSubstr("allow_transforms"));
   EXPECT_EQ(refusal(registry, "fft", large), "libcufft is missing");
+  CollectingGpu ampere(80);
+  EXPECT_THAT(refusal(ampere.algorithms(), "dense", "w=64x8x3x3 dtype=f16"), HasSubstr("sm_90"));
+  EXPECT_THAT(refusal(registry, "dense", "w=64x8x3x3 dtype=f16"), HasSubstr("16 channels"));
   CollectingGpu turing(75);
   EXPECT_THAT(refusal(turing.algorithms(), "grouped", "w=8x4x3x3 groups=2 dtype=f16"),
               HasSubstr("sm_80"));
@@ -156,6 +165,11 @@ TEST(CudaOffers, WithoutTransformsNoTileMultipliesByZeros) {
   EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=1x1,sums=1x1,warps=4"),
             std::pair(true, true));
   EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=2x1,sums=1x1,warps=4"),
+            std::pair(true, false));
+  const std::string wide = "backward_filter x=2x16x6x8 w=16x16x3x3 pad=1 dtype=bf16";
+  EXPECT_EQ(takes("dense", wide, "tile=1x1x6x8,channels=16,teams=1,columns=16"),
+            std::pair(true, true));
+  EXPECT_EQ(takes("dense", wide, "tile=1x1x3x8,channels=16,teams=1,columns=16"),
             std::pair(true, false));
 }
 

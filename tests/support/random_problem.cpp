@@ -14,7 +14,7 @@ class Generator {
 
   Problem make() {
     dtype_ = static_cast<DType>(between(0, 3));
-    if (is_tiled() && dtype_ == DType::f64 && (is(Flavour::bundled) || chance(60)))
+    if (is_tiled() && dtype_ == DType::f64 && (needs_tensor_cores() || chance(60)))
       dtype_ = DType::f16;
     layout_ = is(Flavour::depthwise) || chance(50) ? Layout::nhwc : Layout::nchw;
     auto pass = static_cast<Pass>(between(0, is(Flavour::depthwise) ? 1 : 2));
@@ -36,7 +36,8 @@ class Generator {
 
  private:
   bool is(Flavour flavour) const { return flavour_ == flavour; }
-  bool is_tiled() const { return is(Flavour::banded) || is(Flavour::bundled); }
+  bool needs_tensor_cores() const { return is(Flavour::bundled) || is(Flavour::wide); }
+  bool is_tiled() const { return is(Flavour::banded) || needs_tensor_cores(); }
   std::int64_t between(std::int64_t least, std::int64_t most) {
     return least + static_cast<std::int64_t>(random_() % (most - least + 1));
   }
@@ -51,6 +52,7 @@ class Generator {
     if (is(Flavour::depthwise)) return 1;
     if (is(Flavour::banded)) return chance(85) ? 1 : one_of({2, 3, 4});
     if (is(Flavour::bundled)) return one_of({2, 3, 4, 4, 8, 12, 16, 24, 48});
+    if (is(Flavour::wide)) return one_of({16, 19, 32, 36, 64, 72, 136});
     if (is(Flavour::tidy)) return 8 * between(1, 4);
     if (is(Flavour::large)) return one_of({3, 17, 70, 270});
     if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
@@ -69,6 +71,7 @@ class Generator {
     const std::int64_t in = group_channels();
     if (is(Flavour::bundled)) options_.groups = in > 12 ? between(1, 3) : one_of({1, 2, 5, 8});
     x_ = {is(Flavour::anything) && chance(3) ? 0 : between(1, 3), in * options_.groups};
+    if (is(Flavour::wide) && chance(25)) x_[0] += 4;
     w_ = {(is(Flavour::bundled) && chance(60) ? in : group_channels()) * options_.groups, in};
   }
 
@@ -90,7 +93,8 @@ class Generator {
     const std::array<std::int64_t, 3> large{400, 24, 8};
     const std::array<std::int64_t, 3> tiled{900, 44, 12};
     const bool has_room = is(Flavour::large) && w_[0] * w_[1] < 5000;
-    const bool spreads = is_tiled() && w_[0] * w_[1] < 1200 && chance(70);
+    const bool spreads =
+        is_tiled() && w_[0] * w_[1] < (is(Flavour::wide) ? 5000 : 1200) && chance(70);
     options_.stride = options_.dilation = options_.padding.before = options_.padding.after = {};
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
     const bool suits_winograd = is(Flavour::transformable) && chance(50);
@@ -127,7 +131,7 @@ class Generator {
     }
     options_.math = {chance(25), chance(25), chance(25), chance(40)};
     options_.math.allow_transforms |= is(Flavour::transformable) || (is_tiled() && chance(70));
-    options_.math.allow_tf32 |= is(Flavour::bundled) || (is(Flavour::banded) && chance(60));
+    options_.math.allow_tf32 |= needs_tensor_cores() || (is(Flavour::banded) && chance(60));
   }
 
   Layout filter_layout() {

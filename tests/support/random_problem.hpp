@@ -24,6 +24,8 @@ enum class Flavour : std::uint8_t {
   banded,
   /// Groups of up to 48 channels in the tensor cores' types, on images of several tiles.
   bundled,
+  /// The same with groups of 16 to 136 channels.
+  wide,
 };
 
 Problem random_problem(Flavour flavour, std::uint64_t seed);

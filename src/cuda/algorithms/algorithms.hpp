@@ -17,6 +17,7 @@ std::unique_ptr<const Algorithm> make_simple(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_dense(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library);
 Copy plan_copy(Gpu& gpu, const CopySpec& spec);

@@ -147,6 +147,7 @@ CorrelationOffer offer_correlation(const Problem& problem) {
                 layout_of(g, problem.x(), g.x, &SpatialAxis::in),
                 layout_of(g, problem.y(), g.y, &SpatialAxis::out),
                 {nullptr, g.w_origin, g.w.outer * g.out_channels, g.w},
+                problem.w().alignment,
                 g.bias_stride};
   for (int axis = 0; axis < 3; ++axis) {
     const SpatialAxis& a = g.axes[axis];

@@ -47,6 +47,7 @@ struct Correlation {
   ImageLayout in;
   ImageLayout out;
   Filter filter;
+  int filter_alignment;
   Index bias_stride;
 
   bool is_gradient() const { return pass == Pass::backward_filter; }

@@ -47,6 +47,11 @@ Cost operator*(double times, const Cost& cost) {
           times * cost.bytes, times * cost.trips};
 }
 
+double waiting_trips(const Cost& cost) {
+  return cost.trips +
+         (cost.instructions * cycles_per_instruction + 4 * cost.tensor_cycles) / cycles_per_trip;
+}
+
 int resident_blocks(const Block& block, const GpuLimits& limits) {
   if (block.registers > most_registers || block.threads > 1024) return 0;
   // Each quarter of a multiprocessor has its own registers, and takes whole warps.
@@ -62,8 +67,7 @@ double seconds_of(const Effort& effort, double bytes, const GpuLimits& limits) {
   const double blocks = std::ceil(effort.blocks / limits.multiprocessors);
   const double warps = blocks * effort.block.threads / warp_size;
   const double waves = std::max(1.0, blocks / resident_blocks(effort.block, limits));
-  const double alone = cost.trips * cycles_per_trip + cost.instructions * cycles_per_instruction +
-                       4 * cost.tensor_cycles;
+  const double alone = waiting_trips(cost) * cycles_per_trip;
   const double cycles =
       blend({warps * cost.instructions / instructions_per_cycle, warps * cost.cache_cycles,
              warps * cost.tensor_cycles, warps * cost.bytes / l2_bytes_per_cycle,

@@ -22,6 +22,9 @@ struct Cost {
 Cost operator+(const Cost& a, const Cost& b);
 Cost operator*(double times, const Cost& cost);
 
+/// How long a warp takes that has the multiprocessor to itself, in waits for global memory.
+double waiting_trips(const Cost& cost);
+
 /// One product of the tensor cores that is one chunk deep.
 inline constexpr double cycles_per_chunk = 0.8;
 

@@ -12,8 +12,9 @@ Index compute_bytes_of(DType dtype) { return std::max<Index>(Index(size_of(dtype
 class GradientPlan final : public Executable {
  public:
   GradientPlan(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
-               const Launch& launch, ShareOrder order)
+               const Launch& launch, const GradientTraits& traits)
       : has_weights_(problem.pass() == Pass::backward_filter),
+        sums_bias_(traits.sums_bias),
         bias_stride_(geometry_of(problem).bias_stride),
         arguments_(arguments),
         blocks_(static_cast<Index>(launch.effort.blocks)) {
@@ -22,13 +23,14 @@ class GradientPlan final : public Executable {
                      resident_blocks(block, gpu.limits()), block.shared_bytes});
     arguments_.shares.epilogue = epilogue_of(problem);
     const bool scatters =
-        order == ShareOrder::channels_last &&
+        traits.order == ShareOrder::channels_last &&
         scatters_channels(arguments.shares.weights, double(problem.w().element_count()));
-    if (arguments.shares.count > 1 || scatters) plan_adding(gpu, problem, order);
+    if (arguments.shares.count > 1 || scatters || traits.always_shares)
+      plan_adding(gpu, problem, traits.order);
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  bool can_sum_bias() const override { return has_weights_; }
+  bool can_sum_bias() const override { return has_weights_ && sums_bias_; }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     run_and_sum_bias(tensors,
@@ -59,8 +61,9 @@ class GradientPlan final : public Executable {
       adding.bias_count = arguments.dy.channels;
     }
     sum_(blocks_, &arguments, stream);
-    add_(ceil_div(adding.weight_count + adding.bias_count, share_threads / adding.adders), &adding,
-         stream);
+    add_(ceil_div(adding.weight_count + adding.bias_count,
+                  share_threads / adding.adders * adding_run_),
+         &adding, stream);
   }
 
  private:
@@ -75,7 +78,15 @@ class GradientPlan final : public Executable {
     adding_.stride = shares.stride;
     adding_.adders = std::min(std::bit_ceil(unsigned(ceil_div(shares.count, 8))), 32U);
     adding_.epilogue = shares.epilogue;
-    add_ = gpu.load({"shares.cuh", fmt::format("add_shares<{}>", device_type(problem.dtype())),
+    const TensorDesc& dw = problem.w();
+    const bool is_plain = !sums_bias_ && order == ShareOrder::any && shares.epilogue.beta == 0 &&
+                          dw.strides == packed_like(dw).strides &&
+                          dw.alignment >= TensorDesc::full_alignment &&
+                          adding_.weight_count % packed_share_run == 0;
+    if (is_plain) adding_run_ = packed_share_run;
+    add_ = gpu.load({"shares.cuh",
+                     fmt::format("{}<{}>", is_plain ? "add_packed_shares" : "add_shares",
+                                 device_type(problem.dtype())),
                      "AddSharesArguments", share_threads, 1, 0, true});
   }
 
@@ -98,12 +109,14 @@ class GradientPlan final : public Executable {
   }
 
   bool has_weights_;
+  bool sums_bias_;
   Index bias_stride_;
   GradientArguments arguments_;
   Index blocks_;
   Kernel sum_;
   AddSharesArguments adding_{};
   Kernel add_;
+  unsigned adding_run_ = 1;
   Index weight_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;
 };
@@ -111,8 +124,8 @@ class GradientPlan final : public Executable {
 }  // namespace
 
 ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
-                            const Launch& launch, ShareOrder order) {
-  return std::make_shared<GradientPlan>(gpu, problem, arguments, launch, order);
+                            const Launch& launch, const GradientTraits& traits) {
+  return std::make_shared<GradientPlan>(gpu, problem, arguments, launch, traits);
 }
 
 bool scatters_channels(const Filter& filter, double weights) {

@@ -83,7 +83,7 @@ class GroupedGradient final : public Grouped {
     return plan_gradient(gpu, problem_, arguments,
                          {"grouped_gradient.cuh",
                           instance_of("grouped_gradient", correlation().dtype, shape), effort},
-                         ShareOrder::channels_last);
+                         {ShareOrder::channels_last});
   }
 
   const Problem& problem_;

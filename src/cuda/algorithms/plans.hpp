@@ -36,11 +36,14 @@ struct Launch {
   Effort effort;
 };
 
-/// A kernel of the same header that packs the filter, a thread for each word.
+/// A kernel that packs the filter, a thread for each word.
 struct Packing {
   std::string function;
   Index words;
   int word_bytes;
+  /// Empty for that of the sweep.
+  std::string_view header = {};
+  int shared_bytes = 0;
 };
 
 ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling& tiling,
@@ -49,13 +52,21 @@ ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling&
 /// The order of weights that a gradient's kernel writes best.
 enum class ShareOrder : std::uint8_t { any, channels_last };
 
+struct GradientTraits {
+  ShareOrder order = ShareOrder::any;
+  /// Whether it can sum the bias gradient on the way.
+  bool sums_bias = true;
+  /// Whether even a single share goes through the workspace.
+  bool always_shares = false;
+};
+
 /// Whether writing input channels side by side straight into this filter is slower than a second
 /// kernel that reorders them.
 bool scatters_channels(const Filter& filter, double weights);
 
 /// For a filter or bias gradient. It fills in the shares of `arguments`.
 ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
-                            const Launch& launch, ShareOrder order = ShareOrder::any);
+                            const Launch& launch, const GradientTraits& traits = {});
 
 /// With one share for each split, one lane and one job.
 GradientArguments gradient_arguments(const Correlation& correlation, const Tiling& tiling,

@@ -24,12 +24,17 @@ std::set<int> extents_for(int size, int step, int most) {
 
 int odd_multiple(int length, int step) { return (ceil_div(length, step) | 1) * step; }
 
-bool offsets_fit_int(const Image& image, const Box& box) {
+}  // namespace
+
+bool can_move(const ImageLayout& layout, const Box& box) {
+  const Image& image = layout.image;
   const auto reach = [](int extent, Index stride) { return extent * std::abs(double(stride)); };
   double sum =
       reach(box.images - 1, image.strides.outer) + reach(box.channels - 1, image.strides.channel);
   for (int axis = 0; axis < 3; ++axis) sum += reach(box.space[axis] - 1, image.strides.space[axis]);
-  return sum < 0x1p31;
+  return sum < 0x1p31 &&
+         double(box.images) * box.channels * box.space[0] * box.space[1] * box.space[2] <=
+             2 * most_box_elements;
 }
 
 Cost moving_cost(const ImageLayout& layout, const Box& box, int threads, bool loads) {
@@ -52,7 +57,7 @@ Cost moving_cost(const ImageLayout& layout, const Box& box, int threads, bool lo
   const double lines = inside * warp_size * length * bytes * (1 / span + 1.0 / 128);
 
   const bool is_direct = loads && box.copies_directly(bytes);
-  const double shared_accesses = box.transposes() ? length : 1;
+  const double shared_accesses = box.transposes() ? length * std::ceil(count * bytes / 16) : 1;
   const double conflicts = box.transposes() && !is_last ? length : 1;
   Cost unit{24 + 3 * count + shared_accesses,
             count * std::max(1.0, lines) + std::max(words, shared_accesses) * conflicts};
@@ -60,11 +65,9 @@ Cost moving_cost(const ImageLayout& layout, const Box& box, int threads, bool lo
   Cost cost = rounds * unit;
   cost.bytes = inside * box.units() * length * count * bytes * warp_size / threads *
                (span < 32 ? 32 / span : 1 + 16 / span);
-  if (loads) cost.trips = is_direct ? 1 : std::ceil(rounds / std::min(8.0, std::ceil(32 / words)));
+  if (loads) cost.trips = is_direct ? 1 : std::ceil(rounds / box.units_in_flight(bytes));
   return cost;
 }
-
-}  // namespace
 
 std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits& limits) {
   if (limits.architecture < 80) return "it needs the tensor cores of sm_80 or later";
@@ -130,6 +133,10 @@ std::optional<Box> lay_out_box(const ImageLayout& layout, const BoxRequest& requ
   } else if (request.holds_pixels) {
     box.channel_run = 16 / layout.element_bytes;
   }
+  box.has_whole_units = box.is_channels_last == 0 && request.channel_step % box.channel_run == 0 &&
+                                layout.image.channels % box.channel_run == 0
+                            ? 1
+                            : 0;
 
   box.pitches[2] = request.holds_pixels ? odd_multiple(box.channels, request.bank_step) : 1;
   box.pitches[1] = request.holds_pixels ? box.pitches[2] * box.space[2]
@@ -138,7 +145,7 @@ std::optional<Box> lay_out_box(const ImageLayout& layout, const BoxRequest& requ
   box.image_pitch = box.pitches[0] * depth;
   box.channel_pitch = request.holds_pixels ? 1 : box.image_pitch * images;
   box.size = round_up(box.image_pitch * images * (request.holds_pixels ? 1 : box.channels), 64);
-  return offsets_fit_int(layout.image, box) ? std::optional(box) : std::nullopt;
+  return can_move(layout, box) ? std::optional(box) : std::nullopt;
 }
 
 Cost staging_cost(const Correlation& correlation, const Stage& stage) {

@@ -43,8 +43,14 @@ struct BoxRequest {
 /// The columns that a unit of such a box takes.
 int column_run_of(const ImageLayout& layout, bool holds_pixels, int column_step);
 
-/// Nothing if it is far too large, or its offsets in the image do not fit an int.
+/// False if it is far too large, or its offsets in the image do not fit an int.
+bool can_move(const ImageLayout& layout, const Box& box);
+
+/// Nothing unless it can move.
 std::optional<Box> lay_out_box(const ImageLayout& layout, const BoxRequest& request);
+
+/// For each of the warps that load or store a box.
+Cost moving_cost(const ImageLayout& layout, const Box& box, int threads, bool loads);
 
 /// For each warp, to load both boxes, or for a sweep to load one and store the other.
 Cost staging_cost(const Correlation& correlation, const Stage& stage);

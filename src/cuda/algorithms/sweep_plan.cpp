@@ -43,7 +43,8 @@ class SweepPlan final : public Executable {
     if (!packing) return;
     spec.starts_early = true;
     convolve_early_ = gpu.load(spec);
-    pack_ = gpu.load({launch.header, packing->function, "SweepArguments", packing_threads});
+    pack_ = gpu.load({packing->header.empty() ? launch.header : packing->header, packing->function,
+                      "SweepArguments", packing_threads, 1, packing->shared_bytes});
     packing_blocks_ = ceil_div<Index>(packing->words, packing_threads);
     packed_bytes_ = checked_mul(packing->words, packing->word_bytes);
   }

@@ -17,6 +17,13 @@ __forceinline__ unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+/// The compiler cannot turn a chain of these back into products.
+template <class Element>
+__forceinline__ Element* advanced(Element* pointer, int stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(stride), "n"(sizeof(Element)));
+  return pointer;
+}
+
 #define FALTUNG_IF(operand, instruction) \
   "{ .reg .pred p; setp.ne.u32 p, " operand ", 0; @p " instruction "; }"
 
@@ -98,10 +105,12 @@ __forceinline__ void store_shared(void* address, const Bits<Bytes>& bits) {
 }
 
 /// Starts a copy from global to shared memory, which writes zeros unless `present`.
-template <int Bytes>
+/// `Scatters` says that neighbours in global memory part in shared memory. Past the L1 cache, each
+/// would then fetch their common sector for itself.
+template <int Bytes, bool Scatters = false>
 __forceinline__ void start_copy(void* to, const void* from, bool present) {
   const int bytes = present ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !Scatters) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes));
   } else {
@@ -110,9 +119,11 @@ __forceinline__ void start_copy(void* to, const void* from, bool present) {
   }
 }
 
+__forceinline__ void finish_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Waits for the copies of the whole block, and for its other writes.
 __forceinline__ void finish_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_own_copies();
   __syncthreads();
 }
 

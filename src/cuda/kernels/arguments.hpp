@@ -121,6 +121,7 @@ struct GradientArguments {
 };
 
 inline constexpr int share_threads = 256;
+inline constexpr int packed_share_run = 4;
 
 /// A share holds the weights without gaps, then the biases.
 struct AddSharesArguments {

@@ -10,8 +10,8 @@
 namespace faltung::cuda {
 
 /// Element `index` of each of `Length` runs. `twist` changes which bytes each word picks.
-template <class Element, class Run, int Length>
-__forceinline__ auto across(const Run (&runs)[Length], int index, unsigned twist) {
+template <class Element, int Length, class Run>
+__forceinline__ auto across(const Run* runs, int index, unsigned twist) {
   constexpr int bytes = Length * sizeof(Element);
   Bits<bytes> run;
 #pragma unroll
@@ -27,17 +27,19 @@ __forceinline__ auto across(const Run (&runs)[Length], int index, unsigned twist
   return run;
 }
 
-/// What a thread loads before it waits for any of it.
-inline constexpr int words_in_flight = 32;
-
 template <Box Shape>
 __forceinline__ int offset_in_box(const Place& at) {
   constexpr Box box = Shape;
-  return at.image * box.image_pitch + at.channel * box.channel_pitch +
-         at.space[0] * box.pitches[0] + at.space[1] * box.pitches[1] + at.space[2] * box.pitches[2];
+  int pixel = at.image * box.image_pitch;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis)
+    pixel += box.offset_of_slot(axis, at.space[axis] + box.fronts[axis]);
+  return box.channel_pitch == 1 ? pixel + box.in_chunks(at.channel)
+                                : box.in_chunks(pixel) + at.channel * box.channel_pitch;
 }
 
-/// One box at one place of an image. Channels from `channel_end` on count as outside.
+/// One box at one place of an image, for `Threads` threads that start at a multiple of that number.
+/// Channels from `channel_end` on count as outside.
 template <class Element, Box Shape, int Threads>
 class BoxMover {
   static constexpr bool is_channels_last = Shape.is_channels_last != 0;
@@ -45,9 +47,10 @@ class BoxMover {
   /// In the image, a unit is `count` runs of `length` elements.
   static constexpr int length = is_channels_last ? Shape.channel_run : Shape.column_run;
   static constexpr int count = is_channels_last ? Shape.column_run : Shape.channel_run;
-  static constexpr int shared_step = is_channels_last ? Shape.channel_pitch : Shape.pitches[2];
   static constexpr int bytes = length * sizeof(Element);
-  static constexpr int turned_bytes = count * sizeof(Element);
+  /// A transposed unit of several chunks is stored chunk by chunk.
+  static constexpr int turned_count = smaller(count, 16 / sizeof(Element));
+  static constexpr int turned_bytes = turned_count * sizeof(Element);
   static constexpr int rounds = parts_of(units, Threads);
 
  public:
@@ -62,10 +65,11 @@ class BoxMover {
   template <bool IsOperand = true>
   __forceinline__ void load() const {
     if constexpr (Shape.copies_directly(sizeof(Element))) {
-      for_each_unit(
-          [](const Unit& unit) { start_copy<bytes>(unit.shared, unit.global, unit.has(0)); });
+      for_each_unit([](const Unit& unit) {
+        start_copy<bytes, Shape.chunk_pitch != 0>(unit.shared, unit.global, unit.has(0));
+      });
     } else {
-      constexpr int most = smaller(8, parts_of(words_in_flight, count * parts_of(bytes, 4)));
+      constexpr int most = Shape.units_in_flight(sizeof(Element));
       load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>();
     }
   }
@@ -76,11 +80,11 @@ class BoxMover {
         Bits<turned_bytes> runs[length];
 #pragma unroll
         for (int i = 0; i < length; ++i)
-          runs[i] = load_shared<turned_bytes>(unit.shared + (i ^ swaps()) * shared_step);
+          runs[i] = load_shared<turned_bytes>(unit.shared + (i ^ swaps()) * unit.shared_step);
+        Element* run = unit.global;
 #pragma unroll
-        for (int i = 0; i < count; ++i)
-          store_global<bytes>(run_of(unit, i), across<Element>(runs, i, swaps() * 0x4444),
-                              unit.has(i));
+        for (int i = 0; i < count; ++i, run = next_run(run))
+          store_global<bytes>(run, across<Element, length>(runs, i, swaps() * 0x4444), unit.has(i));
       } else {
         store_global<bytes>(unit.global, load_shared<bytes>(unit.shared), unit.has(0));
       }
@@ -89,31 +93,37 @@ class BoxMover {
 
  private:
   struct Unit {
-    __forceinline__ bool has(int run) const { return is_inside(first_run + run, run_limit); }
+    __forceinline__ bool has(int run) const {
+      return is_inside(first_run + (Shape.has_whole_units != 0 ? 0 : run), run_limit);
+    }
 
     Element* global;
     Element* shared;
+    /// Between the runs of a transposed unit.
+    int shared_step;
     int first_run;
     int run_limit;
   };
 
+  static __forceinline__ unsigned thread() { return threadIdx.x % Threads; }
+
   // Eight lanes with a pair of pixels each meet in the same banks, unless four take theirs in the
   // other order.
   static __forceinline__ int swaps() {
-    return !is_channels_last && length == 2 ? static_cast<int>(threadIdx.x / 4 % 2) : 0;
+    constexpr bool collides = !is_channels_last && length == 2 && Shape.phases[2] == 1;
+    return collides ? static_cast<int>(threadIdx.x / 4 % 2) : 0;
   }
 
-  __forceinline__ Element* run_of(const Unit& unit, int run) const {
-    return unit.global +
-           wide_product(run, is_channels_last ? image_.strides.space[2] : image_.strides.channel);
+  // A step from run to run takes fewer instructions than a product for each.
+  __forceinline__ Element* next_run(Element* run) const {
+    return advanced(run, int(is_channels_last ? image_.strides.space[2] : image_.strides.channel));
   }
 
   template <class Move>
   __forceinline__ void for_each_unit(const Move& move) const {
 #pragma unroll 4
-    for (int round = 0; round < units / Threads; ++round)
-      move(unit_at(round * Threads + threadIdx.x));
-    if (threadIdx.x < units % Threads) move(unit_at(units - units % Threads + threadIdx.x));
+    for (int round = 0; round < units / Threads; ++round) move(unit_at(round * Threads + thread()));
+    if (thread() < units % Threads) move(unit_at(units - units % Threads + thread()));
   }
 
   // The host has checked that offsets within a box fit an int.
@@ -141,24 +151,28 @@ class BoxMover {
     present &= is_inside(corner_.space[1] + at.space[1], image_.space[1]);
     present &= is_channels_last ? channel < channel_end_ : is_inside(column, width);
     const int limit = is_channels_last ? width : channel_end_;
-    return {first_ + offset, box_ + offset_in_box<Shape>(at), is_channels_last ? column : channel,
+    const int shared = offset_in_box<Shape>(at);
+    ++at.space[2];
+    int step = is_channels_last ? box.channel_pitch : box.pitches[2];
+    if (!is_channels_last && box.phases[2] > 1) step = offset_in_box<Shape>(at) - shared;
+    return {first_ + offset, box_ + shared, step, is_channels_last ? column : channel,
             present ? limit : 0};
   }
 
   template <bool IsOperand, int Batch>
   __forceinline__ void load_in_batches() const {
 #pragma unroll 1
-    for (unsigned first = threadIdx.x; first < units; first += Batch * Threads) {
+    for (unsigned first = thread(); first < units; first += Batch * Threads) {
       Bits<bytes> runs[Batch][count];
-      Element* to[Batch];
+      Unit to[Batch];
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
         Unit unit = unit_at(first + b * Threads);
         if (first + b * Threads >= units) unit.run_limit = 0;
-        to[b] = unit.shared;
+        to[b] = unit;
 #pragma unroll
-        for (int i = 0; i < count; ++i)
-          runs[b][i] = load_global<bytes>(run_of(unit, i), unit.has(i));
+        for (int i = 0; i < count; ++i, unit.global = next_run(unit.global))
+          runs[b][i] = load_global<bytes>(unit.global, unit.has(i));
       }
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
@@ -168,7 +182,7 @@ class BoxMover {
   }
 
   template <bool IsOperand>
-  static __forceinline__ void put(Bits<bytes> (&runs)[count], Element* to) {
+  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to) {
     if constexpr (IsOperand && is_same<Element, float>) {
 #pragma unroll
       for (int i = 0; i < count * length; ++i) {
@@ -178,11 +192,15 @@ class BoxMover {
     }
     if constexpr (Shape.transposes()) {
 #pragma unroll
-      for (int i = 0; i < length; ++i)
-        store_shared<turned_bytes>(to + (i ^ swaps()) * shared_step,
-                                   across<Element>(runs, i, swaps() * 0x2222));
+      for (int i = 0; i < length * count / turned_count; ++i) {
+        const int piece = i / length;
+        store_shared<turned_bytes>(
+            to.shared + piece * Shape.chunk_pitch + (i % length ^ swaps()) * to.shared_step,
+            across<Element, turned_count>(runs + piece * turned_count, i % length,
+                                          swaps() * 0x2222));
+      }
     } else {
-      store_shared<bytes>(to, runs[0]);
+      store_shared<bytes>(to.shared, runs[0]);
     }
   }
 

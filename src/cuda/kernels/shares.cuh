@@ -61,12 +61,57 @@ __forceinline__ void add_over_workers(const Real (&sums)[Count], int lanes, cons
   });
 }
 
-template <class Element>
-void add_shares(const AddSharesArguments& arguments) {
-  using Real = ComputeType<Element>;
-  __shared__ Real held[share_threads];
+/// The first of a sum's adders gets its `Run` neighbouring totals, from `offset` in each share.
+template <class Real, int Run>
+__forceinline__ Vector<Real, Run> add_over_shares(const AddSharesArguments& arguments,
+                                                  unsigned offset, bool is_wanted) {
+  __shared__ Real held[Run][share_threads];
   const unsigned sums = share_threads / arguments.adders;
   const unsigned adder = threadIdx.x / sums;
+  const Real* first = once_written<Real>(arguments.shares) + offset;
+  Vector<Real, Run> totals{};
+#pragma unroll 1
+  for (unsigned share = adder; share < unsigned(arguments.count); share += 8 * arguments.adders) {
+    Vector<Real, Run> parts[8];
+#pragma unroll
+    for (unsigned i = 0; i < 8; ++i) {
+      const unsigned own = share + i * arguments.adders;
+      parts[i] = Vector<Real, Run>::load(first + own * arguments.stride,
+                                         is_wanted && own < unsigned(arguments.count));
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * Run; ++i) totals.at[i % Run] += parts[i / Run].at[i % Run];
+  }
+#pragma unroll
+  for (int i = 0; i < Run; ++i) held[i][threadIdx.x] = totals.at[i];
+  __syncthreads();
+  for (unsigned other = 1; adder == 0 && other < arguments.adders; ++other) {
+#pragma unroll
+    for (int i = 0; i < Run; ++i) totals.at[i] += held[i][other * sums + threadIdx.x];
+  }
+  return totals;
+}
+
+/// For weights alone, packed and aligned as the shares are, and without a beta.
+template <class Element>
+void add_packed_shares(const AddSharesArguments& arguments) {
+  using Real = ComputeType<Element>;
+  using Run = Vector<Element, packed_share_run>;
+  const unsigned sums = share_threads / arguments.adders;
+  const unsigned offset = (blockIdx.x * sums + threadIdx.x % sums) * packed_share_run;
+  const bool is_wanted = offset < arguments.weight_count;
+  const auto totals = add_over_shares<Real, packed_share_run>(arguments, offset, is_wanted);
+  Run run;
+#pragma unroll
+  for (int i = 0; i < packed_share_run; ++i)
+    run.at[i] = Real(arguments.epilogue.alpha) * totals.at[i];
+  store_global<Run::bytes>(static_cast<Element*>(arguments.weights) + offset, run.bits(),
+                           is_wanted && threadIdx.x < sums);
+}
+
+template <class Element>
+void add_shares(const AddSharesArguments& arguments) {
+  const unsigned sums = share_threads / arguments.adders;
   unsigned number = blockIdx.x * sums + threadIdx.x % sums;
   const bool is_wanted = number < arguments.weight_count + arguments.bias_count;
   auto* to = static_cast<Element*>(arguments.weights);
@@ -84,19 +129,8 @@ void add_shares(const AddSharesArguments& arguments) {
     offset = number;
   }
 
-  const Real* first = once_written<Real>(arguments.shares) + offset;
-  Real total = 0;
-  if (is_wanted) {
-#pragma unroll 8
-    for (unsigned share = adder; share < unsigned(arguments.count); share += arguments.adders)
-      total += first[share * arguments.stride];
-  }
-  held[threadIdx.x] = total;
-  __syncthreads();
-  if (adder > 0 || !is_wanted) return;
-  for (unsigned other = 1; other < arguments.adders; ++other)
-    total += held[other * sums + threadIdx.x];
-  write_gradient(arguments.epilogue, total, *to);
+  const auto total = add_over_shares<ComputeType<Element>, 1>(arguments, offset, is_wanted).at[0];
+  if (is_wanted && threadIdx.x < sums) write_gradient(arguments.epilogue, total, *to);
 }
 
 }  // namespace faltung::cuda

@@ -51,6 +51,11 @@ struct Window {
     return meets ? distance / dilation : -1;
   }
 
+  /// The output below upsample at which `tap` meets an input.
+  constexpr int phase_of(int tap) const {
+    return (upsample - position(0, tap) % upsample) % upsample;
+  }
+
   /// For `output` below upsample.
   constexpr Phase phase(int output) const {
     int step = 1;

@@ -1,0 +1,81 @@
+// Hopper's instructions for teams of four warps that have different roles in one block.
+#pragma once
+
+#include "cuda/kernels/dense.hpp"
+#include "cuda/kernels/warp.cuh"
+
+namespace faltung::cuda {
+
+/// The shuffle shows the compiler that all lanes agree.
+__forceinline__ int team_number() {
+  return __shfl_sync(0xffffffffU, static_cast<int>(threadIdx.x / team_threads), 0);
+}
+
+__forceinline__ void sync_team(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(team_threads) : "memory");
+}
+
+/// For all the teams that multiply, in a kernel that does not use sync_team().
+template <int Teams>
+__forceinline__ void sync_teams() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Teams * team_threads) : "memory");
+}
+
+template <int Count>
+__forceinline__ void set_registers() {
+  if constexpr (Count < mean_registers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  }
+}
+
+/// Wide products see this thread's writes to shared memory only after this.
+__forceinline__ void publish_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// In shared memory. A round ends when all its warps have arrived.
+class Barrier {
+ public:
+  __forceinline__ void expect(int warps) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(warps)
+                 : "memory");
+  }
+
+  __forceinline__ void arrive() {
+    __syncwarp();
+    if (lane_number() != 0) return;
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
+  }
+
+  /// For the last round of this parity. A new barrier has just ended an odd one.
+  __forceinline__ void wait(unsigned parity) const {
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; "
+        "}" ::"r"(shared_address(&state_)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  unsigned long state_;
+};
+
+/// Unlike load_global(), this stays where it is written, which may be long before the use.
+__forceinline__ Bits<16> load_ahead(const void* from) {
+  Bits<16> bits;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.at[0]), "=r"(bits.at[1]), "=r"(bits.at[2]), "=r"(bits.at[3])
+               : "l"(from));
+  return bits;
+}
+
+/// Stores two matrices, transposed. Lanes name rows as for load_matrices().
+__forceinline__ void store_matrices(void* row, const Bits<8>& words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)),
+      "r"(words.at[0]), "r"(words.at[1]));
+}
+
+}  // namespace faltung::cuda
