@@ -17,8 +17,8 @@ class Relay {
   static __forceinline__ void run(const Load& load, const Compute& compute) {
     constexpr DenseShape shape = Shape;
     if (threadIdx.x < buffers) {
-      full(threadIdx.x).expect(4 * shape.loaders());
-      empty(threadIdx.x).expect(4 * shape.teams);
+      full(threadIdx.x).expect(shape.loaders() * team_threads);
+      empty(threadIdx.x).expect(shape.teams * team_threads);
     }
     constexpr int run = 16 / sizeof(Element);
     for (unsigned at = threadIdx.x * run; at < buffers * Size; at += shape.threads() * run)

@@ -35,17 +35,15 @@ __forceinline__ void publish_to_products() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/// In shared memory. A round ends when all its warps have arrived.
+/// In shared memory. A round ends when all its threads have arrived.
 class Barrier {
  public:
-  __forceinline__ void expect(int warps) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(warps)
+  __forceinline__ void expect(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(threads)
                  : "memory");
   }
 
   __forceinline__ void arrive() {
-    __syncwarp();
-    if (lane_number() != 0) return;
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
 
