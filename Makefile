@@ -3,7 +3,7 @@ PRESET ?= release
 PREFIX ?= /usr/local
 BUILD := build/$(PRESET)
 
-.PHONY: all configure install demo test test-threads test-python lint format clean
+.PHONY: all configure install demo test test-huge test-threads test-python fuzz lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -23,6 +23,10 @@ test: configure
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 
+test-huge: configure
+	cmake --build $(BUILD) --target faltung_tests
+	ctest --test-dir $(BUILD) --build-config huge --label-regex huge --verbose
+
 # ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
 # optimised, so the tests that are mostly arithmetic are left out.
 test-threads:
@@ -36,6 +40,13 @@ test-python:
 	@scripts/install-packages build
 	@scripts/install-packages python
 	scripts/test-python
+
+fuzz:
+	@scripts/install-packages build
+	@scripts/install-packages fuzz
+	cmake --preset fuzz
+	cmake --build build/fuzz --target faltung_fuzz
+	scripts/fuzz
 
 lint:
 	@scripts/install-packages build

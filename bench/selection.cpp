@@ -148,9 +148,10 @@ int run(const std::vector<std::string>& words) {
   }
   const Device device = best_device();
   if (takes_layers) {
-    const std::vector<Layer> layers =
-        parse_layers(cli::read_file(words[1]),
-                     {.defaults = words.size() == 3 ? words[2] : "", .device = device});
+    cli::LayerArguments arguments;
+    arguments.sources = {words[1]};
+    if (words.size() == 3) arguments.fields = words[2];
+    const std::vector<Layer> layers = cli::load_jobs(arguments, device);
     (words[0] == "start" ? measure_start : measure_modes)(layers, device);
   } else {
     measure_sizes(words[1], device);

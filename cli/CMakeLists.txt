@@ -1,6 +1,6 @@
 add_library(faltung_commands STATIC
-  bench.cpp devices.cpp explain.cpp jobs.cpp npy.cpp progress.cpp report.cpp run.cpp store.cpp
-  tune.cpp verify.cpp)
+  bench.cpp devices.cpp explain.cpp files.cpp jobs.cpp npy.cpp onnx.cpp progress.cpp report.cpp
+  run.cpp store.cpp tune.cpp verify.cpp page/page.cpp page/roofline.cpp page/roofs.cpp)
 faltung_join_by_folder(faltung_commands)
 target_include_directories(faltung_commands PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_commands PUBLIC faltung::faltung fmt::fmt nlohmann_json::nlohmann_json)

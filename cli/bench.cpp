@@ -5,7 +5,10 @@
 #include <cmath>
 #include <map>
 
+#include "files.hpp"
 #include "jobs.hpp"
+#include "page/page.hpp"
+#include "page/roofs.hpp"
 #include "report.hpp"
 
 namespace faltung::cli {
@@ -25,38 +28,16 @@ class Bench {
                        on_cpu() ? "of peak" : "speed-up", "pick");
   }
 
-  JobResult measure(const Layer& job) {
-    const Plan plan = session_.engine.plan(job.problem, session_.device);
-    if (const Verdict verdict = plan.verify(seed_); !verdict.passed) {
-      throw Error(fmt::format("{} is wrong: {}", to_string(plan.candidate()), verdict.reason));
-    }
-    Candidate pick = plan.candidate();
-    const double seconds = plan.benchmark();
-    pick.seconds = seconds;
-    pick.estimated = false;
-    Json fields = to_json(pick);
-    fields["flops"] = job.problem.flops();
+  const std::vector<Measurement>& measurements() const { return measurements_; }
 
-    double yardstick = 0;
-    if (on_cpu()) {
-      // A vector holds half as many doubles.
-      yardstick = job.problem.flops() / peak_ * (job.problem.dtype() == DType::f64 ? 2 : 1);
-      fields["share_of_peak"] = yardstick / seconds;
-    } else if (const auto cudnn = best_cudnn(job.problem, pick)) {
-      yardstick = cudnn->seconds.value_or(0);
-      fields["cudnn"] = to_json(*cudnn);
-      fields["speedup"] = yardstick / seconds;
+  JobResult measure(const Layer& job) {
+    Measurement& one = measurements_.emplace_back(Measurement{job, {}});
+    try {
+      return fill_in(one);
+    } catch (const Error& error) {
+      one.pick = {.algorithm = {}, .config = {}, .seconds = {}, .reason = error.what()};
+      throw;
     }
-    if (yardstick > 0) {
-      const std::string family = job.family.empty() ? "all" : job.family;
-      ratios_[fmt::format("{} {}", family, to_string(job.problem.pass()))].push_back(yardstick /
-                                                                                     seconds);
-    }
-    return {fmt::format(columns, format_seconds(seconds),
-                        format_throughput(job.problem.flops(), seconds),
-                        yardstick > 0 ? format_seconds(yardstick) : "-",
-                        yardstick > 0 ? format_ratio(yardstick / seconds) : "-", to_string(pick)),
-            fields};
   }
 
   JobResult summarise() const {
@@ -65,11 +46,18 @@ class Bench {
                                : "Speed-up over the best cuDNN engine, geometric means:",
                       {{"geometric_means", Json::object()}}};
     if (on_cpu()) summary.fields["peak_flops"] = peak_;
-    for (const auto& [group, ratios] : ratios_) {
+    std::map<std::string, std::vector<double>> groups;
+    for (const Measurement& one : measurements_) {
+      if (one.yardstick_seconds <= 0) continue;
+      const std::string family = one.job.family.empty() ? "all" : one.job.family;
+      groups[fmt::format("{} {}", family, to_string(one.job.problem.pass()))].push_back(
+          one.yardstick_seconds / one.seconds());
+    }
+    for (const auto& [group, ratios] : groups) {
       double logarithms = 0;
       for (const double ratio : ratios) logarithms += std::log(ratio);
       const double mean = std::exp(logarithms / static_cast<double>(ratios.size()));
-      summary.text += fmt::format("\n  {:<28}{:>7}", group, format_ratio(mean));
+      summary.text += fmt::format("\n  {:<28}{:>7}", group, format_lead(mean, session_.device));
       summary.fields["geometric_means"][group] = mean;
     }
     return summary;
@@ -78,8 +66,35 @@ class Bench {
  private:
   bool on_cpu() const { return session_.device == Device::cpu(); }
 
-  std::string format_ratio(double ratio) const {
-    return on_cpu() ? fmt::format("{:.0f}%", 100 * ratio) : fmt::format("{:.2f}x", ratio);
+  JobResult fill_in(Measurement& one) {
+    const Problem& problem = one.job.problem;
+    const Plan plan = session_.engine.plan(problem, session_.device);
+    if (const Verdict verdict = plan.verify(seed_); !verdict.passed) {
+      throw Error(fmt::format("{} is wrong: {}", to_string(plan.candidate()), verdict.reason));
+    }
+    one.pick = plan.candidate();
+    one.pick.seconds = plan.benchmark();
+    one.pick.estimated = false;
+    Json fields = to_json(one.pick);
+    fields["flops"] = problem.flops();
+
+    double& yardstick = one.yardstick_seconds;
+    if (on_cpu()) {
+      yardstick = problem.flops() / cpu_peak_for(problem.dtype(), peak_);
+      fields["share_of_peak"] = yardstick / one.seconds();
+    } else if (const auto cudnn = best_cudnn(problem, one.pick)) {
+      yardstick = cudnn->seconds.value_or(0);
+      one.cudnn_pick = to_string(*cudnn);
+      fields["cudnn"] = to_json(*cudnn);
+      fields["speedup"] = yardstick / one.seconds();
+    }
+    return {
+        fmt::format(columns, format_seconds(one.seconds()),
+                    format_throughput(problem.flops(), one.seconds()),
+                    yardstick > 0 ? format_seconds(yardstick) : "-",
+                    yardstick > 0 ? format_lead(yardstick / one.seconds(), session_.device) : "-",
+                    to_string(one.pick)),
+        fields};
   }
 
   std::optional<Candidate> best_cudnn(const Problem& problem, const Candidate& pick) {
@@ -102,17 +117,22 @@ class Bench {
   Session& session_;
   std::uint64_t seed_;
   double peak_;
-  std::map<std::string, std::vector<double>> ratios_;
+  std::vector<Measurement> measurements_;
 };
 
 }  // namespace
 
-int bench(Session& session, const LayerArguments& arguments) {
+int bench(Session& session, const LayerArguments& arguments,
+          const std::optional<std::string>& page) {
   const std::vector<Layer> jobs = load_jobs(arguments, session.device);
+  if (page) expect_writable(*page);
   Bench bench(session, arguments.seed);
-  return run_report(session, jobs,
-                    {bench.headings(), [&](const Layer& job) { return bench.measure(job); },
-                     [&](std::size_t) { return bench.summarise(); }});
+  const int status =
+      run_report(session, jobs,
+                 {bench.headings(), [&](const Layer& job) { return bench.measure(job); },
+                  [&](std::size_t) { return bench.summarise(); }});
+  if (page) write_file(*page, {make_page(device_of(session), bench.measurements())});
+  return status;
 }
 
 }  // namespace faltung::cli

@@ -28,6 +28,8 @@ struct LayerArguments {
   std::vector<std::string> layouts;
   std::vector<std::string> names;
   std::vector<std::string> families;
+  /// For ONNX models.
+  std::vector<std::string> axes;
   std::string fields;
   std::optional<std::int64_t> batch;
   std::optional<std::size_t> sample;
@@ -53,7 +55,9 @@ struct StoreArguments {
 
 int run(Session& session, const RunArguments& arguments);
 int tune(Session& session, const LayerArguments& arguments);
-int bench(Session& session, const LayerArguments& arguments);
+/// With a path, it also writes a page there.
+int bench(Session& session, const LayerArguments& arguments,
+          const std::optional<std::string>& page);
 int explain(Session& session, const LayerArguments& arguments);
 int verify(Session& session, const LayerArguments& arguments, bool all_candidates);
 int store(Session& session, const StoreArguments& arguments);

@@ -3,29 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
 #include <filesystem>
-#include <memory>
-#include <numeric>
 #include <random>
+
+#include "files.hpp"
+#include "onnx.hpp"
 
 namespace faltung::cli {
 namespace {
-
-std::string read_all(std::FILE* file, const std::string& name) {
-  std::string contents;
-  std::array<char, 1 << 16> buffer{};
-  while (std::feof(file) == 0 && std::ferror(file) == 0) {
-    contents.append(buffer.data(), std::fread(buffer.data(), 1, buffer.size(), file));
-  }
-  if (std::ferror(file) != 0) {
-    throw InvalidArgument(fmt::format("cannot read {}: {}", name, std::strerror(errno)));
-  }
-  return contents;
-}
 
 // A problem has fields, and a benchdnn descriptor has channel counts; a missing file has neither.
 bool is_inline(const std::string& source) {
@@ -97,35 +82,47 @@ void keep_only(std::vector<Layer>& jobs, std::string Layer::* key, const char* w
   std::erase_if(jobs, [&](const Layer& job) { return std::ranges::count(wanted, job.*key) == 0; });
 }
 
-}  // namespace
-
-std::string read_file(const std::string& path) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"),
-                                                             std::fclose);
-  if (!file) throw InvalidArgument(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
-  return read_all(file.get(), path);
+// Runs `work`, and puts the source's name before the message of any error in the input.
+template <class Work>
+auto from_source(const std::string& source, const Work& work) {
+  try {
+    return work();
+  } catch (const InvalidArgument& error) {
+    constexpr std::size_t longest = 200;
+    throw InvalidArgument(fmt::format("{}{}: {}", source.substr(0, longest),
+                                      source.size() > longest ? "..." : "", error.what()));
+  }
 }
 
+std::string contents_of(const std::string& source, const LayerArguments& arguments) {
+  if (is_onnx(source))
+    return from_source(source, [&] { return layers_of_onnx(source, arguments); });
+  if (is_inline(source)) return source;
+  const FilePtr file = source == "-" ? FilePtr(nullptr, std::fclose) : open_input(source);
+  return from_source(
+      source, [&] { return read_up_to(file ? file.get() : stdin, most_layer_list_bytes + 1); });
+}
+
+}  // namespace
+
 std::vector<Layer> load_jobs(const LayerArguments& arguments, Device device) {
+  if (!arguments.axes.empty() && std::ranges::none_of(arguments.sources, is_onnx))
+    throw InvalidArgument("got --axis, expected it only with a model that ends in .onnx");
   std::vector<std::string> contents;
-  for (const std::string& source : arguments.sources) {
-    if (source == "-") {
-      contents.push_back(read_all(stdin, "standard input"));
-    } else {
-      contents.push_back(is_inline(source) ? source : read_file(source));
-    }
-  }
+  contents.reserve(arguments.sources.size());
+  for (const std::string& source : arguments.sources)
+    contents.push_back(contents_of(source, arguments));
   std::vector<Layer> jobs;
   for (const std::string& fields : field_variants(arguments)) {
     std::vector<Layer> layers;
     for (std::size_t index = 0; index < contents.size(); ++index) {
-      try {
-        const auto parsed = parse_layers(
-            contents[index], {passes_named(arguments.passes), fields, arguments.batch, device});
-        layers.insert(layers.end(), parsed.begin(), parsed.end());
-      } catch (const InvalidArgument& error) {
-        throw InvalidArgument(fmt::format("{}: {}", arguments.sources[index], error.what()));
-      }
+      const std::string& source = arguments.sources[index];
+      LayerOptions options{passes_named(arguments.passes), fields, arguments.batch, device};
+      // A model's passes are chosen already: a transposed layer's forward pass has another name.
+      if (is_onnx(source)) options.passes.clear();
+      const auto parsed =
+          from_source(source, [&] { return parse_layers(contents[index], options); });
+      layers.insert(layers.end(), parsed.begin(), parsed.end());
     }
     keep_only(layers, &Layer::name, "name", arguments.names);
     keep_only(layers, &Layer::family, "family", arguments.families);

@@ -14,7 +14,4 @@ std::vector<Layer> load_jobs(const LayerArguments& arguments, Device device);
 /// "resnet50.l1 forward bf16 nhwc", or the text form for a layer without a name.
 std::string label_of(const Layer& job);
 
-/// Throws InvalidArgument.
-std::string read_file(const std::string& path);
-
 }  // namespace faltung::cli

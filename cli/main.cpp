@@ -22,6 +22,7 @@ int dispatch(int argc, char** argv) {
   RunArguments files;
   LayerArguments layers;
   StoreArguments upkeep;
+  std::optional<std::string> page;
   bool all_candidates = false;
   constexpr const char* device_help = "cpu, cuda or cuda:N (default: the GPU if there is one)";
   const auto add_command = [&](const char* name, const char* help) -> CLI::App& {
@@ -32,7 +33,9 @@ int dispatch(int argc, char** argv) {
   };
   add_run_options(add_command("run", "Convolve tensors from .npy files"), files);
   add_layer_options(add_command("tune", "Race the algorithms and show each layer's pick"), layers);
-  add_layer_options(add_command("bench", "Time each pick beside cuDNN or the CPU's peak"), layers);
+  CLI::App& bench_command = add_command("bench", "Time each pick beside cuDNN or the CPU's peak");
+  add_layer_options(bench_command, layers);
+  bench_command.add_option("--report", page, "Also write the results as one page (.html)");
   add_layer_options(add_command("explain", "List every candidate's time, or its reason"), layers);
   CLI::App& verify_command = add_command("verify", "Hold each pick's results against float64");
   add_layer_options(verify_command, layers);
@@ -64,7 +67,7 @@ int dispatch(int argc, char** argv) {
   if (!common.device && session.engine.devices().size() > 1) session.device = Device::cuda();
   if (app.got_subcommand("run")) return run(session, files);
   if (app.got_subcommand("tune")) return tune(session, layers);
-  if (app.got_subcommand("bench")) return bench(session, layers);
+  if (app.got_subcommand("bench")) return bench(session, layers, page);
   if (app.got_subcommand("explain")) return explain(session, layers);
   if (app.got_subcommand("verify")) return verify(session, layers, all_candidates);
   return devices(session, common.device.has_value());

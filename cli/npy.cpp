@@ -1,19 +1,16 @@
 #include "npy.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <charconv>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
+#include <limits>
 
 #include "faltung/error.hpp"
-#include "jobs.hpp"
+#include "files.hpp"
 
 namespace faltung::cli {
 namespace {
@@ -78,81 +75,83 @@ std::string fortran_to_c_order(const Array& array) {
   return ordered;
 }
 
-std::string encode_header(const Array& array) {
+std::string encode_header(DType dtype, const Dims& shape) {
   constexpr std::size_t prefix = 10;
   std::string header = fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({},), }}",
-                                   type_codes[static_cast<std::size_t>(array.dtype)],
-                                   fmt::join(array.shape.begin(), array.shape.end(), ", "));
+                                   type_codes[static_cast<std::size_t>(dtype)],
+                                   fmt::join(shape.begin(), shape.end(), ", "));
   header.append(63 - (prefix + header.size()) % 64, ' ').push_back('\n');
   return std::string(magic) + '\1' + '\0' + static_cast<char>(header.size() % 256) +
          static_cast<char>(header.size() / 256) + header;
 }
 
-}  // namespace
-
-Array decode_npy(std::string_view file) {
-  if (!file.starts_with(magic) || file.size() < 12) {
+std::string read_header(std::FILE* file) {
+  const std::string start = read_up_to(file, magic.size() + 2);
+  if (!start.starts_with(magic) || start.size() < magic.size() + 2) {
     throw InvalidArgument("it does not start like a .npy file, expected one from numpy.save");
   }
-  const int version = static_cast<unsigned char>(file[magic.size()]);
+  const int version = static_cast<unsigned char>(start[magic.size()]);
   if (version < 1 || version > 3) {
     throw InvalidArgument(fmt::format("the .npy version is {}, expected 1 to 3", version));
   }
-  const std::size_t length_bytes = version == 1 ? 2 : 4;
-  std::uint32_t header_length = 0;
-  std::memcpy(&header_length, &file[8], length_bytes);
-  file.remove_prefix(8 + length_bytes);
-  const std::string_view header = file.substr(0, header_length);
-  file.remove_prefix(header.size());
-
-  const std::string_view descr = value_of(header, "descr");
-  Array array{parse_type(descr), parse_shape(value_of(header, "shape")), std::string(file)};
-  const std::size_t size = size_of(array.dtype);
-  const std::int64_t count = TensorDesc::packed(array.dtype, array.shape).element_count();
-  if (file.size() % size != 0 || std::cmp_not_equal(file.size() / size, count)) {
+  const std::string length_bytes = read_up_to(file, version == 1 ? 2 : 4);
+  std::uint32_t length = 0;
+  std::memcpy(&length, length_bytes.data(), length_bytes.size());
+  constexpr std::uint32_t most = 1U << 20U;
+  if (length > most)
     throw InvalidArgument(
-        fmt::format("it holds {} bytes of data, expected {} values of {} for shape {}", file.size(),
-                    count, to_string(array.dtype), to_string(array.shape)));
+        fmt::format("its header has {} bytes, expected at most {}", length, most));
+  std::string header = read_up_to(file, length);
+  if (header.size() < length) {
+    throw InvalidArgument(
+        fmt::format("it ends after {} bytes of its header, expected {}", header.size(), length));
   }
+  return header;
+}
+
+void read_values(std::FILE* file, Array& array) {
+  const std::size_t size = size_of(array.dtype);
+  const auto count =
+      static_cast<std::size_t>(TensorDesc::packed(array.dtype, array.shape).element_count());
+  const std::size_t wanted = std::min(count, std::numeric_limits<std::size_t>::max() / size) * size;
+  array.bytes = read_up_to(file, wanted);
+  const bool goes_on = !read_up_to(file, 1).empty();
+  if (!goes_on && array.bytes.size() == wanted) return;
+  throw InvalidArgument(
+      fmt::format("it holds {}{} bytes of data, expected {} values of {} for shape {}",
+                  goes_on ? "more than " : "", array.bytes.size(), count, to_string(array.dtype),
+                  to_string(array.shape)));
+}
+
+}  // namespace
+
+Array read_npy(std::FILE* file) {
+  const std::string header = read_header(file);
+  const std::string_view descr = value_of(header, "descr");
+  const bool is_fortran = value_of(header, "fortran_order").starts_with("True");
+  Array array{parse_type(descr), parse_shape(value_of(header, "shape")), {}};
+  read_values(file, array);
   if (descr.starts_with('>')) {
-    for (std::size_t at = 0; at < file.size(); at += size) {
+    const std::size_t size = size_of(array.dtype);
+    for (std::size_t at = 0; at < array.bytes.size(); at += size) {
       std::reverse(array.bytes.data() + at, array.bytes.data() + at + size);
     }
   }
-  if (value_of(header, "fortran_order").starts_with("True"))
-    array.bytes = fortran_to_c_order(array);
+  if (is_fortran) array.bytes = fortran_to_c_order(array);
   return array;
 }
 
 Array read_npy(const std::string& path) {
-  const std::string file = read_file(path);
+  const FilePtr file = open_input(path);
   try {
-    return decode_npy(file);
+    return read_npy(file.get());
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(fmt::format("{}: {}", path, error.what()));
   }
 }
 
-void write_npy(const std::string& path, const Array& array) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  const fs::file_status existing = fs::status(path, error);
-  // A pipe or a device has to be written to, not replaced, and a link has to stay a link.
-  const bool in_place = fs::exists(existing) && !fs::is_regular_file(existing);
-  const std::string target = fs::is_regular_file(existing) ? fs::canonical(path).string() : path;
-  const std::string written = in_place ? path : fmt::format("{}.{}.partial", target, getpid());
-  std::ofstream stream(written, std::ios::binary);
-  stream << encode_header(array) << array.bytes;
-  stream.close();
-  error = stream ? std::error_code() : std::error_code(errno, std::generic_category());
-  if (!error && fs::is_regular_file(existing))
-    fs::permissions(written, existing.permissions(), error);
-  if (!error && !in_place) fs::rename(written, target, error);
-  if (error) {
-    const std::string reason = error.message();
-    if (!in_place) fs::remove(written, error);
-    throw Error(fmt::format("cannot write {}: {}", path, reason));
-  }
+void write_npy(const std::string& path, DType dtype, const Dims& shape, std::string_view bytes) {
+  write_file(path, {encode_header(dtype, shape), bytes});
 }
 
 }  // namespace faltung::cli

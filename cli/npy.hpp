@@ -2,6 +2,7 @@
 // NumPy saves the bfloat16 of ml_dtypes.
 #pragma once
 
+#include <cstdio>
 #include <string>
 #include <string_view>
 
@@ -16,11 +17,11 @@ struct Array {
   std::string bytes;
 };
 
-/// Throws InvalidArgument.
-Array decode_npy(std::string_view file);
+/// These throw InvalidArgument. They read no further than the header calls for.
+Array read_npy(std::FILE* file);
 Array read_npy(const std::string& path);
 
 /// Replaces a regular file in one step, so that a failure leaves it as it was.
-void write_npy(const std::string& path, const Array& array);
+void write_npy(const std::string& path, DType dtype, const Dims& shape, std::string_view bytes);
 
 }  // namespace faltung::cli

@@ -40,6 +40,11 @@ std::string format_throughput(double flops, double seconds) {
                      : fmt::format("{:.1f} TFLOP/s", rate / 1e12);
 }
 
+std::string format_lead(double ratio, Device device) {
+  return device == Device::cpu() ? fmt::format("{:.0f}%", 100 * ratio)
+                                 : fmt::format("{:.2f}x", ratio);
+}
+
 std::string format_time(const Candidate& candidate) {
   return fmt::format("{}{}", candidate.estimated ? "~" : "",
                      format_seconds(candidate.seconds.value_or(0)));

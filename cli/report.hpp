@@ -15,6 +15,8 @@ using Json = nlohmann::ordered_json;
 std::string format_seconds(double seconds);
 std::string format_bytes(std::size_t bytes);
 std::string format_throughput(double flops, double seconds);
+/// Of a yardstick's time to ours: a speed-up on a GPU, and a share of the peak on a CPU.
+std::string format_lead(double ratio, Device device);
 /// With a tilde before an estimate.
 std::string format_time(const Candidate& candidate);
 

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "files.hpp"
 #include "npy.hpp"
 #include "report.hpp"
 
@@ -152,36 +153,38 @@ int run(Session& session, const RunArguments& arguments) {
   }
 
   const Problem problem = text.problem();
+  expect_writable(arguments.out);
   const TensorDesc& desc = problem.output();
   if (bias) expect_array(arguments.bias, *bias, desc.dtype, desc.shape[1]);
-  Array result{desc.dtype, {}, {}};
+  Dims shape;
   for (const int axis : text.file_axes(recipe.output, desc.shape.size())) {
-    result.shape.push_back(desc.shape[axis]);
+    shape.push_back(desc.shape[axis]);
   }
   Buffer out = session.engine.allocate(desc.element_count() * size_of(desc.dtype), session.device);
   if (problem.options().beta != 0) {
     const Array old = read_npy(arguments.out);
-    expect_array(arguments.out, old, result.dtype, result.shape);
+    expect_array(arguments.out, old, desc.dtype, shape);
     out.upload(old.bytes.data());
   }
   tensors.out = out.data();
   const Plan plan = session.engine.plan(problem, session.device);
   plan.run(tensors);
-  result.bytes.resize(out.size());
-  out.download(result.bytes.data());
-  write_npy(arguments.out, result);
+  const bool is_on_host = session.device == Device::cpu();
+  const Buffer host = is_on_host ? out : session.engine.allocate(out.size(), Device::cpu());
+  if (!is_on_host) out.download(host.data());
+  write_npy(arguments.out, desc.dtype, shape, {static_cast<const char*>(host.data()), host.size()});
 
   if (session.json) {
     Json document{{"device", to_string(session.device)},
                   {"problem", to_string(problem)},
                   {"out", arguments.out},
-                  {"shape", std::vector(result.shape.begin(), result.shape.end())}};
+                  {"shape", std::vector(shape.begin(), shape.end())}};
     document.update(to_json(plan.candidate()));
     document["statistics"] = to_json(session.engine.statistics());
     print_json(document);
   } else {
-    fmt::print("{}: {} {}, by {} on {}\n", arguments.out, to_string(result.shape),
-               to_string(result.dtype), to_string(plan.candidate()), to_string(session.device));
+    fmt::print("{}: {} {}, by {} on {}\n", arguments.out, to_string(shape), to_string(desc.dtype),
+               to_string(plan.candidate()), to_string(session.device));
   }
   return success;
 }

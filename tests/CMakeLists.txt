@@ -9,15 +9,23 @@ if(FALTUNG_HAS_CUDA)
   list(APPEND sources ${cuda_sources})
 endif()
 
+add_library(faltung_parsers STATIC fuzz/parsers.cpp)
+target_include_directories(faltung_parsers PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(faltung_parsers PUBLIC faltung_commands faltung_internals)
+# Only the fuzz preset can link it.
+add_executable(faltung_fuzz EXCLUDE_FROM_ALL fuzz/main.cpp)
+target_link_libraries(faltung_fuzz PRIVATE faltung_parsers -fsanitize=fuzzer)
+
 add_executable(faltung_tests ${sources})
 faltung_join_by_folder(faltung_tests)
-target_include_directories(faltung_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(faltung_tests PRIVATE
-  faltung::faltung faltung_internals GTest::gmock GTest::gtest_main)
+target_link_libraries(faltung_tests PRIVATE faltung_parsers GTest::gmock GTest::gtest_main)
 target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 # Test code is long to compile and spends little time running.
 target_compile_options(faltung_tests PRIVATE -O1)
-gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -On/Huge.*)
+add_test(NAME Huge CONFIGURATIONS huge
+  COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=On/Huge.*)
+set_tests_properties(Huge PROPERTIES LABELS huge TIMEOUT 7200)
 
 add_executable(faltung_c_tests c/interface_test.c)
 set_target_properties(faltung_c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

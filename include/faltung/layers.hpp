@@ -32,6 +32,9 @@ struct LayerOptions {
   std::optional<Device> device = {};
 };
 
+/// A longer list is refused, so a reader may stop one byte past this.
+inline constexpr std::size_t most_layer_list_bytes = std::size_t{64} << 20U;
+
 /// Tells the format from the contents. An error names the line and the cause.
 std::vector<Layer> parse_layers(std::string_view contents, const LayerOptions& options = {});
 

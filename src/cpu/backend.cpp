@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 #include <omp.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <fstream>
@@ -10,6 +9,7 @@
 #include "cpu/kernels/gemm.hpp"
 #include "problem/text.hpp"
 #include "runtime/digest.hpp"
+#include "runtime/host_memory.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -22,20 +22,6 @@ std::string processor_name() {
     if (line.starts_with("model name")) return std::string(trim(split(line, ':').back()));
   }
   return "CPU";
-}
-
-std::size_t physical_memory() {
-  return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-}
-
-// Unlike sysconf's figure, it includes the file cache, which the kernel gives up on demand.
-std::optional<std::size_t> available_memory() {
-  std::ifstream meminfo("/proc/meminfo");
-  std::size_t kibibytes = 0;
-  for (std::string word; meminfo >> word;) {
-    if (word == "MemAvailable:" && meminfo >> kibibytes) return kibibytes * 1024;
-  }
-  return std::nullopt;
 }
 
 class CpuBackend final : public Backend {
@@ -53,21 +39,17 @@ class CpuBackend final : public Backend {
     return fmt::format("{}; {} threads; {}; faltung {}", name_, omp_get_max_threads(),
                        gemm_kernel().target, build_identity());
   }
-  MemoryStatus memory_status() const override {
-    return {available_memory().value_or(memory_bytes_), memory_bytes_};
-  }
+  MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }
   double bytes_per_second() const override { return 2e10 * omp_get_max_threads(); }
 
   // Between the layers of a model a CPU's tensors do stay in its cache.
   std::size_t cache_bytes_to_defeat() const override { return 0; }
 
   void* allocate(std::size_t bytes, Stream /*stream*/) override {
-    // The kernel may promise more than there is, and then kill the process that touches it.
-    void* memory = bytes > memory_bytes_ ? nullptr : operator new(bytes, alignment, std::nothrow);
-    if (memory == nullptr) {
-      throw OutOfMemory(
-          fmt::format("cannot allocate {} bytes on a host with {}", bytes, memory_bytes_));
-    }
+    expect_room_on_host(bytes);
+    void* memory = operator new(bytes, alignment, std::nothrow);
+    if (memory == nullptr)
+      throw OutOfMemory(fmt::format("cannot allocate {} bytes on the host", bytes));
     return memory;
   }
   void release(void* memory) noexcept override { operator delete(memory, alignment); }
@@ -96,7 +78,6 @@ class CpuBackend final : public Backend {
   }
 
   std::string name_ = processor_name();
-  std::size_t memory_bytes_ = physical_memory();
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "problem/layout.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
+#include "runtime/host_memory.hpp"
 
 namespace faltung {
 namespace {
@@ -66,6 +67,7 @@ std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace
   output().pattern.fill(backend_, memory.data(), memory.size());
   poison(backend_, static_cast<std::byte*>(workspace), plan.workspace_bytes());
   plan.run(tensors_, workspace, backend_.own_stream());
+  expect_room_on_host(memory.size());
   std::vector<std::byte> result(memory.size());
   backend_.copy(result.data(), memory.data(), memory.size(), backend_.own_stream());
   return result;

@@ -20,6 +20,12 @@ bool read_number(std::string_view text, Number& number) {
 
 }  // namespace
 
+void check_line_length(std::string_view line) {
+  constexpr std::size_t most = std::size_t{1} << 20U;
+  if (line.size() > most)
+    reject("{} has {} bytes, expected at most {}", quote(line), line.size(), most);
+}
+
 std::string_view trim(std::string_view text) {
   const std::size_t first = text.find_first_not_of(blanks);
   if (first == std::string_view::npos) return {};

@@ -10,6 +10,9 @@
 
 namespace faltung {
 
+/// Refuses a text form or a line of a list that is far longer than any real one.
+void check_line_length(std::string_view line);
+
 std::string_view trim(std::string_view text);
 std::string lower_case(std::string_view text);
 /// Keeps empty pieces.

@@ -140,6 +140,7 @@ bool is_problem_field(std::string_view key) {
 }
 
 Fields split_fields(std::string_view text) {
+  check_line_length(text);
   Fields fields;
   for (const std::string_view word : split_words(text)) {
     const std::size_t equals = word.find('=');

@@ -100,6 +100,8 @@ def test_a_layer_that_cannot_run_fails_alone(faltung):
         (["tune", LAYER, "--name", "typo"], "'typo'"),
         (["verify", os.devnull], "no layer"),
         (["verify", LAYER, "--dtype", "f8"], "f8"),
+        (["tune", "/dev/zero"], "longer than 64 MiB"),
+        (["tune", LAYER, "--axis", "N=1"], "only with a model"),
         (["convolve"], "subcommand"),
     ],
 )

@@ -1,5 +1,8 @@
 """`faltung run`, against NumPy."""
 
+import io
+import subprocess
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -75,8 +78,12 @@ def test_beta_adds_to_the_existing_file(run):
     np.testing.assert_array_equal(run("pad=1 beta=2", x=X, w=W), 3 * Y)
 
 
-def test_fortran_order_and_big_endian(run):
-    np.testing.assert_array_equal(run("pad=1", x=np.asfortranarray(X), w=W.astype(">f4")), Y)
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_fortran_order_and_big_endian_in_each_version(run, version):
+    x, w = io.BytesIO(), io.BytesIO()
+    np.lib.format.write_array(x, np.asfortranarray(X), version)
+    np.lib.format.write_array(w, np.asfortranarray(W).astype(">f4"), version)
+    np.testing.assert_array_equal(run("pad=1", x=x.getvalue(), w=w.getvalue()), Y)
 
 
 def test_an_empty_batch(run, device):
@@ -109,3 +116,20 @@ def test_every_truncation_of_a_file_is_bad_input(run, tmp_path):
     whole = (tmp_path / "whole.npy").read_bytes()
     for length in [*range(0, 140, 3), len(whole) - 1]:
         assert "w.npy" in run("forward", status=2, x=X, w=whole[:length])
+
+
+def test_a_file_is_read_no_further_than_its_header_says(faltung, run, tmp_path):
+    np.save(tmp_path / "whole.npy", W)
+    whole = (tmp_path / "whole.npy").read_bytes()
+    with subprocess.Popen(["cat", "whole.npy", "/dev/zero"], cwd=tmp_path, stdout=-1) as endless:
+        command = [faltung.path, "run", "", "--x=/dev/stdin", "--w=whole.npy", "--out=out.npy"]
+        done = subprocess.run(command, cwd=tmp_path, stdin=endless.stdout, capture_output=True)
+    assert b"more than 288 bytes of data, expected 72 values" in done.stderr
+    boastful = whole.replace(b"(4, 3, 3, 2), }" + b" " * 12, b"(4000000000000, 3, 3, 2), }")
+    assert "288 bytes of data, expected 72000000000000" in run("", status=2, x=X, w=boastful)
+
+
+def test_a_result_that_cannot_fit_in_memory_is_refused(run, tmp_path):
+    (tmp_path / "out.npy").write_text("precious")
+    assert "cannot allocate" in run("pad=1000000", status=1, x=X, w=W)
+    assert (tmp_path / "out.npy").read_text() == "precious"

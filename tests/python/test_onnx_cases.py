@@ -1,16 +1,19 @@
 """ONNX's Conv and ConvTranspose cases, from the folder that FALTUNG_PUBLIC_DATA names."""
 
 import os
+import sys
 from pathlib import Path
 
 import faltung
 import numpy as np
+import onnx
 import pytest
+from faltung._onnx.layers import layers_of
+from faltung._onnx.shapes import load_with_shapes
 
 ROOT = os.environ.get("FALTUNG_PUBLIC_DATA")
 if ROOT is None:
     pytest.skip("FALTUNG_PUBLIC_DATA is not set", allow_module_level=True)
-onnx = pytest.importorskip("onnx")
 CASES = sorted(model.parent for model in Path(ROOT, "onnx").glob("*/*/model.onnx"))
 
 
@@ -59,3 +62,18 @@ def test_case(folder):
     np.testing.assert_allclose(
         run(*operands, padding=padding, **keywords), expected, 1e-5, 1e-6, strict=True
     )
+
+
+@pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
+def test_the_layer_that_tune_reads_gives_the_same_output(folder, run, tmp_path):
+    operator, (x, w, *bias), _, expected = read_case(folder)
+    (line,) = layers_of(load_with_shapes(str(folder / "model.onnx"), [], None), ["forward"])
+    files = {"x" if operator == "Conv" else "dy": x, "w": w} | dict(
+        zip(["bias"], bias, strict=False)
+    )
+    for name, array in files.items():
+        np.save(tmp_path / name, array)
+    problem = " ".join(word for word in line.split() if not word.startswith("name="))
+    flags = [f"--{name}={name}.npy" for name in files]
+    run(sys.executable, "-m", "faltung", "run", problem, *flags, "--out=y.npy", "--device=cpu")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, 1e-5, 1e-6, strict=True)

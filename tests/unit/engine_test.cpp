@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "faltung/faltung.hpp"
-#include "support/expectations.hpp"
+#include "support/devices.hpp"
 
 namespace faltung::test {
 namespace {
@@ -26,14 +26,8 @@ struct Floats {
   }
 };
 
-class EngineTest : public testing::TestWithParam<Device> {
+class EngineTest : public OnEachDevice {
  protected:
-  void SetUp() override {
-    if (GetParam() != Device::cpu()) {
-      FALTUNG_SKIP_WITHOUT_GPU();
-    }
-  }
-
   // Without values, it is all NaN.
   Floats make(const Dims& shape, std::vector<float> values = {}) {
     const TensorDesc desc = TensorDesc::packed(DType::f32, shape);
@@ -243,10 +237,7 @@ TEST_P(EngineTest, ThreadsShareAnEngine) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, EngineTest, testing::Values(Device::cpu(), Device::cuda()),
-                         [](const auto& one) {
-                           return one.param == Device::cpu() ? "Cpu" : "Gpu";
-                         });
+INSTANTIATE_TEST_SUITE_P(On, EngineTest, OnEachDevice::all(), OnEachDevice::name_of);
 
 TEST(Engine, RefusesDevicesThatDoNotFit) {
   Engine engine;

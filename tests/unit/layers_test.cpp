@@ -86,6 +86,16 @@ TEST(Layers, AnErrorNamesTheLineAndTheCause) {
               is_rejected_with("line 2", "in_channels is 'one'"));
 }
 
+TEST(Layers, ListsPastTheLimitsAreRefused) {
+  EXPECT_THAT([] { parse_layers("# a\nx=" + std::string(1 << 20, '1')); },
+              is_rejected_with("line 2", "1048578 bytes, expected at most 1048576"));
+  EXPECT_THAT([] { parse_layers(std::string(most_layer_list_bytes + 1, '\n')); },
+              is_rejected_with("longer than 64 MiB"));
+  std::string rows;
+  for (int row = 0; row < 250'001; ++row) rows += "x\n";
+  EXPECT_THAT([&] { parse_layers(rows); }, is_rejected_with("line 250001", "at most 250000"));
+}
+
 TEST(Layers, ReadsAllOfBenchdnnsFunctionalShapes) {
   const char* root = std::getenv("FALTUNG_PUBLIC_DATA");
   if (root == nullptr) GTEST_SKIP() << "FALTUNG_PUBLIC_DATA is not set";

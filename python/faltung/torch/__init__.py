@@ -10,6 +10,7 @@ from faltung.torch._functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from faltung.torch._listing import layers
 from faltung.torch._modules import accelerate, restore
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "engine",
+    "layers",
     "restore",
     "tune_across_ranks",
 ]

@@ -59,7 +59,7 @@ def count_delegation() -> None:
 
 class _Rehearsal(NamedTuple):
     engine: _native.Engine
-    problems: set[tuple[str, str]]
+    problems: dict[tuple[str, str], None]
 
 
 # Not thread-local: autograd runs a GPU's backward pass on a thread of its own.
@@ -67,10 +67,10 @@ _rehearsal: _Rehearsal | None = None
 
 
 @contextlib.contextmanager
-def rehearse() -> Iterator[set[tuple[str, str]]]:
-    """Within it nothing is tuned, and each pass adds its device and problem to the set."""
+def rehearse() -> Iterator[dict[tuple[str, str], None]]:
+    """Within it nothing is tuned, and each pass adds its device and problem as a key, in order."""
     global _rehearsal
-    _rehearsal = _Rehearsal(engine().with_selection(select="heuristic")._native, set())
+    _rehearsal = _Rehearsal(engine().with_selection(select="heuristic")._native, {})
     try:
         yield _rehearsal.problems
     finally:
@@ -80,5 +80,5 @@ def rehearse() -> Iterator[set[tuple[str, str]]]:
 def engine_for(device_and_problem: tuple[str, str]) -> _native.Engine:
     if (rehearsal := _rehearsal) is None:
         return (_current or engine())._native
-    rehearsal.problems.add(device_and_problem)
+    rehearsal.problems[device_and_problem] = None
     return rehearsal.engine

@@ -1,6 +1,8 @@
 """Converts a model's convolution modules by changing their class, and nothing else about them."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -88,15 +90,17 @@ def _change_class(module: nn.Module, kind: type) -> None:
     module.__class__ = kind
 
 
-def _modules_of(model: object) -> list[nn.Module]:
+def convolutions_of(model: object) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}, expected a torch.nn.Module")
-    return [module for module in model.modules() if isinstance(module, _PLAIN + _TRANSPOSED)]
+    return {
+        name: one for name, one in model.named_modules() if isinstance(one, _PLAIN + _TRANSPOSED)
+    }
 
 
 def accelerate(model: Model) -> Model:
     """Converts the model's Conv and ConvTranspose modules in place, and returns it."""
-    for module in _modules_of(model):
+    for module in convolutions_of(model).values():
         if not hasattr(module, "_faltung_original"):
             _change_class(module, _accelerated(_own_class(module)))
     return model
@@ -104,7 +108,20 @@ def accelerate(model: Model) -> Model:
 
 def restore(model: Model) -> Model:
     """Undoes `accelerate` in place, and returns the model."""
-    for module in _modules_of(model):
+    for module in convolutions_of(model).values():
         if hasattr(module, "_faltung_original"):
             _change_class(module, module._faltung_original)
     return model
+
+
+@contextlib.contextmanager
+def accelerated_for_now(model: nn.Module) -> Iterator[None]:
+    plain = [
+        one for one in convolutions_of(model).values() if not hasattr(one, "_faltung_original")
+    ]
+    accelerate(model)
+    try:
+        yield
+    finally:
+        for module in plain:
+            _change_class(module, module._faltung_original)

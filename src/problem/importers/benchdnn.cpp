@@ -149,6 +149,7 @@ std::vector<LayerRecord> read_benchdnn(const std::vector<SourceLine>& lines) {
       // Options steer benchdnn itself and say nothing about shapes.
       if (!token.starts_with("--")) {
         records.push_back(at_line(line.number, [&] { return record_from(line.number, token); }));
+        check_layer_count(records.size(), line.number);
       }
       token.clear();
     }

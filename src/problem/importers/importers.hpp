@@ -35,6 +35,13 @@ auto at_line(std::size_t number, const Work& work) {
   }
 }
 
+/// Each layer takes a few kilobytes of memory.
+inline void check_layer_count(std::size_t count, std::size_t line) {
+  constexpr std::size_t most = 250'000;
+  if (count > most)
+    reject("line {}: the list goes on, expected at most {} rows or layers", line, most);
+}
+
 bool is_table_header(std::string_view line);
 /// The first line is the header.
 std::vector<LayerRecord> read_table(const std::vector<SourceLine>& lines);

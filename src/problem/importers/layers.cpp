@@ -14,13 +14,16 @@ std::vector<SourceLine> significant_lines(std::string_view contents) {
   if (contents.find('\0') != std::string_view::npos) {
     reject("the layers hold a zero byte, expected UTF-8 text");
   }
-  const bool has_line_feeds = contents.find('\n') != std::string_view::npos;
+  const char line_end = contents.find('\n') != std::string_view::npos ? '\n' : '\r';
   std::vector<SourceLine> lines;
-  std::size_t number = 0;
-  for (const std::string_view line : split(contents, has_line_feeds ? '\n' : '\r')) {
-    ++number;
+  for (std::size_t number = 1; !contents.empty(); ++number) {
+    const std::string_view line = contents.substr(0, contents.find(line_end));
+    contents.remove_prefix(std::min(line.size() + 1, contents.size()));
+    at_line(number, [&] { check_line_length(line); });
     const std::string_view text = trim(line);
-    if (!text.empty() && text.front() != '#') lines.push_back({number, line});
+    if (text.empty() || text.front() == '#') continue;
+    lines.push_back({number, line});
+    check_layer_count(lines.size(), number);
   }
   return lines;
 }
@@ -86,6 +89,8 @@ std::vector<Problem> problems_of(const Fields& fields, const std::vector<Pass>& 
 }  // namespace
 
 std::vector<Layer> parse_layers(std::string_view contents, const LayerOptions& options) {
+  if (contents.size() > most_layer_list_bytes)
+    reject("the list is longer than {} MiB, expected at most that", most_layer_list_bytes >> 20U);
   const Fields defaults = split_fields(options.defaults);
   if (!defaults.operation.empty()) {
     reject("the defaults start with {}, expected only fields", quote(defaults.operation));

@@ -111,7 +111,8 @@ LayerRecord record_from(std::size_t line, Row row) {
 }  // namespace
 
 bool is_table_header(std::string_view line) {
-  return std::ranges::count_if(column_names(line), [](const std::string& column) {
+  return line.find('=') == std::string_view::npos &&
+         std::ranges::count_if(column_names(line), [](const std::string& column) {
            return std::ranges::count(required_columns, column) > 0;
          }) >= 2;
 }

@@ -1,0 +1,128 @@
+// Shapes that have broken other libraries, on every algorithm that accepts them.
+#include <fmt/core.h>
+
+#include "conformance/harness.hpp"
+#include "cpu/cpu.hpp"
+#include "faltung/faltung.hpp"
+#include "planner/checker.hpp"
+#include "support/devices.hpp"
+
+namespace faltung::test {
+namespace {
+
+cuda::OpenDevice open_any(Device device) {
+  if (device == Device::cpu()) return {cpu::make_backend(), cpu::make_registry()};
+  return cuda::open_device(0, storeless().archive);
+}
+
+class HardShapes : public OnEachDevice {
+ protected:
+  static void check_in_full(std::string_view list) {
+    auto [backend, registry] = open_any(GetParam());
+    Harness harness(*backend, std::move(registry));
+    const std::vector<Layer> layers = parse_layers(list);
+    for (const Layer& layer : layers) harness.check(layer.problem, 0);
+    EXPECT_GE(harness.runs_of("simple"), layers.size());
+  }
+};
+
+TEST_P(HardShapes, ABatchPastTheLimitOfAGridsAxis) {
+  check_in_full("x=65537x2x4 w=1x2x2 stride=2 dtype=f16");
+}
+
+TEST_P(HardShapes, OneInputChannelLeavesTheLayoutOpen) {
+  check_in_full("x=1x1x100x100 w=64x1x3x3 filter=ohwi\nx=1x1x100x100 w=64x1x3x3 layout=nhwc");
+}
+
+TEST_P(HardShapes, AFilterWithItsFirstTwoAxesSwapped) {
+  check_in_full("x=2x16x9x9 w=24x16x3x3 w_strides=9x216x3x1 dtype=bf16");
+}
+
+TEST_P(HardShapes, OddChannelsAndAnEvenFilterInHalfPrecision) {
+  check_in_full("backward_data x=1x90x16x30 w=45x90x2x2 stride=2 pad=1 dtype=f16 layout=nhwc");
+}
+
+TEST_P(HardShapes, TensorsThatStartOneElementIntoTheirBuffers) {
+  const std::string layer = "x=2x16x8x8 w=16x16x3x3 pad=1 dtype=f16 layout=nhwc";
+  check_in_full(fmt::format("{0} x_align=2\n{0} w_align=2\n{0} y_align=2", layer));
+}
+
+TEST_P(HardShapes, TransposedWithOutputPadding) {
+  check_in_full("transposed x=1x16x7x7 w=16x3x3x3 stride=2 pad=1 output_padding=1");
+}
+
+TEST_P(HardShapes, SamePaddingAtStrideTwoInThreeDimensions) {
+  check_in_full("x=1x1x8x6x3 w=1x1x3x3x3 stride=2 pad=same");
+}
+
+INSTANTIATE_TEST_SUITE_P(On, HardShapes, OnEachDevice::all(), OnEachDevice::name_of);
+
+// These take minutes and up to 20 GB, so only `make test-huge` runs them.
+class Huge : public OnEachDevice {
+ protected:
+  // The full reference would take hours, so each algorithm's first config is held to a sample.
+  static void check_by_sample(std::string_view list) {
+    const auto [backend, registry] = open_any(GetParam());
+    for (const Layer& layer : parse_layers(list)) {
+      const Trial trial(*backend, *backend, layer.problem, 0);
+      const Checker checker(trial, full_check, 0);
+      int checked = 0;
+      for (const auto& algorithm : registry) {
+        const Offer offer = algorithm->offer(layer.problem);
+        if (offer.configs.empty()) continue;
+        const Config& config = offer.configs.front();
+        if (!config.parts.empty() || config.likely_seconds > most_seconds) continue;
+        const ExecutablePtr plan = algorithm->plan(layer.problem, config, {});
+        const Memory workspace(*backend, plan->workspace_bytes());
+        EXPECT_EQ(checker.check(*plan, workspace.data()).reason, "")
+            << algorithm->name() << ":" << config.name << " on " << layer.problem;
+        ++checked;
+      }
+      EXPECT_GT(checked, 0) << layer.problem;
+    }
+  }
+
+ private:
+  static constexpr double most_seconds = 100;
+};
+
+TEST_P(Huge, DISABLED_PastTwoToThe31Elements) {
+  check_by_sample(
+      "x=64x128x513x513 w=128x128x3x3 stride=2 dtype=bf16\n"
+      "x=64x128x513x513 w=128x1x3x3 groups=128 stride=2 dtype=bf16 layout=nhwc");
+}
+
+TEST_P(Huge, DISABLED_PastTwoToThe31BytesAlone) {
+  check_by_sample(
+      "x=64x32x513x513 w=8x8x3x3 groups=4\nx=32x64x513x513 w=64x1x1x9 groups=64 dtype=f16 "
+      "pad=0x256");
+}
+
+TEST_P(Huge, DISABLED_OneVolumePastTwoToThe31Elements) {
+  check_by_sample("x=1x1x1300x1300x1300 w=1x1x2x2x2 stride=2 dtype=bf16");
+}
+
+TEST_P(Huge, DISABLED_NoFallInSpeedPastTwoToThe31Elements) {
+  Engine engine({.selection = {.retune = Retune::never}});
+  const auto seconds_at = [&](int batch) {
+    const std::string text =
+        fmt::format("x={}x128x513x513 w=128x128x3x3 stride=2 dtype=bf16", batch);
+    return engine.plan(Problem::parse(text), GetParam()).benchmark();
+  };
+  const double below = seconds_at(63);
+  const double ratio = seconds_at(64) / below;
+  RecordProperty("ratio", std::to_string(ratio));
+  EXPECT_LE(ratio, 1.2);
+}
+
+TEST_P(Huge, DISABLED_LargeFormsOfTheHardShapes) {
+  check_by_sample(
+      "x=65537x4x32x32 w=1x4x16x16 stride=3\n"
+      "backward_data x=1x90x256x480 w=45x90x2x2 stride=2 pad=1 dtype=f16 layout=nhwc\n"
+      "x=3x768x16x16 w=1x768x209x209 pad=208");
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Huge, OnEachDevice::all(), OnEachDevice::name_of);
+
+}  // namespace
+}  // namespace faltung::test
