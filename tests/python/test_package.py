@@ -18,6 +18,18 @@ def test_the_command(run):
     assert "nonsense" in run(sys.executable, "-m", "faltung", "tune", "nonsense", status=2).stderr
 
 
+def test_the_command_prefers_the_cudnn_that_pip_installed(run, tmp_path, monkeypatch):
+    packaged, system = tmp_path / "site/nvidia/cudnn/lib", tmp_path / "system"
+    for folder in (packaged, system):
+        folder.mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(system), prepend=":")
+    monkeypatch.setenv("LD_DEBUG", "libs")
+    lines = run(sys.executable, "-m", "faltung", "--help").stderr.splitlines()
+    search = next(line for line in lines if "search path=" in line and str(packaged) in line)
+    assert search.index(str(packaged)) < search.index(str(system))
+
+
 def test_it_is_versioned_and_typed():
     assert faltung.__version__ == importlib.metadata.version("faltung")
     assert (FOLDER / "py.typed").exists()
