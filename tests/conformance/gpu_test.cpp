@@ -1,7 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <map>
+
 #include "conformance/harness.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/cuda.hpp"
 #include "support/expectations.hpp"
 #include "support/random_problem.hpp"
@@ -16,7 +17,8 @@ void keep_one_library(Registry& registry, std::string_view library) {
 }
 
 bool is_hopper() {
-  return cuda::CudaBackend(0, storeless().archive).gpu().limits().architecture == 90;
+  const auto details = cuda::find_devices().devices.front().details;
+  return std::map(details.begin(), details.end()).at("architecture") == "sm_90";
 }
 
 // Each part takes its own seeds, so that parts can run side by side.
