@@ -28,13 +28,13 @@ test-huge: configure
 	ctest --test-dir $(BUILD) --build-config huge --label-regex huge --verbose
 
 # ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
-# optimised, so the tests that are mostly arithmetic are left out.
+# optimised, so the long tests that start no thread are left out.
+ONE_THREAD := *Conformance*:On/SettingsTest*:On/HardShapes*:CheckerTest*:Each/Parsers*:*TimedRunsRotate*
 test-threads:
 	@scripts/install-packages build
 	cmake --preset threads
 	cmake --build build/threads --target faltung_tests
-	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 \
-	  --gtest_filter='-*Conformance*:*Gpu*:On/SettingsTest*'
+	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(ONE_THREAD)'
 
 test-python:
 	@scripts/install-packages build

@@ -90,12 +90,12 @@ const std::vector<Parser>& parsers() {
   static const std::vector<Parser> all{
       {"text_form",
        accepts_problem,
-       {"forward x=2x4x9x8 w=6x2x3x2 stride=2x1 pad=3:0x1 dilation=2 groups=2 dtype=bf16 "
-        "layout=nhwc",
+       {"forward x=2x4x9x8 w=6x2x3x2 stride=2x1 pad=3:0x1 dilation=2 groups=2 layout=nhwc",
         "transposed x=1x16x7 w=16x3x3 stride=2 pad=same bias=1 activation=gelu alpha=0.5 beta=-2",
         "transposed x=1x2x7x7 w=2x3x3x3 stride=2 pad=1 output_padding=1 filter=hwio flip=1",
         "backward_filter x=2x1x4x5x6 w=1x1x1x2x3 pad=causal x_strides=0x1x-40x6x1 w_align=4",
-        "backward_bias y=2x3x4 y_strides=24x8x2 bias_strides=2 deterministic=1 allow_tf32=1"}},
+        "backward_bias y=2x3x4 y_strides=24x8x2 bias_strides=2 deterministic=1 allow_tf32=1",
+        "backward_data x=1x3x5x5 w=2x3x3x3 dtype=bf16"}},
       {"table",
        accepts_layers,
        {"name\tbatch\tin_channels\tsize\tout_channels\tkernel\tpad\tgroups\tcpu_batch\n"

@@ -33,6 +33,7 @@ int widest_filter_run(const Correlation& c, const FilterTile& tile,
                      : strides.at(along) == 1 && strides[tap_axis] != 0;
   if (!is_contiguous) return 1;
   int run = std::min(c.filter_alignment, 16) / c.element_bytes();
+  // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): one factor is 0 or 1.
   const Index origin = c.filter.origin - tile.is_reversed * (taps - 1) * strides[tap_axis];
   for (const Index count : {Index{along == 0 ? c.fan_out : c.fan_in}, strides.at(1 - along), origin,
                             c.filter.group_stride, has_taps_first ? 0 : strides[tap_axis]}) {
