@@ -12,14 +12,6 @@
 namespace faltung::cuda {
 namespace {
 
-Library open_cufft_library() {
-  try {
-    return Library("libcufft.so.12");
-  } catch (const Error&) {
-    return Library("libcufft.so.11");
-  }
-}
-
 // Declared here, so that the build needs no cuFFT. They are the same in both versions.
 struct Cufft {
   using Handle = int;
@@ -34,7 +26,7 @@ struct Cufft {
   };
   static constexpr int allocation_failed = 2;
 
-  Library library = open_cufft_library();
+  Library library = open_either("libcufft.so.12", "libcufft.so.11");
   int (*create)(Handle*) = library.find<int(Handle*)>("cufftCreate");
   int (*destroy)(Handle) = library.find<int(Handle)>("cufftDestroy");
   int (*set_allocation)(Handle, int) = library.find<int(Handle, int)>("cufftSetAutoAllocation");

@@ -54,4 +54,12 @@ void* Library::symbol(const char* name) const {
   return address;
 }
 
+Library open_either(std::string newer, std::string older) {
+  try {
+    return Library(std::move(newer));
+  } catch (const Error&) {
+    return Library(std::move(older));
+  }
+}
+
 }  // namespace faltung::cuda

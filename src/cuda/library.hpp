@@ -25,6 +25,9 @@ class Library {
   void* handle_ = nullptr;
 };
 
+/// For a library whose functions are the same in two versions. Throws Error.
+Library open_either(std::string newer, std::string older);
+
 }  // namespace faltung::cuda
 
 #define FALTUNG_SPELL(name) #name

@@ -15,17 +15,8 @@
 namespace faltung::cuda {
 namespace {
 
-// These functions are the same in both versions.
-Library open_nvrtc() {
-  try {
-    return Library("libnvrtc.so.13");
-  } catch (const Error&) {
-    return Library("libnvrtc.so.12");
-  }
-}
-
 struct Nvrtc {
-  Library library = open_nvrtc();
+  Library library = open_either("libnvrtc.so.13", "libnvrtc.so.12");
   FALTUNG_IMPORT(nvrtcVersion);
   FALTUNG_IMPORT(nvrtcGetErrorString);
   FALTUNG_IMPORT(nvrtcCreateProgram);

@@ -27,7 +27,9 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_depthwise(gpu));
   registry.push_back(make_toeplitz(gpu));
   registry.push_back(make_grouped(gpu));
+  registry.push_back(make_thin(gpu));
   registry.push_back(make_dense(gpu));
+  registry.push_back(make_pointwise(gpu));
   registry.push_back(make_fft(gpu, library));
   registry.push_back(make_channel_sums(gpu));
   registry.push_back(make_simple(gpu));
@@ -50,6 +52,7 @@ OpenDevice open_device(int index, KernelCache& kernels) {
   }
   auto backend = std::make_unique<CudaBackend>(index, kernels);
   Registry registry = make_own_algorithms(backend->gpu(), open_cufft(backend->context()));
+  registry.push_back(make_cublaslt(backend->gpu(), open_cublaslt(backend->context())));
   registry.push_back(make_cudnn(backend->context(), kernels));
   return {std::move(backend), std::move(registry)};
 }

@@ -12,7 +12,7 @@ namespace {
 
 void keep_one_library(Registry& registry, std::string_view library) {
   std::erase_if(registry, [&](const auto& one) {
-    return (one->name() == "cudnn" || one->name() == "fft") && one->name() != library;
+    return (is_vendors(one->name()) || one->name() == "fft") && one->name() != library;
   });
 }
 
@@ -49,32 +49,53 @@ TEST_P(Part, OwnKernelsOnBands) { check(Flavour::banded, 30, {"depthwise", "toep
 
 TEST_P(Part, OwnKernelsOnBundles) { check(Flavour::bundled, 24, {"depthwise", "grouped"}); }
 
+TEST_P(Part, OwnKernelsOnThinLayers) { check(Flavour::thin, 40, {"thin"}); }
+
 TEST_P(Part, OwnKernelsOnWideGroups) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "dense needs sm_90";
   check(Flavour::wide, 16, {"dense", "grouped"});
 }
 
+TEST_P(Part, OwnKernelsOnPointwiseLayers) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
+  check(Flavour::pointwise, 30, {"pointwise", "relayout"});
+}
+
 // Blocks go round their buffers several times, with tiles of different groups.
 TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  if (!is_hopper()) GTEST_SKIP() << "dense needs sm_90";
+  if (!is_hopper()) GTEST_SKIP() << "dense and pointwise need sm_90";
   auto [backend, registry] = cuda::open_device(0, storeless().archive);
-  const Algorithm& dense = **std::ranges::find(registry, "dense", &Algorithm::name);
   const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
                          "dtype=f32 layout=nhwc"};
-  const std::map<std::string, std::string> configs{
-      {"forward x=5x120x12x12 w=72x40x3x3 groups=3 pad=1 bias=1 beta=1",
+  const std::vector<std::array<std::string, 3>> cases{
+      {"forward x=5x120x12x12 w=72x40x3x3 groups=3 pad=1 bias=1 beta=1", "dense",
        "tile=1x1x1x4,channels=16,teams=1"},
-      {"backward_data x=8x272x8x8 w=32x136x3x3 groups=2 pad=1 stride=2",
+      {"backward_data x=8x272x8x8 w=32x136x3x3 groups=2 pad=1 stride=2", "dense",
        "tile=1x1x2x2,channels=16,teams=2"},
-      {"backward_filter x=9x128x12x12 w=128x16x3x3 groups=8 pad=1",
-       "tile=1x1x2x4,channels=16,teams=3,columns=16"}};
-  for (const auto& [fields, name] : configs) {
+      {"backward_filter x=9x128x12x12 w=128x16x3x3 groups=8 pad=1", "dense",
+       "tile=1x1x2x4,channels=16,teams=3,columns=16"},
+      {"forward x=70x16x4x6 w=16x16x3x5 pad=6x8 dilation=6x4", "dense",
+       "tile=1x1x1x6,channels=16,teams=1"},
+      {"backward_data x=70x16x2x4 w=16x16x5x3 pad=2x5 dilation=1x5 stride=2", "dense",
+       "tile=1x1x2x2,channels=16,teams=1"},
+      {"forward x=5x72x22x24 w=136x72x1x1 bias=1 activation=relu", "pointwise", "columns=8"},
+      {"forward x=3x4x96x112 w=200x4x4x4 stride=4", "pointwise", "columns=8"},
+      {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2", "pointwise", "columns=8"},
+      {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16"}};
+  for (const auto& [fields, name, config_name] : cases) {
+    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
     const Problem problem = Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam()));
-    const std::optional<Config> config = dense.find_config(problem, name);
-    if (!config) FAIL() << "it has no config " << name;
-    EXPECT_EQ(find_fault(*backend, problem, *dense.plan(problem, *config, {}), 0), "") << fields;
+    const std::optional<Config> config = algorithm.find_config(problem, config_name);
+    // The tensor cores cannot turn floats.
+    if (!config && name == "pointwise" && problem.pass() == Pass::backward_filter &&
+        GetParam() == 3)
+      continue;
+    if (!config) FAIL() << fields << " has no config " << config_name;
+    const ExecutablePtr plan = algorithm.plan(problem, *config, {});
+    EXPECT_EQ(find_fault(*backend, problem, *plan, 0), "") << fields;
   }
 }
 
@@ -147,6 +168,10 @@ TEST_P(Part, CudnnOnEveryKind) { check(Flavour::anything, 30, {"repack"}, "cudnn
 
 TEST_P(Part, CudnnOnTidyProblems) {
   check(Flavour::tidy, 30, {"cudnn", "pad", "split_epilogue"}, "cudnn");
+}
+
+TEST_P(Part, CublasLtOnPointwiseLayers) {
+  check(Flavour::pointwise, 30, {"cublaslt", "relayout"}, "cublaslt");
 }
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Part, testing::Range(0, 4));

@@ -33,7 +33,8 @@ bool is_exact_on_integers(const Problem& problem) {
 // These multiply by zeros under allow_transforms, but round no more for it.
 bool stays_exact(std::string_view algorithm) {
   return algorithm == "depthwise" || algorithm == "toeplitz" || algorithm == "grouped" ||
-         algorithm == "dense";
+         algorithm == "dense" || algorithm == "thin" || algorithm == "pointwise" ||
+         algorithm == "cublaslt";
 }
 
 // One set of inputs in guarded memory, with the results to expect from it.
@@ -247,7 +248,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   std::vector<Subject> subjects;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
-    const bool compiles = backend_.device() != Device::cpu() && algorithm->name() != "cudnn";
+    const bool compiles = backend_.device() != Device::cpu() && !is_vendors(algorithm->name());
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
     for (const Config& config : offer.configs) {
@@ -267,7 +268,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       step();
     } catch (const Error& error) {
       subject.plan = nullptr;
-      if (subject.algorithm->name() != "cudnn") subject.fault = error.what();
+      if (!is_vendors(subject.algorithm->name())) subject.fault = error.what();
     }
   };
   for_each_in_parallel(subjects.size(), [&](std::size_t index) {
@@ -289,7 +290,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       attempt(subject,
               [&] { subject.fault = first_fault(cases, *subject.plan, is_exact(subject)); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
-    if (name == "cudnn" && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
+    if (is_vendors(name) && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
       continue;
     EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
     if (!subject.plan) continue;

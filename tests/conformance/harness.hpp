@@ -17,6 +17,10 @@ namespace faltung::test {
 std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
                        std::uint64_t seed);
 
+inline bool is_vendors(std::string_view algorithm) {
+  return algorithm == "cudnn" || algorithm == "cublaslt";
+}
+
 class Harness {
  public:
   Harness(Backend& backend, Registry registry);

@@ -53,9 +53,20 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
       }
     }
   }
-  // A new algorithm or kernel file has to get a problem in the list above.
+  // These reach several algorithms each, so one type and one algorithm keep the test short.
+  for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
+           {"thin", "forward x=1x3x8x8 w=16x3x3x3 dtype=bf16"},
+           {"thin", "backward_data x=1x3x8x8 w=16x3x3x3 stride=2 allow_tf32=1"},
+           {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
+           {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
+    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
+    const Problem problem = Problem::parse(text);
+    algorithm.plan(problem, algorithm.offer(problem).configs.at(0), {std::make_shared<NoPlan>()});
+    ++plans[algorithm.name()];
+  }
+  // A new algorithm or kernel file has to get a problem in a list above.
   const auto is_due = [](std::string_view name) {
-    return GetParam() == 90 || !name.starts_with("dense");
+    return GetParam() == 90 || !(name.starts_with("dense") || name.starts_with("pointwise"));
   };
   for (const auto& algorithm : registry)
     EXPECT_EQ(plans[algorithm->name()] > 0, is_due(algorithm->name())) << algorithm->name();

@@ -23,13 +23,15 @@ struct TiledLayer {
   const char* fields;
 };
 
-constexpr std::array<TiledLayer, 7> tiled_layers{{
+constexpr std::array<TiledLayer, 9> tiled_layers{{
     {"depthwise", "w=64x1x3x3 groups=64 pad=1 stride=2"},
     {"depthwise", "w=128x1x5x5 groups=64 pad=2"},
     {"toeplitz", "w=64x1x13x13 groups=64 pad=6"},
     {"grouped", "w=64x4x3x3 groups=16 pad=1"},
     {"grouped", "w=64x32x3x3 groups=2 pad=1 stride=2"},
     {"dense", "w=64x32x3x3 groups=2 pad=1"},
+    {"thin", "w=3x64x3x3 pad=1"},
+    {"pointwise", "w=128x64x1x1"},
     {"fft", "w=64x1x13x13 groups=64 pad=6"},
 }};
 
@@ -52,7 +54,7 @@ TEST(CudaOffers, AFewConfigsFitASmallSharedMemory) {
   CollectingGpu gpu(86, 99 * 1024);
   const Registry registry = gpu.algorithms();
   for_each_tiled_layer([&](const char* name, const auto& at) {
-    if (name == std::string_view("dense")) return;
+    if (name == std::string_view("dense") || name == std::string_view("pointwise")) return;
     const Problem problem = at("32x64x56x56");
     const Offer offer = named(registry, name).offer(problem);
     EXPECT_THAT(offer.configs.size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
@@ -114,8 +116,9 @@ TEST(CudaOffers, EveryOfferedNameLeadsBackToItsConfig) {
   const Registry registry = gpu.algorithms();
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     using test::Flavour;
-    const std::array flavours{Flavour::anything, Flavour::banded, Flavour::bundled, Flavour::wide};
-    const Problem problem = test::random_problem(flavours.at(seed % 4), seed);
+    const std::array flavours{Flavour::anything, Flavour::banded, Flavour::bundled,
+                              Flavour::wide,     Flavour::thin,   Flavour::pointwise};
+    const Problem problem = test::random_problem(flavours.at(seed % flavours.size()), seed);
     for (const auto& algorithm : registry) {
       for (const Config& config : algorithm->offer(problem).configs) {
         EXPECT_EQ(algorithm->find_config(problem, config.name).value_or(Config{}).parameters,
@@ -149,6 +152,13 @@ TEST(CudaOffers, EachRefusalGivesItsReason) {
   EXPECT_EQ(refusal(turing.algorithms(), "depthwise", large), "");
 }
 
+TEST(CudaOffers, DenseTakesTheLargestFiltersOfRealModels) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  const Problem problem = Problem::parse("x=8x2048x33x33 w=512x2048x3x3 pad=1 dtype=bf16");
+  EXPECT_EQ(named(registry, "dense").offer(problem).refusal, "");
+}
+
 TEST(CudaOffers, WithoutTransformsNoTileMultipliesByZeros) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();
@@ -171,6 +181,20 @@ TEST(CudaOffers, WithoutTransformsNoTileMultipliesByZeros) {
             std::pair(true, true));
   EXPECT_EQ(takes("dense", wide, "tile=1x1x3x8,channels=16,teams=1,columns=16"),
             std::pair(true, false));
+}
+
+TEST(CudaCorrelation, TapsThatMeetOnlyPaddingAreDropped) {
+  const auto kept = [](const std::string& text) {
+    const Correlation c =
+        without_idle_taps(std::get<Correlation>(offer_correlation(Problem::parse(text))));
+    return std::array<Index, 3>{c.axes[2].taps, c.pads[2], c.filter.origin};
+  };
+  using testing::ElementsAre;
+  EXPECT_THAT(kept("x=1x1x33 w=1x1x3 pad=32 dilation=32"), ElementsAre(3, 32, 0));
+  EXPECT_THAT(kept("x=1x1x33 w=1x1x3 pad=33 dilation=33"), ElementsAre(1, 0, 1));
+  EXPECT_THAT(kept("x=1x1x2 w=1x1x7 pad=3"), ElementsAre(3, 1, 2));
+  EXPECT_THAT(kept("backward_data x=1x1x2 w=1x1x7 pad=3"), ElementsAre(3, 1, 4));
+  EXPECT_THAT(kept("backward_filter x=1x1x2 w=1x1x7 pad=3"), ElementsAre(7, 3, 0));
 }
 
 TEST(CudaDivisor, DividesEveryNumberBelowTwoToThe31) {

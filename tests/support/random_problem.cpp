@@ -21,6 +21,7 @@ class Generator {
     if (is(Flavour::anything) && chance(8)) pass = Pass::backward_bias;
     choose_channels();
     choose_space();
+    if ((is(Flavour::thin) && chance(25)) || (is(Flavour::pointwise) && chance(90))) make_patches();
     choose_epilogue(pass);
 
     const Dims y = Problem(Pass::forward, {packed(x_), packed(w_)}, options_).y().shape;
@@ -36,8 +37,12 @@ class Generator {
 
  private:
   bool is(Flavour flavour) const { return flavour_ == flavour; }
-  bool needs_tensor_cores() const { return is(Flavour::bundled) || is(Flavour::wide); }
-  bool is_tiled() const { return is(Flavour::banded) || needs_tensor_cores(); }
+  bool needs_tensor_cores() const {
+    return is(Flavour::bundled) || is(Flavour::wide) || is(Flavour::thin);
+  }
+  bool is_tiled() const {
+    return is(Flavour::banded) || is(Flavour::pointwise) || needs_tensor_cores();
+  }
   std::int64_t between(std::int64_t least, std::int64_t most) {
     return least + static_cast<std::int64_t>(random_() % (most - least + 1));
   }
@@ -53,6 +58,8 @@ class Generator {
     if (is(Flavour::banded)) return chance(85) ? 1 : one_of({2, 3, 4});
     if (is(Flavour::bundled)) return one_of({2, 3, 4, 4, 8, 12, 16, 24, 48});
     if (is(Flavour::wide)) return one_of({16, 19, 32, 36, 64, 72, 136});
+    if (is(Flavour::thin)) return one_of({2, 9, 16, 24, 32, 72, 136});
+    if (is(Flavour::pointwise)) return one_of({5, 16, 24, 40, 64, 72, 144, 264});
     if (is(Flavour::tidy)) return 8 * between(1, 4);
     if (is(Flavour::large)) return one_of({3, 17, 70, 270});
     if (is(Flavour::narrow)) return one_of({1, 1, 1, 2, 4, 5});
@@ -64,7 +71,7 @@ class Generator {
   void choose_channels() {
     options_.groups =
         is(Flavour::depthwise) ? one_of({1, 3, 6, 8, 20, 68, 132}) : one_of({1, 1, 1, 2, 3});
-    if (is(Flavour::large)) options_.groups = 1;
+    if (is(Flavour::large) || is(Flavour::thin) || is(Flavour::pointwise)) options_.groups = 1;
     if (is(Flavour::narrow)) options_.groups = one_of({4, 8, 16, 21, 48});
     if (is(Flavour::transformable)) options_.groups = one_of({1, 1, 2, 16, 19});
     if (is(Flavour::banded)) options_.groups = one_of({1, 3, 6, 8, 16, 20});
@@ -73,9 +80,14 @@ class Generator {
     x_ = {is(Flavour::anything) && chance(3) ? 0 : between(1, 3), in * options_.groups};
     if (is(Flavour::wide) && chance(25)) x_[0] += 4;
     w_ = {(is(Flavour::bundled) && chance(60) ? in : group_channels()) * options_.groups, in};
+    if (!is(Flavour::thin)) return;
+    w_[chance(65) ? 1 : 0] = one_of({1, 1, 2, 3, 3, 3, 4, 7});
+    x_[1] = w_[1];
   }
 
   std::int64_t choose_taps(int axes, int later_axes, bool suits_winograd) {
+    if (is(Flavour::pointwise)) return 1;
+    if (is(Flavour::thin) && axes < 3 && chance(35)) return one_of({4, 7, 8});
     if (is(Flavour::transformable) && later_axes < 2) {
       if (suits_winograd) return 3;
       return axes == 1 ? between(7, 40) : one_of({1, 2, 7, 8});
@@ -94,7 +106,8 @@ class Generator {
     const std::array<std::int64_t, 3> tiled{900, 44, 12};
     const bool has_room = is(Flavour::large) && w_[0] * w_[1] < 5000;
     const bool spreads =
-        is_tiled() && w_[0] * w_[1] < (is(Flavour::wide) ? 5000 : 1200) && chance(70);
+        is_tiled() && w_[0] * w_[1] < (is(Flavour::wide) || is(Flavour::pointwise) ? 5000 : 1200) &&
+        chance(70);
     options_.stride = options_.dilation = options_.padding.before = options_.padding.after = {};
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
     const bool suits_winograd = is(Flavour::transformable) && chance(50);
@@ -123,6 +136,18 @@ class Generator {
     options_.flip = chance(25);
   }
 
+  // Each output then has inputs of its own, and most inputs have an output.
+  void make_patches() {
+    const bool skips = is(Flavour::pointwise) && chance(25);
+    options_.padding = 0;
+    options_.dilation = 1;
+    for (int axis = 2; axis < x_.size(); ++axis) {
+      options_.stride[axis - 2] = skips ? 2 : w_[axis];
+      x_[axis] = std::max(x_[axis], w_[axis]);
+      if (chance(80)) x_[axis] -= x_[axis] % w_[axis];
+    }
+  }
+
   void choose_epilogue(Pass pass) {
     if (chance(30)) options_.alpha = one_of({2.0, -1.0, 0.3, 0.0});
     if (chance(30)) options_.beta = one_of({1.0, -2.0, 0.7});
@@ -131,7 +156,7 @@ class Generator {
     }
     options_.math = {chance(25), chance(25), chance(25), chance(40)};
     options_.math.allow_transforms |= is(Flavour::transformable) || (is_tiled() && chance(70));
-    options_.math.allow_tf32 |= needs_tensor_cores() || (is(Flavour::banded) && chance(60));
+    options_.math.allow_tf32 |= needs_tensor_cores() || (is_tiled() && chance(60));
   }
 
   Layout filter_layout() {

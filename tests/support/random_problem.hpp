@@ -26,6 +26,10 @@ enum class Flavour : std::uint8_t {
   bundled,
   /// The same with groups of 16 to 136 channels.
   wide,
+  /// One group in the tensor cores' types, with a few channels in or out. Some are patches.
+  thin,
+  /// One group and one tap, mostly packed and without stride or padding.
+  pointwise,
 };
 
 Problem random_problem(Flavour flavour, std::uint64_t seed);

@@ -11,6 +11,7 @@ namespace faltung {
 namespace {
 
 constexpr std::array convolved_operands{Operand::x, Operand::w, Operand::y};
+constexpr std::int64_t least_relayout_channels = 64;
 
 bool has_bias_or_activation(const Problem& problem) {
   return problem.bias() || problem.options().activation != Activation::none;
@@ -41,12 +42,7 @@ Offer offer_part(std::string_view name, const Problem& part) {
   return {{Config{.name = std::string(name), .parts = {part}}}};
 }
 
-// Copies views, unaligned tensors and filters of another format into one packed layout.
-Offer repack(const Problem& problem) {
-  if (common_packed_layout(problem)) return refuse("the tensors are already packed in one layout");
-  const bool x_is_larger = problem.x().element_count() >= problem.y().element_count();
-  const bool x_decides = problem.y().shape[1] == 1 || (x_is_larger && problem.x().shape[1] > 1);
-  const Layout layout = nearest_layout(x_decides ? problem.x() : problem.y());
+Problem packed_in(Layout layout, const Problem& problem) {
   Operands operands = operands_of(problem);
   Options options = problem.options();
   for (const Operand operand : convolved_operands) {
@@ -57,7 +53,30 @@ Offer repack(const Problem& problem) {
       leave_epilogue_to_copy(operands, options);
     }
   }
-  return offer_part(to_string(layout), {problem.pass(), operands, options});
+  return {problem.pass(), operands, options};
+}
+
+// Copies views, unaligned tensors and filters of another format into one packed layout.
+Offer repack(const Problem& problem) {
+  if (common_packed_layout(problem)) return refuse("the tensors are already packed in one layout");
+  const bool x_is_larger = problem.x().element_count() >= problem.y().element_count();
+  const bool x_decides = problem.y().shape[1] == 1 || (x_is_larger && problem.x().shape[1] > 1);
+  const Layout layout = nearest_layout(x_decides ? problem.x() : problem.y());
+  return offer_part(to_string(layout), packed_in(layout, problem));
+}
+
+// Transposes into nhwc and back, for the tensor cores' sake.
+Offer relayout(const Problem& problem) {
+  if (common_packed_layout(problem) != Layout::nchw) return refuse("it starts from packed nchw");
+  const bool is_tf32 = problem.dtype() == DType::f32 && problem.options().math.allow_tf32;
+  const Dims& filter = problem.w().shape;
+  if ((size_of(problem.dtype()) != 2 && !is_tf32) ||
+      std::min(filter[0] / problem.options().groups, filter[1]) < least_relayout_channels) {
+    return refuse("it pays only for wide groups on the tensor cores");
+  }
+  const Problem part = packed_in(Layout::nhwc, problem);
+  if (common_packed_layout(part) != Layout::nhwc) return refuse("the layouts are the same");
+  return offer_part("", part);
 }
 
 // Applies bias and activation in a second pass over the output.
@@ -135,6 +154,7 @@ void add_rewrites(Registry& registry, const CopyPlanner& plan_copy,
     registry.push_back(std::make_unique<Rewrite>(name, rule, plan_copy, copied_bytes_per_second));
   };
   add("repack", repack);
+  add("relayout", relayout);
   add("split_epilogue", split_epilogue);
   add("pad", pad);
 }

@@ -1,5 +1,5 @@
 // Rewrites that make a problem fit a choosy algorithm, such as cuDNN. They apply in a fixed order,
-// repack, then split_epilogue, then pad, so that a problem has at most three tidier ones below it.
+// repack, then split_epilogue, then pad, and relayout only once, so that a chain of them is short.
 #pragma once
 
 #include <optional>

@@ -8,6 +8,7 @@
 #include "algorithm/algorithm.hpp"
 #include "algorithm/copy.hpp"
 #include "cuda/cost_model.hpp"
+#include "cuda/cublaslt.hpp"
 #include "cuda/cufft.hpp"
 #include "cuda/gpu.hpp"
 
@@ -17,9 +18,12 @@ std::unique_ptr<const Algorithm> make_simple(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_thin(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library);
+std::unique_ptr<const Algorithm> make_cublaslt(Gpu& gpu, const MatmulLibrary& library);
 Copy plan_copy(Gpu& gpu, const CopySpec& spec);
 
 /// All of them, with the rewrites.

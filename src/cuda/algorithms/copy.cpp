@@ -1,17 +1,20 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "cuda/algorithms/algorithms.hpp"
-#include "cuda/kernels/arguments.hpp"
+#include "cuda/algorithms/correlation.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
 
 namespace faltung::cuda {
 namespace {
 
-constexpr int threads = 256;
-constexpr int elements_per_thread = 4;
+// Bytes in flight hide the wait for memory.
+constexpr Index bytes_per_thread = 16;
+// With a shorter side, most of a square would be empty.
+constexpr Index least_transposed_side = 12;
 
 bool is_plain(const CopyAxis& axis) { return axis.shift == 0 && axis.extent == axis.from_extent; }
 
@@ -41,20 +44,72 @@ int fill_axes(const CopySpec& spec, CopyArguments& arguments) {
   return rank;
 }
 
+// The elements that one aligned access can move along an axis, on the side that `stride` names.
+int widest_copy_run(const CopyArguments& arguments, int along, Index CopyAxis::* stride,
+                    const TensorDesc& desc) {
+  const CopyAxis& axis = arguments.axes[along];
+  if (axis.*stride != 1) return 1;
+  int run = std::min(desc.alignment, TensorDesc::full_alignment) / int(size_of(desc.dtype));
+  for (const Index count : {axis.extent, axis.from_extent, axis.shift})
+    run = run_dividing(count, run);
+  for (const CopyAxis& other : arguments.axes) {
+    if (&other != &axis) run = run_dividing(other.*stride, run);
+  }
+  return run;
+}
+
+struct CopyLaunch {
+  std::string function;
+  Index blocks;
+};
+
+// If it gives a launch, it has moved the source's contiguous axis into second place.
+std::optional<CopyLaunch> launch_in_squares(const CopySpec& spec, CopyArguments& arguments) {
+  auto& axes = arguments.axes;
+  CopyAxis* second = std::ranges::find(axes, 1, &CopyAxis::from_stride);
+  const auto suits = [](const CopyAxis& axis) {
+    return is_plain(axis) && axis.extent < most_position;
+  };
+  if (axes[0].to_stride != 1 || second == std::begin(axes) || second == std::end(axes) ||
+      std::min(axes[0].extent, second->extent) < least_transposed_side ||
+      !std::ranges::all_of(axes, suits)) {
+    return std::nullopt;
+  }
+  const Index blocks = arguments.count / axes[0].extent / second->extent *
+                       ceil_div<Index>(axes[0].extent, transposed_side) *
+                       ceil_div<Index>(second->extent, transposed_side);
+  if (blocks > Gpu::most_blocks) return std::nullopt;
+  std::rotate(axes + 1, second, second + 1);
+  return {{fmt::format("transpose<{}, {}, {}>", device_type(spec.to.dtype),
+                       widest_copy_run(arguments, 1, &CopyAxis::from_stride, spec.from),
+                       widest_copy_run(arguments, 0, &CopyAxis::to_stride, spec.to)),
+           blocks}};
+}
+
+CopyLaunch launch_in_runs(const CopySpec& spec, int rank, CopyArguments& arguments) {
+  const int run = std::min(widest_copy_run(arguments, 0, &CopyAxis::from_stride, spec.from),
+                           widest_copy_run(arguments, 0, &CopyAxis::to_stride, spec.to));
+  const Index bytes = arguments.count * Index(size_of(spec.to.dtype));
+  arguments.count /= run;
+  arguments.axes[0].extent /= run;
+  const bool is_small = arguments.count <= std::numeric_limits<unsigned>::max();
+  // Two ranks serve all, since spare axes cost little and each variant has to be compiled.
+  return {
+      fmt::format("copy<{}, {}, {}, {}>", device_type(spec.to.dtype),
+                  is_small ? "unsigned" : "faltung::Index", rank <= 3 ? 3 : Dims::capacity, run),
+      std::min<Index>(ceil_div(bytes, copy_threads * bytes_per_thread), Gpu::most_blocks)};
+}
+
 }  // namespace
 
 Copy plan_copy(Gpu& gpu, const CopySpec& spec) {
   CopyArguments arguments{nullptr, nullptr, nullptr, spec.to.element_count(), {}, spec.epilogue};
-  // Two ranks serve all, since spare axes cost little and each variant has to be compiled.
-  const int rank = fill_axes(spec, arguments) <= 3 ? 3 : Dims::capacity;
-  const bool is_small = arguments.count <= std::numeric_limits<unsigned>::max();
-  const Kernel kernel = gpu.load({"copy.cuh",
-                                  fmt::format("copy<{}, {}, {}>", device_type(spec.to.dtype),
-                                              is_small ? "unsigned" : "faltung::Index", rank),
-                                  "CopyArguments", threads});
-  const std::int64_t blocks = std::min<std::int64_t>(
-      ceil_div<Index>(arguments.count, Index{threads} * elements_per_thread), Gpu::most_blocks);
-  return [=](const void* from, void* to, const void* bias, Stream stream) {
+  const int rank = fill_axes(spec, arguments);
+  const std::optional<CopyLaunch> squares = launch_in_squares(spec, arguments);
+  const CopyLaunch launch = squares ? *squares : launch_in_runs(spec, rank, arguments);
+  const Kernel kernel = gpu.load({"copy.cuh", launch.function, "CopyArguments", copy_threads});
+  return [kernel, arguments, blocks = launch.blocks](const void* from, void* to, const void* bias,
+                                                     Stream stream) {
     CopyArguments filled = arguments;
     filled.from = from;
     filled.to = to;

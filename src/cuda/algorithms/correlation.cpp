@@ -22,8 +22,7 @@ bool fits_int_positions(const Geometry& g) {
            std::max(a.stride, a.dilation) < most_step &&
            std::max(a.out * a.stride, a.taps * a.dilation) < most_position;
   };
-  // Packing pads the channels.
-  double weights = double(g.groups + 256) * double(g.in_channels) * double(g.out_channels);
+  double weights = double(g.groups) * double(g.in_channels) * double(g.out_channels);
   for (const SpatialAxis& axis : g.axes) weights *= double(axis.taps);
   return std::ranges::all_of(g.axes, fits) && weights < double(most_position) &&
          g.batch < most_position && has_int_strides(g.x) && has_int_strides(g.y);
@@ -59,19 +58,6 @@ ImageLayout layout_of(const Geometry& g, const TensorDesc& desc, const Strides& 
           desc.alignment,
           is_packed(desc, nearest_layout(desc)) ? desc.element_count() * Index(size_of(desc.dtype))
                                                 : 0};
-}
-
-void reverse(Correlation& c) {
-  std::swap(c.in, c.out);
-  std::swap(c.fan_in, c.fan_out);
-  std::swap(c.filter.strides.outer, c.filter.strides.channel);
-  for (int axis = 0; axis < 3; ++axis) {
-    Window& window = c.axes[axis];
-    std::swap(window.stride, window.upsample);
-    c.pads[axis] = (window.taps - 1) * window.dilation - c.pads[axis];
-    c.filter.origin += (window.taps - 1) * c.filter.strides.space[axis];
-    c.filter.strides.space[axis] *= -1;
-  }
 }
 
 int widest_run(const ImageLayout& layout, std::initializer_list<Index> multiples) {
@@ -127,6 +113,35 @@ std::optional<Tiling> Correlation::tiling(const Window (&windows)[3], int channe
   if (count > most_tiles) return std::nullopt;
   tiling.count = static_cast<unsigned>(count);
   return tiling;
+}
+
+void reverse(Correlation& c) {
+  std::swap(c.in, c.out);
+  std::swap(c.fan_in, c.fan_out);
+  std::swap(c.filter.strides.outer, c.filter.strides.channel);
+  for (int axis = 0; axis < 3; ++axis) {
+    Window& window = c.axes[axis];
+    std::swap(window.stride, window.upsample);
+    c.pads[axis] = (window.taps - 1) * window.dilation - c.pads[axis];
+    c.filter.origin += (window.taps - 1) * c.filter.strides.space[axis];
+    c.filter.strides.space[axis] *= -1;
+  }
+}
+
+Correlation without_idle_taps(Correlation c) {
+  if (c.is_gradient()) return c;
+  for (int axis = 0; axis < 3; ++axis) {
+    Window& window = c.axes[axis];
+    const Index before = c.pads[axis] - Index{c.out.image.space[axis] - 1} * window.stride;
+    const Index reach = c.pads[axis] + Index{c.in.image.space[axis] - 1} * window.upsample;
+    const Index last = std::clamp<Index>(reach / window.dilation, 0, window.taps - 1);
+    const Index first =
+        std::min(ceil_div<Index>(std::max<Index>(before, 0), window.dilation), last);
+    window.taps = static_cast<int>(last - first + 1);
+    c.pads[axis] -= static_cast<int>(first) * window.dilation;
+    c.filter.origin += first * c.filter.strides.space[axis];
+  }
+  return c;
 }
 
 CorrelationOffer offer_correlation(const Problem& problem) {

@@ -62,6 +62,13 @@ struct Correlation {
   std::optional<Tiling> tiling(const Window (&windows)[3], int channel_tiles, int images = 1) const;
 };
 
+/// Turns a correlation from x to y into the one from dy to dx.
+void reverse(Correlation& c);
+
+/// Drops the outer taps that meet only padding, as a wide dilation on a small image has. A gradient
+/// keeps them, since it has to write their zeros.
+Correlation without_idle_taps(Correlation c);
+
 /// A correlation, or the reason that the problem has none.
 using CorrelationOffer = std::variant<Correlation, std::string>;
 

@@ -17,9 +17,10 @@ constexpr int most_dense_phases = 16;
 constexpr int most_buffer_channels = 512;
 
 MethodOffer dense_for(const Problem& problem, const GpuLimits& limits) {
-  const CorrelationOffer offered = offer_correlation(problem);
-  const auto* c = std::get_if<Correlation>(&offered);
+  CorrelationOffer offered = offer_correlation(problem);
+  auto* c = std::get_if<Correlation>(&offered);
   if (c == nullptr) return std::get<std::string>(offered);
+  *c = without_idle_taps(*c);
   if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
   if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
   if (std::min(c->fan_in, c->fan_out) < least_dense_channels)

@@ -185,6 +185,9 @@ MethodOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
   const CorrelationOffer offered = offer_correlation(problem);
   const auto* c = std::get_if<Correlation>(&offered);
   if (c == nullptr) return std::get<std::string>(offered);
+  // Packing pads the channels.
+  if ((c->groups + 256.0) * c->fan_in * c->fan_out * c->taps() >= double(most_position))
+    return "the filter is too large for 32-bit positions";
   const auto [narrower, wider] = std::minmax(c->fan_in, c->fan_out);
   if (narrower > 1 && (wider > widest_group || c->groups == 1)) {
     return fmt::format("it takes one input or output channel in a group, or groups of up to {}",

@@ -52,6 +52,13 @@ double waiting_trips(const Cost& cost) {
          (cost.instructions * cycles_per_instruction + 4 * cost.tensor_cycles) / cycles_per_trip;
 }
 
+Cost in_turns(const Cost& cost, int warps) {
+  const double computing =
+      std::max({cost.instructions / instructions_per_cycle, cost.cache_cycles, cost.tensor_cycles});
+  return cost +
+         Cost{.trips = warps * (cost.bytes / l2_bytes_per_cycle + computing) / cycles_per_trip};
+}
+
 int resident_blocks(const Block& block, const GpuLimits& limits) {
   if (block.registers > most_registers || block.threads > 1024) return 0;
   // Each quarter of a multiprocessor has its own registers, and takes whole warps.

@@ -25,6 +25,11 @@ Cost operator*(double times, const Cost& cost);
 /// How long a warp takes that has the multiprocessor to itself, in waits for global memory.
 double waiting_trips(const Cost& cost);
 
+/// For a block that loads, computes and stores in turn. Unless other blocks share its
+/// multiprocessor, nothing overlaps, so each warp also waits while the others use memory and the
+/// cores.
+Cost in_turns(const Cost& cost, int warps);
+
 /// One product of the tensor cores that is one chunk deep.
 inline constexpr double cycles_per_chunk = 0.8;
 

@@ -11,16 +11,15 @@ Index compute_bytes_of(DType dtype) { return std::max<Index>(Index(size_of(dtype
 
 class GradientPlan final : public Executable {
  public:
-  GradientPlan(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
-               const Launch& launch, const GradientTraits& traits)
+  GradientPlan(Gpu& gpu, const Problem& problem, const GradientArguments& arguments, Kernel sum,
+               Index blocks, const GradientTraits& traits)
       : has_weights_(problem.pass() == Pass::backward_filter),
         sums_bias_(traits.sums_bias),
+        swaps_images_(traits.swaps_images),
         bias_stride_(geometry_of(problem).bias_stride),
         arguments_(arguments),
-        blocks_(static_cast<Index>(launch.effort.blocks)) {
-    const Block& block = launch.effort.block;
-    sum_ = gpu.load({launch.header, launch.function, "GradientArguments", block.threads,
-                     resident_blocks(block, gpu.limits()), block.shared_bytes});
+        blocks_(blocks),
+        sum_(std::move(sum)) {
     arguments_.shares.epilogue = epilogue_of(problem);
     const bool scatters =
         traits.order == ShareOrder::channels_last &&
@@ -41,8 +40,8 @@ class GradientPlan final : public Executable {
   void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
                         Stream stream) const override {
     GradientArguments arguments = arguments_;
-    arguments.x.data = tensors.x;
-    arguments.dy.data = tensors.dy;
+    arguments.x.data = swaps_images_ ? tensors.dy : tensors.x;
+    arguments.dy.data = swaps_images_ ? tensors.x : tensors.dy;
     Shares& shares = arguments.shares;
     if (shares.stride == 0) {
       shares.weights.data = tensors.out;
@@ -70,7 +69,7 @@ class GradientPlan final : public Executable {
   void plan_adding(Gpu& gpu, const Problem& problem, ShareOrder order) {
     Shares& shares = arguments_.shares;
     if (has_weights_) lay_out_weights(problem, order);
-    shares.stride = round_up<Index>(Index{adding_.weight_count} + arguments_.dy.channels, 8);
+    shares.stride = share_stride_of(problem);
     shares.bias_stride = 1;
     weight_bytes_ = adding_.weight_count * compute_bytes_of(problem.dtype());
     workspace_bytes_ = checked_mul(shares.stride * shares.count, compute_bytes_of(problem.dtype()));
@@ -80,9 +79,7 @@ class GradientPlan final : public Executable {
     adding_.epilogue = shares.epilogue;
     const TensorDesc& dw = problem.w();
     const bool is_plain = !sums_bias_ && order == ShareOrder::any && shares.epilogue.beta == 0 &&
-                          dw.strides == packed_like(dw).strides &&
-                          dw.alignment >= TensorDesc::full_alignment &&
-                          adding_.weight_count % packed_share_run == 0;
+                          dw == packed_like(dw) && adding_.weight_count % packed_share_run == 0;
     if (is_plain) adding_run_ = packed_share_run;
     add_ = gpu.load({"shares.cuh",
                      fmt::format("{}<{}>", is_plain ? "add_packed_shares" : "add_shares",
@@ -110,6 +107,7 @@ class GradientPlan final : public Executable {
 
   bool has_weights_;
   bool sums_bias_;
+  bool swaps_images_;
   Index bias_stride_;
   GradientArguments arguments_;
   Index blocks_;
@@ -125,7 +123,30 @@ class GradientPlan final : public Executable {
 
 ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
                             const Launch& launch, const GradientTraits& traits) {
-  return std::make_shared<GradientPlan>(gpu, problem, arguments, launch, traits);
+  const Block& block = launch.effort.block;
+  Kernel sum = gpu.load({launch.header, launch.function, "GradientArguments", block.threads,
+                         resident_blocks(block, gpu.limits()), block.shared_bytes});
+  return std::make_shared<GradientPlan>(gpu, problem, arguments, std::move(sum),
+                                        static_cast<Index>(launch.effort.blocks), traits);
+}
+
+ExecutablePtr plan_shares(Gpu& gpu, const Problem& problem, int count, const ExecutablePtr& sum) {
+  const auto run = [sum](Index /*blocks*/, const void* given, Stream stream) {
+    const auto& filled = *static_cast<const GradientArguments*>(given);
+    sum->run({.x = filled.x.data,
+              .dy = filled.dy.data,
+              .out = const_cast<void*>(filled.shares.weights.data)},
+             nullptr, stream);
+  };
+  GradientArguments arguments{};
+  arguments.shares.count = count;
+  return std::make_shared<GradientPlan>(gpu, problem, arguments, run, count,
+                                        GradientTraits{.sums_bias = false, .always_shares = true});
+}
+
+Index share_stride_of(const Problem& problem) {
+  const Index weights = problem.pass() == Pass::backward_filter ? problem.w().element_count() : 0;
+  return round_up<Index>(weights + problem.y().shape[1], 8);
 }
 
 bool scatters_channels(const Filter& filter, double weights) {

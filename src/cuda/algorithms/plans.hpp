@@ -58,6 +58,8 @@ struct GradientTraits {
   bool sums_bias = true;
   /// Whether even a single share goes through the workspace.
   bool always_shares = false;
+  /// Whether the kernel takes dy in the place of x, and x in that of dy.
+  bool swaps_images = false;
 };
 
 /// Whether writing input channels side by side straight into this filter is slower than a second
@@ -67,6 +69,13 @@ bool scatters_channels(const Filter& filter, double weights);
 /// For a filter or bias gradient. It fills in the shares of `arguments`.
 ExecutablePtr plan_gradient(Gpu& gpu, const Problem& problem, const GradientArguments& arguments,
                             const Launch& launch, const GradientTraits& traits = {});
+
+/// Adds up the `count` shares of a filter gradient that `sum` writes as its output, with no
+/// workspace, alpha or beta. They are laid out like a packed dw, in the compute type.
+ExecutablePtr plan_shares(Gpu& gpu, const Problem& problem, int count, const ExecutablePtr& sum);
+
+/// From each of those to the next, in weights.
+Index share_stride_of(const Problem& problem);
 
 /// With one share for each split, one lane and one job.
 GradientArguments gradient_arguments(const Correlation& correlation, const Tiling& tiling,

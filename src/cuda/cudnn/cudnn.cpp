@@ -20,9 +20,10 @@ class CudnnPlan final : public Executable {
  public:
   using Keeper = std::function<void(const Descriptor& plan)>;
 
-  CudnnPlan(Handles& handles, Pass pass, Descriptor plan, Keeper keep = {})
+  CudnnPlan(Handles& handles, const Problem& problem, Descriptor plan, Keeper keep = {})
       : handles_(handles),
-        pass_(pass),
+        pass_(problem.pass()),
+        tensor_count_(problem.bias() ? 4 : 3),
         plan_(std::move(plan)),
         workspace_bytes_(plan_.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)),
         keep_(std::move(keep)) {}
@@ -33,11 +34,10 @@ class CudnnPlan final : public Executable {
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    handles_.execute(plan_,
-                     {pass_ == Pass::backward_data ? tensors.out : tensors.x,
-                      pass_ == Pass::backward_filter ? tensors.out : tensors.w,
-                      pass_ == Pass::forward ? tensors.out : tensors.dy},
-                     workspace, stream);
+    const std::array addresses{pass_ == Pass::backward_data ? tensors.out : tensors.x,
+                               pass_ == Pass::backward_filter ? tensors.out : tensors.w,
+                               pass_ == Pass::forward ? tensors.out : tensors.dy, tensors.bias};
+    handles_.execute(plan_, std::span(addresses).first(tensor_count_), workspace, stream);
   }
 
   void on_picked() const override {
@@ -47,6 +47,7 @@ class CudnnPlan final : public Executable {
  private:
   Handles& handles_;
   Pass pass_;
+  std::size_t tensor_count_;
   Descriptor plan_;
   std::size_t workspace_bytes_;
   Keeper keep_;
@@ -82,7 +83,7 @@ class Cudnn final : public Algorithm {
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
     return handles_.for_planning([&](cudnnHandle_t handle) {
       if (cudnn::compiles(config)) return plan_compiled(problem, config, handle);
-      return std::make_shared<CudnnPlan>(handles_, problem.pass(),
+      return std::make_shared<CudnnPlan>(handles_, problem,
                                          cudnn::make_execution_plan(problem, config, handle));
     });
   }
@@ -94,14 +95,14 @@ class Cudnn final : public Algorithm {
     const KernelKey key{fingerprint_of(device_index_), "cudnn:" + config.name, to_string(problem)};
     if (const std::optional<std::string> saved = kernels_.find(key)) {
       try {
-        return std::make_shared<CudnnPlan>(handles_, problem.pass(),
+        return std::make_shared<CudnnPlan>(handles_, problem,
                                            cudnn::load_execution_plan(*saved, handle));
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): one that does not load is a miss.
       }
     }
     Descriptor plan = cudnn::make_execution_plan(problem, config, handle);
     kernels_.count_compilation();
-    return std::make_shared<CudnnPlan>(handles_, problem.pass(), std::move(plan),
+    return std::make_shared<CudnnPlan>(handles_, problem, std::move(plan),
                                        [this, key](const Descriptor& picked) {
                                          if (const auto saved = cudnn::save_execution_plan(picked))
                                            kernels_.keep(key, *saved);

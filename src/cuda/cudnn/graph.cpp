@@ -1,5 +1,7 @@
 #include "cuda/cudnn/graph.hpp"
 
+#include <algorithm>
+
 #include "algorithm/algorithm.hpp"
 #include "algorithm/rewrites/rewrites.hpp"
 
@@ -50,7 +52,9 @@ Dims lift(const Dims& values, int first_spatial, std::int64_t filler) {
 // Strides are made afresh, because cuDNN reads the layout from those of size-1 axes too.
 Descriptor make_tensor(const TensorDesc& given, Layout layout, std::int64_t id) {
   const TensorDesc desc = TensorDesc::packed(given.dtype, lift(given.shape, 2, 1), layout);
+  const bool is_virtual = std::ranges::count(tensor_ids, id) == 0;
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+      .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, is_virtual)
       .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(desc.dtype))
       .set_integers(CUDNN_ATTR_TENSOR_DIMENSIONS, desc.shape)
       .set_integers(CUDNN_ATTR_TENSOR_STRIDES, desc.strides)
@@ -77,6 +81,54 @@ Descriptor make_convolution(const Problem& problem, bool accumulate_in_half) {
       .finalize("describe the convolution");
 }
 
+// Only the last step of a chain writes y. The others pass f32 on in registers.
+Descriptor make_result(const Problem& problem, Layout layout, int steps_left) {
+  TensorDesc desc = problem.y();
+  if (steps_left > 0) desc.dtype = DType::f32;
+  return make_tensor(desc, layout, steps_left > 0 ? steps_left : tensor_ids[2]);
+}
+
+Descriptor begin_pointwise(cudnnPointwiseMode_t mode, const Descriptor& from,
+                           const Descriptor& to) {
+  const Descriptor function =
+      Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+          .set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+          .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+          .finalize("describe the epilogue");
+  return Descriptor(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)
+      .set_children(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {function})
+      .set_children(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, {from})
+      .set_children(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, {to});
+}
+
+// With a bias, these follow the convolution, which writes `sums`.
+std::vector<Descriptor> make_epilogue(const Problem& problem, Layout layout,
+                                      const Descriptor& sums) {
+  const Activation activation = problem.options().activation;
+  TensorDesc bias = problem.y();
+  for (int axis = 0; axis < bias.shape.size(); ++axis)
+    bias.shape[axis] = axis == 1 ? bias.shape[1] : 1;
+  const Descriptor biased = make_result(problem, layout, activation == Activation::none ? 0 : 1);
+  std::vector steps{begin_pointwise(CUDNN_POINTWISE_ADD, sums, biased)
+                        .set_children(CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+                                      {make_tensor(bias, layout, tensor_ids[3])})
+                        .finalize("take the bias")};
+  if (activation == Activation::none) return steps;
+  constexpr std::array modes{CUDNN_POINTWISE_IDENTITY, CUDNN_POINTWISE_RELU_FWD,
+                             CUDNN_POINTWISE_GELU_FWD, CUDNN_POINTWISE_SWISH_FWD};
+  steps.push_back(begin_pointwise(modes.at(static_cast<std::size_t>(activation)), biased,
+                                  make_result(problem, layout, 0))
+                      .finalize("take the activation"));
+  return steps;
+}
+
+bool fuses_epilogue(const Problem& problem) {
+  const Options& options = problem.options();
+  const auto& bias = problem.bias();
+  return problem.pass() == Pass::forward && problem.dtype() != DType::f64 && options.alpha == 1 &&
+         options.beta == 0 && bias && *bias == TensorDesc::packed(bias->dtype, bias->shape);
+}
+
 }  // namespace
 
 std::string find_obstacle(const Problem& problem) {
@@ -84,8 +136,10 @@ std::string find_obstacle(const Problem& problem) {
   if (is_empty(problem)) return "the problem is empty";
   // Its fast engines take nothing else, and a copy costs less than its slow ones.
   if (!common_packed_layout(problem)) return "the tensors are not aligned and packed in one layout";
-  if (problem.bias() || problem.options().activation != Activation::none) {
-    return "its convolution has no bias or activation";
+  if ((problem.bias() || problem.options().activation != Activation::none) &&
+      !fuses_epilogue(problem)) {
+    return "it fuses only a packed bias and an activation after it, into a forward pass without "
+           "alpha or beta";
   }
   // Some engines accept uneven padding and then return wrong numbers.
   if (!has_even_padding(problem)) return "the padding is uneven or negative";
@@ -95,10 +149,11 @@ std::string find_obstacle(const Problem& problem) {
 Descriptor make_graph(const Problem& problem, bool accumulate_in_half, cudnnHandle_t handle) {
   const OperationNames& names = operation_names.at(static_cast<std::size_t>(problem.pass()));
   const Layout layout = common_packed_layout(problem).value_or(Layout::nchw);
+  const Descriptor sums = make_result(problem, layout, problem.bias() ? 2 : 0);
   Descriptor operation(names.type);
   operation.set_children(names.x, {make_tensor(problem.x(), layout, tensor_ids[0])})
       .set_children(names.w, {make_tensor(problem.w(), layout, tensor_ids[1])})
-      .set_children(names.y, {make_tensor(problem.y(), layout, tensor_ids[2])})
+      .set_children(names.y, {sums})
       .set_children(names.convolution, {make_convolution(problem, accumulate_in_half)});
   const auto set_scale = [&](Descriptor::Name name, double value) {
     if (problem.dtype() == DType::f64) {
@@ -109,9 +164,12 @@ Descriptor make_graph(const Problem& problem, bool accumulate_in_half, cudnnHand
   };
   set_scale(names.alpha, problem.options().alpha);
   set_scale(names.beta, problem.options().beta);
+  std::vector<Descriptor> steps;
+  if (problem.bias()) steps = make_epilogue(problem, layout, sums);
+  steps.insert(steps.begin(), operation.finalize("take the problem"));
   return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
       .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle)
-      .set_children(CUDNN_ATTR_OPERATIONGRAPH_OPS, {operation.finalize("take the problem")})
+      .set_children(CUDNN_ATTR_OPERATIONGRAPH_OPS, steps)
       .finalize("build its graph");
 }
 

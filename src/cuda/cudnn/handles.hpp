@@ -2,9 +2,9 @@
 // so that engines compile in parallel; runs take turns on one, which they hold only to launch.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "cuda/cudnn/descriptor.hpp"
@@ -29,8 +29,8 @@ class Handles {
     const Descriptor last = std::move(plan);
   }
 
-  /// The addresses are those of x, w and y.
-  void execute(const Descriptor& plan, const std::array<const void*, 3>& addresses, void* workspace,
+  /// The addresses are those of x, w and y, and of the bias if the graph has one.
+  void execute(const Descriptor& plan, std::span<const void* const> addresses, void* workspace,
                Stream stream);
 
  private:

@@ -20,6 +20,9 @@ struct SimpleArguments {
 
 inline constexpr int simple_threads = 256;
 
+inline constexpr int copy_threads = 256;
+inline constexpr int transposed_side = 64;
+
 struct CopyAxis {
   Index extent = 1;
   Index to_stride = 0;

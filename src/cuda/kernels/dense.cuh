@@ -126,8 +126,8 @@ class DenseSweep {
   Bits<16> weights_[ring];
 };
 
-template <class Element, DenseShape Shape, class Ring>
-__forceinline__ void load_sweep_tiles(const SweepArguments& arguments, Ring& relay) {
+template <class Element, DenseShape Shape, class BoxRelay>
+__forceinline__ void load_sweep_tiles(const SweepArguments& arguments, BoxRelay& relay) {
   using In = BoxMover<Element, Shape.in, Shape.loaders() * team_threads>;
   constexpr int channels = Shape.in.channels;
   const Fans<Shape> fans(arguments);
@@ -172,9 +172,9 @@ __forceinline__ void write_sweep_tile(const SweepArguments& arguments, const Fan
 
 template <class Element, DenseShape Shape>
 void dense(const SweepArguments& arguments) {
-  using Ring = Relay<Element, Shape, Shape.in.size>;
+  using BoxRelay = Relay<Element, Shape, Shape.in.size>;
   using Sweep = DenseSweep<Element, Shape>;
-  const auto compute = [&](Ring& relay, int team) {
+  const auto compute = [&](BoxRelay& relay, int team) {
     constexpr DenseShape shape = Shape;
     const Fans<Shape> fans(arguments);
     const auto* filter = once_written<Bits<16>>(arguments.filter.data) + threadIdx.x % team_threads;
@@ -195,10 +195,11 @@ void dense(const SweepArguments& arguments) {
         weights = next;
       }
       write_sweep_tile(arguments, fans, number, team, sweep,
-                       Ring::memory_after_buffers() + team * shape.out.size);
+                       BoxRelay::memory_after_buffers() + team * shape.out.size);
     }
   };
-  Ring::run([&](Ring& relay) { load_sweep_tiles<Element, Shape>(arguments, relay); }, compute);
+  BoxRelay::run([&](BoxRelay& relay) { load_sweep_tiles<Element, Shape>(arguments, relay); },
+                compute);
 }
 
 }  // namespace faltung::cuda

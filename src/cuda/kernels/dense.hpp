@@ -2,18 +2,14 @@
 #pragma once
 
 #include "cuda/kernels/staged.hpp"
+#include "cuda/kernels/team.hpp"
 
 namespace faltung::cuda {
 
-/// A team is the four warps of one wide product.
-inline constexpr int team_threads = 4 * warp_size;
-inline constexpr int team_rows = 64;
 /// Four teams fill a multiprocessor, and share its registers unevenly.
 inline constexpr int resident_teams = 4;
 inline constexpr int mean_registers = 128;
 inline constexpr int most_buffers = 4;
-/// Two barriers for each buffer lie in front of the boxes.
-inline constexpr int barrier_bytes = 128;
 
 struct DenseShape {
   static constexpr const char* name = "DenseShape";

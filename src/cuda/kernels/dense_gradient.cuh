@@ -201,9 +201,9 @@ class DenseGradient {
 template <class Element, DenseShape Shape>
 void dense_gradient(const GradientArguments& arguments) {
   constexpr int x_size = Shape.in.size;
-  using Ring = Relay<Element, Shape, x_size + Shape.out.size>;
+  using BoxRelay = Relay<Element, Shape, x_size + Shape.out.size>;
   const Tiling& tiling = arguments.tiling;
-  const auto load = [&](Ring& relay) {
+  const auto load = [&](BoxRelay& relay) {
     constexpr int threads = Shape.loaders() * team_threads;
     const Slices<Shape> slices(arguments);
     const int x_start = slices.group * slices.fan_in;
@@ -221,9 +221,9 @@ void dense_gradient(const GradientArguments& arguments) {
       });
     }
   };
-  const auto compute = [&](Ring& relay, int team) {
+  const auto compute = [&](BoxRelay& relay, int team) {
     DenseGradient<Element, Shape> gradient(4 * team + static_cast<int>(threadIdx.x / warp_size % 4),
-                                           Ring::memory_after_buffers());
+                                           BoxRelay::memory_after_buffers());
 #pragma unroll 1
     for (unsigned tile = Slices<Shape>(arguments).split; tile < tiling.count;
          tile += arguments.shares.count) {
@@ -233,7 +233,7 @@ void dense_gradient(const GradientArguments& arguments) {
     gradient.leave(arguments.shares, Slices<Shape>(arguments),
                    shared_memory<float>() + barrier_bytes / sizeof(float));
   };
-  Ring::run(load, compute);
+  BoxRelay::run(load, compute);
 }
 
 }  // namespace faltung::cuda

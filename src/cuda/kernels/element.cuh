@@ -113,10 +113,22 @@ struct Vector {
   ComputeType<Element> at[Count];
 };
 
+template <class Real>
+Real rectify(Real value) {
+#if __CUDA_ARCH__ >= 800
+  // One instruction, where comparing and selecting are two.
+  if constexpr (is_same<Real, float>) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+    return value;
+  }
+#endif
+  return value < 0 ? 0 : value;
+}
+
 /// Each of them keeps a NaN.
 template <class Real>
 Real activate(Epilogue::Function function, Real value) {
-  if (function == Epilogue::relu) return value < 0 ? 0 : value;
+  if (function == Epilogue::relu) return rectify(value);
   // NOLINTNEXTLINE(modernize-use-std-numbers)
   if (function == Epilogue::gelu) return value * erfc(value * Real(-0.70710678118654752)) / 2;
   if (function == Epilogue::silu) return value / (1 + exp(-value));

@@ -29,6 +29,11 @@ __forceinline__ unsigned word_of(const Source& element) {
   }
 }
 
+/// Two elements of two bytes, each from the low half of a word.
+__forceinline__ unsigned pair_of(unsigned low, unsigned high) {
+  return __byte_perm(low, high, 0x5410U);
+}
+
 /// An operand whose summed axis runs across the rows in memory, two chunks deep. It is the a of one
 /// product, or the b of two.
 template <class Element, bool IsA>

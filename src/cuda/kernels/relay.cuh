@@ -1,8 +1,9 @@
-// The frame of the dense kernels: some teams fill a ring of buffers, and the others empty it.
+// The frame of the dense kernels: some teams fill a ring of boxes, and the others empty it.
 #pragma once
 
 #include "cuda/kernels/box.cuh"
-#include "cuda/kernels/team.cuh"
+#include "cuda/kernels/dense.hpp"
+#include "cuda/kernels/ring.cuh"
 
 namespace faltung::cuda {
 
@@ -16,10 +17,7 @@ class Relay {
   template <class Load, class Compute>
   static __forceinline__ void run(const Load& load, const Compute& compute) {
     constexpr DenseShape shape = Shape;
-    if (threadIdx.x < buffers) {
-      full(threadIdx.x).expect(shape.loaders() * team_threads);
-      empty(threadIdx.x).expect(shape.teams * team_threads);
-    }
+    Ring<buffers>::begin(shape.loaders(), shape.teams);
     constexpr int run = 16 / sizeof(Element);
     for (unsigned at = threadIdx.x * run; at < buffers * Size; at += shape.threads() * run)
       store_shared<16>(buffer(0) + at, {});
@@ -28,10 +26,10 @@ class Relay {
     Relay relay;
     const int team = team_number() - shape.loaders();
     if (team < 0) {
-      set_registers<Shape.loader_registers()>();
+      give_up_registers<Shape.loader_registers()>();
       load(relay);
     } else {
-      set_registers<Shape.team_registers()>();
+      take_registers<Shape.team_registers()>();
       compute(relay, team);
     }
   }
@@ -40,38 +38,25 @@ class Relay {
 
   template <class Write>
   __forceinline__ void fill(const Write& write) {
-    empty(slot_).wait(parity_ ^ 1U);
-    write(buffer(slot_));
+    write(buffer(ring_.await_empty()));
     finish_own_copies();
     publish_to_products();
-    full(slot_).arrive();
-    advance();
+    ring_.mark_full();
   }
 
   /// No product may still run when `read` returns.
   template <class Read>
   __forceinline__ void drain(const Read& read) {
-    full(slot_).wait(parity_);
-    read(buffer(slot_));
-    empty(slot_).arrive();
-    advance();
+    read(buffer(ring_.await_full()));
+    ring_.mark_empty();
   }
 
  private:
-  static __forceinline__ Barrier& full(unsigned slot) { return shared_memory<Barrier>()[slot]; }
-  static __forceinline__ Barrier& empty(unsigned slot) { return full(buffers + slot); }
   static __forceinline__ Element* buffer(unsigned slot) {
     return shared_memory<Element>() + barrier_bytes / sizeof(Element) + slot * Size;
   }
 
-  __forceinline__ void advance() {
-    if (++slot_ < buffers) return;
-    slot_ = 0;
-    parity_ ^= 1U;
-  }
-
-  unsigned slot_ = 0;
-  unsigned parity_ = 0;
+  Ring<buffers> ring_;
 };
 
 /// Where a tile's two boxes start, but for their channels.

@@ -90,6 +90,13 @@ __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned firs
   admit_next_kernel();
 }
 
+/// A weight of a filter that has one group, or zero unless `present`.
+template <class Element, auto Shape>
+__forceinline__ float weight_at(const Filter& filter, int out, int in, int tap, bool present) {
+  const Index offset = offset_of_weight<Shape>(filter, 0, out, in, tap);
+  return Vector<Element, 1>::load(static_cast<const Element*>(filter.data) + offset, present).at[0];
+}
+
 /// Finishes a lane's two neighbouring sums of a product, in the out box.
 template <class Element, Ending Kind>
 __forceinline__ void finish_pair(const Finisher<Element, Kind>& finisher, const float* sums,

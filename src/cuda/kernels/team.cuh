@@ -1,7 +1,7 @@
 // Hopper's instructions for teams of four warps that have different roles in one block.
 #pragma once
 
-#include "cuda/kernels/dense.hpp"
+#include "cuda/kernels/team.hpp"
 #include "cuda/kernels/warp.cuh"
 
 namespace faltung::cuda {
@@ -21,44 +21,21 @@ __forceinline__ void sync_teams() {
   asm volatile("bar.sync 1, %0;" ::"n"(Teams * team_threads) : "memory");
 }
 
+/// Each leaves a thread with `Count`.
 template <int Count>
-__forceinline__ void set_registers() {
-  if constexpr (Count < mean_registers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
-  }
+__forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 /// Wide products see this thread's writes to shared memory only after this.
 __forceinline__ void publish_to_products() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-
-/// In shared memory. A round ends when all its threads have arrived.
-class Barrier {
- public:
-  __forceinline__ void expect(int threads) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(threads)
-                 : "memory");
-  }
-
-  __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
-  }
-
-  /// For the last round of this parity. A new barrier has just ended an odd one.
-  __forceinline__ void wait(unsigned parity) const {
-    asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; "
-        "}" ::"r"(shared_address(&state_)),
-        "r"(parity)
-        : "memory");
-  }
-
- private:
-  unsigned long state_;
-};
 
 /// Unlike load_global(), this stays where it is written, which may be long before the use.
 __forceinline__ Bits<16> load_ahead(const void* from) {
@@ -74,6 +51,20 @@ __forceinline__ void store_matrices(void* row, const Bits<8>& words) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)),
       "r"(words.at[0]), "r"(words.at[1]));
+}
+
+/// Stores four.
+template <bool IsTransposed>
+__forceinline__ void store_matrices(void* row, const Bits<16>& words) {
+#define FALTUNG_STORE(suffix)                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix                            \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]))
+  if constexpr (IsTransposed) {
+    FALTUNG_STORE(".trans");
+  } else {
+    FALTUNG_STORE("");
+  }
 }
 
 }  // namespace faltung::cuda

@@ -24,6 +24,11 @@ __forceinline__ unsigned round_to_tf32(unsigned bits) {
   return rounded;
 }
 
+/// For one factor of a product whose other factor is cut. Their biases then cancel.
+__forceinline__ unsigned round_away_to_tf32(unsigned bits) {
+  return fabsf(__uint_as_float(bits)) < __uint_as_float(0x7f7fe000U) ? bits + 0x1fffU : bits;
+}
+
 /// Loads matrices of 8 rows of 16 bytes. Lanes 8m to 8m + 7 name the rows of matrix m.
 template <int Count, bool IsTransposed = false>
 __forceinline__ Words<unsigned, Count> load_matrices(const void* row) {

@@ -28,6 +28,13 @@ class Squares {
   unsigned high_;
 };
 
+/// Of an operand in rows of 128 bytes, whose chunks are swizzled by their row. If those rows run
+/// along the columns, every 64 columns lie `panel_bytes` apart.
+__forceinline__ unsigned long swizzled_descriptor(const void* first, unsigned panel_bytes) {
+  constexpr unsigned long eight_rows = 8 * 128 / 16;
+  return 1UL << 62U | eight_rows << 32U | (shared_address(first) / 16 + (panel_bytes / 16 << 16U));
+}
+
 /// Comes between any write to a product's registers and the product.
 __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

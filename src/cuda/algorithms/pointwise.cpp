@@ -1,0 +1,204 @@
+// The host side of kernels/pointwise.cuh.
+#include <algorithm>
+
+#include "algorithm/rewrites/staged_plan.hpp"
+#include "cuda/algorithms/matrices.hpp"
+#include "cuda/algorithms/method.hpp"
+#include "cuda/algorithms/plans.hpp"
+#include "cuda/algorithms/staging.hpp"
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+constexpr int most_pointwise_columns = 256;
+constexpr int most_pointwise_buffers = 8;
+constexpr int pointwise_registers = 168;
+// A shorter split spends most of its time on its share.
+constexpr int least_split_rounds = 4;
+
+struct PointwiseDraft {
+  PointwiseShape shape;
+  PointwiseArguments arguments;
+  Effort effort;
+};
+
+class PointwisePlan final : public Executable {
+ public:
+  PointwisePlan(Gpu& gpu, const Problem& problem, const PointwiseDraft& draft)
+      : pass_(problem.pass()),
+        arguments_(draft.arguments),
+        blocks_(static_cast<Index>(draft.effort.blocks)),
+        kernel_(
+            gpu.load({"pointwise.cuh", instance_of("pointwise", problem.dtype(), draft.shape),
+                      "PointwiseArguments", pointwise_threads, 1, draft.shape.shared_bytes()})) {}
+
+  void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
+    PointwiseArguments arguments = arguments_;
+    arguments.a.data = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
+    arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
+    arguments.d.data = tensors.out;
+    arguments.bias = tensors.bias;
+    kernel_(blocks_, &arguments, stream);
+  }
+
+ private:
+  Pass pass_;
+  PointwiseArguments arguments_;
+  Index blocks_;
+  Kernel kernel_;
+};
+
+Problem with_filter(const Problem& problem, const TensorDesc& w) {
+  Operands operands = operands_of(problem);
+  operands.w = w;
+  return {problem.pass(), operands, problem.options()};
+}
+
+// The tensor cores read floats only along the sum. Output channels come first then.
+Problem with_turned_filter(const Problem& problem) {
+  TensorDesc w =
+      TensorDesc::packed(problem.dtype(), problem.w().shape, nearest_layout(problem.x()));
+  const Index outputs = w.shape[0];
+  for (int axis = 0; axis < w.shape.size(); ++axis)
+    w.strides[axis] = axis == 0 ? 1 : w.strides[axis] * outputs;
+  return with_filter(problem, w);
+}
+
+class Pointwise final : public DraftingMethod<PointwiseDraft> {
+ public:
+  /// `inner` is the problem, or that with a copy of its filter.
+  Pointwise(const Problem& problem, const Problem& inner, Matrices matrices,
+            const GpuLimits& limits)
+      : problem_(problem), inner_(inner), matrices_(std::move(matrices)), limits_(limits) {}
+
+  Naming naming() const override { return {"columns={}"}; }
+
+  std::vector<Knobs> candidates() const override {
+    const int columns = matrices_.b.argument.walks[0].count;
+    std::vector<Knobs> all;
+    for (const int most : {32, 64, 96, 128, 192, 256})
+      all.push_back({round_up(ceil_div(columns, ceil_div(columns, most)), 8)});
+    return all;
+  }
+
+ private:
+  bool is_gradient() const { return problem_.pass() == Pass::backward_filter; }
+  int bytes() const { return int(size_of(problem_.dtype())); }
+
+  std::optional<PointwiseDraft> draft_of(const Knobs& knobs) const override {
+    if (knobs[0] % 8 != 0 || knobs[0] > most_pointwise_columns) return std::nullopt;
+    const auto& [a, b, d, gaps] = matrices_;
+    const Epilogue epilogue = epilogue_of(problem_);
+    PointwiseShape shape{a.sheet,
+                         b.sheet,
+                         d.sheet,
+                         knobs[0],
+                         most_pointwise_buffers,
+                         0,
+                         gaps.empty() ? 0 : 1,
+                         epilogue.activation};
+    while (shape.shared_bytes() > limits_.shared_bytes_per_block) --shape.buffers;
+
+    const int column_tiles = ceil_div(b.argument.walks[0].count, shape.columns);
+    const int row_tiles = ceil_div(a.argument.walks[0].count, pointwise_rows);
+    const int tiles = column_tiles * row_tiles;
+    const int depth = panel_width / bytes();
+    const int all_rounds = ceil_div(a.argument.walks[1].count, depth);
+    const int most_splits =
+        is_gradient() ? std::min(limits_.multiprocessors / tiles, all_rounds / least_split_rounds)
+                      : 1;
+    const int rounds = ceil_div(all_rounds, std::max(most_splits, 1));
+    const int splits = ceil_div(all_rounds, rounds);
+    PointwiseArguments arguments{a.argument,
+                                 b.argument,
+                                 d.argument,
+                                 divisor_of(column_tiles),
+                                 divisor_of(row_tiles),
+                                 unsigned(tiles * splits),
+                                 rounds * depth,
+                                 0,
+                                 nullptr,
+                                 geometry_of(problem_).bias_stride,
+                                 float(epilogue.alpha),
+                                 int(gaps.size()),
+                                 {}};
+    std::ranges::copy(gaps, arguments.gaps);
+    double other_seconds = inner_ == problem_ ? 0 : launch_seconds;
+    if (splits > 1 || epilogue.beta != 0) {
+      const MatrixView share =
+          std::get<Matrices>(offer_matrices(with_filter(problem_, packed_like(problem_.w())))).d;
+      shape.leaves_shares = 1;
+      shape.d = share.sheet;
+      shape.d.run = std::min(shape.d.run, 4);
+      arguments.d = share.argument;
+      arguments.alpha = 1;
+      arguments.share_stride = share_stride_of(problem_);
+      other_seconds = packing_seconds(4.0 * splits * double(arguments.share_stride), limits_) / 2;
+    }
+    const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
+    const Effort effort{double(ceil_div(tiles * splits, turns)),
+                        {pointwise_threads, pointwise_registers, shape.shared_bytes()},
+                        Cost{.trips = 2} + turns * job_cost(shape, rounds),
+                        other_seconds,
+                        splits};
+    return {{shape, arguments, effort}};
+  }
+
+  // Of the block's mean warp. Nothing overlaps the writing.
+  Cost job_cost(const PointwiseShape& shape, int rounds) const {
+    constexpr double warps = double{pointwise_threads} / warp_size;
+    const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
+    const double loading = shape.buffer_bytes() / 40.0;
+    const double writing = shape.columns * (shape.leaves_shares != 0 ? 4 : bytes()) * 4.0 + 400;
+    return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
+  }
+
+  ExecutablePtr plan_draft(Gpu& gpu, const PointwiseDraft& draft) const override {
+    const ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, draft);
+    if (draft.shape.leaves_shares != 0)
+      return plan_shares(gpu, problem_, draft.effort.splits, plan);
+    if (inner_ == problem_) return plan;
+    return plan_staged(problem_, inner_, plan, std::bind_front(plan_copy, std::ref(gpu)));
+  }
+
+  const Problem& problem_;
+  Problem inner_;
+  Matrices matrices_;
+  GpuLimits limits_;
+};
+
+MethodOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
+  const CorrelationOffer correlation = offer_correlation(problem);
+  const auto* c = std::get_if<Correlation>(&correlation);
+  if (c == nullptr) return std::get<std::string>(correlation);
+  if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
+  if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
+  if (!c->is_gradient() && c->epilogue.beta != 0) return "only its filter gradient has a beta";
+  const bool turns_filter = c->pass == Pass::backward_data && c->element_bytes() == 4;
+  const Problem inner = turns_filter ? with_turned_filter(problem) : problem;
+  auto offered = offer_matrices(inner);
+  auto* matrices = std::get_if<Matrices>(&offered);
+  if (matrices == nullptr) return std::get<std::string>(offered);
+  if (c->pass == Pass::backward_data && problem.bias() &&
+      problem.x().element_count() != problem.y().element_count() / c->fan_in * c->fan_out)
+    return "its strided backward-data has no bias";
+  const auto copies = [&](const Sheet& sheet) {
+    return sheet.run * sheet.spread * c->element_bytes() >= 4;
+  };
+  if (!copies(matrices->a.sheet) || !copies(matrices->b.sheet))
+    return "its inputs must lie in aligned runs of four bytes";
+  if (c->element_bytes() == 4 && matrices->b.sheet.is_turned != 0)
+    return "in f32, its second factor must be contiguous along the sum";
+  return std::make_unique<Pointwise>(problem, inner, std::move(*matrices), limits);
+}
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu) {
+  return std::make_unique<RankedAlgorithm>(gpu, "pointwise", pointwise_for);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,49 @@
+// What the hosts of the three thin kernels share: folding, and the layout of their boxes.
+#pragma once
+
+#include "cuda/algorithms/method.hpp"
+#include "cuda/algorithms/plans.hpp"
+#include "cuda/algorithms/staging.hpp"
+#include "cuda/kernels/thin.hpp"
+
+namespace faltung::cuda {
+
+using ThinDraft = Draft<ThinShape>;
+
+/// Knobs start with the tile's extents.
+class Thin : public DraftingMethod<ThinDraft> {
+ public:
+  Thin(const Correlation& correlation, const GpuLimits& limits, bool has_thin_inputs);
+
+ protected:
+  /// With thin inputs, the knobs go on with a warp's tiles of sums. The shape lacks its warps.
+  std::optional<ThinShape> shape_for_thin_inputs(const Knobs& knobs, int most_run) const;
+
+  /// The column tiles that cut the wide channels into even slices.
+  std::vector<int> column_tile_choices() const;
+
+  int slices(const ThinShape& shape) const;
+  int chunk() const { return 16 / c_.element_bytes(); }
+  /// A thin image with its channels last has one channel here, and rows that many times as long.
+  /// They then move in whole vectors.
+  const Correlation& correlation() const { return c_; }
+  int folded() const { return folded_; }
+  const GpuLimits& limits() const { return limits_; }
+
+ private:
+  void choose_run(ThinShape& shape, int most_run) const;
+
+  Correlation c_;
+  GpuLimits limits_;
+  int folded_ = 1;
+};
+
+/// Without what packing ignores, so that configs share one kernel for it.
+ThinShape packing_shape(const ThinShape& shape);
+
+MethodOffer thin_inputs(const Correlation& correlation, const GpuLimits& limits);
+MethodOffer thin_outputs(const Correlation& correlation, const GpuLimits& limits);
+MethodOffer thin_gradient(const Problem& problem, const Correlation& correlation,
+                          const GpuLimits& limits);
+
+}  // namespace faltung::cuda

@@ -1,0 +1,86 @@
+// Tiles of a matrix in shared memory, in the orientation that they have in global memory.
+#pragma once
+
+#include "cuda/kernels/element.cuh"
+#include "cuda/kernels/place.cuh"
+#include "cuda/kernels/pointwise.hpp"
+
+namespace faltung::cuda {
+
+struct Span {
+  int first;
+  int end;
+};
+
+/// `First` by `Second` slots, which one team moves. What is contiguous is cut into panels, and
+/// the chunks of a panel's row r are swizzled by `Twist` r, so that rows meet different banks.
+template <class Element, Sheet Kind, int First, int Second, int SlotBytes, int Twist = 1>
+class Panels {
+  static constexpr bool is_turned = Kind.is_turned != 0;
+  static constexpr int rows = is_turned ? Second : First;
+  static constexpr int length = is_turned ? First : Second;
+  static constexpr int run_bytes = Kind.run * SlotBytes;
+
+ public:
+  __forceinline__ explicit Panels(char* memory) : memory_(memory) {}
+
+  __forceinline__ char* at(unsigned first, unsigned second) const {
+    const unsigned row = is_turned ? second : first;
+    const unsigned byte = (is_turned ? first : second) * SlotBytes;
+    return memory_ + (byte / panel_width * rows + row) * panel_width +
+           (byte % panel_width ^ row * Twist % 8 * 16);
+  }
+
+  /// Starts the copies. What lies past the end of a span becomes zeros.
+  __forceinline__ void load(const MatrixArgument& matrix, Span first, Span second) const {
+    const auto* data = static_cast<const Element*>(matrix.data);
+    for_each_run(matrix, first, second, [&](char* shared, int offset, bool present) {
+      start_copy<run_bytes>(shared, data + offset, present);
+    });
+  }
+
+  /// Calls `move(shared, offset, present)` for each of this thread's runs.
+  template <class Move>
+  __forceinline__ void for_each_run(const MatrixArgument& matrix, Span first, Span second,
+                                    const Move& move) const {
+    constexpr int along = is_turned ? 0 : 1;
+    constexpr int step = panel_width / SlotBytes;
+    const Span spans[2] = {first, second};
+    const unsigned thread = threadIdx.x % team_threads;
+    const auto own = static_cast<int>(thread % (panel_width / run_bytes));
+    unroll<parts_of(length, step)>([&]<int Panel> {
+      const int slot = Panel * step + own * Kind.run;
+      if ((Panel + 1) * step > length && slot >= length) return;
+      const int place = spans[along].first + slot;
+      const unsigned offset =
+          matrix.origin + offset_of<Kind.digits[along]>(matrix.walks[along], place);
+      const int end = place < spans[along].end ? spans[1 - along].end : 0;
+      constexpr int pass = team_threads * run_bytes / panel_width;
+#pragma unroll 16
+      for (int first_row = 0; first_row < rows; first_row += pass) {
+        const int row = first_row + static_cast<int>(thread / (panel_width / run_bytes));
+        if (rows % pass != 0 && row >= rows) break;
+        const int index = spans[1 - along].first + row;
+        move(is_turned ? at(slot, row) : at(row, slot),
+             static_cast<int>(offset +
+                              offset_of<Kind.digits[1 - along]>(matrix.walks[1 - along], index)),
+             index < end);
+      }
+    });
+  }
+
+ private:
+  // Past the end, the offset may wrap and is not used.
+  template <int Digits>
+  static __forceinline__ unsigned offset_of(const Walk& walk, unsigned index) {
+    unsigned offset = 0;
+#pragma unroll
+    for (int digit = 0; digit + 1 < Digits; ++digit)
+      offset += unsigned(take(index, walk.bases[digit])) * walk.strides[digit];
+    return offset + index * walk.strides[Digits - 1];
+  }
+
+  char* memory_;
+};
+
+}  // namespace faltung::cuda

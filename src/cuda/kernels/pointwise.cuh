@@ -1,0 +1,135 @@
+// Layers whose taps never overlap, as one matrix product on Hopper. Copies run ahead in the
+// background and transpose nothing: a passes through registers, which turn it as it is read, and
+// the tensor cores read b either way round.
+#pragma once
+
+#include "cuda/kernels/fragments.cuh"
+#include "cuda/kernels/panels.cuh"
+#include "cuda/kernels/pointwise_output.cuh"
+#include "cuda/kernels/ring.cuh"
+
+namespace faltung::cuda {
+
+template <class Element, PointwiseShape Shape>
+class PointwiseBuffer {
+  static constexpr bool is_wide = is_same<Element, float>;
+  static constexpr bool a_is_turned = Shape.a.is_turned != 0;
+  static constexpr bool b_is_turned = Shape.b.is_turned != 0;
+  static constexpr int columns = Shape.columns;
+  static constexpr int chunk = chunk_length<Element>;
+  static constexpr int slot_bytes = sizeof(Element) * Shape.a.spread;
+  // Where four lanes of a load cover two chunks of each row, rows have to move by two.
+  static constexpr int twist = slot_bytes == 4 && is_wide == a_is_turned ? 2 : 1;
+
+ public:
+  static constexpr int depth = panel_width / sizeof(Element);
+
+  __forceinline__ explicit PointwiseBuffer(char* memory)
+      : a_(memory), b_(memory + Shape.a_bytes()) {}
+
+  __forceinline__ void load(const PointwiseArguments& arguments, const Job& job, Span sum) const {
+    a_.load(arguments.a, job.rows, sum);
+    b_.load(arguments.b, job.columns, sum);
+  }
+
+  /// While one team waits for its products, the other reads its a.
+  __forceinline__ void add_to(WideSums& sums, int first_row) const {
+    constexpr int steps = depth / (2 * chunk);
+    Bits<16> a[steps];
+#pragma unroll
+    for (int step = 0; step < steps; ++step) a[step] = read_a(first_row, 2 * chunk * step);
+    publish_to_products();
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      unroll<parts_of(columns, 128)>([&]<int Half> {
+        start_instruction<Element, smaller(128, columns - 128 * Half), b_is_turned>(
+            sums.at + 16 * Half, a[step],
+            swizzled_descriptor(b_.at(128 * Half, 2 * chunk * step), depth * panel_width));
+      });
+    }
+    end_products<0>();
+  }
+
+ private:
+  __forceinline__ Bits<16> read_a(int row, int first) const {
+    const int lane = lane_number();
+    Bits<16> words;
+    if constexpr (slot_bytes == sizeof(Element) && !a_is_turned) {
+      words = load_matrices<4>(a_.at(row + row_of_lane(), first + column_of_lane<Element>()));
+    } else if constexpr (slot_bytes == 2) {
+      words =
+          load_matrices<4, true>(a_.at(row + lane / 8 % 2 * 8, first + lane % 8 + lane / 16 * 8));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        words.at[i] = read_word(row + lane / 4 + i % 2 * 8,
+                                first + lane % 4 * word_length<Element> + i / 2 * chunk);
+      }
+    }
+    if constexpr (is_wide) {
+#pragma unroll
+      for (unsigned& word : words.at) word = round_away_to_tf32(word);
+    }
+    return words;
+  }
+
+  __forceinline__ unsigned read_word(int row, int place) const {
+    const auto slot = [&](int i) { return load_shared<4>(a_.at(row, place + i)).at[0]; };
+    if constexpr (is_wide) return slot(0);
+    if constexpr (a_is_turned) return pair_of(slot(0), slot(1));
+    const auto slots = load_shared<8>(a_.at(row, place));
+    return pair_of(slots.at[0], slots.at[1]);
+  }
+
+  Panels<Element, Shape.a, pointwise_rows, depth, slot_bytes, twist> a_;
+  Panels<Element, Shape.b, columns, depth, sizeof(Element)> b_;
+};
+
+template <class Element, PointwiseShape Shape>
+void pointwise(const PointwiseArguments& arguments) {
+  using Buffer = PointwiseBuffer<Element, Shape>;
+  constexpr PointwiseShape shape = Shape;
+  constexpr int buffer_bytes = shape.buffer_bytes();
+  Ring<Shape.buffers> ring;
+  ring.begin(1, pointwise_teams);
+  __syncthreads();
+  char* memory = shared_memory<char>() + barrier_bytes;
+  memory += -shared_address(memory) % panel_alignment;
+  const int team = team_number() - 1;
+  if (team < 0) {
+    give_up_registers<104>();
+#pragma unroll 1
+    for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+      const Job job(arguments, number, shape.columns);
+#pragma unroll 1
+      for (Span sum = job.sum; sum.first < sum.end; sum.first += Buffer::depth) {
+        Buffer(memory + ring.await_empty() * buffer_bytes).load(arguments, job, sum);
+        ring.mark_full_once_copied();
+      }
+    }
+    finish_own_copies();
+  } else {
+    take_registers<200>();
+    const int first_row = team * team_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
+    const PointwiseOutput<Element, Shape> output(arguments, team,
+                                                 memory + shape.buffers * buffer_bytes);
+#pragma unroll 1
+    for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+      const Job job(arguments, number, shape.columns);
+      const auto biases = output.fetch_biases(job);
+      WideSums sums;
+      pin<Shape.columns>(sums);
+#pragma unroll 1
+      for (int left = job.sum.end - job.sum.first; left > 0; left -= Buffer::depth) {
+        Buffer(memory + ring.await_full() * buffer_bytes).add_to(sums, first_row);
+        ring.mark_empty();
+      }
+      pin<Shape.columns>(sums);
+      if (shape.leaves_shares != 0) admit_next_kernel();
+      output.write(job, sums, biases);
+    }
+  }
+}
+
+}  // namespace faltung::cuda

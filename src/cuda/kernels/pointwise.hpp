@@ -1,0 +1,88 @@
+// What the pointwise kernel knows when it compiles, and its arguments. It computes d = a b', where
+// each index of a matrix may stand for several axes of a tensor.
+#pragma once
+
+#include "cuda/kernels/arguments.hpp"
+#include "cuda/kernels/team.hpp"
+
+namespace faltung::cuda {
+
+/// One team loads, and these multiply.
+inline constexpr int pointwise_teams = 2;
+inline constexpr int pointwise_threads = (1 + pointwise_teams) * team_threads;
+inline constexpr int pointwise_rows = pointwise_teams * team_rows;
+/// A panel is rows of this many bytes. A buffer is that deep, and a piece of d that wide.
+inline constexpr int panel_width = 128;
+/// The swizzle of a panel's rows repeats after this many bytes.
+inline constexpr int panel_alignment = 8 * panel_width;
+inline constexpr int most_gaps = 7;
+
+/// How a matrix moves between global and shared memory.
+struct Sheet {
+  /// Whether neighbours in memory differ in the first index, and not in the second.
+  int is_turned = 0;
+  /// The neighbours of one access.
+  int run = 1;
+  /// 2 if they are every other element. Then a load brings the others too, and a store zeroes them.
+  int spread = 1;
+  /// The axes of the tensor behind each index.
+  int digits[2] = {1, 1};
+};
+
+struct PointwiseShape {
+  static constexpr const char* name = "PointwiseShape";
+
+  Sheet a;
+  Sheet b;
+  Sheet d;
+  int columns = 8;
+  int buffers = 2;
+  /// Whether d is floats in the workspace, one share for each split of the sum.
+  int leaves_shares = 0;
+  int has_gaps = 0;
+  int activation = 0;
+
+  constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
+  constexpr int buffer_bytes() const {
+    return a_bytes() + padded_to(columns, b.is_turned != 0 ? 64 : 8) * panel_width;
+  }
+  /// After the buffers, each team has a piece of d and a float for each column's bias.
+  static constexpr int piece_bytes = team_rows * panel_width;
+  constexpr int shared_bytes() const {
+    return barrier_bytes + panel_alignment + buffers * buffer_bytes() +
+           pointwise_teams * (piece_bytes + 4 * columns);
+  }
+};
+
+/// From an index to its offset in elements. The fastest digit comes first.
+struct Walk {
+  int count;
+  Divisor bases[3];
+  int strides[4];
+};
+
+struct MatrixArgument {
+  const void* data;
+  int origin;
+  Walk walks[2];
+};
+
+/// A job is one tile of d, and one split of its sum.
+struct PointwiseArguments {
+  MatrixArgument a;
+  MatrixArgument b;
+  MatrixArgument d;
+  Divisor column_tiles;
+  Divisor row_tiles;
+  unsigned jobs;
+  int split_depth;
+  Index share_stride;
+  const void* bias;
+  Index bias_stride;
+  float alpha;
+  /// Strided backward-data writes zeros at these offsets from each output.
+  int gap_count;
+  int gaps[most_gaps];
+};
+
+}  // namespace faltung::cuda

@@ -1,0 +1,140 @@
+// The filter gradient of a thin layer on the tensor cores. The products sum over the wide image's
+// pixels. Their rows are slots, and their columns wide channels.
+#pragma once
+
+#include "cuda/kernels/shares.cuh"
+#include "cuda/kernels/stage.cuh"
+#include "cuda/kernels/thin.hpp"
+
+namespace faltung::cuda {
+
+/// One warp's sums. Eight pixels in a row of a product are in one row of the tile.
+template <class Element, ThinShape Shape>
+class ThinGradient {
+  static constexpr int row_tiles = Shape.row_tiles;
+  static constexpr int column_tiles = Shape.column_tiles;
+  static constexpr int slots = Shape.slots();
+  static constexpr int stride = Shape.axes[2].stride;
+  static constexpr bool is_wide = is_same<Element, float>;
+
+ public:
+  __forceinline__ explicit ThinGradient(int team)
+      : first_slot_(team * 16 * row_tiles + lane_number() / 4) {
+    constexpr ThinShape shape = Shape;
+#pragma unroll
+    for (int row = 0; row < 2 * row_tiles; ++row) {
+      offsets_[row] = shape.slot(smaller(first_slot_ + 8 * row, slots - 1)).offset +
+                      lane_number() % 4 * word_length<Element> * stride;
+    }
+  }
+
+  __forceinline__ void add_pixels(const Element* thin, const Element* wide, int first) {
+    constexpr ThinShape shape = Shape;
+    constexpr int pitch = shape.stage.out.pitches[2];
+    const Turned<Element, false> pixels([&](int k) { return wide + (first + k) * pitch; });
+    const Element* halves[2] = {thin + shape.offset_of_pixel(first),
+                                is_wide ? thin + shape.offset_of_pixel(first) + 4 * stride
+                                        : thin + shape.offset_of_pixel(first + 8)};
+    Words<unsigned, 4> a[row_tiles];
+#pragma unroll
+    for (int row = 0; row < 2 * row_tiles; ++row) {
+      const bool sums_bias = row == slots / 8 % (2 * row_tiles) && first_slot_ + 8 * row == slots;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const unsigned word = load_word(halves[half] + offsets_[row]);
+        a[row / 2].at[2 * half + row % 2] = sums_bias ? ones<Element>().at[0] : word;
+      }
+    }
+#pragma unroll
+    for (int pair = 0; pair < column_tiles; pair += 2) {
+      const auto b = pixels.load(8 * pair, 8 * smaller(pair + 1, column_tiles - 1));
+#pragma unroll
+      for (int i = 0; i < smaller(2, column_tiles - pair) * row_tiles; ++i) {
+        multiply<Element, 2>(sums_[i % row_tiles][pair + i / row_tiles], a[i % row_tiles].at,
+                             b.at + i / row_tiles * 2);
+      }
+    }
+  }
+
+  __forceinline__ void add_to(float* totals, bool is_first) const {
+    constexpr int pitch = Shape.sum_pitch();
+    totals += lane_number() % 4 * 2 * pitch + first_slot_;
+#pragma unroll
+    for (int row = 0; row < 2 * row_tiles; ++row) {
+#pragma unroll
+      for (int i = 0; i < 2 * column_tiles; ++i) {
+        float& total = totals[(i / 2 * 8 + i % 2) * pitch + 8 * row];
+        total = (is_first ? 0 : total) + sums_[row / 2][i / 2][row % 2 * 2 + i % 2];
+      }
+    }
+  }
+
+ private:
+  static __forceinline__ unsigned load_word(const Element* at) {
+    if constexpr (is_wide) return load_shared<4>(at).at[0];
+    return pair_of(load_shared<2>(at).at[0], load_shared<2>(at + stride).at[0]);
+  }
+
+  int first_slot_;
+  int offsets_[2 * row_tiles];
+  float sums_[row_tiles][column_tiles][4] = {};
+};
+
+template <class Element, ThinShape Shape>
+__forceinline__ void leave_thin_totals(const GradientArguments& arguments, int share,
+                                       int first_channel, const float* totals) {
+  constexpr ThinShape shape = Shape;
+  const Shares& shares = arguments.shares;
+  const int columns = smaller(shape.columns(), arguments.dy.channels - first_channel);
+#pragma unroll 2
+  for (int number = int(threadIdx.x); number < columns * shape.slots();
+       number += shape.stage.threads()) {
+    unsigned column = number;
+    const int row = take_small(column, shape.slots());
+    const Slot slot = shape.slot(row);
+    const int wide = first_channel + static_cast<int>(column);
+    const Index offset =
+        shape.is_swapped != 0
+            ? offset_of_weight<Shape>(shares.weights, 0, slot.channel, wide,
+                                      shape.taps() - 1 - slot.tap)
+            : offset_of_weight<Shape>(shares.weights, 0, wide, slot.channel, slot.tap);
+    leave_share<Element>(shares, share, shares.weights.data, offset,
+                         totals[column * shape.sum_pitch() + row]);
+  }
+  if (shares.biases == nullptr) return;
+  for (int column = int(threadIdx.x); column < columns; column += shape.stage.threads()) {
+    leave_share<Element>(shares, share, shares.biases,
+                         (first_channel + column) * shares.bias_stride,
+                         totals[column * shape.sum_pitch() + shape.slots()]);
+  }
+}
+
+/// `arguments.x` is the thin image and `arguments.dy` the wide one.
+template <class Element, ThinShape Shape>
+void thin_gradient(const GradientArguments& arguments) {
+  constexpr ThinShape shape = Shape;
+  constexpr int crews = shape.stage.warps / shape.teams();
+  unsigned crew = threadIdx.x / warp_size;
+  ThinGradient<Element, Shape> gradient(take(crew, shape.teams()));
+  unsigned share = blockIdx.x;
+  const int first_channel = take(share, arguments.tiling.channels) * shape.columns();
+  const auto add = [&](const Element* thin, const Element* wide) {
+    constexpr int pixels = Shape.pixels();
+    constexpr int depth = 2 * chunk_length<Element>;
+#pragma unroll 2
+    for (int first = static_cast<int>(crew) * depth; first < pixels; first += crews * depth)
+      gradient.add_pixels(thin, wide, first);
+  };
+  sum_tiles<Element, Shape>(arguments, share, arguments.shares.count,
+                            {0, shape.stage.in.channels, first_channel, shape.columns()}, add);
+  auto* totals = shared_memory<float>();
+  __syncthreads();
+#pragma unroll 1
+  for (unsigned turn = 0; turn < crews; ++turn) {
+    if (turn == crew) gradient.add_to(totals, turn == 0);
+    __syncthreads();
+  }
+  leave_thin_totals<Element, Shape>(arguments, static_cast<int>(share), first_channel, totals);
+}
+
+}  // namespace faltung::cuda
