@@ -145,6 +145,13 @@ Verdict Checker::check(const Executable& plan, void* workspace) const {
       verdict.reason = std::move(fault);
     }
   });
+  // A vendor may write its ReLU as a maximum, which hides a NaN from the user and from this check.
+  const Problem& problem = trial_.problem();
+  if (verdict.reason.empty() && problem.options().activation == Activation::relu &&
+      problem.bias() && problem.output().element_count() > 0 &&
+      !std::isnan(trial_.run_with_nan_bias(plan, workspace))) {
+    verdict.reason = "its ReLU turns NaN into a number";
+  }
   verdict.passed = verdict.reason.empty();
   return verdict;
 }

@@ -1,6 +1,7 @@
 #include "planner/trial.hpp"
 
 #include "problem/checked.hpp"
+#include "problem/element.hpp"
 #include "problem/layout.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
@@ -71,6 +72,26 @@ std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace
   std::vector<std::byte> result(memory.size());
   backend_.copy(result.data(), memory.data(), memory.size(), backend_.own_stream());
   return result;
+}
+
+double Trial::run_with_nan_bias(const Executable& plan, void* workspace) const {
+  const TrialTensor& bias = operand(Operand::bias);
+  poison(backend_, bias.memory.data(), bias.memory.size());
+  const auto restore = [&] {
+    bias.pattern.fill(backend_, bias.memory.data(), bias.memory.size());
+    poison_margins(backend_, bias);
+  };
+  try {
+    plan.run(tensors_, workspace, backend_.own_stream());
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
+  return visit_element(problem_.dtype(), [&](auto first) {
+    backend_.copy(&first, output().address(), sizeof first, backend_.own_stream());
+    return double{ComputeType<decltype(first)>(first)};
+  });
 }
 
 }  // namespace faltung

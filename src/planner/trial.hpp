@@ -39,6 +39,8 @@ class Trial {
   /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
   /// with its margins.
   std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
+  /// Runs `plan` with NaN for a bias, and returns the first output. The problem must have both.
+  double run_with_nan_bias(const Executable& plan, void* workspace) const;
 
  private:
   Backend& backend_;

@@ -4,6 +4,7 @@
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
+#include "planner/checker.hpp"
 #include "support/expectations.hpp"
 #include "support/random_problem.hpp"
 
@@ -91,6 +92,17 @@ TEST_F(CheckerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
       passes([](const Tensors& t, const void*) { return static_cast<const float*>(t.out); }));
   EXPECT_FALSE(passes(
       [](const Tensors&, const void* scratch) { return static_cast<const float*>(scratch); }));
+}
+
+TEST_F(CheckerTest, AReluHasToKeepNan) {
+  const Problem rectified = Problem::parse("x=1x3x8 w=2x3x3 bias=1 activation=relu");
+  const auto as_maximum = [](float* out) {
+    for (int at = 0; at < 12; ++at) out[at] = std::fmax(out[at], 0.0F);
+  };
+  const Trial trial(*backend, *backend, rectified, 0);
+  const Checker checker(trial, winner_check, 0);
+  EXPECT_THAT(checker.check(Tampered(rectified, as_maximum), nullptr).reason, HasSubstr("ReLU"));
+  EXPECT_EQ(checker.check(Tampered(rectified, leave), nullptr).reason, "");
 }
 
 TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
