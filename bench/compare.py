@@ -1,6 +1,6 @@
 """Measures Faltung beside PyTorch, on layers, training steps of timm models or host time per call.
 
-docs/performance.md has the method.
+`fusion` measures what a bias and a ReLU add to our forward pass. docs/performance.md has the method.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import calls, layers, models, report
+from comparison import calls, fusion, layers, models, report
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -45,10 +45,12 @@ def parse_arguments() -> argparse.Namespace:
     shared.add_argument("--json", type=Path, help="write every row to this file")
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_subparsers(dest="mode", required=True)
-    by_layer = modes.add_parser("layers", parents=[shared])
-    by_layer.add_argument("file", type=Path)
-    by_layer.add_argument("--name", type=names())
-    by_layer.add_argument("--family", type=names())
+    listed = argparse.ArgumentParser(add_help=False, parents=[shared])
+    listed.add_argument("file", type=Path)
+    listed.add_argument("--name", type=names())
+    listed.add_argument("--family", type=names())
+    modes.add_parser("fusion", parents=[listed]).set_defaults(direction=["forward"])
+    by_layer = modes.add_parser("layers", parents=[listed])
     by_layer.add_argument(
         "--pass", dest="direction", type=names(layers.PASSES), default=layers.PASSES
     )
@@ -60,9 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def compare_layers(
-    arguments: argparse.Namespace, settings: list[Setting], machine: str
-) -> list[layers.Row]:
+def choose_layers(arguments: argparse.Namespace) -> list[layers.Layer]:
     def is_chosen(layer: layers.Layer) -> bool:
         filters = {key: getattr(arguments, key) for key in ("name", "family", "direction")}
         return all(not kept or getattr(layer, key) in kept for key, kept in filters.items())
@@ -70,6 +70,23 @@ def compare_layers(
     chosen = list(filter(is_chosen, layers.read(arguments.file, arguments.device, arguments.batch)))
     if not chosen:
         raise ValueError(f"no layer of {arguments.file} passes the filters")
+    return chosen
+
+
+def compare_fusion(arguments: argparse.Namespace, settings: list[Setting]) -> list[fusion.Row]:
+    chosen = choose_layers(arguments)
+    print(f"\n{report.FUSION_HEADER}")
+    rows = []
+    for setting, layer in itertools.product(settings, chosen):
+        rows.append(fusion.measure(layer, setting))
+        print(report.fusion_line(rows[-1]), flush=True)
+    return rows
+
+
+def compare_layers(
+    arguments: argparse.Namespace, settings: list[Setting], machine: str
+) -> list[layers.Row]:
+    chosen = choose_layers(arguments)
     rows = []
     for setting in settings:
         print(f"\n{setting}\n{report.LAYER_HEADER}")
@@ -124,9 +141,11 @@ def main() -> None:
     )
     machine = f"{model}, PyTorch {torch.__version__}, {peer}"
     print(machine)
-    rows: Sequence[report.AnyRow]
+    rows: Sequence[report.AnyRow | fusion.Row]
     if arguments.mode == "layers":
         rows = compare_layers(arguments, settings, machine)
+    elif arguments.mode == "fusion":
+        rows = compare_fusion(arguments, settings)
     elif arguments.mode == "models":
         rows = compare_models(arguments, settings)
     else:

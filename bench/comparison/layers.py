@@ -133,7 +133,13 @@ def _check(layer: Layer, setting: Setting, tensors: list[Tensor]) -> None:
         exact = _on_pytorch(unpadded, torch.nn.functional.pad(x, sides), w, dy)
     if layer.direction == "backward_data":
         exact = torch.nn.functional.pad(exact, [-side for side in sides])
-    error = float((_on_faltung(layer, setting, *tensors)() - exact).norm() / exact.norm())
+    expect_close(layer, setting, _on_faltung(layer, setting, *tensors)(), exact, bound)
+
+
+def expect_close(
+    layer: Layer, setting: Setting, result: Tensor, exact: Tensor, bound: float
+) -> None:
+    error = float((result - exact).norm() / exact.norm())
     if not error <= bound:
         raise ArithmeticError(
             f"{layer.name} {layer.direction} {setting} has an error of {error:.1e}, "
@@ -141,11 +147,20 @@ def _check(layer: Layer, setting: Setting, tensors: list[Tensor]) -> None:
         )
 
 
+def _bytes_moved(layer: Layer, setting: Setting) -> int:
+    return sum(map(math.prod, (layer.x, layer.w, layer.y))) * setting.dtype.itemsize
+
+
+def count_sets(layer: Layer, setting: Setting) -> int:
+    """Of tensors that take turns, so that none is found in a GPU's cache."""
+    if setting.device == "cpu":
+        return 1
+    cache: int = torch.cuda.get_device_properties(0).L2_cache_size
+    return min(math.ceil(3 * cache / _bytes_moved(layer, setting)), 64)
+
+
 def measure(layer: Layer, setting: Setting, rates: Rates) -> Row:
-    moved = sum(map(math.prod, (layer.x, layer.w, layer.y))) * setting.dtype.itemsize
-    sets = 1
-    if setting.device == "cuda":
-        sets = min(math.ceil(3 * torch.cuda.get_device_properties(0).L2_cache_size / moved), 64)
+    sets = count_sets(layer, setting)
 
     def operands(one: Layer) -> list[list[Tensor]]:
         return [[setting.random(shape) for shape in (one.x, one.w, one.y)] for _ in range(sets)]
@@ -158,5 +173,5 @@ def measure(layer: Layer, setting: Setting, rates: Rates) -> Row:
         [_on_faltung(layer, setting, *tensors) for tensors in ours],
     )
     peer, own = (seconds / sets for seconds in medians(kernel_timers(sides, setting.device), 0.5))
-    floor = max(moved / rates.bytes_per_second, layer.flops / rates.flops)
+    floor = max(_bytes_moved(layer, setting) / rates.bytes_per_second, layer.flops / rates.flops)
     return Row(str(setting), layer.name, layer.family, layer.direction, peer, own, floor)

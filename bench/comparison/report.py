@@ -3,13 +3,14 @@
 from pathlib import Path
 from statistics import geometric_mean
 
-from comparison import calls, layers, models
+from comparison import calls, fusion, layers, models
 
 LAYER_HEADER = (
     f"{'layer':24}{'pass':16}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}{'over floor':>12}"
 )
 MODEL_HEADER = f"{'model':28}{'':12}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}"
 CALL_HEADER = f"{'layer':12}{'stage':16}{'':12}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}"
+FUSION_HEADER = f"{'layer':24}{'':12}{'plain µs':>12}{'fused µs':>12}{'ratio':>10}"
 
 AnyRow = layers.Row | models.Row | calls.Row
 
@@ -37,6 +38,11 @@ def model_line(row: models.Row) -> str:
 
 def call_line(row: calls.Row) -> str:
     return f"{row.name:12}{row.stage:16}{row.setting:12}{_times(row, 1e6)}"
+
+
+def fusion_line(row: fusion.Row) -> str:
+    plain, fused = row.plain_seconds * 1e6, row.fused_seconds * 1e6
+    return f"{row.name:23} {row.setting:12}{plain:12.1f}{fused:12.1f}{fused / plain:10.2f}"
 
 
 def _by_setting_and_family(rows: list[layers.Row]) -> dict[str, dict[str, list[layers.Row]]]:

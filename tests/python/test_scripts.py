@@ -53,6 +53,15 @@ def test_compare_layers(run, tmp_path, device):
     assert f"<!-- {mean} -->" in (tmp_path / "chart.svg").read_text()
 
 
+def test_compare_fusion(run, tmp_path, device):
+    (tmp_path / "layers.csv").write_text(TABLE)
+    flags = ["--family=dense,1d", "--layout=nhwc", "--json=rows.json", "--device", device]
+    printed = run(*COMPARE, "fusion", "layers.csv", *flags).stdout
+    plain, causal = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert (plain["name"], causal["name"]) == ("plain", "causal")
+    assert printed.split()[-1] == f"{causal['fused_seconds'] / causal['plain_seconds']:.2f}"
+
+
 def test_compare_models(run, device):
     printed = run(
         *COMPARE, "models", "test_resnet", "--batch=2", "--layout=nhwc", "--device", device
