@@ -22,6 +22,7 @@ template <class Value>
 Value __shfl_xor_sync(unsigned, Value, int);
 int __shfl_sync(unsigned, int, int);
 void __syncwarp();
+float fabsf(float);
 float erfc(float);
 double erfc(double);
 float exp(float);

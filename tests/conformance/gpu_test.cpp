@@ -60,7 +60,7 @@ TEST_P(Part, OwnKernelsOnWideGroups) {
 TEST_P(Part, OwnKernelsOnPointwiseLayers) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
-  check(Flavour::pointwise, 30, {"pointwise", "relayout"});
+  check(Flavour::pointwise, 30, {"pointwise"});
 }
 
 // Blocks go round their buffers several times, with tiles of different groups.
@@ -81,10 +81,12 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
        "tile=1x1x1x6,channels=16,teams=1"},
       {"backward_data x=70x16x2x4 w=16x16x5x3 pad=2x5 dilation=1x5 stride=2", "dense",
        "tile=1x1x2x2,channels=16,teams=1"},
-      {"forward x=5x72x22x24 w=136x72x1x1 bias=1 activation=relu", "pointwise", "columns=8"},
-      {"forward x=3x4x96x112 w=200x4x4x4 stride=4", "pointwise", "columns=8"},
-      {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2", "pointwise", "columns=8"},
-      {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16"}};
+      {"forward x=5x72x22x24 w=136x72x1x1 bias=1 activation=relu", "pointwise",
+       "columns=8,buffers=4"},
+      {"forward x=9x40x44x48 w=24x40x1x1", "pointwise", "columns=16,buffers=4"},
+      {"forward x=3x4x96x112 w=200x4x4x4 stride=4", "pointwise", "columns=8,buffers=4"},
+      {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2", "pointwise", "columns=8,buffers=4"},
+      {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16,buffers=2"}};
   for (const auto& [fields, name, config_name] : cases) {
     const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
     const Problem problem = Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam()));
@@ -134,6 +136,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
            "backward_filter x=40x16x32x32 w=16x1x3x3 groups=16 pad=1 deterministic=1",
            "backward_filter x=300x16x8x16 w=16x4x1x3 groups=4 pad=0x1 deterministic=1",
            "backward_filter x=1x256x4x8 w=256x128x3x3 groups=2 pad=1 flip=1",
+           "forward x=2x72x6x10 w=64x72x1x2 bias=1",
            "backward_filter x=2x2x2400 w=2x1x700 groups=2 pad=causal",
            "forward x=2x2x2400 w=2x1x700 groups=2 pad=causal",
        }) {
@@ -141,6 +144,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
   }
   for (const char* name : {"channel_sums", "depthwise", "toeplitz", "grouped", "fft"})
     EXPECT_GT(harness.runs_of(name), 0) << name;
+  EXPECT_EQ(harness.runs_of("relayout"), GetParam() % 2 == 0 ? 2 : 0);
 }
 
 TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
@@ -170,9 +174,7 @@ TEST_P(Part, CudnnOnTidyProblems) {
   check(Flavour::tidy, 30, {"cudnn", "pad", "split_epilogue"}, "cudnn");
 }
 
-TEST_P(Part, CublasLtOnPointwiseLayers) {
-  check(Flavour::pointwise, 30, {"cublaslt", "relayout"}, "cublaslt");
-}
+TEST_P(Part, CublasLtOnPointwiseLayers) { check(Flavour::pointwise, 30, {"cublaslt"}, "cublaslt"); }
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Part, testing::Range(0, 4));
 

@@ -16,6 +16,8 @@ namespace {
 constexpr int most_pointwise_columns = 256;
 constexpr int most_pointwise_buffers = 8;
 constexpr int pointwise_registers = 168;
+// Copies of under 16 bytes wait in the L1 cache, which has what shared memory leaves.
+constexpr int most_shared_beside_l1 = 163 * 1024;
 // A shorter split spends most of its time on its share.
 constexpr int least_split_rounds = 4;
 
@@ -74,85 +76,120 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
             const GpuLimits& limits)
       : problem_(problem), inner_(inner), matrices_(std::move(matrices)), limits_(limits) {}
 
-  Naming naming() const override { return {"columns={}"}; }
+  Naming naming() const override { return {"columns={},buffers={}"}; }
 
   std::vector<Knobs> candidates() const override {
-    const int columns = matrices_.b.argument.walks[0].count;
     std::vector<Knobs> all;
-    for (const int most : {32, 64, 96, 128, 192, 256})
-      all.push_back({round_up(ceil_div(columns, ceil_div(columns, most)), 8)});
+    for (const int most : {32, 64, 96, 128, 192, 256}) {
+      const int columns = round_up(ceil_div(all_columns(), ceil_div(all_columns(), most)), 8);
+      all.push_back({columns, best_buffers(columns)});
+    }
     return all;
   }
 
  private:
   bool is_gradient() const { return problem_.pass() == Pass::backward_filter; }
   int bytes() const { return int(size_of(problem_.dtype())); }
+  int all_columns() const { return matrices_.b.argument.walks[0].count; }
+  int depth() const { return panel_width / bytes(); }
+  int all_rounds() const { return ceil_div(matrices_.a.argument.walks[1].count, depth()); }
+  bool is_narrow(const Sheet& sheet) const { return sheet.run * sheet.spread * bytes() < 16; }
+
+  PointwiseShape shape_of(int columns, int buffers) const {
+    const auto& [a, b, d, gaps] = matrices_;
+    const int has_gaps = gaps.empty() ? 0 : 1;
+    return {a.sheet, b.sheet, d.sheet,  columns,
+            buffers, 0,       has_gaps, epilogue_of(problem_).activation};
+  }
+
+  int best_buffers(int columns) const {
+    const int room = is_narrow(matrices_.a.sheet) || is_narrow(matrices_.b.sheet)
+                         ? most_shared_beside_l1
+                         : limits_.shared_bytes_per_block;
+    // Short jobs mostly write, and loads that run far ahead slow their stores down.
+    const int rounds = is_gradient() ? most_pointwise_buffers : all_rounds();
+    int buffers = std::clamp(rounds, 3, most_pointwise_buffers);
+    if (rounds == 1 && columns > 128) buffers = 2;
+    if (rounds == 2) buffers = 4;
+    while (buffers > 2 && shape_of(columns, buffers).shared_bytes() > room) --buffers;
+    return buffers;
+  }
 
   std::optional<PointwiseDraft> draft_of(const Knobs& knobs) const override {
-    if (knobs[0] % 8 != 0 || knobs[0] > most_pointwise_columns) return std::nullopt;
-    const auto& [a, b, d, gaps] = matrices_;
-    const Epilogue epilogue = epilogue_of(problem_);
-    PointwiseShape shape{a.sheet,
-                         b.sheet,
-                         d.sheet,
-                         knobs[0],
-                         most_pointwise_buffers,
-                         0,
-                         gaps.empty() ? 0 : 1,
-                         epilogue.activation};
-    while (shape.shared_bytes() > limits_.shared_bytes_per_block) --shape.buffers;
+    if (knobs[0] % 8 != 0 || knobs[0] > most_pointwise_columns || knobs[1] < 2 ||
+        knobs[1] > most_pointwise_buffers) {
+      return std::nullopt;
+    }
+    PointwiseDraft draft{shape_of(knobs[0], knobs[1]), {}, {}};
+    auto& [shape, arguments, effort] = draft;
+    if (shape.shared_bytes() > limits_.shared_bytes_per_block) return std::nullopt;
 
-    const int column_tiles = ceil_div(b.argument.walks[0].count, shape.columns);
-    const int row_tiles = ceil_div(a.argument.walks[0].count, pointwise_rows);
+    const int column_tiles = ceil_div(all_columns(), shape.columns);
+    const int row_tiles = ceil_div(matrices_.a.argument.walks[0].count, pointwise_rows);
     const int tiles = column_tiles * row_tiles;
-    const int depth = panel_width / bytes();
-    const int all_rounds = ceil_div(a.argument.walks[1].count, depth);
     const int most_splits =
-        is_gradient() ? std::min(limits_.multiprocessors / tiles, all_rounds / least_split_rounds)
+        is_gradient() ? std::min(limits_.multiprocessors / tiles, all_rounds() / least_split_rounds)
                       : 1;
-    const int rounds = ceil_div(all_rounds, std::max(most_splits, 1));
-    const int splits = ceil_div(all_rounds, rounds);
-    PointwiseArguments arguments{a.argument,
-                                 b.argument,
-                                 d.argument,
-                                 divisor_of(column_tiles),
-                                 divisor_of(row_tiles),
-                                 unsigned(tiles * splits),
-                                 rounds * depth,
-                                 0,
-                                 nullptr,
-                                 geometry_of(problem_).bias_stride,
-                                 float(epilogue.alpha),
-                                 int(gaps.size()),
-                                 {}};
-    std::ranges::copy(gaps, arguments.gaps);
+    const int rounds = ceil_div(all_rounds(), std::max(most_splits, 1));
+    const int splits = ceil_div(all_rounds(), rounds);
+    const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
+    int blocks = ceil_div(tiles * splits, turns);
+    arguments = begin_arguments();
+    arguments.column_tiles = divisor_of(column_tiles);
+    arguments.row_tiles = divisor_of(row_tiles);
+    arguments.jobs = tiles * splits;
+    arguments.split_depth = rounds * depth();
+    const bool keeps_b = !is_gradient() && shape.buffers % rounds == 0 &&
+                         round_up(blocks, column_tiles) <= limits_.multiprocessors;
+    if (keeps_b) {
+      blocks = round_up(blocks, column_tiles);
+      arguments.fills_with_b = shape.buffers;
+    }
     double other_seconds = inner_ == problem_ ? 0 : launch_seconds;
-    if (splits > 1 || epilogue.beta != 0) {
-      const MatrixView share =
-          std::get<Matrices>(offer_matrices(with_filter(problem_, packed_like(problem_.w())))).d;
-      shape.leaves_shares = 1;
-      shape.d = share.sheet;
-      shape.d.run = std::min(shape.d.run, 4);
-      arguments.d = share.argument;
-      arguments.alpha = 1;
-      arguments.share_stride = share_stride_of(problem_);
+    if (splits > 1 || problem_.options().beta != 0) {
+      write_shares(draft);
       other_seconds = packing_seconds(4.0 * splits * double(arguments.share_stride), limits_) / 2;
     }
-    const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
-    const Effort effort{double(ceil_div(tiles * splits, turns)),
-                        {pointwise_threads, pointwise_registers, shape.shared_bytes()},
-                        Cost{.trips = 2} + turns * job_cost(shape, rounds),
-                        other_seconds,
-                        splits};
-    return {{shape, arguments, effort}};
+    effort = {double(blocks),
+              {pointwise_threads, pointwise_registers, shape.shared_bytes()},
+              Cost{.trips = 2} + turns * job_cost(shape, rounds, keeps_b),
+              other_seconds,
+              splits};
+    return draft;
+  }
+
+  PointwiseArguments begin_arguments() const {
+    PointwiseArguments arguments{};
+    arguments.a = matrices_.a.argument;
+    arguments.b = matrices_.b.argument;
+    arguments.d = matrices_.d.argument;
+    arguments.bias_stride = geometry_of(problem_).bias_stride;
+    arguments.alpha = float(problem_.options().alpha);
+    arguments.gap_count = int(matrices_.gaps.size());
+    std::ranges::copy(matrices_.gaps, arguments.gaps);
+    return arguments;
+  }
+
+  void write_shares(PointwiseDraft& draft) const {
+    const MatrixView share =
+        std::get<Matrices>(offer_matrices(with_filter(problem_, packed_like(problem_.w())))).d;
+    draft.shape.leaves_shares = 1;
+    draft.shape.d = share.sheet;
+    draft.shape.d.run = std::min(share.sheet.run, 4);
+    draft.arguments.d = share.argument;
+    draft.arguments.alpha = 1;
+    draft.arguments.share_stride = share_stride_of(problem_);
   }
 
   // Of the block's mean warp. Nothing overlaps the writing.
-  Cost job_cost(const PointwiseShape& shape, int rounds) const {
+  Cost job_cost(const PointwiseShape& shape, int rounds, bool keeps_b) const {
     constexpr double warps = double{pointwise_threads} / warp_size;
+    const auto slowness = [&](const Sheet& sheet) { return is_narrow(sheet) ? 1.8 : 1; };
     const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
-    const double loading = shape.buffer_bytes() / 40.0;
-    const double writing = shape.columns * (shape.leaves_shares != 0 ? 4 : bytes()) * 4.0 + 400;
+    const double b_bytes = keeps_b ? 0 : shape.buffer_bytes() - shape.a_bytes();
+    const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
+    const double writing =
+        shape.columns * (shape.leaves_shares != 0 ? 4 : bytes()) * 5 * slowness(shape.d) + 400;
     return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
   }
 

@@ -27,9 +27,10 @@ class PointwiseBuffer {
   __forceinline__ explicit PointwiseBuffer(char* memory)
       : a_(memory), b_(memory + Shape.a_bytes()) {}
 
-  __forceinline__ void load(const PointwiseArguments& arguments, const Job& job, Span sum) const {
+  __forceinline__ void load(const PointwiseArguments& arguments, const Job& job, Span sum,
+                            bool lacks_b) const {
     a_.load(arguments.a, job.rows, sum);
-    b_.load(arguments.b, job.columns, sum);
+    if (lacks_b) b_.load(arguments.b, job.columns, sum);
   }
 
   /// While one team waits for its products, the other reads its a.
@@ -86,6 +87,36 @@ class PointwiseBuffer {
   Panels<Element, Shape.b, columns, depth, sizeof(Element)> b_;
 };
 
+/// The loaders write the gaps too, a piece in each round, so that this overlaps the products.
+template <class Element, PointwiseShape Shape>
+__forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
+                                         Ring<Shape.buffers>& ring, char* memory) {
+  using Buffer = PointwiseBuffer<Element, Shape>;
+  constexpr int buffer_bytes = Shape.buffer_bytes();
+  constexpr bool has_gaps = Shape.has_gaps != 0;
+  unsigned fills = 0;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+    const Job job(arguments, number, int{Shape.columns});
+    Span sum = job.sum;
+    Span columns = job.columns;
+#pragma unroll 1
+    while (sum.first < sum.end || (has_gaps && columns.first < columns.end)) {
+      if (sum.first < sum.end) {
+        Buffer(memory + ring.await_empty() * buffer_bytes)
+            .load(arguments, job, sum, fills++ < arguments.fills_with_b);
+        ring.mark_full_once_copied();
+      }
+      if constexpr (has_gaps) {
+        if (columns.first < columns.end) zero_gaps<Element, Shape>(arguments, job.rows, columns);
+      }
+      sum.first += Buffer::depth;
+      columns.first += Buffer::depth;
+    }
+  }
+  finish_own_copies();
+}
+
 template <class Element, PointwiseShape Shape>
 void pointwise(const PointwiseArguments& arguments) {
   using Buffer = PointwiseBuffer<Element, Shape>;
@@ -99,16 +130,7 @@ void pointwise(const PointwiseArguments& arguments) {
   const int team = team_number() - 1;
   if (team < 0) {
     give_up_registers<104>();
-#pragma unroll 1
-    for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
-      const Job job(arguments, number, shape.columns);
-#pragma unroll 1
-      for (Span sum = job.sum; sum.first < sum.end; sum.first += Buffer::depth) {
-        Buffer(memory + ring.await_empty() * buffer_bytes).load(arguments, job, sum);
-        ring.mark_full_once_copied();
-      }
-    }
-    finish_own_copies();
+    load_pointwise_jobs<Element, Shape>(arguments, ring, memory);
   } else {
     take_registers<200>();
     const int first_row = team * team_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;

@@ -83,6 +83,8 @@ struct PointwiseArguments {
   /// Strided backward-data writes zeros at these offsets from each output.
   int gap_count;
   int gaps[most_gaps];
+  /// Where each buffer always gets the same part of b, only a block's first fills bring it.
+  unsigned fills_with_b = ~0U;
 };
 
 }  // namespace faltung::cuda

@@ -78,9 +78,7 @@ class PointwiseOutput {
     unroll<parts_of(columns, piece)>([&]<int Number> {
       constexpr int first = Number * piece;
       sync_team(team_);
-#pragma unroll
-      for (int column = 0; column < smaller(piece, columns - first); column += 16)
-        lay_out(sums, first, column);
+      lay_out<first, smaller(piece, columns - first)>(sums);
       sync_team(team_);
       piece_.for_each_run(arguments_.d, {job.rows.first + team_ * team_rows, job.rows.end},
                           {job.columns.first + first, job.columns.end},
@@ -91,22 +89,31 @@ class PointwiseOutput {
   }
 
  private:
-  // Sixteen columns. The last eight of them may lie past the tile, and are then never stored.
-  __forceinline__ void lay_out(const WideSums& sums, int first, int column) const {
+  template <int First, int Count>
+  __forceinline__ void lay_out(const WideSums& sums) const {
     constexpr auto activation = static_cast<Epilogue::Function>(Shape.activation);
+    // All at once, since each wait is behind the last piece's stores.
+    Bits<8> biases[Count / 8];
+#pragma unroll
+    for (int eight = 0; eight < Count / 8; ++eight)
+      biases[eight] = load_shared<8>(biases_ + First + 8 * eight + lane_number() % 4 * 2);
+#pragma unroll
+    for (int column = 0; column < Count; column += 16) {
+      Vector<Stored, 8> values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        // The last eight columns may lie past the tile, and are then never stored.
+        const int eight = smaller(column / 8 + i / 4, Count / 8 - 1);
+        values.at[i] = activate(activation, arguments_.alpha * sums.at[First / 8 + eight][i % 4] +
+                                                __uint_as_float(biases[eight].at[i % 2]));
+      }
+      put_sixteen(values, column);
+    }
+  }
+
+  __forceinline__ void put_sixteen(const Vector<Stored, 8>& values, int column) const {
     const int lane = lane_number();
     const int row = static_cast<int>(threadIdx.x / warp_size % 4) * 16;
-    Vector<Stored, 8> values;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int eight = smaller(first + column + 8 * half, columns - 8);
-      const auto bias = Vector<float, 2>::of(load_shared<8>(biases_ + eight + lane % 4 * 2));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values.at[4 * half + i] =
-            activate(activation, arguments_.alpha * sums.at[eight / 8][i] + bias.at[i % 2]);
-      }
-    }
     if constexpr (sizeof(Stored) == 2) {
       store_matrices<is_turned>(piece_.at(row + lane / 8 % 2 * 8 + (is_turned ? 0 : lane % 8),
                                           column + lane / 16 * 8 + (is_turned ? lane % 8 : 0)),
@@ -140,11 +147,6 @@ class PointwiseOutput {
       }
     }
     store_global<spread * bytes>(to, wide, present);
-    if constexpr (Shape.has_gaps != 0) {
-#pragma unroll 1
-      for (int gap = 0; gap < arguments_.gap_count; ++gap)
-        store_global<spread * bytes>(to + arguments_.gaps[gap], {}, present);
-    }
   }
 
   const PointwiseArguments& arguments_;
@@ -152,5 +154,21 @@ class PointwiseOutput {
   Panels<Stored, Shape.d, team_rows, piece, sizeof(Stored), twist> piece_;
   float* biases_;
 };
+
+/// Zeroes what a stride skips, beside one piece of a job's columns.
+template <class Element, PointwiseShape Shape>
+__forceinline__ void zero_gaps(const PointwiseArguments& arguments, Span rows, Span columns) {
+  constexpr int bytes = sizeof(Element) * Shape.d.run * Shape.d.spread;
+  using Piece =
+      Panels<Element, Shape.d, pointwise_rows, panel_width / sizeof(Element), sizeof(Element)>;
+#pragma unroll 1
+  for (int gap = 0; gap < arguments.gap_count; ++gap) {
+    auto* data = static_cast<Element*>(const_cast<void*>(arguments.d.data)) + arguments.gaps[gap];
+    Piece(shared_memory<char>())
+        .for_each_run(arguments.d, rows, columns, [&](const char*, int offset, bool present) {
+          store_global<bytes>(data + offset, {}, present);
+        });
+  }
+}
 
 }  // namespace faltung::cuda
