@@ -96,6 +96,8 @@ class Algorithm {
   virtual std::optional<Config> find_config(const Problem& problem, std::string_view name) const {
     return take_config(offer(problem), name);
   }
+  /// Whether a pin on it lets rewrites race even though it takes the problem as it is.
+  virtual bool gains_from_rewrites(const Problem& /*problem*/) const { return false; }
   /// `parts` holds a plan for each of config.parts. Throws Error if the config turns out not to
   /// run.
   virtual ExecutablePtr plan(const Problem& problem, const Config& config,

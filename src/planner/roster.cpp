@@ -153,7 +153,7 @@ void Roster::enter_pinned(std::vector<Runner>& runners, const Problem& problem,
     return;
   }
   enter_offer(runners, problem, runners_of(*pinned, ask(*pinned, problem, pin.config)), pin);
-  if (std::ranges::any_of(runners, &Runner::is_in)) return;
+  if (std::ranges::any_of(runners, &Runner::is_in) && !pinned->gains_from_rewrites(problem)) return;
   // A rewrite may turn the problem into one that the algorithm takes.
   for (const auto& other : registry_) {
     if (other.get() == pinned) continue;

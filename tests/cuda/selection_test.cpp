@@ -1,4 +1,5 @@
 // The policies that need a real GPU: its memory, its streams and cuDNN's half accumulation.
+#include <set>
 #include <thread>
 
 #include "cuda/backend.hpp"
@@ -68,6 +69,17 @@ TEST(GpuSelection, BothAccumulationsRaceAndTheOutcomeIsStored) {
   Engine later(stored);
   EXPECT_EQ(later.plan(problem, gpu).candidate().half_accumulation, found[0].half_accumulation);
   EXPECT_EQ(later.statistics().tunings, 0U);
+}
+
+TEST(GpuSelection, UnderAPinCudnnsFusedEnginesRaceItsPlainOnes) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  const Problem problem =
+      Problem::parse("x=8x64x28x28 w=64x64x3x3 dtype=f16 layout=nhwc bias=1 activation=relu");
+  std::set<std::string> timed;
+  for (const Candidate& one : Engine().with({.pins = {.forward = "cudnn"}}).find(problem, gpu)) {
+    if (one.seconds) timed.insert(one.algorithm);
+  }
+  EXPECT_THAT(timed, testing::ElementsAre("cudnn", "split_epilogue"));
 }
 
 TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {

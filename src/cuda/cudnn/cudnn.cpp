@@ -79,6 +79,11 @@ class Cudnn final : public Algorithm {
         [&](cudnnHandle_t handle) { return cudnn::find_engine(problem, name, rates_, handle); });
   }
 
+  // Its fused engines are few, and a plain one with a pass of ours after it is often faster.
+  bool gains_from_rewrites(const Problem& problem) const override {
+    return problem.bias().has_value();
+  }
+
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
     return handles_.for_planning([&](cudnnHandle_t handle) {
