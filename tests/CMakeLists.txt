@@ -22,9 +22,9 @@ target_link_libraries(faltung_tests PRIVATE faltung_parsers GTest::gmock GTest::
 target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 # Test code is long to compile and spends little time running.
 target_compile_options(faltung_tests PRIVATE -O1)
-gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -On/Huge.*)
+gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -Huge/*)
 add_test(NAME Huge CONFIGURATIONS huge
-  COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=On/Huge.*)
+  COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=Huge/*)
 set_tests_properties(Huge PROPERTIES LABELS huge TIMEOUT 7200)
 
 add_executable(faltung_c_tests c/interface_test.c)

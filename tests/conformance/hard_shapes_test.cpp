@@ -4,7 +4,6 @@
 #include "conformance/harness.hpp"
 #include "cpu/cpu.hpp"
 #include "faltung/faltung.hpp"
-#include "planner/checker.hpp"
 #include "support/devices.hpp"
 
 namespace faltung::test {
@@ -58,51 +57,32 @@ TEST_P(HardShapes, SamePaddingAtStrideTwoInThreeDimensions) {
 INSTANTIATE_TEST_SUITE_P(On, HardShapes, OnEachDevice::all(), OnEachDevice::name_of);
 
 // These take minutes and up to 20 GB, so only `make test-huge` runs them.
-class Huge : public OnEachDevice {
+class Shapes : public OnEachDevice {
  protected:
-  // The full reference would take hours, so each algorithm's first config is held to a sample.
   static void check_by_sample(std::string_view list) {
-    const auto [backend, registry] = open_any(GetParam());
-    for (const Layer& layer : parse_layers(list)) {
-      const Trial trial(*backend, *backend, layer.problem, 0);
-      const Checker checker(trial, full_check, 0);
-      int checked = 0;
-      for (const auto& algorithm : registry) {
-        const Offer offer = algorithm->offer(layer.problem);
-        if (offer.configs.empty()) continue;
-        const Config& config = offer.configs.front();
-        if (!config.parts.empty() || config.likely_seconds > most_seconds) continue;
-        const ExecutablePtr plan = algorithm->plan(layer.problem, config, {});
-        const Memory workspace(*backend, plan->workspace_bytes());
-        EXPECT_EQ(checker.check(*plan, workspace.data()).reason, "")
-            << algorithm->name() << ":" << config.name << " on " << layer.problem;
-        ++checked;
-      }
-      EXPECT_GT(checked, 0) << layer.problem;
-    }
+    auto [backend, registry] = open_any(GetParam());
+    Harness harness(*backend, std::move(registry));
+    for (const Layer& layer : parse_layers(list)) harness.check_by_sample(layer.problem, 0);
   }
-
- private:
-  static constexpr double most_seconds = 100;
 };
 
-TEST_P(Huge, DISABLED_PastTwoToThe31Elements) {
+TEST_P(Shapes, DISABLED_PastTwoToThe31Elements) {
   check_by_sample(
       "x=64x128x513x513 w=128x128x3x3 stride=2 dtype=bf16\n"
       "x=64x128x513x513 w=128x1x3x3 groups=128 stride=2 dtype=bf16 layout=nhwc");
 }
 
-TEST_P(Huge, DISABLED_PastTwoToThe31BytesAlone) {
+TEST_P(Shapes, DISABLED_PastTwoToThe31BytesAlone) {
   check_by_sample(
       "x=64x32x513x513 w=8x8x3x3 groups=4\nx=32x64x513x513 w=64x1x1x9 groups=64 dtype=f16 "
       "pad=0x256");
 }
 
-TEST_P(Huge, DISABLED_OneVolumePastTwoToThe31Elements) {
+TEST_P(Shapes, DISABLED_OneVolumePastTwoToThe31Elements) {
   check_by_sample("x=1x1x1300x1300x1300 w=1x1x2x2x2 stride=2 dtype=bf16");
 }
 
-TEST_P(Huge, DISABLED_NoFallInSpeedPastTwoToThe31Elements) {
+TEST_P(Shapes, DISABLED_NoFallInSpeedPastTwoToThe31Elements) {
   Engine engine({.selection = {.retune = Retune::never}});
   const auto seconds_at = [&](int batch) {
     const std::string text =
@@ -115,14 +95,14 @@ TEST_P(Huge, DISABLED_NoFallInSpeedPastTwoToThe31Elements) {
   EXPECT_LE(ratio, 1.2);
 }
 
-TEST_P(Huge, DISABLED_LargeFormsOfTheHardShapes) {
+TEST_P(Shapes, DISABLED_LargeFormsOfTheHardShapes) {
   check_by_sample(
       "x=65537x4x32x32 w=1x4x16x16 stride=3\n"
       "backward_data x=1x90x256x480 w=45x90x2x2 stride=2 pad=1 dtype=f16 layout=nhwc\n"
       "x=3x768x16x16 w=1x768x209x209 pad=208");
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Huge, OnEachDevice::all(), OnEachDevice::name_of);
+INSTANTIATE_TEST_SUITE_P(Huge, Shapes, OnEachDevice::all(), OnEachDevice::name_of);
 
 }  // namespace
 }  // namespace faltung::test

@@ -236,6 +236,42 @@ std::vector<std::string> Harness::algorithms() const {
   return names;
 }
 
+std::vector<ExecutablePtr> Harness::plan_parts(const Config& config) {
+  std::vector<ExecutablePtr> parts;
+  parts.reserve(config.parts.size());
+  for (const Problem& part : config.parts)
+    parts.push_back(bench_.planner.choose(part, {.mode = Select::heuristic}).plan);
+  return parts;
+}
+
+void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
+  constexpr double most_seconds = 100;
+  SCOPED_TRACE(to_string(problem));
+  const Trial trial(backend_, backend_, problem, seed);
+  const Checker checker(trial, full_check, seed);
+  int checked = 0;
+  for (const Algorithm* algorithm : algorithms_) {
+    const Offer offer = algorithm->offer(problem);
+    if (offer.configs.empty() || offer.configs.front().likely_seconds > most_seconds) continue;
+    const Config& config = offer.configs.front();
+    const bool is_ours = !is_vendors(algorithm->name());
+    ExecutablePtr plan;
+    try {
+      plan = algorithm->plan(problem, config, plan_parts(config));
+    } catch (const Error&) {
+      if (is_ours) throw;
+      continue;
+    }
+    const Memory workspace(backend_, plan->workspace_bytes());
+    const std::string fault = checker.check(*plan, workspace.data()).reason;
+    if (!is_ours && !fault.empty() && is_barred(backend_, problem, *plan)) continue;
+    EXPECT_EQ(fault, "") << algorithm->name() << ":" << config.name;
+    ++runs_[std::string(algorithm->name())];
+    ++checked;
+  }
+  EXPECT_GT(checked, 0);
+}
+
 void Harness::check(const Problem& problem, std::uint64_t seed) {
   struct Subject {
     const Algorithm* algorithm;
@@ -257,9 +293,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       EXPECT_EQ(std::tie(found.name, found.parameters, found.parts, found.deterministic),
                 std::tie(config.name, config.parameters, config.parts, config.deterministic));
       if (compiles && is_left_out(&config - offer.configs.data(), offer, seed)) continue;
-      Subject& subject = subjects.emplace_back(Subject{algorithm, config});
-      for (const Problem& part : config.parts)
-        subject.parts.push_back(bench_.planner.choose(part, {.mode = Select::heuristic}).plan);
+      subjects.push_back({algorithm, config, plan_parts(config)});
     }
   }
   // Only a vendor's library may go back on a config that it offered.

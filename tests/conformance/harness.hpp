@@ -27,12 +27,16 @@ class Harness {
 
   /// Adds a test failure for each config that is wrong.
   void check(const Problem& problem, std::uint64_t seed);
+  /// Where the full reference would take too long: holds each algorithm's first config to a sample.
+  void check_by_sample(const Problem& problem, std::uint64_t seed);
 
   /// How many configs of each algorithm have run, so that a test can insist that they did.
   int runs_of(const std::string& algorithm) { return runs_[algorithm]; }
   std::vector<std::string> algorithms() const;
 
  private:
+  std::vector<ExecutablePtr> plan_parts(const Config& config);
+
   Backend& backend_;
   std::vector<const Algorithm*> algorithms_;
   /// Solves the parts of rewrites, and owns the algorithms.

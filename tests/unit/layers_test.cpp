@@ -1,10 +1,7 @@
 #include "faltung/layers.hpp"
 
-#include <filesystem>
-#include <fstream>
-#include <sstream>
-
 #include "support/expectations.hpp"
+#include "support/public_shapes.hpp"
 
 namespace faltung::test {
 namespace {
@@ -97,17 +94,9 @@ TEST(Layers, ListsPastTheLimitsAreRefused) {
 }
 
 TEST(Layers, ReadsAllOfBenchdnnsFunctionalShapes) {
-  const char* root = std::getenv("FALTUNG_PUBLIC_DATA");
-  if (root == nullptr) GTEST_SKIP() << "FALTUNG_PUBLIC_DATA is not set";
-  std::size_t count = 0;
-  for (const auto& entry :
-       std::filesystem::directory_iterator(root + std::string("/benchdnn/functional"))) {
-    if (!entry.path().filename().string().starts_with("shapes_")) continue;
-    std::ostringstream contents;
-    contents << std::ifstream(entry.path()).rdbuf();
-    count += parse_layers(contents.str(), {{Pass::forward}}).size();
-  }
-  EXPECT_EQ(count, 34027U);
+  const auto layers = functional_shapes({{Pass::forward}});
+  if (!layers) GTEST_SKIP() << "FALTUNG_PUBLIC_DATA is not set";
+  EXPECT_EQ(layers->size(), functional_shape_count);
 }
 
 }  // namespace
