@@ -9,6 +9,7 @@
 
 #include "conformance/harness.hpp"
 #include "cpu/cpu.hpp"
+#include "planner/checker.hpp"
 #include "runtime/memory.hpp"
 
 namespace faltung::test {
@@ -117,6 +118,32 @@ TEST(CpuConformance, HugeStepsOverTinyTensors) {
     }
   }
   EXPECT_GT(harness.runs_of("direct"), 0);
+}
+
+// Lengths at which a plain chain of additions would use up half the bound or more, and one at the
+// limit of `depthwise`.
+TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
+  const auto backend = cpu::make_backend();
+  for (const char* text : {"backward_filter x=1x1x16777216 w=1x1x16",
+                           "forward x=1x8x383x383 w=8x1x380x380 groups=8 layout=nhwc",
+                           "forward x=1x8x16399 w=8x1x16384 groups=8 layout=nhwc",
+                           "forward x=1x16000x32x32 w=1x16000x29x29"}) {
+    const Problem problem = Problem::parse(text);
+    const Trial trial(*backend, *backend, problem, 0);
+    const Checker checker(trial, winner_check, 0);
+    int checked = 0;
+    for (const auto& algorithm : cpu::make_registry()) {
+      const Offer offer = algorithm->offer(problem);
+      if (offer.configs.empty() || algorithm->name() == "simple") continue;
+      const ExecutablePtr plan = algorithm->plan(problem, offer.configs.front(), {});
+      const Memory workspace(*backend, plan->workspace_bytes());
+      const Verdict verdict = checker.check(*plan, workspace.data());
+      EXPECT_EQ(verdict.reason, "") << algorithm->name() << " on " << text;
+      EXPECT_LT(verdict.error, 4e-6) << algorithm->name() << " on " << text;
+      ++checked;
+    }
+    EXPECT_GT(checked, 0) << text;
+  }
 }
 
 void expect_modest_workspace(const Problem& problem) {

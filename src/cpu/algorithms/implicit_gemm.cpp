@@ -122,7 +122,8 @@ class GemmPlan final : public Executable {
           most_task_row_bytes / real_bytes, team_.threads));
       ends_.push_back((ends_.empty() ? 0 : ends_.back()) + tiling.tasks());
       scratch_bytes = std::max(
-          scratch_bytes, kernel.scratch_bytes(tiling.task_rows, tiling.task_columns * real_bytes));
+          scratch_bytes, kernel.scratch_bytes(tiling.task_rows, tiling.task_columns * real_bytes,
+                                              product.left.columns.size()));
     }
     team_.own.reserve(double(scratch_bytes), 1);
   }

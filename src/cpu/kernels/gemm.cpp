@@ -26,6 +26,8 @@ constexpr int tile_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 constexpr Index most_depth = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? 128 : 256;
 // A piece of the left factor, this high and most_depth wide, stays in L2.
 constexpr Index piece_rows = 16 * tile_rows;
+// Rounding errors grow with the length of a sum, so after this many stages the sums are set aside.
+constexpr Index round_stages = 4096;
 
 template <class Real>
 constexpr auto lanes = static_cast<Index>(hn::MaxLanes(hn::ScalableTag<Real>()));
@@ -38,8 +40,9 @@ constexpr Index pitch(Index columns) {
 constexpr Index left_bytes = std::max(piece_rows * pitch_bytes(most_depth * Index{sizeof(double)}),
                                       most_depth* pitch_bytes(piece_rows* Index{sizeof(double)}));
 
-std::size_t scratch_bytes(Index rows, Index row_bytes) {
-  return left_bytes + (most_depth + rows) * pitch_bytes(row_bytes);
+std::size_t scratch_bytes(Index rows, Index row_bytes, Index depth) {
+  const Index sets_of_sums = depth > round_stages * most_depth ? 2 : 1;
+  return left_bytes + (most_depth + sets_of_sums * rows) * pitch_bytes(row_bytes);
 }
 
 // Sums start from zero and are added to `sums` at the end. Besides hiding that load, summing in
@@ -97,6 +100,14 @@ void multiply_piece(Block<Real> left, const Real* right, Real* sums, Index pitch
   }
 }
 
+template <class Real>
+void add_rows(const Real* from, Real* to, Index pitch, const GemmTask& task, bool accumulate) {
+  for (Index row = 0; row < task.rows.count; ++row, from += pitch, to += pitch) {
+    for (Index column = 0; column < task.columns.count; ++column)
+      to[column] = accumulate ? to[column] + from[column] : from[column];
+  }
+}
+
 template <class Element>
 Block<const Element> bias_block(const Product& product, const void* bias, const GemmTask& task) {
   if (bias == nullptr) return {nullptr, 0, 0};
@@ -117,6 +128,7 @@ void run_task(const Product& product, const ProductData& data, const GemmTask& t
   auto* const left = static_cast<Real*>(scratch);
   Real* const right = left + left_bytes / Index{sizeof(Real)};
   Real* const sums = right + most_depth * row_pitch;
+  Real* const earlier_sums = sums + task.rows.count * row_pitch;
   const auto* left_source =
       static_cast<const Element*>(data.left) + task.group * product.left.group_stride;
   const auto* right_source =
@@ -136,17 +148,21 @@ void run_task(const Product& product, const ProductData& data, const GemmTask& t
                                          : Block<Real>{left, 1, pitch<Real>(piece_rows)};
   const Index stages = std::max<Index>(1, ceil_div(total_depth, most_depth));
   const Index stage_depth = round_up<Index>(ceil_div(total_depth, stages), 16);
+  const Index round_depth = round_stages * stage_depth;
 
   for (Index done = 0; done < total_depth; done += stage_depth) {
+    const bool starts_round = done % round_depth == 0;
+    if (starts_round && done > 0) add_rows(sums, earlier_sums, row_pitch, task, done > round_depth);
     const Range depth{done, std::min(stage_depth, total_depth - done)};
     gather(product.right, right_source, depth, task.columns, Block<Real>{right, row_pitch, 1});
     for (Index row = 0; row < task.rows.count; row += piece_rows) {
       const Range rows{task.rows.first + row, std::min(piece_rows, task.rows.count - row)};
       gather(product.left, left_source, rows, depth, piece);
       multiply_piece(piece, right, sums + row * row_pitch, row_pitch, rows.count, vectors,
-                     depth.count, done > 0);
+                     depth.count, !starts_round);
     }
   }
+  if (total_depth > round_depth) add_rows(earlier_sums, sums, row_pitch, task, true);
   scatter(product.out, static_cast<Element*>(data.out) + task.group * product.out.group_stride,
           task.rows, task.columns, Block<Real>{sums, row_pitch, 1},
           bias_block<Element>(product, data.bias, task), product.epilogue);

@@ -52,8 +52,8 @@ struct GemmKernel {
   const char* target;
   /// The width of the register tile. Tasks whose width is a multiple of it waste nothing.
   Index tile_row_bytes;
-  /// For a task of at most these rows, and bytes per row.
-  std::size_t (*scratch_bytes)(Index rows, Index row_bytes);
+  /// For a task of at most these rows, bytes per row and terms in each sum.
+  std::size_t (*scratch_bytes)(Index rows, Index row_bytes, Index depth);
   /// By DType.
   std::array<void (*)(const Product&, const ProductData&, const GemmTask&, void* scratch), 4> run;
 };

@@ -13,6 +13,8 @@ namespace {
 // A dilation or a filter can be so large that no task, however small, fits any cache.
 constexpr double most_task_bytes = 64 << 20;
 constexpr double most_phases = 256;
+// Forward and backward-data sum in two levels, whose rounding errors near the bound beyond this.
+constexpr double most_terms = 1 << 21;
 
 }  // namespace
 
@@ -21,6 +23,10 @@ Offer DraftingAlgorithm::offer(const Problem& problem) const {
   if (is_empty(problem)) return refuse("the problem is empty");
   if (const double phases = count_phases(problem); phases > most_phases) {
     return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_phases));
+  }
+  if (const double terms = problem.flops() / 2 / double(problem.output().element_count());
+      problem.pass() != Pass::backward_filter && terms > most_terms) {
+    return refuse(fmt::format("a result sums {:.0f} terms, more than {}", terms, most_terms));
   }
   Offer listed = list_configs(problem);
   if (listed.configs.empty()) return listed;
