@@ -20,24 +20,35 @@ struct Step {
   std::int64_t second = 0;
 };
 
-// A sum over all combinations of one step from each axis.
+// The terms along one axis are always evenly spaced, so a long axis needs no list.
+struct Progression {
+  Step start;
+  Step step;
+  std::int64_t count = 0;
+};
+
+// A sum over all combinations of one term from each axis.
 class Sum {
  public:
   Sum(const TrialTensor& first, const TrialTensor& second) : first_(first), second_(second) {
     begin_axis();
-    add_step(first.origin, second.origin);
+    axes_.back() = {wrapped(first.origin, second.origin), {}, 1};
   }
 
   void begin_axis() { axes_.emplace_back(); }
 
   // One more term on the current axis, given as an index on one axis of each tensor.
   void add(int first_axis, std::int64_t first_index, int second_axis, std::int64_t second_index) {
-    add_step(first_index * effective_stride(first_.desc, first_axis),
-             second_index * effective_stride(second_.desc, second_axis));
+    Progression& axis = axes_.back();
+    if (++axis.count > 2) return;
+    const Step at = wrapped(first_index * effective_stride(first_.desc, first_axis),
+                            second_index * effective_stride(second_.desc, second_axis));
+    if (axis.count == 1) axis.start = at;
+    axis.step = wrapped(at.first - axis.start.first, at.second - axis.start.second);
   }
 
   void evaluate(Spot& spot, bool second_is_one) {
-    std::ranges::sort(axes_, {}, [](const auto& steps) { return steps.size(); });
+    std::ranges::sort(axes_, {}, &Progression::count);
     second_is_one_ = second_is_one;
     walk(0, {});
     spot.value = total_;
@@ -50,8 +61,8 @@ class Sum {
     return (offset % period + period) % period;
   }
 
-  void add_step(std::int64_t first, std::int64_t second) {
-    axes_.back().push_back({wrap(first, first_), wrap(second, second_)});
+  Step wrapped(std::int64_t first, std::int64_t second) const {
+    return {wrap(first, first_), wrap(second, second_)};
   }
 
   Step advance(Step at, Step step) const {
@@ -63,14 +74,16 @@ class Sum {
   }
 
   void walk(std::size_t axis, Step at) {
+    const auto [start, step, count] = axes_[axis];
+    at = advance(at, start);
     if (axis + 1 < axes_.size()) {
-      for (const Step step : axes_[axis]) walk(axis + 1, advance(at, step));
+      for (std::int64_t done = 0; done < count; ++done, at = advance(at, step)) walk(axis + 1, at);
       return;
     }
     double total = 0;
     double squares = 0;
-    for (const Step step : axes_[axis]) {
-      const auto [first, second] = advance(at, step);
+    for (std::int64_t done = 0; done < count; ++done, at = advance(at, step)) {
+      const auto [first, second] = at;
       const double term =
           first_.pattern.values()[first] * (second_is_one_ ? 1 : second_.pattern.values()[second]);
       total += term;
@@ -82,7 +95,7 @@ class Sum {
 
   const TrialTensor& first_;
   const TrialTensor& second_;
-  std::vector<std::vector<Step>> axes_;
+  std::vector<Progression> axes_;
   bool second_is_one_ = false;
   double total_ = 0;
   double squares_ = 0;

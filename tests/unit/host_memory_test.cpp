@@ -1,6 +1,7 @@
 #include "runtime/host_memory.hpp"
 
 #include <malloc.h>
+#include <sys/resource.h>
 
 #include <fstream>
 
@@ -72,6 +73,19 @@ TEST(HeapUse, StaysFlatOverManyCallsOnManyShapes) {
   EXPECT_EQ(out[0], 1);
   EXPECT_EQ(engine.statistics().selections, shapes);
   EXPECT_LT(heap_bytes(), halfway + 100'000);
+}
+
+TEST(HeapUse, TheCheckOfALongSignalTakesNoneOfItsOwn) {
+  const auto peak_kilobytes = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  Engine engine({.selection = {.mode = Select::heuristic}});
+  const auto before = peak_kilobytes();
+  const Problem broadcast = Problem::parse("backward_bias y=1x1x20000000 y_strides=0x0x0");
+  EXPECT_TRUE(engine.plan(broadcast, Device::cpu()).verify().passed);
+  EXPECT_LT(peak_kilobytes() - before, 100'000);
 }
 
 }  // namespace
