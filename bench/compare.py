@@ -1,6 +1,7 @@
-"""Measures Faltung beside PyTorch, on layers, training steps of timm models or host time per call.
+"""Measures Faltung beside PyTorch, on layers, timm models or host time per call.
 
-`fusion` measures what a bias and a ReLU add to our forward pass. docs/performance.md has the method.
+`fusion` measures what a bias and a ReLU add to our forward pass.
+docs/performance.md has the method.
 """
 
 import argparse
@@ -9,11 +10,12 @@ import itertools
 import json
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import calls, fusion, layers, models, report
+from comparison import calls, fusion, layers, models, report, starts
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -55,7 +57,9 @@ def parse_arguments() -> argparse.Namespace:
         "--pass", dest="direction", type=names(layers.PASSES), default=layers.PASSES
     )
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
-    modes.add_parser("models", parents=[shared]).add_argument("model", nargs="+")
+    by_model = modes.add_parser("models", parents=[shared])
+    by_model.add_argument("model", nargs="+")
+    by_model.add_argument("--stage", type=names([*models.STAGES, "start"]), default=["training"])
     by_call = modes.add_parser("calls", parents=[shared])
     by_call.add_argument("--channels", type=positive, default=8)
     by_call.add_argument("--side", type=positive, default=4, help="of the square image")
@@ -102,14 +106,17 @@ def compare_layers(
 
 
 def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> list[models.Row]:
-    batch = arguments.batch or (128 if arguments.device == "cuda" else 4)
-    print(f"\nA training step at batch {batch}\n{report.MODEL_HEADER}")
     rows = []
-    for setting in settings:
-        setting.apply()
-        for name in arguments.model:
-            rows.append(models.measure(name, batch, setting))
-            print(report.model_line(rows[-1]), flush=True)
+    for stage in arguments.stage:
+        training_batch = 128 if arguments.device == "cuda" else 4
+        batch = arguments.batch or (1 if stage == "inference" else training_batch)
+        print(f"\n{stage.capitalize()} at batch {batch}\n{report.MODEL_HEADER}")
+        for setting, name in itertools.product(settings, arguments.model):
+            setting.apply()
+            measure = starts.measure if stage == "start" else partial(models.measure, stage=stage)
+            for row in measure(name, batch, setting):
+                rows.append(row)
+                print(report.model_line(row), flush=True)
     return rows
 
 

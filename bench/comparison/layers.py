@@ -148,7 +148,7 @@ def expect_close(
 
 
 def _bytes_moved(layer: Layer, setting: Setting) -> int:
-    return sum(map(math.prod, (layer.x, layer.w, layer.y))) * setting.dtype.itemsize
+    return sum(map(math.prod, (layer.x, layer.w, layer.y))) * int(setting.dtype.itemsize)
 
 
 def count_sets(layer: Layer, setting: Setting) -> int:

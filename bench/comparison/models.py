@@ -1,49 +1,68 @@
-"""A training step of a timm model, with and without Faltung."""
+"""Training and inference of a timm model, with and without Faltung."""
 
-import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import faltung.torch
 import torch
 
+from comparison import workload
 from comparison.settings import Setting
-from comparison.timing import medians, wall_timer
+from comparison.timing import Timer, kernel_timers, medians, wall_timer
+
+STAGES = ["training", "inference"]
+# PyTorch's convolutions in a profile, and ours. Both include the bias, and neither the casts.
+_CONVOLUTIONS = {"aten::convolution", "aten::convolution_backward", "_Eager", "_EagerBackward"}
 
 
 @dataclass(frozen=True)
 class Row:
     setting: str
     name: str
+    stage: str
+    part: str
     pytorch_seconds: float
     faltung_seconds: float
 
 
-def measure(name: str, batch: int, setting: Setting) -> Row:
-    import timm
+def _convolution_seconds(step: workload.Step, device: str) -> float:
+    with torch.profiler.profile() as profile:
+        wall_timer(step, device)()
+    clock = "device_time_total" if device == "cuda" else "cpu_time_total"
+    events = [event for event in profile.events() if event.name in _CONVOLUTIONS]
+    microseconds: float = sum(getattr(event, clock) for event in events)
+    seen = sorted({event.name for event in events if getattr(event, clock) > 0})
+    if len(seen) < 2:
+        raise ValueError(f"the profiler timed {seen}, expected a forward and a backward pass")
+    return microseconds / 1e6
 
-    if not timm.is_model(name):
-        raise ValueError(f"the model is {name!r}, expected one of timm's, such as resnet50")
-    layout = torch.channels_last if setting.layout == "nhwc" else torch.contiguous_format
-    plain = timm.create_model(name).to(setting.device, memory_format=layout)
-    images = torch.randn(batch, *plain.pretrained_cfg["input_size"], device=setting.device)
-    images = images.contiguous(memory_format=layout)
-    labels = torch.randint(plain.num_classes, [batch], device=setting.device)
 
-    def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> torch.Tensor:
-        with torch.autocast(setting.device, setting.dtype, setting.dtype != torch.float32):
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    rivals = (plain, faltung.torch.accelerate(copy.deepcopy(plain)))
-    steps = [partial(step, model, torch.optim.SGD(model.parameters(), 1e-3)) for model in rivals]
-    first_losses = []
-    for one_step in steps:
+def _expect_alike(name: str, steps: list[workload.Step], setting: Setting) -> None:
+    results = []
+    for step in steps:
         torch.manual_seed(0)
-        first_losses.append(one_step())
-    torch.testing.assert_close(*first_losses, rtol=10 * setting.error_bound, atol=1e-3)
-    peer, own = medians([wall_timer(one_step, setting.device) for one_step in steps], 5)
-    return Row(str(setting), name, peer, own)
+        results.append(step().float())
+    peer, own = results
+    # The layers' errors add up.
+    bound, error = 20 * setting.error_bound, float((own - peer).norm() / peer.norm())
+    if not error <= bound:
+        raise ArithmeticError(f"{name} in {setting} is off by {error:.2g}, expected {bound:.2g}")
+
+
+def measure(name: str, batch: int, setting: Setting, stage: str) -> Iterator[Row]:
+    plain = workload.create(name, batch, setting)
+    rivals = (plain, plain.accelerated())
+    steps = [rival.training() if stage == "training" else rival.inference() for rival in rivals]
+    _expect_alike(name, steps, setting)
+
+    def row(part: str, timers: list[Timer], seconds: float, most_turns: int) -> Row:
+        return Row(str(setting), name, stage, part, *medians(timers, seconds, most_turns))
+
+    device = setting.device
+    turns = 21 if stage == "training" else 201
+    yield row("eager", [wall_timer(step, device) for step in steps], 5, turns)
+    if stage == "training":
+        profiles: list[Timer] = [partial(_convolution_seconds, step, device) for step in steps]
+        yield row("convolutions", profiles, 0, 3)
+    if device == "cuda":
+        yield row("graph", kernel_timers([[step] for step in steps], device), 2, turns)

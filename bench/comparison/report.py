@@ -8,7 +8,7 @@ from comparison import calls, fusion, layers, models
 LAYER_HEADER = (
     f"{'layer':24}{'pass':16}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}{'over floor':>12}"
 )
-MODEL_HEADER = f"{'model':28}{'':12}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}"
+MODEL_HEADER = f"{'model':28}{'':26}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}"
 CALL_HEADER = f"{'layer':12}{'stage':16}{'':12}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}"
 FUSION_HEADER = f"{'layer':24}{'':12}{'plain µs':>12}{'fused µs':>12}{'ratio':>10}"
 
@@ -23,9 +23,9 @@ def _over_floor(row: layers.Row) -> float:
     return row.faltung_seconds / row.floor_seconds
 
 
-def _times(row: AnyRow, scale: float) -> str:
+def _times(row: AnyRow, scale: float, decimals: int = 1) -> str:
     peer, own = row.pytorch_seconds * scale, row.faltung_seconds * scale
-    return f"{peer:12.1f}{own:12.1f}{_speed_up(row):10.2f}"
+    return f"{peer:12.{decimals}f}{own:12.{decimals}f}{_speed_up(row):10.2f}"
 
 
 def layer_line(row: layers.Row) -> str:
@@ -33,7 +33,7 @@ def layer_line(row: layers.Row) -> str:
 
 
 def model_line(row: models.Row) -> str:
-    return f"{row.name:27} {row.setting:12}{_times(row, 1e3)}"
+    return f"{row.name:27} {row.setting:12}{row.part:14}{_times(row, 1e3, 2)}"
 
 
 def call_line(row: calls.Row) -> str:
@@ -77,7 +77,7 @@ def draw(rows: list[layers.Row], machine: str, file: Path) -> None:
     for number, (setting, families) in enumerate(groups.items()):
         places = [place - 0.4 + (number + 0.5) * width for place in range(len(families))]
         heights = [geometric_mean(map(_speed_up, members)) for members in families.values()]
-        axes.bar_label(axes.bar(places, heights, width, label=setting), fmt="%.2f", fontsize=7)
+        axes.bar_label(axes.bar(places, heights, width, label=setting), fmt="%.1f", fontsize=8)
         axes.set_xticks(range(len(families)), list(families))
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(ylabel="Speed-up over PyTorch", title=machine)

@@ -48,9 +48,9 @@ def test_compare_layers(run, tmp_path, device):
     assert [row["name"] for row in rows] == (["plain"] * 3 + ["causal"] * 3) * 2
     assert all(0 < row["floor_seconds"] < row["faltung_seconds"] for row in rows)
     ratios = [row["pytorch_seconds"] / row["faltung_seconds"] for row in rows[6:]]
-    mean = f"{np.prod(ratios) ** (1 / 6):.2f}"
-    assert printed.splitlines()[-1].split()[1:4] == ["nhwc", "all", mean]
-    assert f"<!-- {mean} -->" in (tmp_path / "chart.svg").read_text()
+    mean = np.prod(ratios) ** (1 / 6)
+    assert printed.splitlines()[-1].split()[1:4] == ["nhwc", "all", f"{mean:.2f}"]
+    assert f"<!-- {mean:.1f} -->" in (tmp_path / "chart.svg").read_text()
 
 
 def test_compare_fusion(run, tmp_path, device):
@@ -62,14 +62,21 @@ def test_compare_fusion(run, tmp_path, device):
     assert printed.split()[-1] == f"{causal['fused_seconds'] / causal['plain_seconds']:.2f}"
 
 
-def test_compare_models(run, device):
-    printed = run(
-        *COMPARE, "models", "test_resnet", "--batch=2", "--layout=nhwc", "--device", device
-    )
-    name, _, layout, *figures = printed.stdout.splitlines()[-1].split()
-    peer, own, speed_up = map(float, figures)
-    assert (name, layout) == ("test_resnet", "nhwc")
-    assert speed_up == pytest.approx(peer / own, rel=0.1, abs=0.01)
+def test_compare_models(run, tmp_path, device):
+    flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
+    stages = "--stage=training,inference,start"
+    printed = run(*COMPARE, "models", "test_resnet", stages, *flags).stdout
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    parts = {(row["stage"], row["part"]): row for row in rows}
+    graphs = {("training", "graph"), ("inference", "graph")} if device == "cuda" else set()
+    assert len(parts) == 5 + len(graphs)
+    assert graphs <= parts.keys()
+    assert parts["inference", "eager"]["name"] == "test_resnet"
+    for side in ("pytorch_seconds", "faltung_seconds"):
+        assert 0 < parts["training", "convolutions"][side] < 10 * parts["training", "eager"][side]
+    empty, warm = parts["start", "empty store"], parts["start", "warm store"]
+    assert warm["faltung_seconds"] < empty["faltung_seconds"]
+    assert printed.split()[-1] == f"{warm['pytorch_seconds'] / warm['faltung_seconds']:.2f}"
 
 
 def test_compare_calls(run, tmp_path, device):
