@@ -3,7 +3,7 @@ PRESET ?= release
 PREFIX ?= /usr/local
 BUILD := build/$(PRESET)
 
-.PHONY: all configure install demo test test-huge test-threads test-python fuzz lint format clean
+.PHONY: all configure install demo test test-huge test-memory test-threads test-python fuzz lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -27,9 +27,20 @@ test-huge: configure
 	cmake --build $(BUILD) --target faltung_tests
 	ctest --test-dir $(BUILD) --build-config huge --label-regex huge --verbose
 
+# AddressSanitizer and UBSan. The build is not optimised, so the tests that are slowest there are
+# left to `make test PRESET=sanitize`.
+LONG := CpuConformance.*Threads:*.Rewrites:*CrossCacheBlocks*:*SmallProblems*:*LongSums*:*OneInputChannel*:*ASampledCheck*:HeapUse.*
+test-memory:
+	@scripts/install-packages build
+	@scripts/install-packages sanitizers
+	cmake --preset memory
+	cmake --build build/memory --target faltung_tests faltung_c_tests
+	build/memory/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(LONG)'
+	FALTUNG_STORE=none build/memory/faltung_c_tests
+
 # ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
 # optimised, so the long tests that start no thread are left out.
-ONE_THREAD := *Conformance*:On/SettingsTest*:On/HardShapes*:CheckerTest*:Each/Parsers*:*TimedRunsRotate*
+ONE_THREAD := *Conformance*:On/SettingsTest*:On/HardShapes*:CheckerTest*:Each/Parsers*:*TimedRunsRotate*:HeapUse.*
 test-threads:
 	@scripts/install-packages build
 	cmake --preset threads

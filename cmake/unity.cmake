@@ -1,16 +1,28 @@
-# Under FALTUNG_UNITY, joins the sources of each folder into one translation unit. Most of the time
-# of clang-tidy, and of an unoptimised build, goes into reading the same headers for each file.
+# Most of the time of clang-tidy, and of an unoptimised build, goes into reading the same headers for
+# each file. FALTUNG_UNITY=ON joins the sources of each folder into one translation unit. COARSE is for
+# checks: it also takes in subfolders and the Highway kernels, for the baseline SIMD target alone.
+if(FALTUNG_UNITY STREQUAL COARSE)
+  add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
+endif()
+
 function(faltung_join_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD "${FALTUNG_UNITY}" UNITY_BUILD_MODE GROUP)
+  if(NOT FALTUNG_UNITY)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
     get_source_file_property(is_generated ${source} GENERATED)
-    # A Highway kernel includes itself once for each SIMD target.
-    if(is_generated OR source MATCHES "/cpu/kernels/")
-      continue()
-    endif()
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(GET source PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    if(FALTUNG_UNITY STREQUAL COARSE)
+      string(REGEX MATCH "^(src/|tests/)?[^/]+" folder ${folder})
+    endif()
+    # A Highway kernel includes itself once for each SIMD target.
+    if(is_generated OR folder STREQUAL src/cpu/kernels)
+      continue()
+    endif()
     cmake_path(GET folder FILENAME group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()

@@ -1,6 +1,7 @@
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS support/*.cpp unit/*.cpp conformance/*.cpp)
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp conformance/harness.cpp)
+file(GLOB sources CONFIGURE_DEPENDS unit/*.cpp conformance/*_test.cpp)
 if(FALTUNG_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
   if(NOT FALTUNG_CUDNN_INCLUDE)
@@ -16,12 +17,17 @@ target_link_libraries(faltung_parsers PUBLIC faltung_commands faltung_internals)
 add_executable(faltung_fuzz EXCLUDE_FROM_ALL fuzz/main.cpp)
 target_link_libraries(faltung_fuzz PRIVATE faltung_parsers -fsanitize=fuzzer)
 
+# Tests are long to optimise and spend little time in their own code. The reference is the opposite.
+add_library(faltung_test_support OBJECT ${support_sources})
+faltung_join_by_folder(faltung_test_support)
+target_link_libraries(faltung_test_support PUBLIC faltung_parsers GTest::gmock)
+target_compile_options(faltung_test_support PRIVATE -O1)
+
 add_executable(faltung_tests ${sources})
 faltung_join_by_folder(faltung_tests)
-target_link_libraries(faltung_tests PRIVATE faltung_parsers GTest::gmock GTest::gtest_main)
+target_link_libraries(faltung_tests PRIVATE faltung_test_support GTest::gtest_main)
 target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-# Test code is long to compile and spends little time running.
-target_compile_options(faltung_tests PRIVATE -O1)
+target_compile_options(faltung_tests PRIVATE -O0)
 gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -Huge/*)
 add_test(NAME Huge CONFIGURATIONS huge
   COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=Huge/*)

@@ -258,7 +258,7 @@ void transform_tiles(const TransformJob& job) {
 }
 
 template <class Real>
-TransformKernels kernels_of() {
+TransformKernels fft_kernels_of() {
   return {transform_tiles<Real, &Plane<Real>::template forward<false>>,
           transform_tiles<Real, &Plane<Real>::template forward<true>>,
           transform_tiles<Real, &Plane<Real>::inverse>};
@@ -267,7 +267,7 @@ TransformKernels kernels_of() {
 }  // namespace
 
 TransformKernels describe_fft(DType dtype) {
-  return dtype == DType::f64 ? kernels_of<double>() : kernels_of<float>();
+  return dtype == DType::f64 ? fft_kernels_of<double>() : fft_kernels_of<float>();
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

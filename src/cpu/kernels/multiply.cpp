@@ -161,7 +161,7 @@ void multiply(const Multiplication& whole) {
 }
 
 template <class Real>
-MultiplyKernels kernels_of() {
+MultiplyKernels multiply_kernels_of() {
   return {static_cast<Index>(hn::MaxLanes(hn::ScalableTag<Real>())), most_sums / 6,
           multiply<Real, false>, multiply<Real, true>};
 }
@@ -169,7 +169,7 @@ MultiplyKernels kernels_of() {
 }  // namespace
 
 MultiplyKernels describe_products(DType dtype) {
-  return dtype == DType::f64 ? kernels_of<double>() : kernels_of<float>();
+  return dtype == DType::f64 ? multiply_kernels_of<double>() : multiply_kernels_of<float>();
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

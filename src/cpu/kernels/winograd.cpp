@@ -180,7 +180,7 @@ void transform_by_length(const TransformJob& job) {
 }
 
 template <class Real>
-TransformKernels kernels_of() {
+TransformKernels winograd_kernels_of() {
   return {transform_image<Real>, transform_by_length<Real, FilterLine, false>,
           transform_by_length<Real, InverseLine, true>};
 }
@@ -188,7 +188,7 @@ TransformKernels kernels_of() {
 }  // namespace
 
 TransformKernels describe_winograd(DType dtype) {
-  return dtype == DType::f64 ? kernels_of<double>() : kernels_of<float>();
+  return dtype == DType::f64 ? winograd_kernels_of<double>() : winograd_kernels_of<float>();
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

@@ -22,8 +22,8 @@ std::string to_string(const EngineName& name) {
 std::optional<EngineName> parse_engine_name(std::string_view text) {
   EngineName name;
   try {
-    for (const std::string_view word : split(text, '_')) {
-      const std::vector<std::string_view> sides = split(word, '=');
+    for (const std::string_view word : faltung::split(text, '_')) {
+      const std::vector<std::string_view> sides = faltung::split(word, '=');
       if (word.starts_with("eng")) name.index = parse_integer("an engine", word.substr(3));
       if (word == "half") name.accumulates_in_half = true;
       if (!word.starts_with('k') || sides.size() != 2) continue;
