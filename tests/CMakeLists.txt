@@ -31,7 +31,7 @@ target_compile_options(faltung_tests PRIVATE -O0)
 gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -Huge/*)
 add_test(NAME Huge CONFIGURATIONS huge
   COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=Huge/*)
-set_tests_properties(Huge PROPERTIES LABELS huge TIMEOUT 7200)
+set_tests_properties(Huge PROPERTIES LABELS huge TIMEOUT 14400)
 
 add_executable(faltung_c_tests c/interface_test.c)
 set_target_properties(faltung_c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)

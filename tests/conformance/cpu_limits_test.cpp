@@ -146,6 +146,16 @@ TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
   }
 }
 
+TEST(CpuConformance, TapsInThePaddingDoNotCountTowardsTheLengthOfASum) {
+  const Registry registry = cpu::make_registry();
+  for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
+           {"direct", "forward x=3x768x16x16 w=1x768x209x209 pad=208"},
+           {"depthwise", "forward x=1x8x16x16 w=8x1x209x209 pad=208 groups=8"}}) {
+    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
+    EXPECT_EQ(algorithm.offer(Problem::parse(text)).refusal, "") << text;
+  }
+}
+
 void expect_modest_workspace(const Problem& problem) {
   for (const double cache_bytes : {256 << 10, 768 << 10}) {
     for (const auto& algorithm : cpu::make_registry(cache_bytes)) {

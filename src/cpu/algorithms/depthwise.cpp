@@ -14,7 +14,7 @@ namespace faltung::cpu {
 namespace {
 
 // A result is one chain of additions, whose rounding errors grow with its length.
-constexpr Index most_summed_taps = 1 << 14;
+constexpr double most_summed_taps = 1 << 14;
 
 constexpr Arrangement bundled_planes{{group_axis, outer_axis, z_axis, y_axis, x_axis, channel_axis},
                                      0};
@@ -250,8 +250,8 @@ class Depthwise final : public DraftingAlgorithm {
     if (Halo(Correlation(problem), Lanes::groups).per_result(x_axis) > 2) {
       return refuse("the stride along the last axis is above 2");
     }
-    if (const Index taps = problem.w().element_count() / groups; taps > most_summed_taps) {
-      return refuse(fmt::format("the filter has {} taps, more than {}", taps, most_summed_taps));
+    if (const double taps = count_terms(problem); taps > most_summed_taps) {
+      return refuse(fmt::format("a result sums {:.0f} taps, more than {}", taps, most_summed_taps));
     }
     return {{{"", {1}}, {"large", {large_tile_factor}}}};
   }

@@ -134,4 +134,12 @@ double count_phases(const Problem& problem) {
   return count;
 }
 
+double count_terms(const Problem& problem) {
+  const Dims& image = (problem.pass() == Pass::forward ? problem.x() : problem.y()).shape;
+  double count = double(image[1]) / double(problem.options().groups);
+  for (int axis = 2; axis < image.size(); ++axis)
+    count *= double(std::min(image[axis], problem.w().shape[axis]));
+  return count;
+}
+
 }  // namespace faltung::cpu

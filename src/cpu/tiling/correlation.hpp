@@ -64,6 +64,10 @@ struct Correlation {
 /// What Correlation::phase_count would be. That many are listed, so ask first.
 double count_phases(const Problem& problem);
 
+/// At most this many terms of a forward or backward-data result come from the image, not its
+/// padding.
+double count_terms(const Problem& problem);
+
 inline Index real_bytes_of(DType dtype) { return dtype == DType::f64 ? 8 : 4; }
 
 }  // namespace faltung::cpu

@@ -24,7 +24,7 @@ Offer DraftingAlgorithm::offer(const Problem& problem) const {
   if (const double phases = count_phases(problem); phases > most_phases) {
     return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_phases));
   }
-  if (const double terms = problem.flops() / 2 / double(problem.output().element_count());
+  if (const double terms = count_terms(problem);
       problem.pass() != Pass::backward_filter && terms > most_terms) {
     return refuse(fmt::format("a result sums {:.0f} terms, more than {}", terms, most_terms));
   }
