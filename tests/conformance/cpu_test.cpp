@@ -5,6 +5,7 @@
 
 #include "algorithm/rewrites/rewrites.hpp"
 #include "conformance/harness.hpp"
+#include "faltung/layers.hpp"
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
 #include "support/simd_target.hpp"
@@ -81,6 +82,13 @@ TEST(CpuConformance, Rewrites) {
   check_problems(harness, Flavour::anything, 1000, 300);
   check_problems(harness, Flavour::tidy, 1000, 100);
   check_problems(harness, Flavour::transformable, 1000, 20);
+  // Few random problems are wide enough for `relayout`.
+  for (const std::string layer :
+       {"x=2x64x5x3 w=64x64x3x1 pad=1", "x=1x128x7 w=128x64x2 groups=2"}) {
+    for (const char* type : {" dtype=bf16", " allow_tf32=1 beta=1"}) {
+      for (const Layer& one : parse_layers(layer + type)) harness.check(one.problem, 0);
+    }
+  }
   expect_all_ran(harness);
 }
 

@@ -99,15 +99,17 @@ class Generator {
     return is_long ? one_of({7, 31, 37, 48}) : one_of({1, 2, 3, 3, 3, axes < 3 ? 5 : 2});
   }
 
+  bool has_few_channels() const {
+    return w_[0] * w_[1] < (is(Flavour::wide) || is(Flavour::pointwise) ? 5000 : 1200);
+  }
+
   void choose_space() {
     const auto axes = static_cast<int>(between(1, 3));
     const std::array<std::int64_t, 3> small{40, 13, 7};
     const std::array<std::int64_t, 3> large{400, 24, 8};
     const std::array<std::int64_t, 3> tiled{900, 44, 12};
     const bool has_room = is(Flavour::large) && w_[0] * w_[1] < 5000;
-    const bool spreads =
-        is_tiled() && w_[0] * w_[1] < (is(Flavour::wide) || is(Flavour::pointwise) ? 5000 : 1200) &&
-        chance(70);
+    const bool spreads = is_tiled() && has_few_channels() && chance(70);
     options_.stride = options_.dilation = options_.padding.before = options_.padding.after = {};
     const bool is_even = chance(is(Flavour::tidy) ? 75 : 40);
     const bool suits_winograd = is(Flavour::transformable) && chance(50);

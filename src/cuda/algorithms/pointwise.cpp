@@ -194,7 +194,7 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
   }
 
   ExecutablePtr plan_draft(Gpu& gpu, const PointwiseDraft& draft) const override {
-    const ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, draft);
+    ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, draft);
     if (draft.shape.leaves_shares != 0)
       return plan_shares(gpu, problem_, draft.effort.splits, plan);
     if (inner_ == problem_) return plan;
