@@ -28,15 +28,15 @@ test-huge: configure
 	ctest --test-dir $(BUILD) --build-config huge --label-regex huge --verbose
 
 # AddressSanitizer and UBSan. The build is not optimised, so the tests that are slowest there are
-# left to `make test PRESET=sanitize`.
+# left to `make test PRESET=sanitize`. LLVM's OpenMP leaks when a team grows, so it gets two threads.
 LONG := CpuConformance.*Threads:*.Rewrites:*CrossCacheBlocks*:*SmallProblems*:*LongSums*:*OneInputChannel*:*ASampledCheck*:HeapUse.*
 test-memory:
 	@scripts/install-packages build
 	@scripts/install-packages sanitizers
 	cmake --preset memory
 	cmake --build build/memory --target faltung_tests faltung_c_tests
-	build/memory/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(LONG)'
-	FALTUNG_STORE=none build/memory/faltung_c_tests
+	OMP_NUM_THREADS=2 build/memory/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(LONG)'
+	OMP_NUM_THREADS=2 FALTUNG_STORE=none build/memory/faltung_c_tests
 
 # ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
 # optimised, so the long tests that start no thread are left out.
