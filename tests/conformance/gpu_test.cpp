@@ -28,7 +28,7 @@ class Part : public testing::TestWithParam<int> {
   void check(Flavour flavour, int count, const std::vector<std::string>& must_run,
              std::string_view library = "") {
     FALTUNG_SKIP_WITHOUT_GPU();
-    auto [backend, registry] = cuda::open_device(0, storeless().archive);
+    auto [backend, registry] = cuda::open_device(0, compiled_kernels());
     keep_one_library(registry, library);
     Harness harness(*backend, std::move(registry));
     for (int number = 0; number < count; ++number) {
@@ -67,7 +67,7 @@ TEST_P(Part, OwnKernelsOnPointwiseLayers) {
 TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "dense and pointwise need sm_90";
-  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
                          "dtype=f32 layout=nhwc"};
   const std::vector<std::array<std::string, 3>> cases{
@@ -108,7 +108,7 @@ TEST_P(Part, FftOnLongFilters) {
 
 TEST_P(Part, FftOnEachPass) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   const Algorithm& fft = **std::ranges::find(registry, "fft", &Algorithm::name);
   const std::array types{"bf16", "f32", "f16", "f64"};
   for (const std::string fields : {
@@ -125,7 +125,7 @@ TEST_P(Part, FftOnEachPass) {
 // Paths that small random problems do not reach.
 TEST_P(Part, OwnKernelsOnLongSums) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   keep_one_library(registry, "fft");
   Harness harness(*backend, std::move(registry));
   const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
@@ -149,7 +149,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
 
 TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   const Algorithm& depthwise = **std::ranges::find(registry, "depthwise", &Algorithm::name);
   const std::array types{"bf16", "f32", "f16", "f64"};
   const std::map<std::string, std::string> tilings{

@@ -11,7 +11,7 @@ namespace {
 
 cuda::OpenDevice open_any(Device device) {
   if (device == Device::cpu()) return {cpu::make_backend(), cpu::make_registry()};
-  return cuda::open_device(0, storeless().archive);
+  return cuda::open_device(0, compiled_kernels());
 }
 
 class HardShapes : public OnEachDevice {

@@ -52,7 +52,7 @@ TEST_P(Share, DISABLED_OfAThousandShapesOnTheGpu) {
     if (!layers) GTEST_SKIP() << "FALTUNG_PUBLIC_DATA is not set";
     settings.push_back(std::move(*layers));
   }
-  auto [backend, registry] = cuda::open_device(0, storeless().archive);
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   Harness harness(*backend, std::move(registry));
   for (std::uint64_t seed = GetParam(); seed < 1000; seed += count) {
     const std::vector<Layer>& layers = settings[seed % settings.size()];

@@ -3,6 +3,7 @@
 
 #include "engine/commons.hpp"
 #include "planner/planner.hpp"
+#include "runtime/environment.hpp"
 
 namespace faltung::test {
 
@@ -10,6 +11,12 @@ namespace faltung::test {
 inline Commons& storeless() {
   static Commons commons({.store = {.folder = ""}});
   return commons;
+}
+
+/// Compiling is most of a GPU test's time, so runs may share their kernels in a folder.
+inline KernelCache& compiled_kernels() {
+  static Commons commons({.store = {.folder = environment("FALTUNG_TEST_KERNELS").value_or("")}});
+  return commons.archive;
 }
 
 struct Workbench {

@@ -77,12 +77,13 @@ class DenseSweep {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         values.at[i] = finisher(sums[i], has_beta ? float(*own(i)) : 0, biases[i / 2]);
+      const auto bits = activated_bits<Shape.ending.activation>(values);
       if constexpr (is_same<Element, float>) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) *own(i) = values.at[i];
+        for (int i = 0; i < 4; ++i) *own(i) = __uint_as_float(bits.at[i]);
       } else {
         if constexpr (has_beta) __syncwarp();
-        store_matrices(eight + lane % 8 * pitch + lane / 8 % 2 * 8, values.bits());
+        store_matrices(eight + lane % 8 * pitch + lane / 8 % 2 * 8, bits);
       }
     };
 #pragma unroll

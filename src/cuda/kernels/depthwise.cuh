@@ -71,8 +71,8 @@ struct DepthwiseTile {
         Real& result = results.at[i / channels].at[i % channels];
         result = finisher(sums[row].at[i / channels].at[i % channels], result, bias[i % channels]);
       }
-      results.store(out, down(out, first, row), corner.space[2],
-                    corner.space[1] + row < out.space[1]);
+      results.template store<Shape.ending.activation>(out, down(out, first, row), corner.space[2],
+                                                      corner.space[1] + row < out.space[1]);
     }
   }
 

@@ -27,6 +27,11 @@ struct Float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static unsigned pack_rectified(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
 
   unsigned short bits;
 };
@@ -43,6 +48,11 @@ struct BFloat16 {
   static unsigned pack(float low, float high) {
     unsigned pair = 0;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static unsigned pack_rectified(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
 
@@ -135,6 +145,23 @@ Real activate(Epilogue::Function function, Real value) {
   return value;
 }
 
+/// The bits of the activated values. Conversion to a half type does a ReLU at no cost.
+template <int Activation, class Element, int Count>
+__forceinline__ auto activated_bits(Vector<Element, Count> values) {
+  constexpr auto function = static_cast<Epilogue::Function>(Activation);
+  if constexpr (function == Epilogue::relu && sizeof(Element) == 2 && Count % 2 == 0) {
+    Bits<2 * Count> bits;
+#pragma unroll
+    for (int word = 0; word < Count / 2; ++word)
+      bits.at[word] = Element::pack_rectified(values.at[2 * word], values.at[2 * word + 1]);
+    return bits;
+  } else {
+#pragma unroll
+    for (auto& value : values.at) value = activate(function, value);
+    return values.bits();
+  }
+}
+
 /// Writes one output. `bias` points at its own value, or is null.
 template <class Element, class Real>
 void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& out) {
@@ -144,7 +171,7 @@ void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& ou
   out = Element(activate(epilogue.activation, ComputeType<Element>(value)));
 }
 
-/// The epilogue of a sweep, without a branch.
+/// The epilogue of a sweep up to its activation, without a branch.
 template <class Element, Ending Kind>
 class Finisher {
   using Real = ComputeType<Element>;
@@ -162,8 +189,7 @@ class Finisher {
 
   Real operator()(Real sum, Real old, Real bias) const {
     constexpr Ending ending = Kind;
-    return activate(static_cast<Epilogue::Function>(ending.activation),
-                    alpha_ * sum + (ending.has_beta != 0 ? beta_ * old + bias : bias));
+    return alpha_ * sum + (ending.has_beta != 0 ? beta_ * old + bias : bias);
   }
 
  private:

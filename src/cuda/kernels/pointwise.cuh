@@ -136,10 +136,14 @@ void pointwise(const PointwiseArguments& arguments) {
     const int first_row = team * team_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
     const PointwiseOutput<Element, Shape> output(arguments, team,
                                                  memory + shape.buffers * buffer_bytes);
+    typename PointwiseOutput<Element, Shape>::Biases biases{};
+    int fetched_column = -1;
 #pragma unroll 1
     for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
       const Job job(arguments, number, shape.columns);
-      const auto biases = output.fetch_biases(job);
+      // A short job would wait for them, behind the stores of the one before.
+      if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
+      fetched_column = job.columns.first;
       WideSums sums;
       pin<Shape.columns>(sums);
 #pragma unroll 1

@@ -91,7 +91,6 @@ class PointwiseOutput {
  private:
   template <int First, int Count>
   __forceinline__ void lay_out(const WideSums& sums) const {
-    constexpr auto activation = static_cast<Epilogue::Function>(Shape.activation);
     // All at once, since each wait is behind the last piece's stores.
     Bits<8> biases[Count / 8];
 #pragma unroll
@@ -104,29 +103,29 @@ class PointwiseOutput {
       for (int i = 0; i < 8; ++i) {
         // The last eight columns may lie past the tile, and are then never stored.
         const int eight = smaller(column / 8 + i / 4, Count / 8 - 1);
-        values.at[i] = activate(activation, arguments_.alpha * sums.at[First / 8 + eight][i % 4] +
-                                                __uint_as_float(biases[eight].at[i % 2]));
+        values.at[i] = arguments_.alpha * sums.at[First / 8 + eight][i % 4] +
+                       __uint_as_float(biases[eight].at[i % 2]);
       }
-      put_sixteen(values, column);
+      put_sixteen(activated_bits<Shape.activation>(values), column);
     }
   }
 
-  __forceinline__ void put_sixteen(const Vector<Stored, 8>& values, int column) const {
+  __forceinline__ void put_sixteen(const Bits<8 * sizeof(Stored)>& bits, int column) const {
     const int lane = lane_number();
     const int row = static_cast<int>(threadIdx.x / warp_size % 4) * 16;
     if constexpr (sizeof(Stored) == 2) {
       store_matrices<is_turned>(piece_.at(row + lane / 8 % 2 * 8 + (is_turned ? 0 : lane % 8),
                                           column + lane / 16 * 8 + (is_turned ? lane % 8 : 0)),
-                                values.bits());
+                                bits);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; i += is_turned ? 1 : 2) {
         char* to =
             piece_.at(row + lane / 4 + i / 2 % 2 * 8, column + i / 4 * 8 + lane % 4 * 2 + i % 2);
         if constexpr (is_turned) {
-          store_shared<4>(to, {__float_as_uint(values.at[i])});
+          store_shared<4>(to, {bits.at[i]});
         } else {
-          store_shared<8>(to, Vector<float, 2>{values.at[i], values.at[i + 1]}.bits());
+          store_shared<8>(to, {bits.at[i], bits.at[i + 1]});
         }
       }
     }

@@ -36,6 +36,7 @@ struct Row {
     return row;
   }
 
+  template <int Activation>
   __forceinline__ void store(const Image& image, Element* line, int left, bool present) const {
     constexpr int step = columns > 0 ? columns : 1;
 #pragma unroll
@@ -44,7 +45,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < channels * step; ++i)
         run.at[i] = at[column + i / channels].at[i % channels];
-      store_global<run.bytes>(line + column * stride, run.bits(),
+      store_global<run.bytes>(line + column * stride, activated_bits<Activation>(run),
                               present && left + column < image.space[2]);
     }
   }

@@ -107,7 +107,7 @@ __forceinline__ void finish_pair(const Finisher<Element, Kind>& finisher, const 
   if constexpr (has_beta) pair = Pair::of(load_shared<Pair::bytes>(to));
   pair.at[0] = finisher(sums[0], pair.at[0], first_bias);
   pair.at[1] = finisher(sums[1], pair.at[1], second_bias);
-  store_shared<Pair::bytes>(to, pair.bits());
+  store_shared<Pair::bytes>(to, activated_bits<Kind.activation>(pair));
 }
 
 }  // namespace faltung::cuda

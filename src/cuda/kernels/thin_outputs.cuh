@@ -64,6 +64,7 @@ class ThinOutputs {
   /// `out` holds the old outputs if there is a beta.
   __forceinline__ void finish(const Finisher<Element, Shape.ending>& finisher, Element* out) const {
     constexpr bool has_beta = Shape.ending.has_beta != 0;
+    constexpr auto activation = static_cast<Epilogue::Function>(Shape.ending.activation);
     const int lane = lane_number();
     Element* rows[2 * row_tiles];
 #pragma unroll
@@ -77,8 +78,8 @@ class ThinOutputs {
       for (int row = 0; row < 2 * row_tiles; ++row) {
         if (at.image != 0 || first_patch_ + 8 * row + lane / 4 >= patches) continue;
         Element& own = rows[row][offset_of_output(at)];
-        own = Element(
-            finisher(sums_[row / 2][i / 2][row % 2 * 2 + i % 2], has_beta ? float(own) : 0, bias));
+        const float sum = sums_[row / 2][i / 2][row % 2 * 2 + i % 2];
+        own = Element(activate(activation, finisher(sum, has_beta ? float(own) : 0, bias)));
       }
     }
   }
