@@ -4,12 +4,28 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <span>
 
 #include "jobs.hpp"
 #include "progress.hpp"
 
 namespace faltung::cli {
 namespace {
+
+// Enough to keep the cores busy, and few enough for results to keep coming.
+constexpr std::size_t jobs_per_compilation = 12;
+
+void compile_ahead(Session& session, std::span<const Layer> jobs) {
+  if (session.device == Device::cpu()) return;
+  std::vector<Problem> problems;
+  for (const Layer& job : jobs.first(std::min(jobs.size(), jobs_per_compilation)))
+    problems.push_back(job.problem);
+  try {
+    session.engine.compile(problems, session.device);
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): the job that it concerns will report it.
+  }
+}
 
 JobResult attempt(const Report& report, const Layer& job) {
   try {
@@ -102,8 +118,10 @@ int run_report(Session& session, const std::vector<Layer>& jobs, const Report& r
   Json results = Json::array();
   std::size_t failures = 0;
   Progress progress(jobs.size());
-  for (const Layer& job : jobs) {
+  for (std::size_t index = 0; index < jobs.size(); ++index) {
+    const Layer& job = jobs[index];
     progress.begin(label_of(job));
+    if (index % jobs_per_compilation == 0) compile_ahead(session, std::span(jobs).subspan(index));
     const JobResult result = attempt(report, job);
     progress.erase();
     failures += result.failed ? 1 : 0;

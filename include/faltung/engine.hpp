@@ -182,6 +182,9 @@ class Engine {
   /// All candidates: the pick, the others by time, then those out of the race. Unless the mode is
   /// heuristic, the times are this problem's own.
   std::vector<Candidate> find(const Problem& problem, Device device = Device::cpu());
+  /// Compiles, side by side, the GPU kernels that choosing for these problems is likely to need.
+  /// That is quicker than compiling for each in turn. It runs nothing and changes no choice.
+  void compile(const std::vector<Problem>& problems, Device device);
   /// Whether the algorithm, named as for a pin, takes the problem. It runs and compiles nothing.
   Support supports(const Problem& problem, Device device, std::string_view algorithm);
 

@@ -54,6 +54,14 @@ nb::list find_candidates(Engine& engine, std::string_view problem, std::string_v
   return records;
 }
 
+void compile_kernels(Engine& engine, const std::vector<std::string>& texts,
+                     std::string_view device) {
+  std::vector<Problem> problems;
+  problems.reserve(texts.size());
+  for (const std::string& text : texts) problems.push_back(Problem::parse(text));
+  engine.compile(problems, Device::parse(device));
+}
+
 std::pair<bool, std::string> supports(Engine& engine, std::string_view problem,
                                       std::string_view device, std::string_view algorithm) {
   const Support support =
@@ -100,6 +108,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
   return nb::class_<Engine>(module, "Engine")
       .def("with_selection", &Engine::with)
       .def("find", find_candidates)
+      .def("compile", compile_kernels, WithoutGil())
       .def("supports", supports, WithoutGil())
       .def("statistics", statistics_of)
       .def("devices", devices_of, WithoutGil())

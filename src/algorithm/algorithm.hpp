@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -68,6 +69,15 @@ struct Config {
   double compile_seconds = 0;
   /// Smaller problems that this config runs. The planner solves them first.
   std::vector<Problem> parts = {};
+  /// It has compilations(), and a model close enough to rule it out without them.
+  bool has_kernels = false;
+};
+
+/// Makes one kernel, which the device then keeps.
+struct Compilation {
+  /// Tells kernels apart.
+  std::string kernel;
+  std::function<void()> run;
 };
 
 /// Configs, the most promising first, or the reason that there are none.
@@ -98,6 +108,11 @@ class Algorithm {
   }
   /// Whether a pin on it lets rewrites race even though it takes the problem as it is.
   virtual bool gains_from_rewrites(const Problem& /*problem*/) const { return false; }
+  /// What plan() would compile, one after the other. The planner runs these side by side first.
+  virtual std::vector<Compilation> compilations(const Problem& /*problem*/,
+                                                const Config& /*config*/) const {
+    return {};
+  }
   /// `parts` holds a plan for each of config.parts. Throws Error if the config turns out not to
   /// run.
   virtual ExecutablePtr plan(const Problem& problem, const Config& config,

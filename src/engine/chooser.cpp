@@ -132,6 +132,19 @@ std::vector<Candidate> Chooser::list(const Problem& problem, const PolicyPtr& po
   return std::move(candidates);
 }
 
+void Chooser::compile(std::span<const Problem> problems, const PolicyPtr& policy) {
+  std::vector<std::pair<Problem, Request>> tasks;
+  for (const Problem& problem : problems) {
+    if (!cached({problem, policy}))
+      tasks.emplace_back(problem, policy->request_for(problem.pass()));
+  }
+  if (tasks.empty()) return;
+  const std::scoped_lock lock(planning_);
+  const double start = site_.backend.now();
+  planner_.compile(tasks);
+  site_.telemetry.add(&Statistics::selecting_seconds, site_.backend.now() - start);
+}
+
 void Chooser::forget() {
   const std::scoped_lock planning(planning_);
   planner_.forget();

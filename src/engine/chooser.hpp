@@ -53,6 +53,7 @@ class Chooser {
   /// The next in the ranking that needs less workspace.
   ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const Occasion& occasion);
   std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);
+  void compile(std::span<const Problem> problems, const PolicyPtr& policy);
   void forget();
 
   /// Calls `use` with the planner, while nothing else is being planned or timed.

@@ -61,6 +61,10 @@ std::vector<Candidate> Engine::find(const Problem& problem, Device device) {
   return state_->open(device)->chooser.list(problem, policy_);
 }
 
+void Engine::compile(const std::vector<Problem>& problems, Device device) {
+  state_->open(device)->chooser.compile(problems, policy_);
+}
+
 Support Engine::supports(const Problem& problem, Device device, std::string_view algorithm) {
   return state_->open(device)->chooser.with_planner(
       [&](const Planner& planner) { return planner.supports(problem, algorithm); });

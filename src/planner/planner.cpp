@@ -1,8 +1,11 @@
 #include "planner/planner.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "planner/checker.hpp"
+#include "planner/compiler_pool.hpp"
+#include "planner/layer.hpp"
 #include "planner/search.hpp"
 #include "planner/timing.hpp"
 #include "problem/checked.hpp"
@@ -25,11 +28,15 @@ Candidate candidate_of(const Standing& standing, bool is_estimated) {
           has_time && is_estimated};
 }
 
+void Planner::hold_to_budget(const Problem& problem, Request& request) const {
+  request.workspace_limit =
+      std::min(request.workspace_limit, site_.workspace.budget(firm_claim_for(problem)));
+}
+
 // Takes the pin out of `request` if it cannot be kept.
 template <class Step>
 auto Planner::keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step) {
-  request.workspace_limit =
-      std::min(request.workspace_limit, site_.workspace.budget(firm_claim_for(problem)));
+  hold_to_budget(problem, request);
   if (request.pin.empty()) return step(request);
   std::string reason;
   try {
@@ -106,6 +113,26 @@ Pick Planner::plan_candidate(const Problem& problem, const Request& request,
   pick.plan = Search(site_, roster_, rankings_, problem, unchecked).rebuild(pick.standing);
   pick.standing.workspace_bytes = pick.plan->workspace_bytes();
   return pick;
+}
+
+void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
+  std::vector<Compilation> compilations;
+  std::map<std::string, std::vector<std::vector<std::int64_t>>> sizes_by_layer;
+  for (auto [problem, request] : tasks) {
+    site_.stop_if_asked();
+    auto& earlier = sizes_by_layer[layer_text(problem)];
+    const std::vector<std::int64_t> sizes = sizes_of(problem);
+    const bool will_borrow =
+        std::ranges::any_of(earlier, [&, retune = request.retune](auto& other) {
+          return retune == Retune::never ||
+                 (retune == Retune::when_far && distance_between(sizes, other) <= 1);
+        });
+    if (will_borrow) continue;
+    earlier.push_back(sizes);
+    hold_to_budget(problem, request);
+    Search(site_, roster_, rankings_, problem, request).foresee(compilations);
+  }
+  compile_all(site_, std::move(compilations));
 }
 
 Support Planner::supports(const Problem& problem, std::string_view name) const {

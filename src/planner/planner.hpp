@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "faltung/engine.hpp"
@@ -25,6 +26,8 @@ class Planner {
   std::pair<Pick, std::vector<Candidate>> list(const Problem& problem, const Request& request);
   /// One of the candidates that list() gives a time. Throws InvalidArgument for any other.
   Pick plan_candidate(const Problem& problem, const Request& request, const Candidate& candidate);
+  /// What choosing for each of them, in this order, is likely to compile.
+  void compile(std::span<const std::pair<Problem, Request>> tasks);
   Support supports(const Problem& problem, std::string_view name) const;
   void forget() { rankings_.forget(); }
 
@@ -34,6 +37,7 @@ class Planner {
  private:
   template <class Step>
   auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
+  void hold_to_budget(const Problem& problem, Request& request) const;
   Pick announce(const Problem& problem, Pick pick);
 
   Site site_;

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "planner/compiler_pool.hpp"
 #include "planner/layer.hpp"
 #include "planner/race.hpp"
+#include "planner/triage.hpp"
 #include "problem/operands.hpp"
 
 namespace faltung {
@@ -52,8 +54,7 @@ Search::Search(const Site& site, const Roster& roster, Rankings& rankings, const
 
 Pick Search::decide() {
   std::optional<Pick> pick;
-  // Times differ from run to run, and so would a pick that went by them.
-  if (!problem_.options().math.deterministic) {
+  if (goes_by_times()) {
     pick = follow_own_ranking();
     if (!pick) pick = follow_near_ranking();
     if (!pick && may_time()) pick = tune_within_memory();
@@ -65,7 +66,7 @@ Pick Search::decide() {
 }
 
 RankingPtr Search::rank() {
-  if (own_ && suffices(*own_, request_)) return own_;
+  if (has_own_ranking()) return own_;
   if (may_time()) {
     tune().plan->on_picked();
     return own_;
@@ -90,8 +91,43 @@ ExecutablePtr Search::rebuild(const Standing& standing) {
   return runner.plan;
 }
 
+void Search::foresee(std::vector<Compilation>& compilations) {
+  if (goes_by_times() && (has_own_ranking() || near_ranking())) return;
+  std::vector<Runner> runners = roster_.enter(problem_, pin_);
+  if (!goes_by_times() || !may_time()) runners.resize(std::min<std::size_t>(runners.size(), 1));
+  foresee(runners, compilations);
+}
+
+void Search::foresee(const std::vector<Runner>& runners, std::vector<Compilation>& compilations) {
+  const bool takes_all = request_.mode == Select::exhaustive;
+  for (const Runner& runner : runners) {
+    if (!runner.is_in() || (!takes_all && is_outclassed(runner, runners.front().likely_seconds)))
+      continue;
+    try {
+      if (runner.config.has_kernels) {
+        std::ranges::move(runner.algorithm->compilations(problem_, runner.config),
+                          std::back_inserter(compilations));
+      }
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): planning it will say why.
+    }
+    for (std::size_t index = 0; index < runner.config.parts.size(); ++index) {
+      Request request = request_;
+      request.pin = pin_.for_part(runner.standing.algorithm, index);
+      Search(site_, roster_, rankings_, runner.config.parts[index], request).foresee(compilations);
+    }
+  }
+}
+
+RankingPtr Search::near_ranking() {
+  if (may_time() && request_.retune == Retune::always) return nullptr;
+  const bool is_final = request_.retune == Retune::never;
+  return rankings_.nearest(key_, is_final ? infinity : 1, [&](const Ranking& other) {
+    return is_final ? has_times(other) : suffices(other, request_);
+  });
+}
+
 std::optional<Pick> Search::follow_own_ranking() {
-  if (!own_ || !suffices(*own_, request_)) return std::nullopt;
+  if (!has_own_ranking()) return std::nullopt;
   // A copy, since a check amends the ranking.
   const RankingPtr ranking = own_;
   std::optional<Pick> pick = follow(*ranking, !may_time());
@@ -100,13 +136,9 @@ std::optional<Pick> Search::follow_own_ranking() {
 }
 
 std::optional<Pick> Search::follow_near_ranking() {
-  if (may_time() && request_.retune == Retune::always) return std::nullopt;
-  const bool is_final = request_.retune == Retune::never;
-  const RankingPtr near =
-      rankings_.nearest(key_, is_final ? infinity : 1, [&](const Ranking& other) {
-        return is_final ? has_times(other) : suffices(other, request_);
-      });
+  const RankingPtr near = near_ranking();
   if (!near) return std::nullopt;
+  const bool is_final = request_.retune == Retune::never;
   std::optional<Pick> pick = follow(*near, is_final || !may_time());
   if (!pick) return is_final ? std::optional(follow_cost_model()) : std::nullopt;
   site_.telemetry.add(&Statistics::near_reuses);
@@ -158,6 +190,9 @@ Pick Search::follow_cost_model() {
 
 Pick Search::tune() {
   std::vector<Runner> runners = roster_.enter(problem_, pin_);
+  std::vector<Compilation> compilations;
+  foresee(runners, compilations);
+  compile_all(site_, std::move(compilations));
   for (Runner& runner : runners) {
     const Standing* known = find_standing(own_, runner.standing);
     if (!runner.config.parts.empty()) tryout_.prepare(runner, pin_);

@@ -29,9 +29,16 @@ class Search {
   RankingPtr rank();
   /// The plan of one candidate, without a check. Throws Error.
   ExecutablePtr rebuild(const Standing& standing);
+  /// Adds what decide() is likely to compile, unless a ranking will serve. It runs nothing.
+  void foresee(std::vector<Compilation>& compilations);
 
  private:
   bool may_time() const { return request_.may_run && request_.mode != Select::heuristic; }
+  /// Times differ from run to run, and so would a pick that went by them.
+  bool goes_by_times() const { return !problem_.options().math.deterministic; }
+  bool has_own_ranking() const { return own_ && suffices(*own_, request_); }
+  RankingPtr near_ranking();
+  void foresee(const std::vector<Runner>& runners, std::vector<Compilation>& compilations);
   std::optional<Pick> follow_own_ranking();
   std::optional<Pick> follow_near_ranking();
   std::optional<Pick> follow(const Ranking& ranking, bool settles_for_any);

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace faltung {
@@ -18,8 +19,15 @@ constexpr std::size_t favourites = 3;
 // The first wave is small, to get a time that spares compiling hopeless ones in the second.
 constexpr std::size_t first_wave = 8;
 constexpr double first_wave_ratio = 4;
+// On Hopper, one race in 500 has a winner that was predicted to be further behind.
+constexpr double outclassed_ratio = 1.5;
 
 }  // namespace
+
+bool is_outclassed(const Runner& runner, double seconds) {
+  return runner.config.has_kernels && !runner.plan &&
+         runner.likely_seconds > outclassed_ratio * seconds;
+}
 
 std::string Triage::reason_to_despair(const Runner& runner) const {
   if (request.mode == Select::exhaustive) return "";
@@ -38,17 +46,22 @@ std::string Triage::reason_to_skip(const Runner& runner) const {
   if (std::string reason = reason_to_despair(runner); !reason.empty()) return reason;
   int laggards = 0;
   bool is_first_of_its_precision = true;
+  double least_likely_seconds = runner.likely_seconds;
   for (const Runner& other : runners) {
     if (other.standing.outcome != Outcome::timed ||
         other.standing.half_accumulation != runner.standing.half_accumulation) {
       continue;
     }
     is_first_of_its_precision = false;
+    least_likely_seconds = std::min(least_likely_seconds, other.likely_seconds);
     if (other.algorithm != runner.algorithm || &other > &runner) continue;
     laggards = other.standing.seconds > laggard_ratio * best_seconds ? laggards + 1 : 0;
   }
   if (is_first_of_its_precision) return "";
   if (laggards >= most_laggards) return "not timed: the configs before it were all far behind";
+  // Either time alone would trust the model too far: its order, or its scale on this device.
+  if (is_outclassed(runner, std::max(best_seconds, least_likely_seconds)))
+    return "not timed: the cost model puts it too far behind to compile it";
   if (!runner.plan && runner.config.compile_seconds > runs_worth_compiling * best_seconds) {
     return "not timed: the pick is too short to repay compiling it";
   }
@@ -63,6 +76,7 @@ std::vector<Runner*> Triage::next_wave() const {
     if (is_first && !wave.empty()) {
       const bool is_far = runner.likely_seconds > first_wave_ratio * wave.front()->likely_seconds;
       if (is_far || wave.size() == first_wave) break;
+      if (is_outclassed(runner, wave.front()->likely_seconds)) continue;
       if (wave.size() >= favourites && runner.config.compile_seconds > 0) continue;
     }
     wave.push_back(&runner);

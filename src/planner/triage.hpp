@@ -10,6 +10,9 @@
 
 namespace faltung {
 
+/// Whether the cost model leaves a runner too far behind `seconds` to compile kernels for it.
+bool is_outclassed(const Runner& runner, double seconds);
+
 /// A race at one moment.
 struct Triage {
   /// Empty unless the runner could not win, with any time and memory to spare.

@@ -63,6 +63,24 @@ TEST(CudaOffers, AFewConfigsFitASmallSharedMemory) {
   EXPECT_THAT(gpu.most_shared_bytes, testing::AllOf(testing::Gt(0), testing::Le(99 * 1024)));
 }
 
+TEST(CudaOffers, CompilationsLeaveNothingForPlanningToCompile) {
+  for_each_tiled_layer([&](const char* name, const auto& at) {
+    CollectingGpu gpu;
+    const Registry registry = gpu.algorithms();
+    const Algorithm& algorithm = named(registry, name);
+    const Problem problem = at("32x64x56x56");
+    const Config config = algorithm.offer(problem).configs.at(0);
+    ASSERT_EQ(config.has_kernels, algorithm.name() != "fft");
+    if (!config.has_kernels) return;
+    const std::vector<Compilation> compilations = algorithm.compilations(problem, config);
+    EXPECT_THAT(gpu.sources, testing::IsEmpty());
+    for (const Compilation& compilation : compilations) compilation.run();
+    const std::set<std::string> ahead = std::exchange(gpu.sources, {});
+    algorithm.plan(problem, config, {});
+    EXPECT_EQ(gpu.sources, ahead);
+  });
+}
+
 TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
   for_each_tiled_layer([&](const char* name, const auto& at) {
     CollectingGpu gpu;

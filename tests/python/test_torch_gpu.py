@@ -160,3 +160,17 @@ def test_without_transforms_an_infinity_stays_in_its_field(algorithm, groups, me
     for result in (y, dw):
         assert result.isinf().sum() == 4 * 16 // groups
         assert not result.isnan().any()
+
+
+def test_a_forward_call_compiles_the_kernels_of_the_gradients_that_it_needs():
+    def compilations(*, x_needs_gradient):
+        engine = faltung.torch.configure(store="none", algorithm="depthwise", select="heuristic")
+        x = torch.ones(2, 8, 9, 9, device="cuda", requires_grad=x_needs_gradient)
+        w = torch.ones(8, 1, 3, 3, device="cuda", requires_grad=True)
+        y = faltung.torch.conv2d(x, w, stride=2, groups=8)
+        ahead = engine.statistics().compilations
+        y.backward(torch.ones_like(y))
+        assert engine.statistics().compilations == ahead
+        return ahead
+
+    assert compilations(x_needs_gradient=False) < compilations(x_needs_gradient=True)

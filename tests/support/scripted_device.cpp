@@ -101,9 +101,26 @@ class Troupe final : public Algorithm {
                                act.least_microseconds * 1e-6,
                                act.deterministic,
                                act.half_accumulation,
-                               act.compile_seconds});
+                               act.compile_seconds,
+                               {},
+                               !act.kernels.empty()});
     }
     return offer;
+  }
+
+  std::vector<Compilation> compilations(const Problem& problem,
+                                        const Config& config) const override {
+    const Act& act = script_[config.parameters[0]];
+    std::vector<Compilation> all;
+    for (const std::string& kernel : act.kernels) {
+      const std::string name = fmt::format("{} for {}", kernel, problem.x().shape[2]);
+      all.push_back({name, [this, name, fails = act.microseconds < 0] {
+                       if (fails) throw Error("it does not compile");
+                       const std::scoped_lock lock(diary_.mutex);
+                       diary_.compiled.insert(name);
+                     }});
+    }
+    return all;
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
@@ -204,6 +221,7 @@ Stream stream_number(int number) {
 void ScriptedTest::start() {
   device.reset();
   diary.plans.clear();
+  diary.compiled.clear();
   diary.runs.clear();
   lines.clear();
   settings.log = [this](std::string_view line) { lines.emplace_back(line); };

@@ -79,6 +79,8 @@ struct Act {
   bool deterministic = true;
   bool half_accumulation = false;
   double compile_seconds = 0;
+  /// What it compiles, by name.
+  std::vector<std::string> kernels = {};
   /// The part of its time that a prepared filter saves.
   double filter_microseconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
@@ -95,6 +97,8 @@ inline bool always(const Problem& /*problem*/) { return true; }
 struct Diary {
   std::mutex mutex;
   std::map<std::string, int> plans;
+  /// Each as "kernel for width".
+  std::multiset<std::string> compiled;
   std::map<std::string, int> runs;
   std::string last_run;
   std::set<const void*> outputs;

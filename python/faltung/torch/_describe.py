@@ -96,3 +96,19 @@ def describe_pass(
         engine_for,
     )
     return prepared, origin_of(which, first, second, geometry)
+
+
+def problems_of_step(
+    x: Tensor, w: Tensor, layer: Pass, description: Description, *math: bool
+) -> list[str]:
+    """A pass, and the gradients that are likely to be asked of it."""
+    prepared, origin = description
+    _, shape, geometry = layer
+    grad = x.new_empty_strided(shape, packed_strides(shape, geometry.channels_last))
+    tensors = (x, w, grad)
+    gradients = [
+        describe_pass(tensors[left], tensors[right], None, gradient, *math)[0]
+        for (left, right, gradient), source in zip(origin[:2], (x, w), strict=True)
+        if source.requires_grad
+    ]
+    return [one.problem() for one in (prepared, *gradients)]

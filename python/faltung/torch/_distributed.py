@@ -54,6 +54,9 @@ def _share_of(rank: int, picks_by_rank: list[dict[_Task, str | None]]) -> list[_
 def _tune(tasks: list[_Task], devices: dict[_Task, str], scratch: Path) -> bytes:
     # On an empty store, so that its export has these records and no others.
     tuner = Engine(**{**engine()._settings, "store": scratch / "store"})
+    for device in {devices[task] for task in tasks}:
+        problems = [task[1] for task in tasks if devices[task] == device]
+        tuner.with_selection(retune="always")._native.compile(problems, device)
     for task in tasks:
         tuner.find(task[1], devices[task])
     Store(scratch / "store").export_to(scratch / "share")

@@ -77,6 +77,11 @@ def rehearse() -> Iterator[dict[tuple[str, str], None]]:
         _rehearsal = None
 
 
+def compile_ahead(problems: list[str], device: str) -> None:
+    rehearsal = _rehearsal
+    (engine()._native if rehearsal is None else rehearsal.engine).compile(problems, device)
+
+
 def engine_for(device_and_problem: tuple[str, str]) -> _native.Engine:
     if (rehearsal := _rehearsal) is None:
         return (_current or engine())._native

@@ -8,8 +8,8 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._describe import Description, describe_pass
-from faltung.torch._engine import PYTORCH, count_delegation
+from faltung.torch._describe import Description, describe_pass, problems_of_step
+from faltung.torch._engine import PYTORCH, compile_ahead, count_delegation
 from faltung.torch._layer import Arguments, read_layer
 from faltung.torch._operator import convolve, record
 
@@ -45,7 +45,13 @@ def _describe(
     x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments, *math: bool
 ) -> Description | None:
     layer = read_layer(x, w, bias, arguments)
-    return None if layer is None else describe_pass(x, w, bias, layer, *math)
+    if layer is None:
+        return None
+    description = describe_pass(x, w, bias, layer, *math)
+    # One pass has too few kernels to keep the cores busy.
+    if x.is_cuda and torch.is_grad_enabled() and not torch.cuda.is_current_stream_capturing():
+        compile_ahead(problems_of_step(x, w, layer, description, *math), str(x.device))
+    return description
 
 
 _layers = _native.Shortcut(PYTORCH, _describe, record)

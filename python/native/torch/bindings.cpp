@@ -21,7 +21,8 @@ void bind_torch(nb::module_& module) {
                     const std::array<ShapeAndStrides, 3>&, const std::optional<ShapeAndStrides>&,
                     const Options&, nb::callable>(),
            "torch"_a, "which"_a, "dtype"_a, "device"_a, "tensors"_a, "bias"_a.none(), "options"_a,
-           "engine_for"_a, nb::keep_alive<1, 2>());
+           "engine_for"_a, nb::keep_alive<1, 2>())
+      .def("problem", &Prepared::problem);
   nb::class_<Shortcut>(module, "Shortcut")
       .def(nb::init<const PyTorch&, nb::callable, nb::callable>(), nb::keep_alive<1, 2>())
       .def("call", with_inputs<&Shortcut::call>, "first"_a.none(), "second"_a.none(),

@@ -18,6 +18,9 @@ class Prepared {
            const std::optional<ShapeAndStrides>& bias, const Options& options,
            nb::callable engine_for);
 
+  /// In text form.
+  std::string problem() const { return to_string(problem_); }
+
   /// The inputs must be laid out as they were described. Returns a new tensor.
   nb::object run(const Inputs& inputs) const;
 

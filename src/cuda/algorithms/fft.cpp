@@ -31,6 +31,8 @@ class FftMethod final : public DraftingMethod<FftDraft> {
 
   Naming naming() const override { return {"lengths={}x{}x{}"}; }
 
+  bool has_kernels_per_config() const override { return false; }
+
   // One tile for the whole image, and tiles of a few times the filter.
   std::vector<Knobs> candidates() const override {
     std::vector<Knobs> all;

@@ -38,9 +38,30 @@ std::optional<Knobs> knobs_named(const Naming& naming, std::string_view name) {
 }
 
 Config config_of(const Method& method, const Knobs& knobs, double seconds) {
-  return {
-      name_of(method.naming(), knobs), {knobs.begin(), knobs.end()}, seconds, seconds / optimism};
+  return {.name = name_of(method.naming(), knobs),
+          .parameters = {knobs.begin(), knobs.end()},
+          .likely_seconds = seconds,
+          .least_seconds = seconds / optimism,
+          .has_kernels = method.has_kernels_per_config()};
 }
+
+// Notes what a plan would load. Such a plan cannot run.
+class ListingGpu final : public Gpu {
+ public:
+  explicit ListingGpu(Gpu& real) : real_(real) {}
+
+  GpuLimits limits() const override { return real_.limits(); }
+
+  Kernel load(const KernelSpec& spec) override {
+    compilations.push_back({source_of(spec), [&gpu = real_, spec] { gpu.load(spec); }});
+    return {};
+  }
+
+  std::vector<Compilation> compilations;
+
+ private:
+  Gpu& real_;
+};
 
 }  // namespace
 
@@ -81,12 +102,24 @@ std::optional<Config> RankedAlgorithm::find_config(const Problem& problem,
   return config_of(method, *knobs, seconds_of(*effort, operand_bytes(problem), limits));
 }
 
+std::vector<Compilation> RankedAlgorithm::compilations(const Problem& problem,
+                                                       const Config& config) const {
+  ListingGpu gpu(gpu_);
+  plan_on(gpu, problem, config);
+  return std::move(gpu.compilations);
+}
+
 ExecutablePtr RankedAlgorithm::plan(const Problem& problem, const Config& config,
                                     const std::vector<ExecutablePtr>& /*parts*/) const {
+  return plan_on(gpu_, problem, config);
+}
+
+ExecutablePtr RankedAlgorithm::plan_on(Gpu& gpu, const Problem& problem,
+                                       const Config& config) const {
   Knobs knobs{};
   for (std::size_t index = 0; index < knobs.size(); ++index)
     knobs.at(index) = static_cast<int>(config.parameters.at(index));
-  return std::get<0>(method_for_(problem, gpu_.limits()))->plan(gpu_, knobs);
+  return std::get<0>(method_for_(problem, gpu.limits()))->plan(gpu, knobs);
 }
 
 }  // namespace faltung::cuda

@@ -32,6 +32,8 @@ class Method {
  public:
   virtual ~Method() = default;
   virtual Naming naming() const = 0;
+  /// See Config::has_kernels. Planning must then cost little but its compilations.
+  virtual bool has_kernels_per_config() const { return true; }
   /// Those worth a prediction. Not all of them need to run.
   virtual std::vector<Knobs> candidates() const = 0;
   /// Nothing if they cannot run. They may come from a pin, and so be anything.
@@ -73,10 +75,14 @@ class RankedAlgorithm final : public Algorithm {
   std::string_view name() const override { return name_; }
   Offer offer(const Problem& problem) const override;
   std::optional<Config> find_config(const Problem& problem, std::string_view name) const override;
+  std::vector<Compilation> compilations(const Problem& problem,
+                                        const Config& config) const override;
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& parts) const override;
 
  private:
+  ExecutablePtr plan_on(Gpu& gpu, const Problem& problem, const Config& config) const;
+
   Gpu& gpu_;
   std::string_view name_;
   MethodFor method_for_;
