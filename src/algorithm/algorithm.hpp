@@ -71,6 +71,8 @@ struct Config {
   std::vector<Problem> parts = {};
   /// It has compilations(), and a model close enough to rule it out without them.
   bool has_kernels = false;
+  /// It has parts for speed alone: the algorithms that run them take the problem as it is, too.
+  bool is_detour = false;
 };
 
 /// Makes one kernel, which the device then keeps.

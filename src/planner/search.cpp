@@ -95,6 +95,7 @@ void Search::foresee(std::vector<Compilation>& compilations) {
   if (goes_by_times() && (has_own_ranking() || near_ranking())) return;
   std::vector<Runner> runners = roster_.enter(problem_, pin_);
   if (!goes_by_times() || !may_time()) runners.resize(std::min<std::size_t>(runners.size(), 1));
+  if (effort() != Select::exhaustive) remove_long_detours(runners);
   foresee(runners, compilations);
 }
 
@@ -190,6 +191,8 @@ Pick Search::follow_cost_model() {
 
 Pick Search::tune() {
   std::vector<Runner> runners = roster_.enter(problem_, pin_);
+  std::vector<Standing> detours;
+  if (effort() != Select::exhaustive) detours = remove_long_detours(runners);
   std::vector<Compilation> compilations;
   foresee(runners, compilations);
   compile_all(site_, std::move(compilations));
@@ -204,8 +207,8 @@ Pick Search::tune() {
   }
   RaceResult result = race(site_, problem_, request_, std::move(runners));
   site_.telemetry.add(&Statistics::tunings);
-  const Select effort = own_ ? std::max(own_->effort, request_.mode) : request_.mode;
-  own_ = rankings_.keep({key_, effort, std::move(result.standings)});
+  result.standings.insert(result.standings.end(), detours.begin(), detours.end());
+  own_ = rankings_.keep({key_, effort(), std::move(result.standings)});
   result.winner.origin =
       fmt::format("by timing {} of {} candidates",
                   std::ranges::count(own_->standings, Outcome::timed, &Standing::outcome),

@@ -2,6 +2,7 @@
 // from the cost model, whichever comes first under the request.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -37,6 +38,8 @@ class Search {
   /// Times differ from run to run, and so would a pick that went by them.
   bool goes_by_times() const { return !problem_.options().math.deterministic; }
   bool has_own_ranking() const { return own_ && suffices(*own_, request_); }
+  /// Of the ranking that a race would leave.
+  Select effort() const { return own_ ? std::max(own_->effort, request_.mode) : request_.mode; }
   RankingPtr near_ranking();
   void foresee(const std::vector<Runner>& runners, std::vector<Compilation>& compilations);
   std::optional<Pick> follow_own_ranking();

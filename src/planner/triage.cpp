@@ -21,12 +21,30 @@ constexpr std::size_t first_wave = 8;
 constexpr double first_wave_ratio = 4;
 // On Hopper, one race in 500 has a winner that was predicted to be further behind.
 constexpr double outclassed_ratio = 1.5;
+// A detour's part has much the same kernels as the favourite, so the model's errors cancel.
+constexpr double long_detour_ratio = 1.2;
 
 }  // namespace
 
 bool is_outclassed(const Runner& runner, double seconds) {
   return runner.config.has_kernels && !runner.plan &&
          runner.likely_seconds > outclassed_ratio * seconds;
+}
+
+std::vector<Standing> remove_long_detours(std::vector<Runner>& runners) {
+  std::vector<Standing> removed;
+  if (runners.empty() || !runners.front().config.has_kernels) return removed;
+  const double most_seconds = long_detour_ratio * runners.front().likely_seconds;
+  const auto is_long = [&](const Runner& runner) {
+    return runner.is_in() && runner.config.is_detour && runner.likely_seconds > most_seconds;
+  };
+  for (const Runner& runner : runners) {
+    if (!is_long(runner)) continue;
+    removed.push_back(runner.standing);
+    removed.back().reason = "not timed: its copies put it too far behind";
+  }
+  std::erase_if(runners, is_long);
+  return removed;
 }
 
 std::string Triage::reason_to_despair(const Runner& runner) const {

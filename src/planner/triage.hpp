@@ -13,6 +13,9 @@ namespace faltung {
 /// Whether the cost model leaves a runner too far behind `seconds` to compile kernels for it.
 bool is_outclassed(const Runner& runner, double seconds);
 
+/// Takes out the detours that are not worth tuning their parts, and returns their standings.
+std::vector<Standing> remove_long_detours(std::vector<Runner>& runners);
+
 /// A race at one moment.
 struct Triage {
   /// Empty unless the runner could not win, with any time and memory to spare.

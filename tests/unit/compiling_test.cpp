@@ -76,6 +76,24 @@ TEST_F(CompilingTest, ARaceCompilesOneThatIsFarBehindOnlyIfTheModelWasWrong) {
   EXPECT_EQ(winner_among(with_kernels("broken", -1, 10), with_kernels("b", 90, 90)), "b");
 }
 
+TEST_F(CompilingTest, ADetourIsTunedOnlyIfItsCopiesLeaveItAChance) {
+  has_rewrites = true;
+  const Problem problem = Problem::parse("x=1x64x64 w=64x64x1 dtype=f16");
+  const auto tunings = [&](double microseconds, Select mode) {
+    script = {with_kernels("a", microseconds, microseconds)};
+    model += "'";
+    start();
+    const auto found = device->chooser.list(problem, overlay({.mode = mode}));
+    const Candidate& detour = *std::ranges::find(found, "relayout", &Candidate::algorithm);
+    EXPECT_EQ(detour.reason.find("its copies") == std::string::npos, detour.seconds.has_value());
+    return statistics().tunings;
+  };
+  // The script copies these tensors in 0.025 microseconds.
+  EXPECT_EQ(tunings(0.1, Select::tune), 1U);
+  EXPECT_EQ(tunings(0.1, Select::exhaustive), 2U);
+  EXPECT_EQ(tunings(0.2, Select::tune), 2U);
+}
+
 TEST_F(CompilingTest, AnInterruptStopsEveryThread) {
   start();
   std::atomic<std::size_t> done = 0;

@@ -76,7 +76,7 @@ Offer relayout(const Problem& problem) {
   }
   const Problem part = packed_in(Layout::nhwc, problem);
   if (common_packed_layout(part) != Layout::nhwc) return refuse("the layouts are the same");
-  return offer_part("", part);
+  return {{Config{.parts = {part}, .is_detour = true}}};
 }
 
 // Applies bias and activation in a second pass over the output.
