@@ -102,6 +102,27 @@ TEST_P(Shapes, DISABLED_LargeFormsOfTheHardShapes) {
       "x=3x768x16x16 w=1x768x209x209 pad=208");
 }
 
+TEST_P(Shapes, DISABLED_AFilterFarLargerThanTheImageTunesInTenSeconds) {
+  if (GetParam() == Device::cpu()) GTEST_SKIP() << "the limit is for a GPU";
+  for (const Layer& layer : parse_layers("x=3x768x16x16 w=1x768x209x209 pad=208")) {
+    Engine engine({.store = {.folder = ""}});
+    engine.plan(layer.problem, GetParam());
+    const double seconds = engine.statistics().selecting_seconds;
+    RecordProperty(std::string(to_string(layer.problem.pass())), std::to_string(seconds));
+    EXPECT_LT(seconds, 10) << to_string(layer.problem);
+  }
+}
+
+// At these lengths a plain chain of additions in f32 would break the bound.
+TEST_P(Shapes, DISABLED_LongSums) {
+  check_by_sample(
+      "backward_filter x=1x1x67108864 w=1x1x16\n"
+      "backward_filter x=64x8x1024x1024 w=8x1x3x3 groups=8 layout=nhwc\n"
+      "backward_bias x=64x2x1024x1024 w=2x2x1x1\n"
+      "forward x=1x8x383x383 w=8x1x380x380 groups=8 layout=nhwc\n"
+      "forward x=1x16000x32x32 w=1x16000x29x29");
+}
+
 INSTANTIATE_TEST_SUITE_P(Huge, Shapes, OnEachDevice::all(), OnEachDevice::name_of);
 
 }  // namespace
