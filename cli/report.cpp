@@ -22,8 +22,7 @@ void compile_ahead(Session& session, std::span<const Layer> jobs) {
     problems.push_back(job.problem);
   try {
     session.engine.compile(problems, session.device);
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): the job that it concerns will report it.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its own job will report it.
   }
 }
 
