@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import faltung.torch
 import numpy as np
@@ -187,3 +188,17 @@ def test_a_large_new_result_asks_for_huge_pages(convolve):
     (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
     assert "hg" in flags.split()
     assert (y == 1).all()
+
+
+def test_a_call_that_needs_other_gradients_is_read_again(monkeypatch):
+    """A GPU compiles the gradients' kernels then, also for a model that was evaluated first."""
+    read = Mock(wraps=_functional.read_layer)
+    monkeypatch.setattr(_functional, "read_layer", read)
+    x, w = whole_tensor(1, 3, 13, 7), whole_tensor(2, 3, 4, 2)
+    with torch.no_grad():
+        faltung.torch.conv2d(x.requires_grad_(), w.requires_grad_())
+    counts = []
+    for of_x, of_w in [(False, False), (False, True), (True, True), (True, False), (False, True)]:
+        faltung.torch.conv2d(x.requires_grad_(of_x), w.requires_grad_(of_w))
+        counts.append(read.call_count)
+    assert counts == [1, 2, 3, 4, 4]

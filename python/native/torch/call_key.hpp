@@ -12,6 +12,7 @@ class CallKey {
  public:
   void add_tensor(const DLTensor& tensor);
   void add_math(const MathPolicy& math);
+  void add_flags(unsigned flags) { put(flags); }
 
   /// Takes None, bools, integers, strings, and tuples and lists of them. False for anything else.
   bool add_value(nb::handle value, int depth = 0);

@@ -63,10 +63,12 @@ bool PyTorch::is_plain_backward(const std::array<nb::handle, 3>& tensors) const 
                              [&](nb::handle one) { return one.is_none() || is_plain(one); });
 }
 
-bool PyTorch::needs_gradient(const Inputs& inputs) const {
-  const auto is_tracked = [&](nb::handle tensor) { return holds(tensor.attr(requires_grad_)); };
-  return holds(is_grad_enabled_()) && (is_tracked(inputs.second) || is_tracked(inputs.first) ||
-                                       (!inputs.bias.is_none() && is_tracked(inputs.bias)));
+unsigned PyTorch::needed_gradients(const Inputs& inputs) const {
+  if (!holds(is_grad_enabled_())) return 0;
+  unsigned bits = 0;
+  for (const nb::handle tensor : {inputs.first, inputs.second, inputs.bias})
+    bits = 2 * bits + (!tensor.is_none() && holds(tensor.attr(requires_grad_)) ? 1 : 0);
+  return bits;
 }
 
 MathPolicy PyTorch::math_for(const DLTensor& tensor) const {

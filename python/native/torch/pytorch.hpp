@@ -32,7 +32,8 @@ class PyTorch {
   /// that was not saved is None.
   bool is_plain_backward(const std::array<nb::handle, 3>& tensors) const;
 
-  bool needs_gradient(const Inputs& inputs) const;
+  /// A bit for each input that autograd would track.
+  unsigned needed_gradients(const Inputs& inputs) const;
 
   /// What the user's switches allow for this tensor's device and type.
   MathPolicy math_for(const DLTensor& tensor) const;

@@ -15,8 +15,9 @@ const Prepared& prepared_in(nb::handle description) {
 
 nb::object Shortcut::call(const Inputs& inputs, nb::handle arguments) {
   if (!torch_.is_plain(inputs)) return nb::none();
-  const nb::object description = description_of(inputs, arguments);
-  if (description.is_none() || !torch_.needs_gradient(inputs)) return run(description, inputs);
+  const unsigned gradients = torch_.needed_gradients(inputs);
+  const nb::object description = description_of(inputs, arguments, gradients);
+  if (description.is_none() || gradients == 0) return run(description, inputs);
   return record_(inputs.first, inputs.second, inputs.bias, description);
 }
 
@@ -36,7 +37,8 @@ nb::object Shortcut::run(nb::handle description, const Inputs& inputs) {
   return prepared_in(description).run(inputs);
 }
 
-nb::object Shortcut::description_of(const Inputs& inputs, nb::handle arguments) {
+nb::object Shortcut::description_of(const Inputs& inputs, nb::handle arguments,
+                                    unsigned gradients) {
   const Exchange& exchange = torch_.exchange();
   const std::optional<DLTensor> first = exchange.read(inputs.first);
   if (!first) return nb::none();
@@ -50,6 +52,7 @@ nb::object Shortcut::description_of(const Inputs& inputs, nb::handle arguments) 
   }
   const MathPolicy math = torch_.math_for(*first);
   key.add_math(math);
+  key.add_flags(gradients);
   const bool has_key = key.add_value(arguments);
   if (has_key) {
     const auto known = descriptions_.find(key.bytes());

@@ -33,7 +33,8 @@ class Shortcut {
     using is_transparent = void;
   };
 
-  nb::object description_of(const Inputs& inputs, nb::handle arguments);
+  /// Describing a call also compiles its gradients, so calls that differ in those are not alike.
+  nb::object description_of(const Inputs& inputs, nb::handle arguments, unsigned gradients = 0);
 
   const PyTorch& torch_;
   nb::callable describe_;
