@@ -24,6 +24,13 @@ bool is_hopper() {
 // Each part takes its own seeds, so that parts can run side by side.
 class Part : public testing::TestWithParam<int> {
  protected:
+  /// Each part has its own type and layout.
+  static Problem in_this_kind(const std::string& fields) {
+    const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
+                           "dtype=f32 layout=nhwc"};
+    return Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam()));
+  }
+
   /// Of the algorithms on NVIDIA's libraries, it runs only the one named `library`.
   void check(Flavour flavour, int count, const std::vector<std::string>& must_run,
              std::string_view library = "") {
@@ -68,8 +75,6 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "dense and pointwise need sm_90";
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
-                         "dtype=f32 layout=nhwc"};
   const std::vector<std::array<std::string, 3>> cases{
       {"forward x=5x120x12x12 w=72x40x3x3 groups=3 pad=1 bias=1 beta=1", "dense",
        "tile=1x1x1x4,channels=16,teams=1"},
@@ -89,7 +94,7 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
       {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16,buffers=2"}};
   for (const auto& [fields, name, config_name] : cases) {
     const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
-    const Problem problem = Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam()));
+    const Problem problem = in_this_kind(fields);
     const std::optional<Config> config = algorithm.find_config(problem, config_name);
     // The tensor cores cannot turn floats.
     if (!config && name == "pointwise" && problem.pass() == Pass::backward_filter &&
@@ -122,14 +127,22 @@ TEST_P(Part, FftOnEachPass) {
   }
 }
 
+TEST_P(Part, FftOnLongSums) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) { return one->name() != "fft"; });
+  Harness harness(*backend, std::move(registry));
+  for (const std::string pass : {"backward_filter", "forward"})
+    harness.check(in_this_kind(pass + " x=2x2x2400 w=2x1x700 groups=2 pad=causal"), GetParam());
+  EXPECT_GE(harness.runs_of("fft"), 2);
+}
+
 // Paths that small random problems do not reach.
 TEST_P(Part, OwnKernelsOnLongSums) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  keep_one_library(registry, "fft");
+  keep_one_library(registry, "");
   Harness harness(*backend, std::move(registry));
-  const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
-                         "dtype=f32 layout=nhwc"};
   for (const std::string fields : {
            "backward_bias x=9x12x60x64 w=12x12x1x1",
            "backward_bias x=5x7x3x33x31 w=7x7x1x1x1 alpha=2 beta=1",
@@ -140,9 +153,9 @@ TEST_P(Part, OwnKernelsOnLongSums) {
            "backward_filter x=2x2x2400 w=2x1x700 groups=2 pad=causal",
            "forward x=2x2x2400 w=2x1x700 groups=2 pad=causal",
        }) {
-    harness.check(Problem::parse(fields + " allow_tf32=1 " + kinds.at(GetParam())), GetParam());
+    harness.check(in_this_kind(fields), GetParam());
   }
-  for (const char* name : {"channel_sums", "depthwise", "toeplitz", "grouped", "fft"})
+  for (const char* name : {"channel_sums", "depthwise", "toeplitz", "grouped"})
     EXPECT_GT(harness.runs_of(name), 0) << name;
   EXPECT_EQ(harness.runs_of("relayout"), GetParam() % 2 == 0 ? 2 : 0);
 }
