@@ -231,7 +231,7 @@ void ScriptedTest::start() {
     if (std::ranges::count(registry, name, &Algorithm::name) > 0) continue;
     registry.push_back(std::make_unique<Troupe>(name, script, diary));
   }
-  if (has_rewrites) add_rewrites(registry, plan_host_copy, 1e12);
+  if (has_rewrites) add_rewrites(registry, plan_host_copy, 1e9);
   auto owned = std::make_unique<ScriptedBackend>();
   backend = owned.get();
   backend->model = model;

@@ -88,10 +88,10 @@ TEST_F(CompilingTest, ADetourIsTunedOnlyIfItsCopiesLeaveItAChance) {
     EXPECT_EQ(detour.reason.find("its copies") == std::string::npos, detour.seconds.has_value());
     return statistics().tunings;
   };
-  // The script copies these tensors in 0.025 microseconds.
-  EXPECT_EQ(tunings(0.1, Select::tune), 1U);
-  EXPECT_EQ(tunings(0.1, Select::exhaustive), 2U);
-  EXPECT_EQ(tunings(0.2, Select::tune), 2U);
+  // The script copies these tensors in 25 microseconds.
+  EXPECT_EQ(tunings(100, Select::tune), 1U);
+  EXPECT_EQ(tunings(100, Select::exhaustive), 2U);
+  EXPECT_EQ(tunings(200, Select::tune), 2U);
 }
 
 TEST_F(CompilingTest, AnInterruptStopsEveryThread) {
