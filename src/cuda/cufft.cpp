@@ -58,12 +58,14 @@ class CufftPlan {
       : context_(context),
         kind_(api_.kinds.at((spec.is_double ? 2 : 0) + (spec.is_inverse ? 1 : 0))) {
     const Context::SideScope scope(context_);
+    const std::scoped_lock loading(module_mutex());
     check_cufft(api_.create(&handle_), "make a plan");
   }
   CufftPlan(const CufftPlan&) = delete;
   CufftPlan& operator=(const CufftPlan&) = delete;
   ~CufftPlan() {
     const Context::SideScope scope(context_);
+    const std::scoped_lock unloading(module_mutex());
     api_.destroy(handle_);
   }
 
@@ -72,6 +74,7 @@ class CufftPlan {
     std::vector<Cufft::Long> lengths(spec.lengths.begin(), spec.lengths.end());
     std::erase(lengths, 1);
     const Context::SideScope scope(context_);
+    const std::scoped_lock loading(module_mutex());
     check_cufft(api_.set_allocation(handle_, 0), "make a plan");
     std::size_t bytes = 0;
     check_cufft(api_.make_plan(handle_, static_cast<int>(lengths.size()), lengths.data(), nullptr,

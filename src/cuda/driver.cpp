@@ -37,6 +37,11 @@ const Driver& driver() {
 
 void check(CUresult result, std::string_view action) { check_with(driver(), result, action); }
 
+std::mutex& module_mutex() noexcept {
+  static constinit std::mutex mutex;
+  return mutex;
+}
+
 int device_attribute(int index, CUdevice_attribute attribute) {
   int value = 0;
   check(driver().cuDeviceGetAttribute(&value, attribute, device_at(index)), "query the device");

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <mutex>
 #include <string_view>
 
 #include "cuda/library.hpp"
@@ -67,6 +68,10 @@ const Driver& driver();
 void check(CUresult result, std::string_view action);
 
 int device_attribute(int index, CUdevice_attribute attribute);
+
+/// Held while kernels load or unload, ours or cuFFT's. Under compute-sanitizer, two threads that do
+/// that at once wait for each other inside the driver for ever.
+std::mutex& module_mutex() noexcept;
 
 inline CUstream native(Stream stream) { return static_cast<CUstream>(stream.handle); }
 

@@ -50,6 +50,7 @@ Jit::Jit(const Context& context, KernelCache& cache)
 Jit::~Jit() {
   const Context::SideScope scope(context_);
   if (!modules_.empty()) context_.api().cuCtxSynchronize();
+  const std::scoped_lock unloading(module_mutex());
   for (CUmodule module : modules_) context_.api().cuModuleUnload(module);
 }
 
@@ -114,6 +115,7 @@ CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
 
 CUfunction Jit::load_binary(const std::string& cubin, const KernelSpec& spec) {
   const Context::SideScope scope(context_);
+  const std::scoped_lock loading(module_mutex());
   CUmodule module = nullptr;
   check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
   {
