@@ -91,6 +91,10 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
       {"forward x=9x40x44x48 w=24x40x1x1", "pointwise", "columns=16,buffers=4"},
       {"forward x=3x4x96x112 w=200x4x4x4 stride=4", "pointwise", "columns=8,buffers=4"},
       {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2", "pointwise", "columns=8,buffers=4"},
+      {"forward x=5x72x22x24 w=136x72x1x1 bias=1 beta=-2 activation=relu", "pointwise",
+       "columns=72,buffers=4"},
+      {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2 beta=0.5 activation=silu", "pointwise",
+       "columns=8,buffers=4"},
       {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16,buffers=2"}};
   for (const auto& [fields, name, config_name] : cases) {
     const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);

@@ -98,8 +98,10 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
   PointwiseShape shape_of(int columns, int buffers) const {
     const auto& [a, b, d, gaps] = matrices_;
     const int has_gaps = gaps.empty() ? 0 : 1;
-    return {a.sheet, b.sheet, d.sheet,  columns,
-            buffers, 0,       has_gaps, epilogue_of(problem_).activation};
+    // The filter gradient meets its beta where the shares are added up.
+    const int has_beta = !is_gradient() && problem_.options().beta != 0 ? 1 : 0;
+    const Ending ending{has_beta, epilogue_of(problem_).activation};
+    return {a.sheet, b.sheet, d.sheet, columns, buffers, 0, has_gaps, ending};
   }
 
   int best_buffers(int columns) const {
@@ -146,7 +148,7 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
       arguments.fills_with_b = shape.buffers;
     }
     double other_seconds = inner_ == problem_ ? 0 : launch_seconds;
-    if (splits > 1 || problem_.options().beta != 0) {
+    if (splits > 1 || (is_gradient() && problem_.options().beta != 0)) {
       write_shares(draft);
       other_seconds = packing_seconds(4.0 * splits * double(arguments.share_stride), limits_) / 2;
     }
@@ -165,6 +167,7 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
     arguments.d = matrices_.d.argument;
     arguments.bias_stride = geometry_of(problem_).bias_stride;
     arguments.alpha = float(problem_.options().alpha);
+    arguments.beta = float(problem_.options().beta);
     arguments.gap_count = int(matrices_.gaps.size());
     std::ranges::copy(matrices_.gaps, arguments.gaps);
     return arguments;
@@ -188,8 +191,8 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
     const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
     const double b_bytes = keeps_b ? 0 : shape.buffer_bytes() - shape.a_bytes();
     const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
-    const double writing =
-        shape.columns * (shape.leaves_shares != 0 ? 4 : bytes()) * 5 * slowness(shape.d) + 400;
+    const int moved = shape.leaves_shares != 0 ? 4 : bytes() * (1 + shape.ending.has_beta);
+    const double writing = shape.columns * moved * 5 * slowness(shape.d) + 400;
     return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
   }
 
@@ -213,7 +216,6 @@ MethodOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
   if (c == nullptr) return std::get<std::string>(correlation);
   if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
   if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
-  if (!c->is_gradient() && c->epilogue.beta != 0) return "only its filter gradient has a beta";
   const bool turns_filter = c->pass == Pass::backward_data && c->element_bytes() == 4;
   const Problem inner = turns_filter ? with_turned_filter(problem) : problem;
   auto offered = offer_matrices(inner);

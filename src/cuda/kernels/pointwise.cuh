@@ -108,7 +108,7 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
         ring.mark_full_once_copied();
       }
       if constexpr (has_gaps) {
-        if (columns.first < columns.end) zero_gaps<Element, Shape>(arguments, job.rows, columns);
+        if (columns.first < columns.end) finish_gaps<Element, Shape>(arguments, job.rows, columns);
       }
       sum.first += Buffer::depth;
       columns.first += Buffer::depth;
@@ -144,6 +144,7 @@ void pointwise(const PointwiseArguments& arguments) {
       // A short job would wait for them, behind the stores of the one before.
       if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
       fetched_column = job.columns.first;
+      if constexpr (Shape.ending.has_beta != 0) output.prefetch_old(job);
       WideSums sums;
       pin<Shape.columns>(sums);
 #pragma unroll 1

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/arguments.hpp"
 #include "cuda/kernels/team.hpp"
+#include "cuda/kernels/window.hpp"
 
 namespace faltung::cuda {
 
@@ -23,7 +24,8 @@ struct Sheet {
   int is_turned = 0;
   /// The neighbours of one access.
   int run = 1;
-  /// 2 if they are every other element. Then a load brings the others too, and a store zeroes them.
+  /// 2 if they are every other element. Then a load brings the others too, and a store treats them
+  /// as gaps.
   int spread = 1;
   /// The axes of the tensor behind each index.
   int digits[2] = {1, 1};
@@ -40,7 +42,7 @@ struct PointwiseShape {
   /// Whether d is floats in the workspace, one share for each split of the sum.
   int leaves_shares = 0;
   int has_gaps = 0;
-  int activation = 0;
+  Ending ending;
 
   constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
   constexpr int buffer_bytes() const {
@@ -80,7 +82,8 @@ struct PointwiseArguments {
   const void* bias;
   Index bias_stride;
   float alpha;
-  /// Strided backward-data writes zeros at these offsets from each output.
+  float beta;
+  /// In strided backward-data, no product reaches the elements at these offsets from each output.
   int gap_count;
   int gaps[most_gaps];
   /// Where each buffer always gets the same part of b, only a block's first fills bring it.

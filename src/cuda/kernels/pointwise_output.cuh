@@ -33,10 +33,24 @@ struct Choice<false, First, Second> {
   using Type = Second;
 };
 
+/// What becomes of `Count` neighbours in d that no product reaches.
+template <class Element, Ending Kind, int Count>
+__forceinline__ auto gap_bits(const Element* at, float beta, bool present) {
+  if constexpr (Kind.has_beta != 0) {
+    auto values = Vector<Element, Count>::load(at, present);
+#pragma unroll
+    for (float& value : values.at) value *= beta;
+    return activated_bits<Kind.activation>(values);
+  } else {
+    return Bits<Count * sizeof(Element)>{};
+  }
+}
+
 template <class Element, PointwiseShape Shape>
 class PointwiseOutput {
   using Stored = typename Choice<Shape.leaves_shares != 0, float, Element>::Type;
   static constexpr bool is_turned = Shape.d.is_turned != 0;
+  static constexpr bool has_beta = Shape.ending.has_beta != 0;
   static constexpr int columns = Shape.columns;
   static constexpr int piece = panel_width / sizeof(Stored);
   static constexpr int run = Shape.d.run;
@@ -67,28 +81,58 @@ class PointwiseOutput {
     return biases;
   }
 
+  /// Brings the old outputs as far as the L2 cache while the products run.
+  __forceinline__ void prefetch_old(const Job& job) const {
+#pragma unroll 1
+    for (int first = 0; first < columns; first += piece) {
+      for_each_run(job, first, [](char*, const Stored* output, bool present) {
+        if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(output));
+      });
+    }
+  }
+
   __forceinline__ void write(const Job& job, const WideSums& sums, const Biases& biases) const {
 #pragma unroll
     for (int first = 0; first < columns; first += team_threads) {
       const int column = first + static_cast<int>(threadIdx.x % team_threads);
       if (column < columns) biases_[column] = biases.at[first / team_threads];
     }
-    auto* data = static_cast<Stored*>(const_cast<void*>(arguments_.d.data)) +
-                 job.split * arguments_.share_stride;
     unroll<parts_of(columns, piece)>([&]<int Number> {
       constexpr int first = Number * piece;
+      // A thread overwrites only what it has itself stored from the last piece.
+      if constexpr (has_beta) for_each_run(job, first, [&](auto... place) { bring_old(place...); });
       sync_team(team_);
       lay_out<first, smaller(piece, columns - first)>(sums);
       sync_team(team_);
-      piece_.for_each_run(arguments_.d, {job.rows.first + team_ * team_rows, job.rows.end},
-                          {job.columns.first + first, job.columns.end},
-                          [&](const char* shared, int offset, bool present) {
-                            store(shared, data + offset, present);
-                          });
+      for_each_run(job, first, [&](auto... place) { store(place...); });
     });
   }
 
  private:
+  /// Calls `move(shared, output, present)` for this thread's runs of the piece from column `first`.
+  template <class Move>
+  __forceinline__ void for_each_run(const Job& job, int first, const Move& move) const {
+    auto* data = static_cast<Stored*>(const_cast<void*>(arguments_.d.data)) +
+                 job.split * arguments_.share_stride;
+    piece_.for_each_run(
+        arguments_.d, {job.rows.first + team_ * team_rows, job.rows.end},
+        {job.columns.first + first, job.columns.end},
+        [&](char* shared, int offset, bool present) { move(shared, data + offset, present); });
+  }
+
+  __forceinline__ void bring_old(char* shared, const Stored* from, bool present) const {
+    constexpr int bytes = run * sizeof(Stored);
+    if constexpr (spread == 1) {
+      store_shared<bytes>(shared, load_global<bytes>(from, present));
+    } else {
+      const auto wide = Vector<Stored, spread * run>::load(from, present);
+      Vector<Stored, run> old;
+#pragma unroll
+      for (int i = 0; i < run; ++i) old.at[i] = wide.at[spread * i];
+      store_shared<bytes>(shared, old.bits());
+    }
+  }
+
   template <int First, int Count>
   __forceinline__ void lay_out(const WideSums& sums) const {
     // All at once, since each wait is behind the last piece's stores.
@@ -106,26 +150,55 @@ class PointwiseOutput {
         values.at[i] = arguments_.alpha * sums.at[First / 8 + eight][i % 4] +
                        __uint_as_float(biases[eight].at[i % 2]);
       }
-      put_sixteen(activated_bits<Shape.activation>(values), column);
+      if constexpr (has_beta) {
+        const auto old = Vector<Stored, 8>::of(take_sixteen(column));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values.at[i] += arguments_.beta * old.at[i];
+      }
+      put_sixteen(activated_bits<Shape.ending.activation>(values), column);
     }
   }
 
-  __forceinline__ void put_sixteen(const Bits<8 * sizeof(Stored)>& bits, int column) const {
+  static __forceinline__ int row_of_warp() {
+    return static_cast<int>(threadIdx.x / warp_size % 4) * 16;
+  }
+
+  /// The row that this lane names, of the four matrices from `column` on.
+  __forceinline__ char* matrix_row(int column) const {
     const int lane = lane_number();
-    const int row = static_cast<int>(threadIdx.x / warp_size % 4) * 16;
+    return piece_.at(row_of_warp() + lane / 8 % 2 * 8 + (is_turned ? 0 : lane % 8),
+                     column + lane / 16 * 8 + (is_turned ? lane % 8 : 0));
+  }
+
+  /// Of this lane's eight floats from `column` on.
+  __forceinline__ char* place_of(int number, int column) const {
+    const int lane = lane_number();
+    return piece_.at(row_of_warp() + lane / 4 + number / 2 % 2 * 8,
+                     column + number / 4 * 8 + lane % 4 * 2 + number % 2);
+  }
+
+  __forceinline__ Bits<8 * sizeof(Stored)> take_sixteen(int column) const {
+    Bits<8 * sizeof(Stored)> bits;
     if constexpr (sizeof(Stored) == 2) {
-      store_matrices<is_turned>(piece_.at(row + lane / 8 % 2 * 8 + (is_turned ? 0 : lane % 8),
-                                          column + lane / 16 * 8 + (is_turned ? lane % 8 : 0)),
-                                bits);
+      bits = load_matrices<4, is_turned>(matrix_row(column));
+      __syncwarp();
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) bits.at[i] = load_shared<4>(place_of(i, column)).at[0];
+    }
+    return bits;
+  }
+
+  __forceinline__ void put_sixteen(const Bits<8 * sizeof(Stored)>& bits, int column) const {
+    if constexpr (sizeof(Stored) == 2) {
+      store_matrices<is_turned>(matrix_row(column), bits);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; i += is_turned ? 1 : 2) {
-        char* to =
-            piece_.at(row + lane / 4 + i / 2 % 2 * 8, column + i / 4 * 8 + lane % 4 * 2 + i % 2);
         if constexpr (is_turned) {
-          store_shared<4>(to, {bits.at[i]});
+          store_shared<4>(place_of(i, column), {bits.at[i]});
         } else {
-          store_shared<8>(to, {bits.at[i], bits.at[i + 1]});
+          store_shared<8>(place_of(i, column), {bits.at[i], bits.at[i + 1]});
         }
       }
     }
@@ -134,18 +207,21 @@ class PointwiseOutput {
   __forceinline__ void store(const char* shared, Stored* to, bool present) const {
     constexpr int bytes = run * sizeof(Stored);
     const Bits<bytes> bits = load_shared<bytes>(shared);
-    Bits<spread * bytes> wide{};
+    if constexpr (spread == 1) {
+      store_global<bytes>(to, bits, present);
+    } else {
+      auto wide = gap_bits<Stored, Shape.ending, spread * run>(to, arguments_.beta, present);
 #pragma unroll
-    for (int i = 0; i < parts_of(spread * bytes, 4); ++i) {
-      if constexpr (spread == 1) {
-        wide.at[i] = bits.at[i];
-      } else if constexpr (sizeof(Stored) == 2) {
-        wide.at[i] = i % 2 == 0 ? bits.at[i / 2] & 0xffffU : bits.at[i / 2] >> 16U;
-      } else {
-        wide.at[i] = i % 2 == 0 ? bits.at[i / 2] : 0;
+      for (int i = 0; i < parts_of(spread * bytes, 4); ++i) {
+        if constexpr (sizeof(Stored) == 2) {
+          const unsigned half = i % 2 == 0 ? bits.at[i / 2] & 0xffffU : bits.at[i / 2] >> 16U;
+          wide.at[i] = (wide.at[i] & 0xffff0000U) | half;
+        } else if (i % 2 == 0) {
+          wide.at[i] = bits.at[i / 2];
+        }
       }
+      store_global<spread * bytes>(to, wide, present);
     }
-    store_global<spread * bytes>(to, wide, present);
   }
 
   const PointwiseArguments& arguments_;
@@ -154,10 +230,10 @@ class PointwiseOutput {
   float* biases_;
 };
 
-/// Zeroes what a stride skips, beside one piece of a job's columns.
+/// Writes what a stride skips, beside one piece of a job's columns.
 template <class Element, PointwiseShape Shape>
-__forceinline__ void zero_gaps(const PointwiseArguments& arguments, Span rows, Span columns) {
-  constexpr int bytes = sizeof(Element) * Shape.d.run * Shape.d.spread;
+__forceinline__ void finish_gaps(const PointwiseArguments& arguments, Span rows, Span columns) {
+  constexpr int count = Shape.d.run * Shape.d.spread;
   using Piece =
       Panels<Element, Shape.d, pointwise_rows, panel_width / sizeof(Element), sizeof(Element)>;
 #pragma unroll 1
@@ -165,7 +241,9 @@ __forceinline__ void zero_gaps(const PointwiseArguments& arguments, Span rows, S
     auto* data = static_cast<Element*>(const_cast<void*>(arguments.d.data)) + arguments.gaps[gap];
     Piece(shared_memory<char>())
         .for_each_run(arguments.d, rows, columns, [&](const char*, int offset, bool present) {
-          store_global<bytes>(data + offset, {}, present);
+          Element* to = data + offset;
+          store_global<count * sizeof(Element)>(
+              to, gap_bits<Element, Shape.ending, count>(to, arguments.beta, present), present);
         });
   }
 }
