@@ -2,11 +2,13 @@
 // never call the driver, so they can be planned and compiled on a machine without one.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 
+#include "cuda/kernels/tensor_map.hpp"
 #include "faltung/device.hpp"
 
 namespace faltung::cuda {
@@ -38,6 +40,20 @@ std::string source_of(const KernelSpec& spec);
 
 using Kernel = std::function<void(std::int64_t blocks, const void* arguments, Stream stream)>;
 
+/// A tensor as contiguous rows, of which the copy engine brings `rows` at a time.
+struct TileSpec {
+  int element_bytes;
+  int rows;
+  bool has_one_row_axis;
+  std::int64_t origin_bytes;
+  /// The length of a row, then the axes that count the rows, the fastest first.
+  std::array<std::uint64_t, 4> extents;
+  /// In bytes.
+  std::array<std::uint64_t, 3> row_strides;
+};
+
+using TensorMapper = std::function<TensorMap(const void* data)>;
+
 class Gpu {
  public:
   static constexpr std::int64_t most_blocks = (std::int64_t{1} << 31) - 1;
@@ -46,6 +62,8 @@ class Gpu {
   virtual GpuLimits limits() const = 0;
   /// Compiles on first use; any thread may call it. Throws Error.
   virtual Kernel load(const KernelSpec& spec) = 0;
+  /// From sm_90 on. Throws Error.
+  virtual TensorMapper mapper_for(const TileSpec& spec) = 0;
 };
 
 }  // namespace faltung::cuda

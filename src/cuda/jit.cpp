@@ -5,6 +5,7 @@
 #include <array>
 
 #include "cuda/nvrtc.hpp"
+#include "cuda/tensor_map.hpp"
 #include "runtime/backend.hpp"
 
 namespace faltung::cuda {
@@ -96,6 +97,8 @@ Kernel Jit::load(const KernelSpec& spec) {
           "launch a kernel");
   };
 }
+
+TensorMapper Jit::mapper_for(const TileSpec& spec) { return make_tensor_mapper(context_, spec); }
 
 CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
   if (const std::optional<std::string> stored = cache_.find(key)) {

@@ -22,6 +22,7 @@ class Jit final : public Gpu {
 
   GpuLimits limits() const override { return limits_; }
   Kernel load(const KernelSpec& spec) override;
+  TensorMapper mapper_for(const TileSpec& spec) override;
 
  private:
   CUfunction build(const KernelKey& key, const KernelSpec& spec);

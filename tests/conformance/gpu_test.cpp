@@ -70,6 +70,27 @@ TEST_P(Part, OwnKernelsOnPointwiseLayers) {
   check(Flavour::pointwise, 30, {"pointwise"});
 }
 
+// Random problems are seldom large enough for it.
+TEST_P(Part, OwnKernelsOnTheCopyEngine) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) { return one->name() != "pointwise"; });
+  Harness harness(*backend, std::move(registry));
+  const std::array kinds{"dtype=bf16 layout=nhwc", "dtype=f16 layout=nhwc beta=1",
+                         "dtype=f32 layout=nhwc", "dtype=bf16"};
+  // Rows that count along one, two and three axes, and tiles that end outside their matrix.
+  for (const std::string layer :
+       {" x=3x136x7x8 w=152x136x1x1 ", " x=5x200x12x14 w=136x200x1x1 stride=2 ",
+        " x=7x136x9x11 w=72x136x1x1 stride=2 ", " x=1x72x16x19 w=264x72x1x1 "}) {
+    for (const char* pass : {"forward", "backward_data", "backward_filter"}) {
+      harness.check(Problem::parse(pass + layer + "allow_tf32=1 " + kinds.at(GetParam())),
+                    GetParam());
+    }
+  }
+  EXPECT_GE(harness.runs_of("pointwise"), 7);
+}
+
 // Blocks go round their buffers several times, with tiles of different groups.
 TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
   FALTUNG_SKIP_WITHOUT_GPU();
@@ -95,6 +116,7 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
        "columns=72,buffers=4"},
       {"backward_data x=5x136x44x48 w=72x136x1x1 stride=2 beta=0.5 activation=silu", "pointwise",
        "columns=8,buffers=4"},
+      {"forward x=9x136x44x48 w=16x136x1x1", "pointwise", "columns=8,buffers=2"},
       {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16,buffers=2"}};
   for (const auto& [fields, name, config_name] : cases) {
     const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "cuda/algorithms/algorithms.hpp"
 
@@ -23,6 +24,11 @@ class CollectingGpu final : public Gpu {
     return {};
   }
 
+  TensorMapper mapper_for(const TileSpec& spec) override {
+    tiles.push_back(spec);
+    return {};
+  }
+
   Registry algorithms() {
     return make_own_algorithms(
         *this, {[this] { return fft_absence; }, [](const FftSpec&) { return Fft{}; }});
@@ -31,6 +37,7 @@ class CollectingGpu final : public Gpu {
   std::string fft_absence;
   std::set<std::string> sources;
   std::set<std::string> headers;
+  std::vector<TileSpec> tiles;
   int most_shared_bytes = 0;
 
  private:

@@ -170,6 +170,32 @@ TEST(CudaOffers, EachRefusalGivesItsReason) {
   EXPECT_EQ(refusal(turing.algorithms(), "depthwise", large), "");
 }
 
+TEST(CudaOffers, TheCopyEngineGetsOnlyLongRowsThatGoForwards) {
+  using Axes = std::array<std::uint64_t, 4>;
+  const auto mapped = [](const std::string& fields) {
+    CollectingGpu gpu;
+    const Registry registry = gpu.algorithms();
+    const Algorithm& pointwise = named(registry, "pointwise");
+    const Problem problem = Problem::parse(fields + " dtype=bf16 layout=nhwc");
+    pointwise.plan(problem,
+                   pointwise.find_config(problem, "columns=64,buffers=3").value_or(Config{}), {});
+    std::vector<Axes> extents;
+    for (const TileSpec& tiles : gpu.tiles) extents.push_back(tiles.extents);
+    return extents;
+  };
+  using testing::ElementsAre;
+  const Axes filter{136, 72, 1, 1};
+  EXPECT_THAT(mapped("x=3x136x7x8 w=72x136x1x1"), ElementsAre(Axes{136, 168, 1, 1}, filter));
+  EXPECT_THAT(mapped("x=5x136x12x14 w=72x136x1x1 stride=2"),
+              ElementsAre(Axes{136, 7, 30, 1}, filter));
+  EXPECT_THAT(mapped("x=3x136x7x8 w=72x136x1x1 x_strides=-7616x1x1088x136"), ElementsAre(filter));
+  EXPECT_THAT(mapped("x=7x136x9x11 w=72x136x1x1 stride=2"),
+              ElementsAre(Axes{136, 6, 5, 7}, filter));
+  EXPECT_THAT(mapped("x=1x136x7x8 w=72x136x1x1"), ElementsAre(filter));
+  EXPECT_THAT(mapped("x=3x24x7x8 w=72x24x1x1"), testing::IsEmpty());
+  EXPECT_THAT(mapped("x=3x132x7x8 w=72x132x1x1"), testing::IsEmpty());
+}
+
 TEST(CudaOffers, DenseTakesTheLargestFiltersOfRealModels) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();

@@ -174,4 +174,37 @@ std::variant<Matrices, std::string> offer_matrices(const Problem& problem) {
   return Matrices{a, view_of(y.swapped()), view_of(w.swapped()), {}};
 }
 
+std::optional<TileSpec> tiles_of(const MatrixView& view, std::array<int, 2> tile,
+                                 int element_bytes) {
+  const Sheet& sheet = view.sheet;
+  const int along = sheet.is_turned != 0 ? 0 : 1;
+  const Walk& row = view.argument.walks[along];
+  const Walk& rows = view.argument.walks[1 - along];
+  const int axes = sheet.digits[1 - along];
+  if (sheet.spread != 1 || sheet.run * element_bytes != 16 || sheet.digits[along] > 1 || axes > 3)
+    return std::nullopt;
+  if (tile.at(along) * element_bytes < mapped_row_bytes || row.count < tile.at(along) ||
+      rows.count < tile.at(1 - along))
+    return std::nullopt;
+  TileSpec spec{element_bytes,
+                tile.at(1 - along),
+                axes == 1,
+                Index{view.argument.origin} * element_bytes,
+                {std::uint64_t(row.count)},
+                {}};
+  Index span = row.count;
+  Index rows_left = rows.count;
+  for (int axis = 0; axis < 3; ++axis) {
+    const Index stride = axis < axes ? rows.strides[axis] : span;
+    const Index extent = axis + 1 < axes ? rows.bases[axis].value : rows_left;
+    // The copy engine walks forwards only.
+    if (stride < span) return std::nullopt;
+    spec.extents.at(1 + axis) = extent;
+    spec.row_strides.at(axis) = stride * element_bytes;
+    span += stride * (extent - 1);
+    rows_left /= extent;
+  }
+  return spec;
+}
+
 }  // namespace faltung::cuda

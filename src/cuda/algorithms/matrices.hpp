@@ -2,11 +2,13 @@
 // then a pointwise layer whose channels are the elements of a patch, and no copy gathers those.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "cuda/gpu.hpp"
 #include "cuda/kernels/pointwise.hpp"
 #include "faltung/problem.hpp"
 
@@ -30,5 +32,10 @@ struct Matrices {
 /// Matrices, or the reason that the problem has none. It reads shapes and strides, and no options
 /// but those of the geometry.
 std::variant<Matrices, std::string> offer_matrices(const Problem& problem);
+
+/// Nothing unless the copy engine can bring tiles of these extents, and gains by it. It is slow on
+/// short rows, and on tiles that lie mostly outside the matrix.
+std::optional<TileSpec> tiles_of(const MatrixView& view, std::array<int, 2> tile,
+                                 int element_bytes);
 
 }  // namespace faltung::cuda

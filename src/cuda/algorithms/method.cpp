@@ -57,6 +57,8 @@ class ListingGpu final : public Gpu {
     return {};
   }
 
+  TensorMapper mapper_for(const TileSpec& /*spec*/) override { return {}; }
+
   std::vector<Compilation> compilations;
 
  private:

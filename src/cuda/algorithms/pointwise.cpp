@@ -25,6 +25,8 @@ struct PointwiseDraft {
   PointwiseShape shape;
   PointwiseArguments arguments;
   Effort effort;
+  std::optional<TileSpec> a_tiles;
+  std::optional<TileSpec> b_tiles;
 };
 
 class PointwisePlan final : public Executable {
@@ -35,7 +37,10 @@ class PointwisePlan final : public Executable {
         blocks_(static_cast<Index>(draft.effort.blocks)),
         kernel_(
             gpu.load({"pointwise.cuh", instance_of("pointwise", problem.dtype(), draft.shape),
-                      "PointwiseArguments", pointwise_threads, 1, draft.shape.shared_bytes()})) {}
+                      "PointwiseArguments", pointwise_threads, 1, draft.shape.shared_bytes()})) {
+    if (draft.a_tiles) map_a_ = gpu.mapper_for(*draft.a_tiles);
+    if (draft.b_tiles) map_b_ = gpu.mapper_for(*draft.b_tiles);
+  }
 
   void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
     PointwiseArguments arguments = arguments_;
@@ -43,6 +48,8 @@ class PointwisePlan final : public Executable {
     arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
     arguments.d.data = tensors.out;
     arguments.bias = tensors.bias;
+    if (map_a_) arguments.a_map = map_a_(arguments.a.data);
+    if (map_b_) arguments.b_map = map_b_(arguments.b.data);
     kernel_(blocks_, &arguments, stream);
   }
 
@@ -51,6 +58,8 @@ class PointwisePlan final : public Executable {
   PointwiseArguments arguments_;
   Index blocks_;
   Kernel kernel_;
+  TensorMapper map_a_;
+  TensorMapper map_b_;
 };
 
 Problem with_filter(const Problem& problem, const TensorDesc& w) {
@@ -81,7 +90,9 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
   std::vector<Knobs> candidates() const override {
     std::vector<Knobs> all;
     for (const int most : {32, 64, 96, 128, 192, 256}) {
-      const int columns = round_up(ceil_div(all_columns(), ceil_div(all_columns(), most)), 8);
+      // Tiles that meet inside a sector of memory are slow to write.
+      const int tiles = ceil_div(all_columns(), most);
+      const int columns = round_up(ceil_div(all_columns(), tiles), tiles == 1 ? 8 : 16);
       all.push_back({columns, best_buffers(columns)});
     }
     return all;
@@ -95,13 +106,52 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
   int all_rounds() const { return ceil_div(matrices_.a.argument.walks[1].count, depth()); }
   bool is_narrow(const Sheet& sheet) const { return sheet.run * sheet.spread * bytes() < 16; }
 
+  int tile_count(int columns) const {
+    return ceil_div(all_columns(), columns) *
+           ceil_div(matrices_.a.argument.walks[0].count, pointwise_rows);
+  }
+
+  /// As few as finish the jobs in as few turns.
+  int blocks_for(int jobs) const { return ceil_div(jobs, ceil_div(jobs, limits_.multiprocessors)); }
+
+  /// So many that each meets the same columns in all its jobs.
+  int blocks_that_keep_b(int columns) const {
+    return round_up(blocks_for(tile_count(columns)), ceil_div(all_columns(), columns));
+  }
+
+  bool has_short_rows(const MatrixView& view) const {
+    return view.argument.walks[view.sheet.is_turned != 0 ? 0 : 1].count < depth();
+  }
+
+  std::optional<TileSpec> a_tiles() const {
+    // Floats that are read across their rows need another swizzle.
+    if (bytes() == 4 && matrices_.a.sheet.is_turned != 0) return std::nullopt;
+    return tiles_of(matrices_.a, {pointwise_rows, depth()}, bytes());
+  }
+
+  std::optional<TileSpec> b_tiles(int columns) const {
+    return tiles_of(matrices_.b, {columns, depth()}, bytes());
+  }
+
   PointwiseShape shape_of(int columns, int buffers) const {
     const auto& [a, b, d, gaps] = matrices_;
-    const int has_gaps = gaps.empty() ? 0 : 1;
+    const bool keeps_b = !is_gradient() && all_rounds() <= buffers &&
+                         blocks_that_keep_b(columns) <= limits_.multiprocessors;
     // The filter gradient meets its beta where the shares are added up.
     const int has_beta = !is_gradient() && problem_.options().beta != 0 ? 1 : 0;
-    const Ending ending{has_beta, epilogue_of(problem_).activation};
-    return {a.sheet, b.sheet, d.sheet, columns, buffers, 0, has_gaps, ending};
+    PointwiseShape shape{.a = a.sheet,
+                         .b = b.sheet,
+                         .d = d.sheet,
+                         .columns = columns,
+                         .buffers = buffers,
+                         .kept_buffers = keeps_b ? all_rounds() : 0,
+                         .has_gaps = gaps.empty() ? 0 : 1,
+                         .ending = {has_beta, epilogue_of(problem_).activation}};
+    shape.a.is_mapped = a_tiles() ? 1 : 0;
+    shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
+    shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;
+    shape.b.uses_l1 = has_short_rows(b) ? 1 : 0;
+    return shape;
   }
 
   int best_buffers(int columns) const {
@@ -113,6 +163,10 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
     int buffers = std::clamp(rounds, 3, most_pointwise_buffers);
     if (rounds == 1 && columns > 128) buffers = 2;
     if (rounds == 2) buffers = 4;
+    // A short sum fills so little of a buffer that more of them have to be on their way.
+    const int sum = matrices_.a.argument.walks[1].count;
+    if (rounds == 1 && 2 * sum <= depth())
+      buffers = std::min(3 * depth() / sum, most_pointwise_buffers);
     while (buffers > 2 && shape_of(columns, buffers).shared_bytes() > room) --buffers;
     return buffers;
   }
@@ -122,41 +176,36 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
         knobs[1] > most_pointwise_buffers) {
       return std::nullopt;
     }
-    PointwiseDraft draft{shape_of(knobs[0], knobs[1]), {}, {}};
-    auto& [shape, arguments, effort] = draft;
+    PointwiseDraft draft{
+        shape_of(knobs[0], knobs[1]), begin_arguments(), {}, a_tiles(), b_tiles(knobs[0])};
+    const PointwiseShape& shape = draft.shape;
+    PointwiseArguments& arguments = draft.arguments;
     if (shape.shared_bytes() > limits_.shared_bytes_per_block) return std::nullopt;
 
     const int column_tiles = ceil_div(all_columns(), shape.columns);
-    const int row_tiles = ceil_div(matrices_.a.argument.walks[0].count, pointwise_rows);
-    const int tiles = column_tiles * row_tiles;
+    const int tiles = tile_count(shape.columns);
     const int most_splits =
         is_gradient() ? std::min(limits_.multiprocessors / tiles, all_rounds() / least_split_rounds)
                       : 1;
     const int rounds = ceil_div(all_rounds(), std::max(most_splits, 1));
     const int splits = ceil_div(all_rounds(), rounds);
     const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
-    int blocks = ceil_div(tiles * splits, turns);
-    arguments = begin_arguments();
+    const int blocks =
+        shape.kept_buffers != 0 ? blocks_that_keep_b(shape.columns) : blocks_for(tiles * splits);
     arguments.column_tiles = divisor_of(column_tiles);
-    arguments.row_tiles = divisor_of(row_tiles);
+    arguments.row_tiles = divisor_of(tiles / column_tiles);
     arguments.jobs = tiles * splits;
     arguments.split_depth = rounds * depth();
-    const bool keeps_b = !is_gradient() && shape.buffers % rounds == 0 &&
-                         round_up(blocks, column_tiles) <= limits_.multiprocessors;
-    if (keeps_b) {
-      blocks = round_up(blocks, column_tiles);
-      arguments.fills_with_b = shape.buffers;
-    }
     double other_seconds = inner_ == problem_ ? 0 : launch_seconds;
     if (splits > 1 || (is_gradient() && problem_.options().beta != 0)) {
       write_shares(draft);
       other_seconds = packing_seconds(4.0 * splits * double(arguments.share_stride), limits_) / 2;
     }
-    effort = {double(blocks),
-              {pointwise_threads, pointwise_registers, shape.shared_bytes()},
-              Cost{.trips = 2} + turns * job_cost(shape, rounds, keeps_b),
-              other_seconds,
-              splits};
+    draft.effort = {double(blocks),
+                    {pointwise_threads, pointwise_registers, shape.shared_bytes()},
+                    Cost{.trips = 2} + turns * job_cost(shape, rounds),
+                    other_seconds,
+                    splits};
     return draft;
   }
 
@@ -185,11 +234,14 @@ class Pointwise final : public DraftingMethod<PointwiseDraft> {
   }
 
   // Of the block's mean warp. Nothing overlaps the writing.
-  Cost job_cost(const PointwiseShape& shape, int rounds, bool keeps_b) const {
+  Cost job_cost(const PointwiseShape& shape, int rounds) const {
     constexpr double warps = double{pointwise_threads} / warp_size;
-    const auto slowness = [&](const Sheet& sheet) { return is_narrow(sheet) ? 1.8 : 1; };
+    const auto slowness = [&](const Sheet& sheet) {
+      if (sheet.is_mapped != 0) return 0.8;
+      return is_narrow(sheet) ? 1.8 : 1.0;
+    };
     const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
-    const double b_bytes = keeps_b ? 0 : shape.buffer_bytes() - shape.a_bytes();
+    const double b_bytes = shape.kept_buffers != 0 ? 0 : shape.b_bytes();
     const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
     const int moved = shape.leaves_shares != 0 ? 4 : bytes() * (1 + shape.ending.has_beta);
     const double writing = shape.columns * moved * 5 * slowness(shape.d) + 400;

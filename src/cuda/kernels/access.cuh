@@ -105,12 +105,12 @@ __forceinline__ void store_shared(void* address, const Bits<Bytes>& bits) {
 }
 
 /// Starts a copy from global to shared memory, which writes zeros unless `present`.
-/// `Scatters` says that neighbours in global memory part in shared memory. Past the L1 cache, each
-/// would then fetch their common sector for itself.
-template <int Bytes, bool Scatters = false>
+/// `UsesL1` is for copies that share a sector but are no neighbours in shared memory. Past the L1
+/// cache, each would fetch it for itself.
+template <int Bytes, bool UsesL1 = false>
 __forceinline__ void start_copy(void* to, const void* from, bool present) {
   const int bytes = present ? Bytes : 0;
-  if constexpr (Bytes == 16 && !Scatters) {
+  if constexpr (Bytes == 16 && !UsesL1) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes));
   } else {

@@ -16,6 +16,8 @@ class PointwiseBuffer {
   static constexpr bool a_is_turned = Shape.a.is_turned != 0;
   static constexpr bool b_is_turned = Shape.b.is_turned != 0;
   static constexpr int columns = Shape.columns;
+  static constexpr int a_bytes = Shape.a_bytes();
+  static constexpr int b_bytes = Shape.b_bytes();
   static constexpr int chunk = chunk_length<Element>;
   static constexpr int slot_bytes = sizeof(Element) * Shape.a.spread;
   // Where four lanes of a load cover two chunks of each row, rows have to move by two.
@@ -24,13 +26,17 @@ class PointwiseBuffer {
  public:
   static constexpr int depth = panel_width / sizeof(Element);
 
-  __forceinline__ explicit PointwiseBuffer(char* memory)
-      : a_(memory), b_(memory + Shape.a_bytes()) {}
+  /// The ring's buffer `slot`, which holds the sum's part from `first`.
+  __forceinline__ PointwiseBuffer(char* memory, unsigned slot, unsigned first)
+      : a_(memory + slot * a_bytes),
+        b_(memory + Shape.buffers * a_bytes +
+           (Shape.kept_buffers != 0 ? first / depth : slot) * b_bytes) {}
 
   __forceinline__ void load(const PointwiseArguments& arguments, const Job& job, Span sum,
-                            bool lacks_b) const {
-    a_.load(arguments.a, job.rows, sum);
-    if (lacks_b) b_.load(arguments.b, job.columns, sum);
+                            bool is_first_job, Barrier& barrier) const {
+    a_.load(arguments.a, arguments.a_map, job.rows, sum, barrier);
+    if (Shape.kept_buffers == 0 || is_first_job)
+      b_.load(arguments.b, arguments.b_map, job.columns, sum, barrier);
   }
 
   /// While one team waits for its products, the other reads its a.
@@ -92,9 +98,7 @@ template <class Element, PointwiseShape Shape>
 __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
                                          Ring<Shape.buffers>& ring, char* memory) {
   using Buffer = PointwiseBuffer<Element, Shape>;
-  constexpr int buffer_bytes = Shape.buffer_bytes();
   constexpr bool has_gaps = Shape.has_gaps != 0;
-  unsigned fills = 0;
 #pragma unroll 1
   for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
     const Job job(arguments, number, int{Shape.columns});
@@ -103,8 +107,8 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
 #pragma unroll 1
     while (sum.first < sum.end || (has_gaps && columns.first < columns.end)) {
       if (sum.first < sum.end) {
-        Buffer(memory + ring.await_empty() * buffer_bytes)
-            .load(arguments, job, sum, fills++ < arguments.fills_with_b);
+        Buffer(memory, ring.await_empty(), sum.first)
+            .load(arguments, job, sum, number == blockIdx.x, ring.filling());
         ring.mark_full_once_copied();
       }
       if constexpr (has_gaps) {
@@ -121,9 +125,11 @@ template <class Element, PointwiseShape Shape>
 void pointwise(const PointwiseArguments& arguments) {
   using Buffer = PointwiseBuffer<Element, Shape>;
   constexpr PointwiseShape shape = Shape;
-  constexpr int buffer_bytes = shape.buffer_bytes();
+  constexpr int all_buffers_bytes = shape.all_buffers_bytes();
   Ring<Shape.buffers> ring;
   ring.begin(1, pointwise_teams);
+  // The copy engine has to see the new barriers.
+  if constexpr (shape.a.is_mapped + shape.b.is_mapped != 0) publish_to_products();
   __syncthreads();
   char* memory = shared_memory<char>() + barrier_bytes;
   memory += -shared_address(memory) % panel_alignment;
@@ -134,8 +140,7 @@ void pointwise(const PointwiseArguments& arguments) {
   } else {
     take_registers<200>();
     const int first_row = team * team_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
-    const PointwiseOutput<Element, Shape> output(arguments, team,
-                                                 memory + shape.buffers * buffer_bytes);
+    const PointwiseOutput<Element, Shape> output(arguments, team, memory + all_buffers_bytes);
     typename PointwiseOutput<Element, Shape>::Biases biases{};
     int fetched_column = -1;
 #pragma unroll 1
@@ -148,8 +153,8 @@ void pointwise(const PointwiseArguments& arguments) {
       WideSums sums;
       pin<Shape.columns>(sums);
 #pragma unroll 1
-      for (int left = job.sum.end - job.sum.first; left > 0; left -= Buffer::depth) {
-        Buffer(memory + ring.await_full() * buffer_bytes).add_to(sums, first_row);
+      for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
+        Buffer(memory, ring.await_full(), first).add_to(sums, first_row);
         ring.mark_empty();
       }
       pin<Shape.columns>(sums);

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/arguments.hpp"
 #include "cuda/kernels/team.hpp"
+#include "cuda/kernels/tensor_map.hpp"
 #include "cuda/kernels/window.hpp"
 
 namespace faltung::cuda {
@@ -13,7 +14,7 @@ inline constexpr int pointwise_teams = 2;
 inline constexpr int pointwise_threads = (1 + pointwise_teams) * team_threads;
 inline constexpr int pointwise_rows = pointwise_teams * team_rows;
 /// A panel is rows of this many bytes. A buffer is that deep, and a piece of d that wide.
-inline constexpr int panel_width = 128;
+inline constexpr int panel_width = mapped_row_bytes;
 /// The swizzle of a panel's rows repeats after this many bytes.
 inline constexpr int panel_alignment = 8 * panel_width;
 inline constexpr int most_gaps = 7;
@@ -29,6 +30,9 @@ struct Sheet {
   int spread = 1;
   /// The axes of the tensor behind each index.
   int digits[2] = {1, 1};
+  /// Whether the copy engine loads it, and if not, whether the threads' copies use the L1 cache.
+  int is_mapped = 0;
+  int uses_l1 = 0;
 };
 
 struct PointwiseShape {
@@ -39,19 +43,24 @@ struct PointwiseShape {
   Sheet d;
   int columns = 8;
   int buffers = 2;
+  /// Unless 0, b has this many buffers, which hold a block's columns whole and are filled once.
+  int kept_buffers = 0;
   /// Whether d is floats in the workspace, one share for each split of the sum.
   int leaves_shares = 0;
   int has_gaps = 0;
   Ending ending;
 
   constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
-  constexpr int buffer_bytes() const {
-    return a_bytes() + padded_to(columns, b.is_turned != 0 ? 64 : 8) * panel_width;
+  constexpr int b_bytes() const {
+    return padded_to(columns, b.is_turned != 0 ? 64 : 8) * panel_width;
+  }
+  constexpr int all_buffers_bytes() const {
+    return buffers * a_bytes() + (kept_buffers != 0 ? kept_buffers : buffers) * b_bytes();
   }
   /// After the buffers, each team has a piece of d and a float for each column's bias.
   static constexpr int piece_bytes = team_rows * panel_width;
   constexpr int shared_bytes() const {
-    return barrier_bytes + panel_alignment + buffers * buffer_bytes() +
+    return barrier_bytes + panel_alignment + all_buffers_bytes() +
            pointwise_teams * (piece_bytes + 4 * columns);
   }
 };
@@ -71,6 +80,8 @@ struct MatrixArgument {
 
 /// A job is one tile of d, and one split of its sum.
 struct PointwiseArguments {
+  TensorMap a_map;
+  TensorMap b_map;
   MatrixArgument a;
   MatrixArgument b;
   MatrixArgument d;
@@ -86,8 +97,6 @@ struct PointwiseArguments {
   /// In strided backward-data, no product reaches the elements at these offsets from each output.
   int gap_count;
   int gaps[most_gaps];
-  /// Where each buffer always gets the same part of b, only a block's first fills bring it.
-  unsigned fills_with_b = ~0U;
 };
 
 }  // namespace faltung::cuda

@@ -17,6 +17,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
 
+  /// The round also waits for this many bytes from the copy engine. It comes before this thread's
+  /// arrival.
+  __forceinline__ void expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   /// Arrives once this thread's copies are complete, and does not wait for that.
   __forceinline__ void arrive_with_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&state_))
@@ -58,6 +66,9 @@ class Ring {
     full(slot_).wait(parity_);
     return slot_;
   }
+
+  /// That of the buffer which this thread is filling.
+  __forceinline__ Barrier& filling() const { return full(slot_); }
 
   /// Each moves on to the next buffer.
   __forceinline__ void mark_full() { full(advance()).arrive(); }
