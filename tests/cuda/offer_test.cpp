@@ -179,8 +179,8 @@ TEST(CudaOffers, TheCopyEngineGetsOnlyLongRowsThatGoForwards) {
     const Problem problem = Problem::parse(fields + " dtype=bf16 layout=nhwc");
     pointwise.plan(problem,
                    pointwise.find_config(problem, "columns=64,buffers=3").value_or(Config{}), {});
-    std::vector<Axes> extents;
-    for (const TileSpec& tiles : gpu.tiles) extents.push_back(tiles.extents);
+    std::vector<Axes> extents(gpu.tiles.size());
+    std::ranges::transform(gpu.tiles, extents.begin(), &TileSpec::extents);
     return extents;
   };
   using testing::ElementsAre;
