@@ -91,6 +91,21 @@ TEST_P(Part, OwnKernelsOnTheCopyEngine) {
   EXPECT_GE(harness.runs_of("pointwise"), 7);
 }
 
+TEST_P(Part, CopyEngineOnAxesPastSixteenBits) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) { return one->name() != "pointwise"; });
+  Harness harness(*backend, std::move(registry));
+  const std::array layers{"x=2x128x140001 w=8x128x1", "x=1x128x140001x3 w=8x128x1x1",
+                          "x=70000x128x3x3 w=8x128x1x1", "x=1x128x280000 w=8x128x1"};
+  for (const std::string pass : {"forward ", "backward_filter "}) {
+    harness.check_by_sample(
+        Problem::parse(pass + layers.at(GetParam()) + " stride=2 dtype=bf16 layout=nhwc"), 0);
+  }
+  EXPECT_EQ(harness.runs_of("pointwise"), 2);
+}
+
 // Blocks go round their buffers several times, with tiles of different groups.
 TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
   FALTUNG_SKIP_WITHOUT_GPU();
