@@ -1,5 +1,6 @@
 """Training and inference of a timm model, with and without Faltung."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,8 @@ from comparison.settings import Setting
 from comparison.timing import Timer, kernel_timers, medians, wall_timer
 
 STAGES = ["training", "inference"]
-# PyTorch's convolutions in a profile, and ours. Both include the bias, and neither the casts.
-_CONVOLUTIONS = {"aten::convolution", "aten::convolution_backward", "_Eager", "_EagerBackward"}
+# PyTorch's convolutions in a profile, and ours. Both include the bias.
+_CONVOLUTIONS = re.compile("aten::convolution(_backward)?|_Eager(WithCasts)?(Backward)?")
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,11 @@ def _convolution_seconds(step: workload.Step, device: str) -> float:
     with torch.profiler.profile() as profile:
         wall_timer(step, device)()
     clock = "device_time_total" if device == "cuda" else "cpu_time_total"
-    events = [event for event in profile.events() if event.name in _CONVOLUTIONS]
+    events = [event for event in profile.events() if _CONVOLUTIONS.fullmatch(event.name)]
+    # PyTorch's casts lie outside its convolutions.
+    casts = [part for event in events for part in event.cpu_children if part.name == "aten::to"]
     microseconds: float = sum(getattr(event, clock) for event in events)
+    microseconds -= sum(getattr(cast, clock) for cast in casts)
     seen = sorted({event.name for event in events if getattr(event, clock) > 0})
     if len(seen) < 2:
         raise ValueError(f"the profiler timed {seen}, expected a forward and a backward pass")

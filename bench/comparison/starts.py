@@ -1,9 +1,11 @@
 """A model's first training step in a new process, which loads libraries, tunes and compiles."""
 
+import importlib
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 
 import faltung.torch
 
@@ -27,12 +29,22 @@ def _first_step_seconds(name: str, batch: int, setting: Setting, store: str | No
     return wall_timer(start, setting.device)()
 
 
-def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
-    def in_new_process(store: str | None) -> float:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_first_step_seconds, name, batch, setting, store).result()
+def _import_models() -> None:
+    importlib.import_module("timm")
 
-    peer = in_new_process(None)
-    with tempfile.TemporaryDirectory() as store:
+
+def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
+    with ExitStack() as stack:
+        store = stack.enter_context(tempfile.TemporaryDirectory())
+        spawn = multiprocessing.get_context("spawn")
+        idle = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(3)]
+        # Imports are not timed, so the processes make them side by side.
+        wait([process.submit(_import_models) for process in idle])
+
+        def in_new_process(store: str | None) -> float:
+            with idle.pop() as process:
+                return process.submit(_first_step_seconds, name, batch, setting, store).result()
+
+        peer = in_new_process(None)
         for part in ("empty store", "warm store"):
             yield Row(str(setting), name, "start", part, peer, in_new_process(store))

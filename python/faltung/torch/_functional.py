@@ -8,18 +8,17 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from faltung import _native
+from faltung.torch._autocast import PLAIN_TYPES, autocast, working_type
 from faltung.torch._describe import Description, describe_pass, problems_of_step
 from faltung.torch._engine import PYTORCH, compile_ahead, count_delegation
 from faltung.torch._layer import Arguments, read_layer
-from faltung.torch._operator import convolve, record
+from faltung.torch._operator import convolve, record, record_with_casts
 
 PerAxis = int | Sequence[int]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 def _is_ordinary(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _is_being_transformed() -> bool:
@@ -29,16 +28,6 @@ def _is_being_transformed() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch.jit.is_tracing()
     )
-
-
-def _autocast(tensor: Any) -> Any:
-    if type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu):
-        return tensor
-    device, dtype = "cuda" if tensor.is_cuda else "cpu", tensor.dtype
-    if not torch.is_autocast_enabled(device) or not dtype.is_floating_point:
-        return tensor
-    target = torch.get_autocast_dtype(device)
-    return tensor if dtype is target or dtype is torch.float64 else tensor.to(dtype=target)
 
 
 def _describe(
@@ -54,14 +43,27 @@ def _describe(
     return description
 
 
+def _describe_with_casts(
+    x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any
+) -> Description | None:
+    return _describe(x, autocast(w), autocast(bias), *rest)
+
+
 _layers = _native.Shortcut(PYTORCH, _describe, record)
+_layers_with_casts = _native.Shortcut(PYTORCH, _describe_with_casts, record_with_casts)
 
 
 def _on_engine(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Tensor | None:
     """None for a call that PyTorch is to compute or to refuse."""
+    is_eager = not torch.compiler.is_compiling()
     if torch._C._is_any_autocast_enabled():
-        x, w, bias = _autocast(x), _autocast(w), _autocast(bias)
-    if not torch.compiler.is_compiling():
+        if is_eager and type(x) is Tensor and (dtype := working_type(w)) is not None:
+            x = x if x.dtype is dtype else autocast(x)
+            y = _layers_with_casts.call(x, w, bias, arguments)
+            if y is not None:
+                return y
+        x, w, bias = autocast(x), autocast(w), autocast(bias)
+    if is_eager:
         y = _layers.call(x, w, bias, arguments)
         if y is not None:
             return y

@@ -71,7 +71,7 @@ def _wanted(context: Any) -> Sequence[bool]:
     return [needs[place] and _is_asked_for(context, place) for place in range(3)]
 
 
-def _gradients(context: Any, *tensors: Tensor) -> list[Tensor | None]:
+def _gradients(context: Any, *tensors: Any) -> list[Tensor | None]:
     """`tensors` are the two saved inputs and the result's gradient."""
     *routes, summed_axes = context.origin
     wanted = _wanted(context)
@@ -82,6 +82,16 @@ def _gradients(context: Any, *tensors: Tensor) -> list[Tensor | None]:
     return [*to_inputs, tensors[2].sum(summed_axes) if wanted[2] else None]
 
 
+def _gradients_with_casts(
+    context: Any, x: Tensor, w: Tensor | None, grad: Tensor
+) -> list[Tensor | None]:
+    if w is not None and torch.is_grad_enabled():
+        # A higher order needs the cast in the graph. The master may have changed since.
+        saved, w = w, context.master.to(dtype=w.dtype)
+        w.detach().copy_(saved)
+    return _gradients(context, x, w, grad)
+
+
 class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     """Its forward comes from the extension, which needs its `apply` first."""
 
@@ -90,13 +100,32 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return *_gradients(context, *context.saved_tensors, grad), None
 
 
+class _EagerWithCasts(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """Casts the filter and the bias itself, since nodes of their own would take the host as long
+    as the convolution does. Autograd casts the gradients back."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, w: Tensor, bias: Tensor | None, description: Any) -> Any:
+        context.master, dtype = w, x.dtype
+        bias = None if bias is None else bias.to(dtype=dtype)
+        return _node.forward(context, x, w.to(dtype=dtype), bias, description)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = context.saved_tensors
+        return *_gradients_with_casts(context, x, w, grad), None
+
+
 # Function.apply adds only what torch.func needs, which a shortcut never meets.
 record = super(torch.autograd.Function, _Eager).apply
+record_with_casts = super(torch.autograd.Function, _EagerWithCasts).apply
 _passes = _native.Shortcut(PYTORCH, describe_pass, record)
 _node = _native.Node(PYTORCH, _passes, _gradients)
+_node_with_casts = _native.Node(PYTORCH, _passes, _gradients_with_casts)
 _Eager.forward = _node.forward
-# Eager autograd calls this. Compiled autograd traces `backward` instead, which must be Python.
+# Eager autograd calls these. Compiled autograd traces `backward` instead, which must be Python.
 _Eager._backward_cls.apply = lambda context, grad: _node.backward(context, grad)
+_EagerWithCasts._backward_cls.apply = lambda context, grad: _node_with_casts.backward(context, grad)
 
 
 def _geometry_of(fields: Sequence[Any]) -> Geometry:
