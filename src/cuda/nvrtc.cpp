@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cuda/library.hpp"
@@ -52,12 +53,16 @@ std::array<std::string, 3> options_for(int architecture) {
           "--device-as-default-execution-space"};
 }
 
+std::pair<int, int> version() {
+  std::pair<int, int> numbers;
+  check_nvrtc(nvrtc().nvrtcVersion(&numbers.first, &numbers.second));
+  return numbers;
+}
+
 }  // namespace
 
 std::string nvrtc_version() {
-  int major = 0;
-  int minor = 0;
-  check_nvrtc(nvrtc().nvrtcVersion(&major, &minor));
+  const auto [major, minor] = version();
   return fmt::format("{}.{}", major, minor);
 }
 
@@ -87,9 +92,12 @@ std::string compile_to_cubin(const std::string& source, int architecture) {
       &program, nvrtc().nvrtcDestroyProgram);
 
   const auto words = options_for(architecture);
-  std::array<const char*, words.size()> options{};
+  std::vector<const char*> options(words.size());
   std::ranges::transform(words, options.begin(), &std::string::c_str);
-  if (nvrtc().nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+  // It changes no binary, and shortens the parsing, which only one thread at a time can do.
+  if (version() >= std::pair(12, 4)) options.push_back("--minimal");
+  const auto count = static_cast<int>(options.size());
+  if (nvrtc().nvrtcCompileProgram(program, count, options.data()) != NVRTC_SUCCESS) {
     throw Error("NVRTC could not compile a kernel: " + log_of(program));
   }
   std::size_t size = 0;

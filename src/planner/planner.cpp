@@ -116,7 +116,9 @@ Pick Planner::plan_candidate(const Problem& problem, const Request& request,
 }
 
 void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
+  // Filter gradients take longest to compile. Started last, they would leave the other cores idle.
   std::vector<Compilation> compilations;
+  std::vector<Compilation> quicker;
   std::map<std::string, std::vector<std::vector<std::int64_t>>> sizes_by_layer;
   for (auto [problem, request] : tasks) {
     site_.stop_if_asked();
@@ -130,8 +132,10 @@ void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
     if (will_borrow) continue;
     earlier.push_back(sizes);
     hold_to_budget(problem, request);
-    Search(site_, roster_, rankings_, problem, request).foresee(compilations);
+    Search(site_, roster_, rankings_, problem, request)
+        .foresee(problem.pass() == Pass::backward_filter ? compilations : quicker);
   }
+  std::ranges::move(quicker, std::back_inserter(compilations));
   compile_all(site_, std::move(compilations));
 }
 

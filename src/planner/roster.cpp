@@ -54,8 +54,10 @@ Runner refusal_of(std::string_view algorithm, std::string reason, Outcome outcom
 std::vector<Runner> runners_of(const Algorithm& algorithm, Answer answer) {
   std::vector<Runner> runners;
   runners.reserve(answer.offer.configs.size() + 1);
-  for (Config& config : answer.offer.configs)
+  for (Config& config : answer.offer.configs) {
     runners.push_back(runner_of(algorithm, std::move(config)));
+    runners.back().place = runners.size();
+  }
   if (runners.empty())
     runners.push_back(refusal_of(algorithm.name(), answer.offer.refusal, answer.outcome));
   return runners;

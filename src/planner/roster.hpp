@@ -19,6 +19,8 @@ struct Runner {
   Config config = {};
   /// With its parts.
   double likely_seconds = 0;
+  /// In its algorithm's offer, from 1.
+  std::size_t place = 1;
   ExecutablePtr plan = nullptr;
 
   bool is_in() const { return standing.outcome <= Outcome::timed; }

@@ -102,7 +102,8 @@ void Search::foresee(std::vector<Compilation>& compilations) {
 void Search::foresee(const std::vector<Runner>& runners, std::vector<Compilation>& compilations) {
   const bool takes_all = request_.mode == Select::exhaustive;
   for (const Runner& runner : runners) {
-    if (!runner.is_in() || (!takes_all && is_outclassed(runner, runners.front().likely_seconds)))
+    if (!runner.is_in()) continue;
+    if (!takes_all && !reason_not_to_compile(runner, runners.front().likely_seconds).empty())
       continue;
     try {
       if (runner.config.has_kernels) {

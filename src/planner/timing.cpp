@@ -14,6 +14,8 @@ constexpr double long_run_seconds = 3;
 constexpr double long_wait_seconds = 5e-3;
 // What one candidate's further samples may take together.
 constexpr double sampling_seconds = 0.05;
+// After three samples, more will not bring a candidate this far behind into the final.
+constexpr double out_of_reach_ratio = 1.25;
 // Long enough to go round the sets of tensors, and to load the GPU as a model does.
 constexpr double final_batch_seconds = 1e-3;
 
@@ -60,6 +62,7 @@ double race_time(Backend& backend, const Work& work, double time_to_beat) {
     best = std::min(best, replay() / batch);
     // One slow sample may be bad luck, so it takes two.
     if (best > 2 * time_to_beat + 20e-6) break;
+    if (sample > 0 && best > out_of_reach_ratio * time_to_beat) break;
   }
   return best;
 }

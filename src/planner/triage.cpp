@@ -21,14 +21,23 @@ constexpr std::size_t first_wave = 8;
 constexpr double first_wave_ratio = 4;
 // On Hopper, one race in 500 has a winner that was predicted to be further behind.
 constexpr double outclassed_ratio = 1.5;
+// Each further config gains less, so it takes a longer run to repay it. In whole models, those that
+// this leaves out would gain under 1%.
+constexpr std::size_t sure_places = 2;
+constexpr double seconds_per_place = 8e-6;
 // A detour's part has much the same kernels as the favourite, so the model's errors cancel.
 constexpr double long_detour_ratio = 1.2;
 
 }  // namespace
 
-bool is_outclassed(const Runner& runner, double seconds) {
-  return runner.config.has_kernels && !runner.plan &&
-         runner.likely_seconds > outclassed_ratio * seconds;
+std::string_view reason_not_to_compile(const Runner& runner, double seconds) {
+  if (!runner.config.has_kernels || runner.plan) return "";
+  if (runner.likely_seconds > outclassed_ratio * seconds)
+    return "not timed: the cost model puts it too far behind to compile it";
+  if (runner.place > sure_places &&
+      runner.likely_seconds < double(runner.place) * seconds_per_place)
+    return "not timed: its runs are too short to repay compiling one more config";
+  return "";
 }
 
 std::vector<Standing> remove_long_detours(std::vector<Runner>& runners) {
@@ -78,8 +87,9 @@ std::string Triage::reason_to_skip(const Runner& runner) const {
   if (is_first_of_its_precision) return "";
   if (laggards >= most_laggards) return "not timed: the configs before it were all far behind";
   // Either time alone would trust the model too far: its order, or its scale on this device.
-  if (is_outclassed(runner, std::max(best_seconds, least_likely_seconds)))
-    return "not timed: the cost model puts it too far behind to compile it";
+  const double to_beat = std::max(best_seconds, least_likely_seconds);
+  if (const auto reason = reason_not_to_compile(runner, to_beat); !reason.empty())
+    return std::string(reason);
   if (!runner.plan && runner.config.compile_seconds > runs_worth_compiling * best_seconds) {
     return "not timed: the pick is too short to repay compiling it";
   }
@@ -94,7 +104,7 @@ std::vector<Runner*> Triage::next_wave() const {
     if (is_first && !wave.empty()) {
       const bool is_far = runner.likely_seconds > first_wave_ratio * wave.front()->likely_seconds;
       if (is_far || wave.size() == first_wave) break;
-      if (is_outclassed(runner, wave.front()->likely_seconds)) continue;
+      if (!reason_not_to_compile(runner, wave.front()->likely_seconds).empty()) continue;
       if (wave.size() >= favourites && runner.config.compile_seconds > 0) continue;
     }
     wave.push_back(&runner);

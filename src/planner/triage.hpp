@@ -10,8 +10,8 @@
 
 namespace faltung {
 
-/// Whether the cost model leaves a runner too far behind `seconds` to compile kernels for it.
-bool is_outclassed(const Runner& runner, double seconds);
+/// Empty unless the runner needs kernels and is unlikely to gain enough over `seconds` for that.
+std::string_view reason_not_to_compile(const Runner& runner, double seconds);
 
 /// Takes out the detours that are not worth tuning their parts, and returns their standings.
 std::vector<Standing> remove_long_detours(std::vector<Runner>& runners);

@@ -76,6 +76,31 @@ TEST_F(CompilingTest, ARaceCompilesOneThatIsFarBehindOnlyIfTheModelWasWrong) {
   EXPECT_EQ(winner_among(with_kernels("broken", -1, 10), with_kernels("b", 90, 90)), "b");
 }
 
+TEST_F(CompilingTest, TheLongerTheRunsTheMoreConfigsOfOneAlgorithmAreCompiled) {
+  const auto winner_at = [&](double microseconds, const Selection& selection = {}) {
+    script.clear();
+    for (int place = 1; place <= 4; ++place) {
+      script.push_back(with_kernels("a:" + std::to_string(place), microseconds * (1 - 0.1 * place),
+                                    microseconds));
+    }
+    model += "'";
+    start();
+    std::string winner = call(selection);
+    // It is the last that was compiled, and they all share one more kernel.
+    EXPECT_EQ(std::to_string(diary.compiled.size() - 1), winner.substr(2));
+    return winner;
+  };
+  EXPECT_EQ(winner_at(5), "a:2");
+  EXPECT_EQ(winner_at(25), "a:3");
+  EXPECT_EQ(winner_at(40), "a:4");
+  EXPECT_EQ(winner_at(5, {.mode = Select::exhaustive}), "a:4");
+}
+
+TEST_F(CompilingTest, AThirdConfigStandsInForTwoThatFail) {
+  script = {with_kernels("a:1", -1, 5), with_kernels("a:2", -1, 5), with_kernels("a:3", 5, 5)};
+  EXPECT_EQ(call(), "a:3");
+}
+
 TEST_F(CompilingTest, ADetourIsTunedOnlyIfItsCopiesLeaveItAChance) {
   has_rewrites = true;
   const Problem problem = Problem::parse("x=1x64x64 w=64x64x1 dtype=f16");

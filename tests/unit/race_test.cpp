@@ -145,6 +145,13 @@ TEST_F(RaceTest, ASlowCandidateRunsOnce) {
   EXPECT_EQ(diary.runs["glacial"], 1);
 }
 
+TEST_F(RaceTest, ACandidateOutOfReachOfTheFinalGetsThreeSamples) {
+  script = {{"best", 1000}, {"close", 1200}, {"behind", 1300}};
+  call();
+  EXPECT_EQ(diary.runs["close"], 1 + 6);
+  EXPECT_EQ(diary.runs["behind"], 1 + 3);
+}
+
 TEST_F(RaceTest, TheTimeBudgetEndsTheRace) {
   script = {{"a", 2e5}, {"b", 2e5}, {"c", 2e5}, {"d", 1e5}};
   const auto found = find({.tuning_seconds = 0.7});

@@ -3,12 +3,14 @@
 #include <fmt/core.h>
 
 #include <functional>
+#include <mutex>
 
 #include "cuda/cudnn/engines.hpp"
 #include "cuda/cudnn/graph.hpp"
 #include "cuda/cudnn/handles.hpp"
 #include "cuda/description.hpp"
 #include "faltung/error.hpp"
+#include "runtime/lru.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -68,9 +70,7 @@ class Cudnn final : public Algorithm {
     if (std::string obstacle = cudnn::find_obstacle(problem); !obstacle.empty()) {
       return refuse(std::move(obstacle));
     }
-    return {handles_.for_planning(
-                [&](cudnnHandle_t handle) { return cudnn::list_engines(problem, rates_, handle); }),
-            "no engine takes the problem under its math policy"};
+    return {engines_for(problem), "no engine takes the problem under its math policy"};
   }
 
   std::optional<Config> find_config(const Problem& problem, std::string_view name) const override {
@@ -94,6 +94,14 @@ class Cudnn final : public Algorithm {
   }
 
  private:
+  // One tuning asks several times, and cuDNN's heuristics take milliseconds.
+  std::vector<Config> engines_for(const Problem& problem) const {
+    const std::scoped_lock lock(listing_);
+    if (const auto* known = recent_lists_.find(problem)) return *known;
+    return recent_lists_[problem] = handles_.for_planning(
+               [&](cudnnHandle_t handle) { return cudnn::list_engines(problem, rates_, handle); });
+  }
+
   // A saved plan holds its kernel but serves one problem only, so only a pick is worth storing.
   std::shared_ptr<CudnnPlan> plan_compiled(const Problem& problem, const Config& config,
                                            cudnnHandle_t handle) const {
@@ -118,6 +126,8 @@ class Cudnn final : public Algorithm {
   Rates rates_;
   KernelCache& kernels_;
   mutable Handles handles_;
+  mutable std::mutex listing_;
+  mutable Lru<Problem, std::vector<Config>> recent_lists_{32};
 };
 
 }  // namespace
