@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -29,7 +30,9 @@ def _first_step_seconds(name: str, batch: int, setting: Setting, store: str | No
     return wall_timer(start, setting.device)()
 
 
-def _import_models() -> None:
+def _prepare_process() -> None:
+    # The driver would keep what either side compiles, and shorten later starts with it.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     importlib.import_module("timm")
 
 
@@ -39,7 +42,7 @@ def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
         spawn = multiprocessing.get_context("spawn")
         idle = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(3)]
         # Imports are not timed, so the processes make them side by side.
-        wait([process.submit(_import_models) for process in idle])
+        wait([process.submit(_prepare_process) for process in idle])
 
         def in_new_process(store: str | None) -> float:
             with idle.pop() as process:
