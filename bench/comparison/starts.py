@@ -30,19 +30,21 @@ def _first_step_seconds(name: str, batch: int, setting: Setting, store: str | No
     return wall_timer(start, setting.device)()
 
 
-def _prepare_process() -> None:
-    # The driver would keep what either side compiles, and shorten later starts with it.
-    os.environ["CUDA_CACHE_DISABLE"] = "1"
+def _prepare_process(driver_cache: str) -> None:
+    # The driver keeps what either side compiles, which would shorten later starts. Turning its
+    # cache off would be unfair too, since PyTorch's first step then takes longer than a user's.
+    os.environ["CUDA_CACHE_PATH"] = driver_cache
     importlib.import_module("timm")
 
 
 def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
     with ExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryDirectory())
+        caches = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(3)]
         spawn = multiprocessing.get_context("spawn")
-        idle = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(3)]
+        idle = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in caches]
         # Imports are not timed, so the processes make them side by side.
-        wait([process.submit(_prepare_process) for process in idle])
+        wait([idle[i].submit(_prepare_process, cache) for i, cache in enumerate(caches)])
 
         def in_new_process(store: str | None) -> float:
             with idle.pop() as process:
