@@ -2,6 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "problem/checked.hpp"
+
 namespace faltung {
 namespace {
 
@@ -9,6 +13,8 @@ namespace {
 constexpr std::uint64_t trial_seed = 0x7ace5eed;
 // Tensors so small that this many sets fit the cache are likely to be there in a model too.
 constexpr std::size_t most_sets = 8;
+// Each draw is a run, and a filter gradient with a handful of outputs can still be a long one.
+constexpr std::int64_t most_draws = 16;
 // It is one more output of the same kernel, so a few of its sums tell.
 constexpr CheckEffort bias_check{0x1p20, 4, winner_check.share_of_bound};
 
@@ -63,6 +69,24 @@ Work Examiner::work_of(const Executable& plan, bool prepares_filter) {
   };
 }
 
+Verdict Examiner::check_output(const Executable& plan) {
+  // The error of a few values varies so much that a coarse kernel can pass one draw by luck.
+  const std::int64_t outputs = trial_.problem().output().element_count();
+  const std::int64_t draws =
+      outputs == 0 ? 1 : std::min(ceil_div(winner_check.least_spots, outputs), most_draws);
+  Verdict verdict;
+  for (std::int64_t draw = 0; draw < draws; ++draw) {
+    if (draws > 1) {
+      checker_.reset();
+      trial_.redraw(trial_seed + draw);
+    }
+    if (!checker_) checker_.emplace(trial_, winner_check, trial_seed);
+    verdict = checker_->check(plan, scratch_.data());
+    if (!verdict.passed) break;
+  }
+  return verdict;
+}
+
 Verdict Examiner::check_bias(const Executable& plan) {
   // Its memory makes room for a second dy.
   rotation_.reset();
@@ -76,8 +100,7 @@ Verdict Examiner::check_bias(const Executable& plan) {
 
 void Examiner::check(Runner& runner) {
   make_room(runner.plan->workspace_bytes());
-  if (!checker_) checker_.emplace(trial_, winner_check, trial_seed);
-  Verdict verdict = checker_->check(*runner.plan, scratch_.data());
+  Verdict verdict = check_output(*runner.plan);
   if (verdict.passed && runner.plan->can_sum_bias()) verdict = check_bias(*runner.plan);
   runner.standing.checked = verdict.passed;
   if (verdict.passed) return;

@@ -23,6 +23,7 @@ class Examiner {
   void check(Runner& runner);
 
  private:
+  Verdict check_output(const Executable& plan);
   Verdict check_bias(const Executable& plan);
 
   Site site_;

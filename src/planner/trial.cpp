@@ -63,6 +63,16 @@ const TrialTensor& Trial::operand(Operand operand) const {
 
 const TrialTensor& Trial::output() const { return operand(output_of(problem_.pass())); }
 
+void Trial::redraw(std::uint64_t seed) {
+  for (const Operand operand : all_operands) {
+    auto& tensor = operands_[static_cast<std::size_t>(operand)];
+    if (!tensor || !reads(problem_, operand)) continue;
+    tensor->pattern = Pattern::random(tensor->desc.dtype, operand, tensor->pattern.period(), seed);
+    tensor->pattern.fill(backend_, tensor->memory.data(), tensor->memory.size());
+    poison_margins(backend_, *tensor);
+  }
+}
+
 std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace) const {
   const Memory& memory = output().memory;
   output().pattern.fill(backend_, memory.data(), memory.size());

@@ -36,6 +36,8 @@ class Trial {
   const TrialTensor& operand(Operand operand) const;
   const TrialTensor& output() const;
 
+  /// Gives the inputs other values in the same memory, which outdates a Checker of this trial.
+  void redraw(std::uint64_t seed);
   /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
   /// with its margins.
   std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;

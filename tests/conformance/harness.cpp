@@ -198,12 +198,6 @@ std::string first_fault(const std::deque<Case>& cases, const Executable& plan, b
   return "";
 }
 
-bool is_barred(Backend& backend, const Problem& problem, const Executable& plan) {
-  const Trial trial(backend, backend, problem, 0);
-  const Memory workspace(backend, plan.workspace_bytes());
-  return !Checker(trial, winner_check, 0).check(plan, workspace.data()).passed;
-}
-
 // A kernel is compiled for each config, which takes far longer than checking it. So the first and
 // one other stand for the offer.
 bool is_left_out(std::size_t place, const Offer& offer, std::uint64_t seed) {
@@ -264,7 +258,7 @@ void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
     }
     const Memory workspace(backend_, plan->workspace_bytes());
     const std::string fault = checker.check(*plan, workspace.data()).reason;
-    if (!is_ours && !fault.empty() && is_barred(backend_, problem, *plan)) continue;
+    if (!is_ours && !fault.empty() && bench_.bars(problem, plan)) continue;
     EXPECT_EQ(fault, "") << algorithm->name() << ":" << config.name;
     ++runs_[std::string(algorithm->name())];
     ++checked;
@@ -324,8 +318,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       attempt(subject,
               [&] { subject.fault = first_fault(cases, *subject.plan, is_exact(subject)); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
-    if (is_vendors(name) && !subject.fault.empty() && is_barred(backend_, problem, *subject.plan))
-      continue;
+    if (is_vendors(name) && !subject.fault.empty() && bench_.bars(problem, subject.plan)) continue;
     EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
     if (!subject.plan) continue;
     ++runs_[name];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/commons.hpp"
+#include "planner/examiner.hpp"
 #include "planner/planner.hpp"
 #include "runtime/environment.hpp"
 
@@ -22,11 +23,18 @@ inline KernelCache& compiled_kernels() {
 struct Workbench {
   explicit Workbench(Backend& backend, Registry registry = {})
       : workspace(backend, backend, {}),
-        planner(
-            {backend, backend, workspace, storeless().telemetry, storeless().settings.interrupt},
-            std::move(registry), storeless().archive, 64) {}
+        site{backend, backend, workspace, storeless().telemetry, storeless().settings.interrupt},
+        planner(site, std::move(registry), storeless().archive, 64) {}
+
+  /// Whether the plan fails the check that the planner gives a winner.
+  bool bars(const Problem& problem, const ExecutablePtr& plan) const {
+    Runner runner{.standing = {}, .plan = plan};
+    Examiner(site, problem).check(runner);
+    return runner.standing.outcome == Outcome::barred;
+  }
 
   Workspace workspace;
+  Site site;
   Planner planner;
 };
 

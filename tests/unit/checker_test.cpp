@@ -1,5 +1,6 @@
 // What the check against float64 catches, and what it lets pass.
 #include <cmath>
+#include <set>
 
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
@@ -118,6 +119,33 @@ TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
   EXPECT_THAT(verify([](float* out) { out[-1] = 0; }).reason, HasSubstr("outside the output"));
 }
 
+TEST_F(CheckerTest, AWinnerWithFewOutputsCannotPassByOneLuckyDraw) {
+  const Problem few = Problem::parse("backward_filter x=1x3x43x43 w=3x1x2x2 groups=3");
+  std::set<float> seen;
+  const auto wrong_on_draw = [&](std::size_t draw) {
+    seen.clear();
+    return std::make_shared<Tampered>(few, [&seen, draw](float* out) {
+      seen.insert(out[0]);
+      if (seen.size() == draw) out[0] += 1;
+    });
+  };
+  // Twelve values a draw come to 128 in the eleventh.
+  EXPECT_TRUE(bench.bars(few, wrong_on_draw(2)));
+  EXPECT_TRUE(bench.bars(few, wrong_on_draw(11)));
+  EXPECT_FALSE(bench.bars(few, wrong_on_draw(12)));
+}
+
+TEST_F(CheckerTest, AWinnersDrawsAreFewerTheMoreOutputsItHas) {
+  const std::map<std::string, int> draws{
+      {"x=1x1x3 w=1x1x3", 16}, {"x=1x1x129 w=1x1x3 beta=1 bias=1", 2}, {"x=1x1x130 w=1x1x3", 1}};
+  for (const auto& [text, expected] : draws) {
+    const Problem one = Problem::parse(text);
+    int runs = 0;
+    EXPECT_FALSE(bench.bars(one, std::make_shared<Tampered>(one, [&](float*) { ++runs; }))) << text;
+    EXPECT_EQ(runs, expected) << text;
+  }
+}
+
 TEST_F(CheckerTest, TheCheckAcceptsRightResultsOfEveryKind) {
   std::vector<Problem> problems{Problem::parse("backward_filter x=0x1x1000000000000 w=1x1x3"),
                                 Problem::parse("x=2x8x20 w=8x8x3 dtype=f16 alpha=1e6"),
@@ -125,7 +153,9 @@ TEST_F(CheckerTest, TheCheckAcceptsRightResultsOfEveryKind) {
   for (std::uint64_t seed = 0; seed < 400; ++seed)
     problems.push_back(random_problem(Flavour::anything, seed));
   for (const Problem& one : problems) {
-    EXPECT_EQ(planner.verify(one, *cpu::make_simple()->plan(one, {}, {}), 0).reason, "") << one;
+    const ExecutablePtr plan = cpu::make_simple()->plan(one, {}, {});
+    EXPECT_EQ(planner.verify(one, *plan, 0).reason, "") << one;
+    EXPECT_FALSE(bench.bars(one, plan)) << one;
   }
 }
 
