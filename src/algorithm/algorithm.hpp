@@ -126,4 +126,11 @@ using Registry = std::vector<std::unique_ptr<const Algorithm>>;
 /// Whether there is nothing to multiply, which leaves at most the epilogue to run.
 inline bool is_empty(const Problem& problem) { return problem.flops() == 0; }
 
+/// Why an algorithm that only convolves has nothing to do, if that is so.
+inline std::optional<std::string> refusal_to_convolve(const Problem& problem) {
+  if (problem.pass() == Pass::backward_bias) return "the pass is no convolution";
+  if (is_empty(problem)) return "the problem is empty";
+  return std::nullopt;
+}
+
 }  // namespace faltung

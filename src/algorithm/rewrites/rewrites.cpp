@@ -126,8 +126,8 @@ class Rewrite final : public Algorithm {
   std::string_view name() const override { return name_; }
 
   Offer offer(const Problem& problem) const override {
-    if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
-    Offer offer = is_empty(problem) ? refuse("the problem is empty") : rule_(problem);
+    if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
+    Offer offer = rule_(problem);
     for (Config& config : offer.configs) {
       config.likely_seconds = operand_bytes(problem) / copied_bytes_per_second_;
     }

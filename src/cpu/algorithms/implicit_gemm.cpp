@@ -155,8 +155,7 @@ class ImplicitGemm final : public Algorithm {
   std::string_view name() const override { return "implicit_gemm"; }
 
   Offer offer(const Problem& problem) const override {
-    if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
-    if (is_empty(problem)) return refuse("the problem is empty");
+    if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
     if (const double phases = count_phases(problem);
         phases > most_products && !scatters_patches(problem)) {
       return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_products));

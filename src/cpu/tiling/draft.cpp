@@ -19,8 +19,7 @@ constexpr double most_terms = 1 << 21;
 }  // namespace
 
 Offer DraftingAlgorithm::offer(const Problem& problem) const {
-  if (problem.pass() == Pass::backward_bias) return refuse("the pass is no convolution");
-  if (is_empty(problem)) return refuse("the problem is empty");
+  if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
   if (const double phases = count_phases(problem); phases > most_phases) {
     return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_phases));
   }

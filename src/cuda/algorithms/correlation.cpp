@@ -28,10 +28,6 @@ bool fits_int_positions(const Geometry& g) {
          g.batch < most_position && has_int_strides(g.x) && has_int_strides(g.y);
 }
 
-bool is_pointwise(const SpatialAxis& axis) {
-  return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.in == axis.out;
-}
-
 // A filter along the depth alone sees each plane as one long row, and tiles then span its taps.
 void flatten_planes(Geometry& g) {
   auto& [depth, height, width] = g.axes;
@@ -145,8 +141,7 @@ Correlation without_idle_taps(Correlation c) {
 }
 
 CorrelationOffer offer_correlation(const Problem& problem) {
-  if (problem.pass() == Pass::backward_bias) return "the pass is no convolution";
-  if (is_empty(problem)) return "the problem is empty";
+  if (const auto reason = refusal_to_convolve(problem)) return *reason;
   Geometry g = geometry_of(problem);
   if (!fits_int_positions(g)) return "the problem is too large for 32-bit positions";
   flatten_planes(g);

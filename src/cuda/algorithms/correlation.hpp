@@ -11,6 +11,7 @@
 #include "cuda/kernels/arguments.hpp"
 #include "cuda/kernels/window.hpp"
 #include "faltung/problem.hpp"
+#include "problem/geometry.hpp"
 
 namespace faltung::cuda {
 
@@ -73,6 +74,10 @@ Correlation without_idle_taps(Correlation c);
 using CorrelationOffer = std::variant<Correlation, std::string>;
 
 CorrelationOffer offer_correlation(const Problem& problem);
+
+inline bool is_pointwise(const SpatialAxis& axis) {
+  return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.in == axis.out;
+}
 
 /// All but that of the batch must be.
 bool has_int_strides(const Strides& strides);

@@ -29,13 +29,9 @@ bool has_channels_last(const Problem& problem) {
 }
 
 std::string matmul_refusal(const Problem& problem) {
-  if (problem.pass() == Pass::backward_bias) return "the pass is no convolution";
-  if (is_empty(problem)) return "the problem is empty";
+  if (const auto reason = refusal_to_convolve(problem)) return *reason;
   const Geometry g = geometry_of(problem);
-  const auto is_point = [](const SpatialAxis& axis) {
-    return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.in == axis.out;
-  };
-  if (g.groups > 1 || !std::ranges::all_of(g.axes, is_point))
+  if (g.groups > 1 || !std::ranges::all_of(g.axes, is_pointwise))
     return "it takes one group and one tap, without stride or padding";
   if (!common_packed_layout(problem)) return "the tensors are not aligned and packed in one layout";
   const bool is_last = has_channels_last(problem);
