@@ -11,6 +11,7 @@
 #include "cpu/cpu.hpp"
 #include "planner/checker.hpp"
 #include "runtime/memory.hpp"
+#include "support/named_algorithm.hpp"
 
 namespace faltung::test {
 namespace {
@@ -151,7 +152,7 @@ TEST(CpuConformance, TapsInThePaddingDoNotCountTowardsTheLengthOfASum) {
   for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
            {"direct", "forward x=3x768x16x16 w=1x768x209x209 pad=208"},
            {"depthwise", "forward x=1x8x16x16 w=8x1x209x209 pad=208 groups=8"}}) {
-    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
+    const Algorithm& algorithm = named(registry, name);
     EXPECT_EQ(algorithm.offer(Problem::parse(text)).refusal, "") << text;
   }
 }

@@ -5,6 +5,7 @@
 #include "conformance/harness.hpp"
 #include "cuda/cuda.hpp"
 #include "support/expectations.hpp"
+#include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
 
 namespace faltung::test {
@@ -134,7 +135,7 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
       {"forward x=9x136x44x48 w=16x136x1x1", "pointwise", "columns=8,buffers=2"},
       {"backward_filter x=5x24x44x48 w=40x24x1x1 beta=1", "pointwise", "columns=16,buffers=2"}};
   for (const auto& [fields, name, config_name] : cases) {
-    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
+    const Algorithm& algorithm = named(registry, name);
     const Problem problem = in_this_kind(fields);
     const std::optional<Config> config = algorithm.find_config(problem, config_name);
     // The tensor cores cannot turn floats.
@@ -155,7 +156,7 @@ TEST_P(Part, FftOnLongFilters) {
 TEST_P(Part, FftOnEachPass) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  const Algorithm& fft = **std::ranges::find(registry, "fft", &Algorithm::name);
+  const Algorithm& fft = named(registry, "fft");
   const std::array types{"bf16", "f32", "f16", "f64"};
   for (const std::string fields : {
            "forward x=2x6x150 w=10x3x17 groups=2 stride=2 pad=8 layout=nhwc bias=1 beta=1",
@@ -204,7 +205,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
 TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  const Algorithm& depthwise = **std::ranges::find(registry, "depthwise", &Algorithm::name);
+  const Algorithm& depthwise = named(registry, "depthwise");
   const std::array types{"bf16", "f32", "f16", "f64"};
   const std::map<std::string, std::string> tilings{
       {"forward x=2x12x9x10 w=12x1x3x3 groups=12 pad=1 bias=1", "channels=2,tile=2x4,taps=3x3"},

@@ -7,6 +7,7 @@
 #include "cuda/collecting_gpu.hpp"
 #include "cuda/nvrtc.hpp"
 #include "support/expectations.hpp"
+#include "support/named_algorithm.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -59,7 +60,7 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
            {"thin", "backward_data x=1x3x8x8 w=16x3x3x3 stride=2 allow_tf32=1"},
            {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
-    const Algorithm& algorithm = **std::ranges::find(registry, name, &Algorithm::name);
+    const Algorithm& algorithm = test::named(registry, name);
     const Problem problem = Problem::parse(text);
     algorithm.plan(problem, algorithm.offer(problem).configs.at(0), {std::make_shared<NoPlan>()});
     ++plans[algorithm.name()];

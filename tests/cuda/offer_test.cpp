@@ -7,16 +7,14 @@
 
 #include "cuda/algorithms/correlation.hpp"
 #include "cuda/collecting_gpu.hpp"
+#include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
 
 namespace faltung::cuda {
 namespace {
 
+using test::named;
 using testing::HasSubstr;
-
-const Algorithm& named(const Registry& registry, std::string_view name) {
-  return **std::ranges::find(registry, name, &Algorithm::name);
-}
 
 struct TiledLayer {
   const char* algorithm;

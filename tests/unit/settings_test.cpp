@@ -3,6 +3,7 @@
 
 #include "faltung/faltung.hpp"
 #include "store/location.hpp"
+#include "support/devices.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"
 #include "support/scratch_folder.hpp"
@@ -14,14 +15,8 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-class SettingsTest : public testing::TestWithParam<Device> {
+class SettingsTest : public OnEachDevice {
  protected:
-  void SetUp() override {
-    if (device != Device::cpu()) {
-      FALTUNG_SKIP_WITHOUT_GPU();
-    }
-  }
-
   const Device device = GetParam();
   // Every algorithm but the simple one needs workspace for it.
   const Problem problem = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
@@ -140,10 +135,7 @@ TEST_P(SettingsTest, DeterministicResultsRepeatAcrossEnginesAndModes) {
   EXPECT_THAT(outcomes, Each(outcomes.front()));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, SettingsTest, testing::Values(Device::cpu(), Device::cuda()),
-                         [](const auto& one) {
-                           return one.param == Device::cpu() ? "Cpu" : "Gpu";
-                         });
+INSTANTIATE_TEST_SUITE_P(On, SettingsTest, OnEachDevice::all(), OnEachDevice::name_of);
 
 TEST(Settings, TheEnvironmentFillsWhatIsUnset) {
   const Problem problem = Problem::parse("x=2x16x20x20 w=16x16x3x3");
