@@ -131,10 +131,10 @@ std::string roofline_section(const std::vector<Measurement>& timed, Device devic
     const Roofs roofs = measure_roofs(members.front().job.problem, device);
     html += fmt::format(
         "<h2>Roofline in {}</h2>\n<p>The roof rises with the {:.0f} GB/s at which this device sums "
-        "a "
-        "large tensor, up to its {}. Each tensor counts once, and the operations are those of the "
-        "direct method. A pass can lie above the roof if it uses Winograd or the FFT, or if its "
-        "tensors stay in a cache. Point at a dot for its name.</p>\n{}<section>{}</section>\n",
+        "a large tensor, up to its {}. Each tensor counts once, and the operations are those of "
+        "the direct method. A pass can lie above the roof if it uses Winograd or the FFT, or if "
+        "its tensors stay in a cache. Point at a dot for its name.</p>\n"
+        "{}<section>{}</section>\n",
         type, roofs.bytes_per_second / 1e9, format_throughput(roofs.flops, 1), pass_shares(members),
         draw_roofline(roofs, members));
   }

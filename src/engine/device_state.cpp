@@ -124,9 +124,8 @@ bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
     if (choice->claim != Claim::modest) {
       throw OutOfMemory(fmt::format(
           "there is no room for the {} bytes of workspace that {} needs for {}, with a budget of "
-          "{}. "
-          "It is deterministic, has its own filter or was asked for by name, so no other algorithm "
-          "may stand in",
+          "{}. It is deterministic, has its own filter or was asked for by name, so no other "
+          "algorithm may stand in",
           bytes, to_string(choice->candidate), to_string(problem),
           workspace.budget(choice->claim)));
     }

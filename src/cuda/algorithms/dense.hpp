@@ -20,7 +20,7 @@ class Dense : public DraftingMethod<DenseDraft> {
   /// Tiles of up to `most` pixels that cover the output with little waste.
   std::vector<Extents> tiles_up_to(int most) const;
 
-  /// With its windows, its teams and an in box that has no size yet.
+  /// With its windows, its teams and its in box.
   std::optional<DenseShape> begin_shape(const Knobs& knobs) const;
 
   /// Gives a box its chunks, each with room for `slots` rows of 16 bytes.

@@ -86,7 +86,7 @@ class Tiler : public TransformRecipe {
                       void* scratch) const;
 
  private:
-  // Calls `visit(results, row)` for each run of tiles that lie side by side.
+  // Calls `visit(results, tiles, row)` for each run of tiles that lie side by side.
   template <class Visit>
   void for_each_run(const Batch& batch, const Visit& visit) const;
   Window image_window(Window results, Index depth_tap) const;
