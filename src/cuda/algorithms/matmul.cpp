@@ -5,6 +5,7 @@
 
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cuda/algorithms/plans.hpp"
+#include "faltung/error.hpp"
 #include "problem/layout.hpp"
 
 namespace faltung::cuda {
