@@ -105,10 +105,16 @@ class Bench {
     int finalists = 0;
     for (Candidate candidate : yardstick.find(problem, session_.device)) {
       if (!candidate.seconds || to_string(candidate).find("cudnn") == std::string::npos) continue;
-      if (finalists++ == cudnn_finalists) break;
-      candidate.seconds = to_string(candidate) == to_string(pick)
-                              ? pick.seconds
-                              : yardstick.plan(problem, session_.device, candidate).benchmark();
+      if (finalists == cudnn_finalists) break;
+      try {
+        candidate.seconds = to_string(candidate) == to_string(pick)
+                                ? pick.seconds
+                                : yardstick.plan(problem, session_.device, candidate).benchmark();
+      } catch (const Error&) {
+        // A wrong engine is no yardstick.
+        continue;
+      }
+      ++finalists;
       if (!best || candidate.seconds < best->seconds) best = candidate;
     }
     return best;

@@ -4,6 +4,22 @@
 #include "report.hpp"
 
 namespace faltung::cli {
+namespace {
+
+// A candidate gets no plan if it fails the engine's own check, which also bars it.
+Verdict verdict_on(Session& session, const Problem& problem, const Candidate& candidate,
+                   std::uint64_t seed) {
+  std::optional<Plan> plan;
+  try {
+    plan = session.engine.plan(problem, session.device, candidate);
+  } catch (const Error& error) {
+    const std::string_view message = error.what();
+    return {.reason = std::string(message.substr(message.rfind('\n') + 1))};
+  }
+  return plan->verify(seed);
+}
+
+}  // namespace
 
 int verify(Session& session, const LayerArguments& arguments, bool all_candidates) {
   constexpr const char* columns = "{:<6}  {:>7}  {:>7}  {:>8}  {}";
@@ -12,8 +28,7 @@ int verify(Session& session, const LayerArguments& arguments, bool all_candidate
     double worst = -1;
     for (const Candidate& candidate : session.engine.find(job.problem, session.device)) {
       if (!candidate.seconds || (worst >= 0 && !all_candidates)) break;
-      const Verdict verdict =
-          session.engine.plan(job.problem, session.device, candidate).verify(arguments.seed);
+      const Verdict verdict = verdict_on(session, job.problem, candidate, arguments.seed);
       result.fields["checks"].push_back({{"algorithm", candidate.algorithm},
                                          {"config", candidate.config},
                                          {"passed", verdict.passed},

@@ -3,6 +3,7 @@
 
 // NOLINTBEGIN
 #define __forceinline__ inline
+#define __noinline__
 #define __shared__
 
 struct Dimensions {
@@ -21,7 +22,17 @@ unsigned long __cvta_generic_to_shared(const void*);
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value, int);
 int __shfl_sync(unsigned, int, int);
+unsigned __ballot_sync(unsigned, int);
+int __any_sync(unsigned, int);
+int __syncthreads_or(int);
+int __syncthreads_count(int);
+int __ffs(int);
 void __syncwarp();
+unsigned atomicAdd(unsigned*, unsigned);
+double fabs(double);
+double fmax(double, double);
+double rint(double);
+double sqrt(double);
 float fabsf(float);
 float erfc(float);
 double erfc(double);

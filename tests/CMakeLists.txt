@@ -1,6 +1,6 @@
 include(GoogleTest)
 
-file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp conformance/harness.cpp)
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp conformance/contract.cpp conformance/harness.cpp)
 file(GLOB sources CONFIGURE_DEPENDS unit/*.cpp conformance/*_test.cpp)
 if(FALTUNG_HAS_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)

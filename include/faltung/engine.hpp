@@ -109,7 +109,8 @@ class Plan {
   /// The median seconds of a run, on random tensors that do not stay in a GPU's cache.
   double benchmark() const;
   /// Runs on random tensors. All outputs must be written and nothing around them; their values are
-  /// compared in full for a small problem and by a sample, with the borders, for a large one.
+  /// compared in full for a small problem and by a sample, with the borders, for a large one. Then
+  /// a few NaNs must reach just their own outputs, and sums of integers must be exact.
   Verdict verify(std::uint64_t seed = 0) const;
 
  private:
@@ -177,7 +178,8 @@ class Engine {
   Plan plan(const Problem& problem, Device device = Device::cpu());
   /// For a stream that may be capturing a CUDA graph, or have work queued that would upset timing.
   Plan plan(const Problem& problem, Device device, Stream stream);
-  /// One of the candidates with a time that find() returned. It is not checked and has no fallback.
+  /// One of the candidates with a time that find() returned. It has no fallback. Throws Error if it
+  /// fails the check that a pick takes.
   Plan plan(const Problem& problem, Device device, const Candidate& candidate);
   /// All candidates: the pick, the others by time, then those out of the race. Unless the mode is
   /// heuristic, the times are this problem's own.

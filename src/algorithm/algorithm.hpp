@@ -102,6 +102,9 @@ class Algorithm {
  public:
   virtual ~Algorithm() = default;
   virtual std::string_view name() const = 0;
+  /// A vendor's kernels may be wrong, so they run only after the planner's check. The conformance
+  /// tests cover what any other algorithm offers.
+  virtual bool is_vendors() const { return false; }
   virtual Offer offer(const Problem& problem) const = 0;
   /// The config of that name, if it is right for the problem. Names come from pins and from the
   /// store, so they may be anything. Override it to go past the offer, or to be quicker.

@@ -1,12 +1,14 @@
 #include <fmt/core.h>
 #include <omp.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <new>
 
 #include "cpu/cpu.hpp"
 #include "cpu/kernels/gemm.hpp"
+#include "cpu/run_queue.hpp"
 #include "problem/text.hpp"
 #include "runtime/digest.hpp"
 #include "runtime/host_memory.hpp"
@@ -64,7 +66,11 @@ class CpuBackend final : public Backend {
   std::uintptr_t queue_identity(Stream /*stream*/) const override { return 0; }
 
   Replay record(const Work& work) override {
-    return [this, work] { return time(work); };
+    return [this, work, waits = RunQueueClock()]() mutable {
+      waits.lap();
+      const double seconds = time(work);
+      return Sample{seconds, std::min(seconds, waits.lap())};
+    };
   }
   Stopwatch run_timed(const Work& work, Stream /*stream*/) override {
     return [seconds = time(work)](bool) { return seconds; };

@@ -1,12 +1,26 @@
 #include "cuda/backend.hpp"
 
 #include <fmt/core.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <tuple>
 
 namespace faltung::cuda {
 namespace {
+
+constexpr double time_slice_seconds = 2e-3;
+// The driver hands out a GPU's addresses in pieces of 2 MiB.
+constexpr unsigned page_bits = 21;
+
+bool host_can_read(const void* address) {
+  char byte = 0;
+  const iovec to{&byte, 1};
+  const iovec from{const_cast<void*>(address), 1};
+  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == 1;
+}
 
 CUdeviceptr device_address(const void* address) { return std::bit_cast<CUdeviceptr>(address); }
 
@@ -81,6 +95,23 @@ void CudaBackend::copy(void* to, const void* from, std::size_t bytes, Stream str
   check(driver().cuMemcpyAsync(device_address(to), device_address(from), bytes, native(stream)),
         "copy memory");
   synchronize(stream);
+}
+
+bool CudaBackend::can_reach(const void* address, Stream stream) const {
+  const std::uintptr_t page = std::bit_cast<std::uintptr_t>(address) >> page_bits;
+  std::atomic<std::uintptr_t>& known = device_pages_[page % device_pages_.size()];
+  if (known.load(std::memory_order_relaxed) == page + 1) return true;
+  const Context::Scope scope(context_);
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+  unsigned type = 0;
+  std::array<void*, 1> values{&type};
+  check(driver().cuPointerGetAttributes(1, attributes.data(), values.data(), device_address(address)),
+        "look up an address");
+  if (type == CU_MEMORYTYPE_DEVICE) known.store(page + 1, std::memory_order_relaxed);
+  if (type != 0) return true;
+  // What a graph allocates is not there before it runs.
+  if (capture_on(stream) && !host_can_read(address)) return true;
+  return device_attribute(context_.index(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
 }
 
 void CudaBackend::synchronize(Stream stream) {
@@ -169,8 +200,13 @@ Replay CudaBackend::record(const Work& work) {
   return [this, instance = own(instance, driver().cuGraphExecDestroy)] {
     const Context::SideScope replaying(context_);
     check(driver().cuGraphLaunch(instance.get(), stream_.get()), "launch a graph");
+    const double launched = now();
     synchronize(own_stream());
-    return seconds_between(start_.get(), stop_.get());
+    const double waited = now() - launched;
+    const double seconds = seconds_between(start_.get(), stop_.get());
+    // Programs take turns on a GPU. A late start shows another, which can cut into a long run only.
+    const bool is_shared = waited - seconds > time_slice_seconds / 2;
+    return Sample{seconds, is_shared ? std::max(0.0, seconds - time_slice_seconds / 2) : 0};
   };
 }
 

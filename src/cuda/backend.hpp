@@ -1,6 +1,8 @@
 // One GPU's memory, stream and clock, and the owner of what its algorithms share.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -28,6 +30,7 @@ class CudaBackend final : public Backend {
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
+  bool can_reach(const void* address, Stream stream) const override;
   Stream own_stream() override { return {stream_.get()}; }
   void synchronize(Stream stream) override;
   void synchronize_all() noexcept override;
@@ -48,6 +51,8 @@ class CudaBackend final : public Backend {
   std::shared_ptr<CUstream_st> stream_;
   std::shared_ptr<CUevent_st> start_;
   std::shared_ptr<CUevent_st> stop_;
+  /// Pages that were found to be a GPU's, each plus 1. Asking the driver would slow every call.
+  mutable std::array<std::atomic<std::uintptr_t>, 1024> device_pages_{};
   mutable std::once_flag described_;
   mutable std::string fingerprint_;
 };

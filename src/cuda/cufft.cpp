@@ -33,10 +33,8 @@ struct Cufft {
   MakePlan* make_plan = library.find<MakePlan>("cufftMakePlanMany64");
   int (*set_stream)(Handle, CUstream) = library.find<int(Handle, CUstream)>("cufftSetStream");
   int (*set_workspace)(Handle, void*) = library.find<int(Handle, void*)>("cufftSetWorkArea");
-  /// Single, then double precision; each forward, then inverse.
-  std::array<Kind, 4> kinds{{{0x2a, library.find<Execute>("cufftExecR2C")},
-                             {0x2c, library.find<Execute>("cufftExecC2R")},
-                             {0x6a, library.find<Execute>("cufftExecD2Z")},
+  /// Forward, then inverse.
+  std::array<Kind, 2> kinds{{{0x6a, library.find<Execute>("cufftExecD2Z")},
                              {0x6c, library.find<Execute>("cufftExecZ2D")}}};
 };
 
@@ -56,7 +54,7 @@ class CufftPlan {
  public:
   CufftPlan(const Context& context, const FftSpec& spec)
       : context_(context),
-        kind_(api_.kinds.at((spec.is_double ? 2 : 0) + (spec.is_inverse ? 1 : 0))) {
+        kind_(api_.kinds.at(spec.is_inverse ? 1 : 0)) {
     const Context::SideScope scope(context_);
     const std::scoped_lock loading(module_mutex());
     check_cufft(api_.create(&handle_), "make a plan");

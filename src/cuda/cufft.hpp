@@ -1,4 +1,4 @@
-// Batches of real Fourier transforms, from cuFFT.
+// Batches of real Fourier transforms in f64, from cuFFT.
 #pragma once
 
 #include <array>
@@ -18,7 +18,6 @@ struct FftSpec {
   /// The slowest first. Those of 1 are no axes of the transform.
   std::array<int, 3> lengths;
   std::int64_t count;
-  bool is_double;
   /// From spectra, which it spoils, to reals. Neither direction scales.
   bool is_inverse;
 };

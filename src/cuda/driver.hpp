@@ -31,6 +31,7 @@ struct Driver {
   FALTUNG_IMPORT(cuMemFree);
   FALTUNG_IMPORT(cuMemGetInfo);
   FALTUNG_IMPORT(cuMemcpyAsync);
+  FALTUNG_IMPORT(cuPointerGetAttributes);
   FALTUNG_IMPORT(cuStreamCreate);
   FALTUNG_IMPORT(cuStreamDestroy);
   FALTUNG_IMPORT(cuStreamSynchronize);

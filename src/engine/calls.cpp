@@ -83,6 +83,7 @@ Call transposed_call(const TensorView& x, const TensorView& w, const TensorView*
 }
 
 void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream stream) {
+  device.check_reach(call.problem, call.tensors, stream);
   device.call(call.problem, policy, call.tensors, stream);
 }
 
@@ -149,9 +150,10 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   if (gradients.db) calls[2] = bias_call(dy, *gradients.db, options);
   for (const auto& call : calls) {
     for (const auto& other : calls) check_apart(call, other);
+    if (call) state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
   }
   const auto& [data, filter, bias] = calls;
-  if (data) run(*state_->open(data->device), policy_, *data, stream);
+  if (data) state_->open(data->device)->call(data->problem, policy_, data->tensors, stream);
   if (filter) {
     // A pin on the bias gradient asks for a run of its own.
     BiasGradient along;
@@ -161,7 +163,7 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
             ->call(filter->problem, policy_, filter->tensors, stream, along))
       return;
   }
-  if (bias) run(*state_->open(bias->device), policy_, *bias, stream);
+  if (bias) state_->open(bias->device)->call(bias->problem, policy_, bias->tensors, stream);
 }
 
 void Engine::transposed(const TensorView& x, const TensorView& w, const Tensor& y,

@@ -1,6 +1,6 @@
 #include "engine/device_state.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <chrono>
 #include <list>
@@ -8,6 +8,9 @@
 #include <thread>
 
 #include "engine/own_filter.hpp"
+#include "problem/checked.hpp"
+#include "problem/names.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
 namespace {
@@ -67,6 +70,21 @@ DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backen
       chooser({*backend, heap, workspace, commons->telemetry, commons->settings.interrupt},
               std::move(registry), *commons),
       workspace(*backend, heap, commons->settings.workspace_limit.value_or(WorkspaceLimit())) {}
+
+void DeviceState::check_reach(std::string_view name, const void* address, Stream stream) const {
+  if (address == nullptr || backend->can_reach(address, stream)) return;
+  reject("{} is at {}, which is host memory or none, expected memory of {}", name, fmt::ptr(address),
+         to_string(backend->device()));
+}
+
+void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const {
+  for (const Operand operand : all_operands) {
+    const TensorDesc* desc = find_operand(problem, operand);
+    if (desc == nullptr || desc->element_count() == 0) continue;
+    check_reach(name_in(problem.pass(), operand),
+                reads(problem, operand) ? tensors.*input_slot(operand) : tensors.out, stream);
+  }
+}
 
 bool DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
                        Stream stream, const BiasGradient& bias) {

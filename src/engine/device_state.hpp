@@ -19,6 +19,10 @@ struct DeviceState {
 
   DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened, Registry registry);
 
+  /// Both throw InvalidArgument for an address that is not on the device.
+  void check_reach(std::string_view name, const void* address, Stream stream) const;
+  void check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const;
+
   // `tensors` have been checked against the problem.
   /// Returns whether the plan has also written `bias`, which a filter gradient may be given.
   bool call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream,

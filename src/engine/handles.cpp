@@ -49,6 +49,7 @@ const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
 void Plan::run(const Tensors& tensors, Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
+  state_->device->check_reach(problem(), tensors, stream);
   state_->device->run(problem(), state_->running(), tensors, stream);
 }
 
@@ -56,6 +57,8 @@ void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& t
                   Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
   check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
+  state_->device->check_reach(problem(), tensors, stream);
+  if (candidate().workspace_bytes > 0) state_->device->check_reach("the workspace", workspace, stream);
   state_->device->run_in(workspace, state_->running(), tensors, stream);
 }
 
@@ -64,6 +67,7 @@ Plan Plan::with_filter(const void* w, Stream stream) const {
     reject("the pass is {}, expected one that reads the filter", to_string(problem().pass()));
   }
   check_address("w", w, problem().w());
+  if (problem().w().element_count() > 0) state_->device->check_reach("w", w, stream);
   State state = *state_;
   if (state.device->backend->capture_on(stream)) {
     reject("the stream is capturing a graph, expected the filter to be prepared before that");

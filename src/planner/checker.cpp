@@ -8,6 +8,7 @@
 #include <limits>
 #include <span>
 
+#include "problem/accuracy.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
 
@@ -28,20 +29,6 @@ Range range_of(DType dtype) {
   return {0x1.fep127, 0x1p-126};
 }
 
-template <class Visit>
-void for_each_offset(const TensorDesc& desc, const AxisOrder& order, int place, std::int64_t offset,
-                     const Visit& visit) {
-  const int axis = order[place];
-  for (std::int64_t index = 0; index < desc.shape[axis]; ++index) {
-    const std::int64_t next = offset + index * desc.strides[axis];
-    if (place + 1 == desc.shape.size()) {
-      visit(next);
-    } else {
-      for_each_offset(desc, order, place + 1, next, visit);
-    }
-  }
-}
-
 template <class Element>
 void compare_spots(const TrialTensor& output, std::span<const Element> memory,
                    const std::vector<Spot>& spots, Verdict& verdict) {
@@ -55,12 +42,8 @@ void compare_spots(const TrialTensor& output, std::span<const Element> memory,
   const double typical = reference_norm / std::sqrt(static_cast<double>(spots.size()));
   double error_norm = 0;
   for (const Spot& spot : spots) {
-    std::int64_t offset = output.origin;
-    for (int axis = 0; axis < spot.index.size(); ++axis) {
-      offset += spot.index[axis] * output.desc.strides[axis];
-    }
     // Overflow and underflow of the output type are no fault of the algorithm.
-    const double result = memory[offset];
+    const double result = memory[output.offset_of(spot.index)];
     const double distance =
         std::abs(std::clamp(result, -largest, largest) - std::clamp(spot.value, -largest, largest));
     const double error = distance <= smallest_step ? 0 : distance;
@@ -107,7 +90,7 @@ std::string check_coverage(const TrialTensor& output, std::span<Element> memory)
     intact = is_intact(0, output.origin + reach.begin) &&
              is_intact(output.origin + reach.end, memory.size());
   } else {
-    for_each_offset(output.desc, memory_order(output.desc), 0, output.origin, [&](auto offset) {
+    for_each_offset(output.desc, output.origin, [&](auto offset) {
       nans += is_nan(memory[offset]) ? 1 : 0;
       memory[offset] = pattern[offset % pattern.size()];
     });
@@ -118,14 +101,6 @@ std::string check_coverage(const TrialTensor& output, std::span<Element> memory)
 }
 
 }  // namespace
-
-double error_bound(const Problem& problem) {
-  const MathPolicy& math = problem.options().math;
-  if (problem.dtype() == DType::f64) return 1e-12;
-  if (problem.dtype() == DType::f32) return math.allow_tf32 ? 1e-3 : 1e-5;
-  if (problem.dtype() == DType::f16) return math.allow_half_accumulation ? 1e-2 : 1e-3;
-  return 5e-3;
-}
 
 Checker::Checker(const Trial& trial, const CheckEffort& effort, std::uint64_t seed)
     : trial_(trial),
@@ -145,13 +120,6 @@ Verdict Checker::check(const Executable& plan, void* workspace) const {
       verdict.reason = std::move(fault);
     }
   });
-  // A vendor may write its ReLU as a maximum, which hides a NaN from the user and from this check.
-  const Problem& problem = trial_.problem();
-  if (verdict.reason.empty() && problem.options().activation == Activation::relu &&
-      problem.bias() && problem.output().element_count() > 0 &&
-      !std::isnan(trial_.run_with_nan_bias(plan, workspace))) {
-    verdict.reason = "its ReLU turns NaN into a number";
-  }
   verdict.passed = verdict.reason.empty();
   return verdict;
 }

@@ -10,8 +10,8 @@
 
 namespace faltung {
 
-/// The limit on norm(result - reference) / norm(reference) for a type and a math policy.
-double error_bound(const Problem& problem);
+/// Raise it whenever the checks get stricter. A stored verdict of an earlier version does not count.
+inline constexpr std::uint64_t checker_version = 2;
 
 struct CheckEffort {
   double multiply_adds;

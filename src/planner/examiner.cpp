@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "planner/window_probe.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung {
@@ -82,8 +83,10 @@ Verdict Examiner::check_output(const Executable& plan) {
     }
     if (!checker_) checker_.emplace(trial_, winner_check, trial_seed);
     verdict = checker_->check(plan, scratch_.data());
-    if (!verdict.passed) break;
+    if (!verdict.passed) return verdict;
   }
+  verdict.reason = probe_windows(trial_, plan, scratch_.data());
+  verdict.passed = verdict.reason.empty();
   return verdict;
 }
 
@@ -102,7 +105,7 @@ void Examiner::check(Runner& runner) {
   make_room(runner.plan->workspace_bytes());
   Verdict verdict = check_output(*runner.plan);
   if (verdict.passed && runner.plan->can_sum_bias()) verdict = check_bias(*runner.plan);
-  runner.standing.checked = verdict.passed;
+  runner.standing.checked_by = verdict.passed ? checker_version : 0;
   if (verdict.passed) return;
   runner.drop(Outcome::barred, "failed the check: " + verdict.reason);
   site_.telemetry.add(&Statistics::barred);

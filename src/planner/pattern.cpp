@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <random>
@@ -39,6 +40,13 @@ Pattern Pattern::random(DType dtype, Operand operand, std::int64_t elements, std
   std::mt19937_64 generator(seed * periods.size() + index);
   std::vector<double> values(std::min(elements, periods[index]));
   for (double& value : values) value = static_cast<double>(generator() >> 11U) * 0x1p-52 - 1;
+  return {dtype, std::move(values)};
+}
+
+Pattern Pattern::integers(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed,
+                          double largest) {
+  std::vector<double> values = random(DType::f64, operand, elements, seed).values_;
+  for (double& value : values) value = std::round(value * largest);
   return {dtype, std::move(values)};
 }
 

@@ -8,6 +8,7 @@
 #include "planner/layer.hpp"
 #include "planner/search.hpp"
 #include "planner/timing.hpp"
+#include "planner/window_probe.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung {
@@ -89,7 +90,6 @@ std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& problem,
 Pick Planner::plan_candidate(const Problem& problem, const Request& request,
                              const Candidate& candidate) {
   const std::string name = to_string(candidate);
-  const Request unchecked{.may_run = false};
   Request met = request;
   const RankingPtr ranking = keeping_pin_if_possible(problem, met, [&](const Request& kept) {
     return Search(site_, roster_, rankings_, problem, kept).rank();
@@ -110,7 +110,9 @@ Pick Planner::plan_candidate(const Problem& problem, const Request& request,
     pick.standing.reason.clear();
     pick.is_estimated = candidate.estimated;
   }
-  pick.plan = Search(site_, roster_, rankings_, problem, unchecked).rebuild(pick.standing);
+  // It may be slower than the pick, and need more than the limit.
+  const Request any{.mode = Select::heuristic, .pin = met.pin};
+  pick.plan = Search(site_, roster_, rankings_, problem, any).rebuild(pick.standing);
   pick.standing.workspace_bytes = pick.plan->workspace_bytes();
   return pick;
 }
@@ -152,17 +154,20 @@ double Planner::benchmark(const Problem& problem, const Executable& plan) const 
 Verdict Planner::verify(const Problem& problem, const Executable& plan, std::uint64_t seed) const {
   const Workspace::Lease scratch = site_.workspace.borrow(
       plan.workspace_bytes(), site_.workspace.budget(firm_claim_for(problem)));
-  const Trial trial(site_.backend, site_.heap, problem, seed);
-  return Checker(trial, full_check, seed).check(plan, scratch.data());
+  Trial trial(site_.backend, site_.heap, problem, seed);
+  Verdict verdict = Checker(trial, full_check, seed).check(plan, scratch.data());
+  if (verdict.passed) verdict.reason = probe_windows(trial, plan, scratch.data());
+  verdict.passed = verdict.reason.empty();
+  return verdict;
 }
 
 Pick Planner::announce(const Problem& problem, Pick pick) {
   const Standing& standing = pick.standing;
-  if (!standing.checked) site_.telemetry.add(&Statistics::unchecked);
+  if (!is_checked(standing)) site_.telemetry.add(&Statistics::unchecked);
   site_.log(problem, fmt::format("picked {} ({}{:.1f} us, {} bytes of workspace{}) {}",
                                  name_of(standing), pick.is_estimated ? "about " : "",
                                  standing.seconds * 1e6, standing.workspace_bytes,
-                                 standing.checked ? "" : ", unchecked", pick.origin));
+                                 is_checked(standing) ? "" : ", unchecked", pick.origin));
   return pick;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "planner/examiner.hpp"
@@ -17,6 +18,8 @@ constexpr double never = std::numeric_limits<double>::infinity();
 constexpr std::size_t most_finalists = 6;
 constexpr double finalist_ratio = 1.15;
 constexpr int most_finals = 3;
+// A candidate whose disturbed time might hide this much of a lead has to be timed again.
+constexpr double doubtful_ratio = 1.25;
 
 class Race {
  public:
@@ -41,7 +44,7 @@ class Race {
       }
       Runner& leader = *order.front();
       plan(leader);
-      if (leader.plan && !leader.standing.checked)
+      if (leader.plan && !is_checked(leader.standing))
         attempt(leader, [&] { examiner_.check(leader); });
       if (leader.plan) return finish(leader);
       // The time to beat is longer now, which gives those that were passed over a chance.
@@ -100,7 +103,9 @@ class Race {
       if (!runner->plan || !now.reason_to_skip(*runner).empty()) continue;
       const double start = site_.backend.now();
       attempt(*runner, [&] {
-        runner->standing.seconds = race_time(site_.backend, work_of(*runner), now.best_seconds);
+        const Timing timing = race_time(site_.backend, work_of(*runner), now.best_seconds);
+        runner->standing.seconds = timing.seconds;
+        if (timing.at_best < timing.seconds) disturbed_[runner] = timing.at_best;
         runner->standing.outcome = Outcome::timed;
         site_.telemetry.add(&Statistics::candidates_timed);
       });
@@ -125,11 +130,21 @@ class Race {
         attempt(*runner, [&] { works.push_back(work_of(*runner)); });
         if (!runner->plan) return;
       }
-      const std::vector<double> seconds = time_in_turns(site_.backend, works, best);
-      for (std::size_t at = 0; at < seconds.size(); ++at)
-        finalists[at]->standing.seconds = seconds[at];
+      const std::vector<Timing> timings = time_in_turns(site_.backend, works, best);
+      // A disturbed final says less than the times before it.
+      const auto is_disturbed = [](const Timing& one) { return one.at_best < one.seconds; };
+      for (std::size_t at = 0; at < timings.size() && std::ranges::none_of(timings, is_disturbed); ++at) {
+        finalists[at]->standing.seconds = timings[at].seconds;
+        disturbed_.erase(finalists[at]);
+      }
       finalled_.insert(finalists.begin(), finalists.end());
     }
+  }
+
+  // The leader's own time counts too, since the others may have been passed over for its sake.
+  bool casts_doubt(const Runner& runner, const Runner& leader) const {
+    const auto found = disturbed_.find(&runner);
+    return found != disturbed_.end() && found->second * doubtful_ratio < leader.standing.seconds;
   }
 
   RaceResult finish(const Runner& leader) {
@@ -143,6 +158,7 @@ class Race {
       }
       result.winner.is_makeshift |= runner.ran_short_under(request_.workspace_limit);
       Standing& standing = result.standings.emplace_back(runner.standing);
+      standing.is_disturbed = standing.outcome == Outcome::timed && casts_doubt(runner, leader);
       if (!runner.is_waiting()) continue;
       standing.reason = end.reason_to_skip(runner);
       if (standing.reason.empty()) standing.reason = "not timed: it seemed hopeless";
@@ -157,6 +173,8 @@ class Race {
   Examiner examiner_;
   std::vector<Runner> runners_;
   std::set<const Runner*> finalled_;
+  // What their times may be at best.
+  std::map<const Runner*, double> disturbed_;
   double spent_seconds_ = 0;
 };
 

@@ -22,6 +22,12 @@ void sort_standings(std::vector<Standing>& standings) {
   });
 }
 
+bool is_in_doubt(const std::vector<Standing>& standings) {
+  return std::ranges::any_of(standings, [](const Standing& standing) {
+    return standing.outcome == Outcome::timed && standing.is_disturbed;
+  });
+}
+
 const Standing* find_standing(const RankingPtr& ranking, const Standing& candidate) {
   if (!ranking) return nullptr;
   const auto found = std::ranges::find_if(

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "planner/checker.hpp"
 #include "planner/request.hpp"
 #include "planner/site.hpp"
 #include "runtime/lru.hpp"
@@ -19,6 +20,12 @@ using RankingPtr = std::shared_ptr<const Ranking>;
 
 /// Puts the timed ones first, by time, and leaves the others in their order.
 void sort_standings(std::vector<Standing>& standings);
+
+/// Whether it has passed today's check on its problem.
+inline bool is_checked(const Standing& standing) { return standing.checked_by >= checker_version; }
+
+/// Whether a time that was disturbed could change the pick.
+bool is_in_doubt(const std::vector<Standing>& standings);
 
 /// Null if the ranking is null or lacks that config of that algorithm.
 const Standing* find_standing(const RankingPtr& ranking, const Standing& candidate);

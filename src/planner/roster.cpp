@@ -69,7 +69,8 @@ void Runner::drop(Outcome outcome, std::string reason) {
   standing.outcome = outcome;
   standing.reason = std::move(reason);
   standing.seconds = 0;
-  standing.checked = false;
+  standing.checked_by = 0;
+  standing.is_disturbed = false;
   plan = nullptr;
 }
 

@@ -30,7 +30,7 @@ bool suffices(const Ranking& ranking, const Request& request) {
     });
   };
   return ranking.effort >= request.mode && some_fit(Outcome::timed) &&
-         !some_fit(Outcome::over_budget);
+         !some_fit(Outcome::over_budget) && !is_in_doubt(ranking.standings);
 }
 
 Search::Search(const Site& site, const Roster& roster, Rankings& rankings, const Problem& problem,
@@ -86,8 +86,7 @@ RankingPtr Search::rank() {
 
 ExecutablePtr Search::rebuild(const Standing& standing) {
   Runner runner = roster_.recall(problem_, standing);
-  tryout_.prepare(runner, Pin(name_of(standing)));
-  if (!runner.plan) fail_all(problem_, {runner});
+  if (!tryout_.admit(runner, Pin(name_of(standing)))) fail_all(problem_, {runner});
   return runner.plan;
 }
 
@@ -203,7 +202,7 @@ Pick Search::tune() {
     if (known == nullptr || runner.algorithm == nullptr) continue;
     // A race with more effort starts afresh. One under another limit only fills the gaps.
     const bool keeps_time = own_->effort >= request_.mode && known->outcome == Outcome::timed &&
-                            runner.is_in() && known->parts == runner.standing.parts;
+                            !known->is_disturbed && runner.is_in() && known->parts == runner.standing.parts;
     if (keeps_time || known->outcome == Outcome::barred) runner.standing = *known;
   }
   RaceResult result = race(site_, problem_, request_, std::move(runners));
@@ -214,6 +213,10 @@ Pick Search::tune() {
       fmt::format("by timing {} of {} candidates",
                   std::ranges::count(own_->standings, Outcome::timed, &Standing::outcome),
                   own_->standings.size());
+  if (is_in_doubt(own_->standings)) {
+    result.winner.origin += ", for now: the device was busy with other work";
+    result.winner.is_makeshift = true;
+  }
   return std::move(result.winner);
 }
 

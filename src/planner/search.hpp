@@ -28,7 +28,7 @@ class Search {
   /// The problem's own ranking, after a race if it needs one. Without timing, the cost model's
   /// estimates stand in for times, and the effort says so.
   RankingPtr rank();
-  /// The plan of one candidate, without a check. Throws Error.
+  /// The plan of one candidate. Throws Error, also if it fails the check.
   ExecutablePtr rebuild(const Standing& standing);
   /// Adds what decide() is likely to compile, unless a ranking will serve. It runs nothing.
   void foresee(std::vector<Compilation>& compilations);

@@ -53,6 +53,7 @@ class Sum {
     walk(0, {});
     spot.value = total_;
     spot.magnitude = squares_;
+    spot.total = magnitudes_;
   }
 
  private:
@@ -82,15 +83,18 @@ class Sum {
     }
     double total = 0;
     double squares = 0;
+    double magnitudes = 0;
     for (std::int64_t done = 0; done < count; ++done, at = advance(at, step)) {
       const auto [first, second] = at;
       const double term =
           first_.pattern.values()[first] * (second_is_one_ ? 1 : second_.pattern.values()[second]);
       total += term;
       squares += term * term;
+      magnitudes += std::abs(term);
     }
     total_ += total;
     squares_ += squares;
+    magnitudes_ += magnitudes;
   }
 
   const TrialTensor& first_;
@@ -99,6 +103,7 @@ class Sum {
   bool second_is_one_ = false;
   double total_ = 0;
   double squares_ = 0;
+  double magnitudes_ = 0;
 };
 
 // The terms of one output along a spatial axis. x index = y index * stride + tap offset.
@@ -171,9 +176,7 @@ void sum_channel(const Trial& trial, Spot& spot) {
 }
 
 double value_at(const TrialTensor& tensor, const Dims& index) {
-  std::int64_t offset = tensor.origin;
-  for (int axis = 0; axis < index.size(); ++axis) offset += index[axis] * tensor.desc.strides[axis];
-  return tensor.pattern.values()[offset % tensor.pattern.period()];
+  return tensor.pattern.values()[tensor.offset_of(index) % tensor.pattern.period()];
 }
 
 void compute(const Trial& trial, Spot& spot) {
@@ -191,6 +194,7 @@ void compute(const Trial& trial, Spot& spot) {
   if (options.activation == Activation::silu) value /= 1 + std::exp(-value);
   spot.value = value;
   spot.magnitude = std::hypot(options.alpha * std::sqrt(spot.magnitude), old, bias);
+  spot.total = std::abs(options.alpha) * spot.total + std::abs(old) + std::abs(bias);
 }
 
 std::vector<Spot> choose_spots(const TensorDesc& output, std::int64_t count, std::uint64_t seed) {

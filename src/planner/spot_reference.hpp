@@ -14,6 +14,8 @@ struct Spot {
   double value = 0;
   /// The root of the sum of the squared terms: the size to expect had nothing cancelled.
   double magnitude = 0;
+  /// The sum of the terms' magnitudes.
+  double total = 0;
 };
 
 /// Every output if that takes about `multiply_adds` or fewer. Otherwise at least `least` of them:

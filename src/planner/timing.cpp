@@ -1,6 +1,7 @@
 #include "planner/timing.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "planner/rotation.hpp"
@@ -18,6 +19,11 @@ constexpr double sampling_seconds = 0.05;
 constexpr double out_of_reach_ratio = 1.25;
 // Long enough to go round the sets of tensors, and to load the GPU as a model does.
 constexpr double final_batch_seconds = 1e-3;
+// Of a sample that counts as undisturbed.
+constexpr double most_delay = 0.1;
+// Undisturbed samples of one piece of work differ by less than this ratio and this time together.
+constexpr double agreement = 1.5;
+constexpr double jitter_seconds = 20e-6;
 
 struct WallTime {
   double total;
@@ -47,40 +53,76 @@ Replay record_repeated(Backend& backend, const Work& work, int times) {
 // Short runs go in batches, so that the clock's own cost does not count.
 int batch_for(double one_run) { return runs_to_fill(300e-6, one_run, 16); }
 
+// A sample is disturbed if the device reports a delay, or if no other sample comes close to it.
+class Samples {
+ public:
+  void add(const Sample& sample, int runs) {
+    const double seconds = sample.seconds / runs;
+    second_ = std::min(second_, std::max(least_, seconds));
+    least_ = std::min(least_, seconds);
+    const bool is_delayed = sample.delay > most_delay * sample.seconds;
+    undelayed_ = std::min(undelayed_, seconds - (is_delayed ? sample.delay / runs : 0));
+    if (!is_delayed) least_clean_ = std::min(least_clean_, seconds);
+  }
+
+  double least() const { return least_; }
+
+  Timing timing() const {
+    if (least_clean_ > agreement * least_) return {least_, undelayed_};
+    const bool is_confirmed = std::isinf(second_) || second_ < agreement * least_ + jitter_seconds;
+    return {least_, is_confirmed ? least_ : least_ * least_ / second_};
+  }
+
+ private:
+  static constexpr double none = std::numeric_limits<double>::infinity();
+
+  double least_ = none;
+  double second_ = none;
+  double least_clean_ = none;
+  double undelayed_ = none;
+};
+
 }  // namespace
 
-double race_time(Backend& backend, const Work& work, double time_to_beat) {
+Timing race_time(Backend& backend, const Work& work, double time_to_beat) {
   const WallTime first = run_and_wait(backend, work);
   const bool is_beaten = first.waiting > long_wait_seconds + 4 * time_to_beat;
-  if (is_beaten || first.total > long_run_seconds) return first.total;
+  if (is_beaten || first.total > long_run_seconds) return {first.total, first.total};
   Replay replay = backend.record(work);
-  double best = replay();
-  const int batch = batch_for(best);
+  Samples samples;
+  samples.add(replay(), 1);
+  const int batch = batch_for(samples.least());
   if (batch > 1) replay = record_repeated(backend, work, batch);
-  const int samples = best > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, best * batch, 5);
-  for (int sample = 0; sample < samples; ++sample) {
-    best = std::min(best, replay() / batch);
+  const double one_sample = samples.least() * batch;
+  const int usual = one_sample > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, one_sample, 5);
+  for (int sample = 0; sample < usual; ++sample) {
+    samples.add(replay(), batch);
     // One slow sample may be bad luck, so it takes two.
-    if (best > 2 * time_to_beat + 20e-6) break;
-    if (sample > 0 && best > out_of_reach_ratio * time_to_beat) break;
+    if (samples.least() > 2 * time_to_beat + jitter_seconds) break;
+    if (sample > 0 && samples.least() > out_of_reach_ratio * time_to_beat) break;
   }
-  return best;
+  for (int left = runs_to_fill(2 * sampling_seconds, one_sample, 8); left > 0; --left) {
+    const auto [seconds, at_best] = samples.timing();
+    if (at_best >= std::min(seconds, time_to_beat)) break;
+    samples.add(replay(), batch);
+  }
+  return samples.timing();
 }
 
-std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works,
+std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works,
                                   double one_run) {
   if (works.size() < 2 || one_run > sampling_seconds) return {};
   const int batch = runs_to_fill(final_batch_seconds, one_run, 32);
   std::vector<Replay> replays;
   replays.reserve(works.size());
   for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
-  std::vector<double> least(works.size(), std::numeric_limits<double>::infinity());
+  std::vector<Samples> samples(works.size());
   for (int round = runs_to_fill(sampling_seconds, one_run * batch, 6); round >= 0; --round) {
-    for (std::size_t at = 0; at < works.size(); ++at) {
-      least[at] = std::min(least[at], replays[at]() / batch);
-    }
+    for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);
   }
-  return least;
+  std::vector<Timing> timings(works.size());
+  std::ranges::transform(samples, timings.begin(), &Samples::timing);
+  return timings;
 }
 
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
@@ -97,7 +139,7 @@ double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, cons
   const int rounds = runs_to_fill(2e-3, one_round, 32);
   const Replay replay = record_repeated(backend, round, rounds);
   std::vector<double> samples(std::max(3, runs_to_fill(0.5, one_round * rounds, 21)));
-  for (double& sample : samples) sample = replay() / (rounds * sets);
+  for (double& sample : samples) sample = replay().seconds / (rounds * sets);
   std::ranges::sort(samples);
   return samples[samples.size() / 2];
 }

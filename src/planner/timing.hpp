@@ -8,13 +8,20 @@
 
 namespace faltung {
 
-/// The least seconds of a few runs after a warm-up. It stops early once the work is clearly slower
-/// than `time_to_beat`.
-double race_time(Backend& backend, const Work& work, double time_to_beat);
+struct Timing {
+  /// The least of its samples.
+  double seconds;
+  /// The same, unless other work disturbed them all. Then it is what the time may be without that.
+  double at_best;
+};
 
-/// The least seconds of each, from rounds in which they take turns. Empty if there is nothing to
+/// Of a few runs after a warm-up. It stops early once the work is clearly slower than
+/// `time_to_beat`, and goes on for a while if its samples are disturbed.
+Timing race_time(Backend& backend, const Work& work, double time_to_beat);
+
+/// For each, from rounds in which they take turns. Empty if there is nothing to
 /// compare, or `one_run` takes so many seconds that noise does not matter.
-std::vector<double> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run);
+std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run);
 
 /// The median seconds of many runs, rotating over more tensors than the device's cache holds.
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,

@@ -39,7 +39,7 @@ void poison_margins(Backend& backend, const TrialTensor& tensor) {
 }  // namespace
 
 Trial::Trial(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed)
-    : backend_(backend), problem_(problem) {
+    : backend_(backend), problem_(problem), seed_(seed) {
   for (const Operand operand : all_operands) {
     const TensorDesc* desc = find_operand(problem, operand);
     if (desc == nullptr) continue;
@@ -63,13 +63,18 @@ const TrialTensor& Trial::operand(Operand operand) const {
 
 const TrialTensor& Trial::output() const { return operand(output_of(problem_.pass())); }
 
-void Trial::redraw(std::uint64_t seed) {
+void Trial::redraw(std::uint64_t seed, std::optional<double> largest) {
+  if (!largest) seed_ = seed;
   for (const Operand operand : all_operands) {
     auto& tensor = operands_[static_cast<std::size_t>(operand)];
-    if (!tensor || !reads(problem_, operand)) continue;
-    tensor->pattern = Pattern::random(tensor->desc.dtype, operand, tensor->pattern.period(), seed);
+    const bool is_input = reads(problem_, operand);
+    if (!tensor || (!is_input && problem_.options().beta == 0)) continue;
+    const DType dtype = tensor->desc.dtype;
+    const std::int64_t period = tensor->pattern.period();
+    tensor->pattern = largest ? Pattern::integers(dtype, operand, period, seed, *largest)
+                              : Pattern::random(dtype, operand, period, seed);
     tensor->pattern.fill(backend_, tensor->memory.data(), tensor->memory.size());
-    poison_margins(backend_, *tensor);
+    if (is_input) poison_margins(backend_, *tensor);
   }
 }
 
@@ -84,24 +89,10 @@ std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace
   return result;
 }
 
-double Trial::run_with_nan_bias(const Executable& plan, void* workspace) const {
-  const TrialTensor& bias = operand(Operand::bias);
-  poison(backend_, bias.memory.data(), bias.memory.size());
-  const auto restore = [&] {
-    bias.pattern.fill(backend_, bias.memory.data(), bias.memory.size());
-    poison_margins(backend_, bias);
-  };
-  try {
-    plan.run(tensors_, workspace, backend_.own_stream());
-  } catch (...) {
-    restore();
-    throw;
-  }
-  restore();
-  return visit_element(problem_.dtype(), [&](auto first) {
-    backend_.copy(&first, output().address(), sizeof first, backend_.own_stream());
-    return double{ComputeType<decltype(first)>(first)};
-  });
+void Trial::spoil(Operand which, const Dims& index) {
+  const TrialTensor& tensor = operand(which);
+  const std::size_t size = size_of(tensor.desc.dtype);
+  poison(backend_, tensor.memory.data() + tensor.offset_of(index) * size, size);
 }
 
 }  // namespace faltung

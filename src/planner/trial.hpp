@@ -19,6 +19,13 @@ struct TrialTensor {
   std::int64_t origin;
   Pattern pattern;
 
+  /// In elements from the start of `memory`.
+  std::int64_t offset_of(const Dims& index) const {
+    std::int64_t offset = origin;
+    for (int axis = 0; axis < index.size(); ++axis) offset += index[axis] * desc.strides[axis];
+    return offset;
+  }
+
   std::byte* address() const {
     return memory.data() + origin * static_cast<std::int64_t>(size_of(desc.dtype));
   }
@@ -36,17 +43,21 @@ class Trial {
   const TrialTensor& operand(Operand operand) const;
   const TrialTensor& output() const;
 
-  /// Gives the inputs other values in the same memory, which outdates a Checker of this trial.
-  void redraw(std::uint64_t seed);
+  /// Gives the tensors the values of a seed, in the same memory. Other values outdate a Checker of
+  /// this trial. With `largest`, they are integers up to that magnitude.
+  void redraw(std::uint64_t seed, std::optional<double> largest = {});
+  /// That of the values that are no integers.
+  std::uint64_t seed() const { return seed_; }
   /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
   /// with its margins.
   std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
-  /// Runs `plan` with NaN for a bias, and returns the first output. The problem must have both.
-  double run_with_nan_bias(const Executable& plan, void* workspace) const;
+  /// Makes one element of an input NaN, until the next redraw.
+  void spoil(Operand operand, const Dims& index);
 
  private:
   Backend& backend_;
   Problem problem_;
+  std::uint64_t seed_;
   std::array<std::optional<TrialTensor>, 4> operands_;
   Tensors tensors_;
 };

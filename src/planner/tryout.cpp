@@ -32,15 +32,25 @@ bool Tryout::admit(Runner& runner, const Pin& pin) {
   const Standing* listed = find_standing(own_, runner.standing);
   std::optional<Standing> known;
   if (listed != nullptr && listed->parts == runner.standing.parts) known = *listed;
-  runner.standing.checked = known && known->checked;
-  if (runner.standing.checked) return true;
+  runner.standing.checked_by = known ? known->checked_by : 0;
+  if (is_checked(runner.standing)) return true;
   if (request_.may_run) check(runner);
   if (runner.standing.outcome == Outcome::barred) record_(runner.standing);
-  if (runner.standing.checked && known) {
-    known->checked = true;
+  if (!runner.plan) return false;
+  if (is_checked(runner.standing)) {
+    if (!known) return true;
+    known->checked_by = checker_version;
     record_(*known);
+    return true;
   }
-  was_hindered_ |= runner.plan && !runner.standing.checked;
+  was_hindered_ = true;
+  // A rewrite's parts have been admitted in the same way.
+  if (runner.algorithm->is_vendors() ||
+      !take_config(runner.algorithm->offer(problem_), runner.config.name)) {
+    runner.drop(Outcome::failed,
+                request_.may_run ? "it has not passed the check, and there is no memory to take it"
+                                 : "it has not passed the check, which a graph's capture rules out");
+  }
   return runner.plan != nullptr;
 }
 

@@ -27,10 +27,10 @@ class Tryout {
   /// Leaves the runner with a plan that fits the limit, or out with a reason.
   void prepare(Runner& runner, const Pin& pin);
   /// Prepares it, and checks it unless the ranking says that it has passed. If it cannot be run
-  /// here, it is admitted unchecked.
+  /// here, it is admitted only if the conformance tests cover it.
   bool admit(Runner& runner, const Pin& pin);
 
-  /// Memory ran short, or a candidate was admitted unchecked.
+  /// Memory ran short, or a candidate could not be checked.
   bool was_hindered() const { return was_hindered_; }
 
  private:

@@ -41,4 +41,20 @@ inline std::int64_t effective_stride(const TensorDesc& desc, int axis) {
   return desc.shape[axis] > 1 ? desc.strides[axis] : 0;
 }
 
+/// Calls `visit` with `origin` plus the offset of each element, in their order in memory.
+template <class Visit>
+void for_each_offset(const TensorDesc& desc, std::int64_t origin, const Visit& visit) {
+  const AxisOrder order = memory_order(desc);
+  const auto walk = [&](const auto& self, int place, std::int64_t offset) -> void {
+    const std::int64_t count = desc.shape[order[place]];
+    const std::int64_t stride = desc.strides[order[place]];
+    if (place + 1 == desc.shape.size()) {
+      for (std::int64_t index = 0; index < count; ++index) visit(offset + index * stride);
+    } else {
+      for (std::int64_t index = 0; index < count; ++index) self(self, place + 1, offset + index * stride);
+    }
+  };
+  if (desc.element_count() > 0) walk(walk, 0, origin);
+}
+
 }  // namespace faltung

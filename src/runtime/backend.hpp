@@ -23,8 +23,15 @@ class OutOfMemory : public Error {
 /// Queues work on the stream it is given.
 using Work = std::function<void(Stream)>;
 
-/// Runs recorded work once more, waits for it, and returns the seconds that the device took.
-using Replay = std::function<double()>;
+struct Sample {
+  /// What the device took.
+  double seconds;
+  /// For how much of that, at most, other programs are known to have held the work up.
+  double delay = 0;
+};
+
+/// Runs recorded work once more, and waits for it.
+using Replay = std::function<Sample()>;
 
 /// The seconds that some queued work took. Without `wait` it is absent while the work goes on.
 using Stopwatch = std::function<std::optional<double>(bool wait)>;
@@ -70,6 +77,9 @@ class Backend : public Heap {
 
   /// Either side may be the host's memory. It follows the stream's work, and returns when done.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+
+  /// False if the device's kernels surely cannot use the address in work on that stream.
+  virtual bool can_reach(const void* /*address*/, Stream /*stream*/) const { return true; }
 
   /// For tuning, apart from the caller's streams.
   virtual Stream own_stream() = 0;

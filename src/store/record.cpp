@@ -48,7 +48,7 @@ std::string seal(std::string_view kind, Json fields) {
 
 // Times are integers, so that the checksum does not depend on how a real number is printed.
 Json json_of(const Standing& standing) {
-  return {{"algorithm", standing.algorithm},
+  Json json{{"algorithm", standing.algorithm},
           {"config", standing.config},
           {"parts", standing.parts},
           {"outcome", outcome_names[static_cast<std::size_t>(standing.outcome)]},
@@ -56,8 +56,11 @@ Json json_of(const Standing& standing) {
           {"workspace_bytes", standing.workspace_bytes},
           {"deterministic", standing.deterministic},
           {"half_accumulation", standing.half_accumulation},
-          {"checked", standing.checked},
+          {"checked", standing.checked_by > 0},
           {"reason", standing.reason}};
+  if (standing.checked_by > 1) json["checker"] = standing.checked_by;
+  if (standing.is_disturbed) json["disturbed"] = true;
+  return json;
 }
 
 std::uint64_t count_at(const Json& json, const char* field) {
@@ -66,6 +69,7 @@ std::uint64_t count_at(const Json& json, const char* field) {
 }
 
 Standing standing_of(const Json& json) {
+  const std::uint64_t checker = json.contains("checker") ? count_at(json, "checker") : 1;
   return {json.at("algorithm"),
           json.at("config"),
           json.at("parts"),
@@ -74,8 +78,9 @@ Standing standing_of(const Json& json) {
           count_at(json, "workspace_bytes"),
           json.at("deterministic"),
           json.at("half_accumulation"),
-          json.at("checked"),
-          json.at("reason")};
+          json.at("checked").get<bool>() ? checker : 0,
+          json.at("reason"),
+          json.value("disturbed", false)};
 }
 
 Ranking ranking_of(const Json& json) {

@@ -57,9 +57,11 @@ struct Standing {
   std::size_t workspace_bytes = 0;
   bool deterministic = true;
   bool half_accumulation = false;
-  /// It passed the check on this problem.
-  bool checked = false;
+  /// The version of the check that it passed on this problem, or 0.
+  std::uint64_t checked_by = 0;
   std::string reason = {};
+  /// Other work held up all its samples, and without that it might have won.
+  bool is_disturbed = false;
 };
 
 /// "repack:nhwc(cudnn:eng28)", from "repack" and "nhwc(cudnn:eng28)".

@@ -64,30 +64,6 @@ class HostRun {
   std::unique_ptr<Backend> backend_ = cpu::make_backend();
 };
 
-TEST(CpuConformance, WithoutTransformsANanStaysInItsReceptiveField) {
-  for (const char* layer : {"x=2x5x9x11 w=7x5x3x3 pad=1", "x=2x12x9x11 w=12x1x5x5 pad=1 groups=12",
-                            "x=2x12x9x11 w=8x3x3x3 stride=2 groups=4", "x=2x3x50 w=2x3x9"}) {
-    for (const char* layout : {"nchw", "nhwc"}) {
-      for (const char* pass : convolution_passes) {
-        const Problem problem =
-            Problem::parse(fmt::format("{} {} layout={} allow_transforms=0", pass, layer, layout));
-        HostRun run(problem);
-        std::vector<float>& image = problem.pass() == Pass::backward_data ? run.dy : run.x;
-        image.front() = image.back() = NAN;
-        std::vector<bool> expected;
-        run.for_each_plan([&](const Executable& plan) {
-          std::vector<bool> is_nan;
-          for (const float value : run.result_of(plan)) is_nan.push_back(std::isnan(value));
-          if (expected.empty()) expected = is_nan;
-          EXPECT_EQ(is_nan, expected);
-        });
-        EXPECT_GT(std::ranges::count(expected, true), 0);
-        EXPECT_GT(std::ranges::count(expected, false), 0);
-      }
-    }
-  }
-}
-
 TEST(CpuConformance, APlanGivesTheSameBitsOnFewerThreads) {
   const int usual = omp_get_max_threads();
   for (const char* layer : {"x=4x16x20x20 w=16x16x3x3 pad=1", "x=4x32x400 w=32x1x21 groups=32"}) {
@@ -150,7 +126,7 @@ TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
 TEST(CpuConformance, TapsInThePaddingDoNotCountTowardsTheLengthOfASum) {
   const Registry registry = cpu::make_registry();
   for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
-           {"direct", "forward x=3x768x16x16 w=1x768x209x209 pad=208"},
+           {"direct", "forward x=3x256x16x16 w=1x256x209x209 pad=208"},
            {"depthwise", "forward x=1x8x16x16 w=8x1x209x209 pad=208 groups=8"}}) {
     const Algorithm& algorithm = named(registry, name);
     EXPECT_EQ(algorithm.offer(Problem::parse(text)).refusal, "") << text;

@@ -13,7 +13,7 @@ namespace {
 
 void keep_one_library(Registry& registry, std::string_view library) {
   std::erase_if(registry, [&](const auto& one) {
-    return (is_vendors(one->name()) || one->name() == "fft") && one->name() != library;
+    return (one->is_vendors() || one->name() == "fft") && one->name() != library;
   });
 }
 
@@ -25,6 +25,11 @@ bool is_hopper() {
 // Each part takes its own seeds, so that parts can run side by side.
 class Part : public testing::TestWithParam<int> {
  protected:
+  static Coverage coverage() {
+    const std::string_view suite = testing::UnitTest::GetInstance()->current_test_suite()->name();
+    return suite.starts_with("Huge") ? Coverage::all : Coverage::share;
+  }
+
   /// Each part has its own type and layout.
   static Problem in_this_kind(const std::string& fields) {
     const std::array kinds{"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32",
@@ -38,7 +43,7 @@ class Part : public testing::TestWithParam<int> {
     FALTUNG_SKIP_WITHOUT_GPU();
     auto [backend, registry] = cuda::open_device(0, compiled_kernels());
     keep_one_library(registry, library);
-    Harness harness(*backend, std::move(registry));
+    Harness harness(*backend, std::move(registry), coverage());
     for (int number = 0; number < count; ++number) {
       const std::uint64_t seed = GetParam() * count + number;
       harness.check(random_problem(flavour, seed), seed);
@@ -77,7 +82,7 @@ TEST_P(Part, OwnKernelsOnTheCopyEngine) {
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   std::erase_if(registry, [](const auto& one) { return one->name() != "pointwise"; });
-  Harness harness(*backend, std::move(registry));
+  Harness harness(*backend, std::move(registry), coverage());
   const std::array kinds{"dtype=bf16 layout=nhwc", "dtype=f16 layout=nhwc beta=1",
                          "dtype=f32 layout=nhwc", "dtype=bf16"};
   // Rows that count along one, two and three axes, and tiles that end outside their matrix.
@@ -97,7 +102,7 @@ TEST_P(Part, CopyEngineOnAxesPastSixteenBits) {
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   std::erase_if(registry, [](const auto& one) { return one->name() != "pointwise"; });
-  Harness harness(*backend, std::move(registry));
+  Harness harness(*backend, std::move(registry), coverage());
   const std::array layers{"x=2x128x140001 w=8x128x1", "x=1x128x140001x3 w=8x128x1x1",
                           "x=70000x128x3x3 w=8x128x1x1", "x=1x128x280000 w=8x128x1"};
   for (const std::string pass : {"forward ", "backward_filter "}) {
@@ -160,7 +165,7 @@ TEST_P(Part, FftOnEachPass) {
   const std::array types{"bf16", "f32", "f16", "f64"};
   for (const std::string fields : {
            "forward x=2x6x150 w=10x3x17 groups=2 stride=2 pad=8 layout=nhwc bias=1 beta=1",
-           "backward_data x=2x3x90 w=5x3x16 stride=3 pad=causal",
+           "backward_data x=2x6x90 w=10x3x16 groups=2 stride=3 pad=causal",
            "backward_filter x=3x4x9x70 w=4x1x1x20 groups=4 pad=0x9",
        }) {
     const Problem problem = Problem::parse(fields + " dtype=" + types.at(GetParam()));
@@ -173,7 +178,7 @@ TEST_P(Part, FftOnLongSums) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   std::erase_if(registry, [](const auto& one) { return one->name() != "fft"; });
-  Harness harness(*backend, std::move(registry));
+  Harness harness(*backend, std::move(registry), coverage());
   for (const std::string pass : {"backward_filter", "forward"})
     harness.check(in_this_kind(pass + " x=2x2x2400 w=2x1x700 groups=2 pad=causal"), GetParam());
   EXPECT_GE(harness.runs_of("fft"), 2);
@@ -184,7 +189,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
   keep_one_library(registry, "");
-  Harness harness(*backend, std::move(registry));
+  Harness harness(*backend, std::move(registry), coverage());
   for (const std::string fields : {
            "backward_bias x=9x12x60x64 w=12x12x1x1",
            "backward_bias x=5x7x3x33x31 w=7x7x1x1x1 alpha=2 beta=1",
@@ -232,6 +237,7 @@ TEST_P(Part, CudnnOnTidyProblems) {
 TEST_P(Part, CublasLtOnPointwiseLayers) { check(Flavour::pointwise, 30, {"cublaslt"}, "cublaslt"); }
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Part, testing::Range(0, 4));
+INSTANTIATE_TEST_SUITE_P(Huge, Part, testing::Range(0, 4));
 
 }  // namespace
 }  // namespace faltung::test

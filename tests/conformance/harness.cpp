@@ -4,84 +4,58 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <deque>
-#include <random>
 
+#include "conformance/contract.hpp"
 #include "planner/checker.hpp"
+#include "planner/window_probe.hpp"
 #include "problem/operands.hpp"
 #include "runtime/parallel.hpp"
-#include "support/reference.hpp"
 
 namespace faltung::test {
 namespace {
 
-// Written out here, apart from the library's table, so that loosening that one fails these tests.
-double bound_of(const Problem& problem) {
-  const MathPolicy& math = problem.options().math;
-  const std::array bounds{1e-12, math.allow_tf32 ? 1e-3 : 1e-5,
-                          math.allow_half_accumulation ? 1e-2 : 1e-3, 5e-3};
-  return bounds[static_cast<std::size_t>(problem.dtype())];
-}
-
-bool is_exact_on_integers(const Problem& problem) {
-  const Options& options = problem.options();
-  return options.activation <= Activation::relu && options.alpha == std::round(options.alpha) &&
-         options.beta == std::round(options.beta);
-}
-
-// These multiply by zeros under allow_transforms, but round no more for it.
-bool stays_exact(std::string_view algorithm) {
-  return algorithm == "depthwise" || algorithm == "toeplitz" || algorithm == "grouped" ||
-         algorithm == "dense" || algorithm == "thin" || algorithm == "pointwise" ||
-         algorithm == "cublaslt";
+bool have_same_bits(double first, double second) {
+  return std::bit_cast<std::uint64_t>(first) == std::bit_cast<std::uint64_t>(second);
 }
 
 // One set of inputs in guarded memory, with the results to expect from it.
 class Case {
  public:
-  Case(Backend& backend, const Problem& problem, std::uint64_t seed, bool integers)
+  Case(Backend& backend, const Problem& problem, std::uint64_t seed, Data data)
       : backend_(backend),
         problem_(problem),
-        edge_(seed % 2 == 0 ? GuardedTensor::Edge::start : GuardedTensor::Edge::end),
-        integers_(integers) {
-    std::mt19937_64 random(seed);
-    OperandValues operands;
-    const std::array members{&operands.x, &operands.w, &operands.y, &operands.bias};
-    for (const Operand operand : all_operands) {
-      const TensorDesc* desc = find_operand(problem, operand);
-      if (desc == nullptr) continue;
-      Values& values = *members[static_cast<std::size_t>(operand)];
-      values.resize(desc->element_count());
-      for (double& value : values) {
-        const double real = static_cast<double>(random() >> 11U) * 0x1p-52 - 1;
-        value = integers ? std::round(real * 1.5) : round_to(desc->dtype, real);
-      }
-      if (reads(problem, operand)) {
-        const GuardedTensor& input = inputs_.emplace_back(backend, *desc, values, edge_);
-        // Read back, since a broadcast keeps only some of the values.
-        values = input.values();
-        tensors_.*input_slot(operand) = input.data();
-      } else if (problem.options().beta != 0) {
-        old_output_ = values;
-      }
-    }
-    expected_ = reference(problem, operands);
+        edge_((seed + static_cast<int>(data)) % 2 == 0 ? GuardedTensor::Edge::start : GuardedTensor::Edge::end),
+        operands_(place(draw(problem, data, seed))),
+        contract_(problem, data, operands_) {
     if (problem.pass() != Pass::backward_filter) return;
     const TensorDesc db{problem.dtype(), problem.y().shape[1], 2};
-    operands.bias.assign(db.element_count(), 1);
-    if (problem.options().beta != 0) old_bias_ = operands.bias;
-    expected_bias_ =
-        reference(Problem::backward_bias(problem.y(), db, problem.options()), operands);
+    operands_.bias.assign(db.element_count(), 1);
+    if (problem.options().beta != 0) old_bias_ = operands_.bias;
+    bias_contract_.emplace(Problem::backward_bias(problem.y(), db, problem.options()), data, operands_);
   }
 
-  bool has_integers() const { return integers_; }
+  /// `other` differs in the image alone. Outputs with the same terms in both must have the same bits.
+  std::string find_change(const Case& other, const Executable& plan) const {
+    std::string fault;
+    const Values own = run(plan, fault);
+    const Values others = other.run(plan, fault);
+    for (std::size_t at = 0; at < own.size() && fault.empty(); ++at) {
+      if (contract_.expected().totals[at] == other.contract_.expected().totals[at] &&
+          !have_same_bits(own[at], others[at])) {
+        fault = fmt::format("element {} changes with data outside its window", at);
+      }
+    }
+    return fault;
+  }
 
   std::string find_fault(const Executable& plan) const {
     std::string fault;
     const Values result = run(plan, fault);
-    if (fault.empty()) fault = compare(result, expected_);
-    if (fault.empty() && problem_.options().math.deterministic && run(plan, fault) != result) {
+    if (fault.empty()) fault = contract_.find_breach(result);
+    if (fault.empty() && problem_.options().math.deterministic &&
+        !std::ranges::equal(run(plan, fault), result, have_same_bits)) {
       fault = "two runs differ";
     }
     if (fault.empty() && reads(problem_, Operand::w) && plan.prepared_bytes() > 0) {
@@ -92,6 +66,22 @@ class Case {
   }
 
  private:
+  OperandValues place(OperandValues operands) {
+    for (const Operand operand : all_operands) {
+      Values& values = values_of(operands, operand);
+      if (reads(problem_, operand)) {
+        const GuardedTensor& input =
+            inputs_.emplace_back(backend_, *find_operand(problem_, operand), values, edge_);
+        // Read back, since a broadcast keeps only some of the values.
+        values = input.values();
+        tensors_.*input_slot(operand) = input.data();
+      } else if (operand == output_of(problem_.pass()) && problem_.options().beta != 0) {
+        old_output_ = values;
+      }
+    }
+    return operands;
+  }
+
   // Whole blocks of the promised alignment, all NaN to begin with.
   GuardedTensor scratch(std::size_t bytes) const {
     const auto blocks = static_cast<std::int64_t>((bytes + 255) / 256);
@@ -106,7 +96,7 @@ class Case {
     if (!prepared.untouched_outside()) return "it wrote outside the prepared filter";
     std::string fault;
     const Values result = run(plan, fault, prepared.data());
-    if (fault.empty()) fault = compare(result, expected_);
+    if (fault.empty()) fault = contract_.find_breach(result);
     return fault.empty() ? "" : "with a prepared filter, " + fault;
   }
 
@@ -121,8 +111,8 @@ class Case {
     backend_.synchronize(backend_.own_stream());
     if (!db.untouched_outside()) return "it wrote outside the bias gradient";
     if (!workspace.untouched_outside()) return "the bias gradient wrote outside the workspace";
-    const std::string fault =
-        compare(dw.values(), expected_) + compare(db.values(), expected_bias_);
+    std::string fault = contract_.find_breach(dw.values());
+    if (bias_contract_) fault += bias_contract_->find_breach(db.values());
     return fault.empty() ? "" : "with the bias gradient, " + fault;
   }
 
@@ -143,65 +133,45 @@ class Case {
     return output.values();
   }
 
-  std::string compare(const Values& result, const Expectation& expected) const {
-    const auto norm = [](const Values& values) {
-      double sum = 0;
-      for (const double value : values) sum += value * value;
-      return std::sqrt(sum);
-    };
-    const double bound = bound_of(problem_);
-    const double typical = norm(expected.magnitudes) / std::sqrt(double(result.size()));
-    const double underflow = problem_.dtype() == DType::f16 ? 0x1p-24 : 0;
-    Values errors(result.size());
-    for (std::size_t at = 0; at < result.size(); ++at) {
-      const double wanted = expected.values[at];
-      const double magnitude = expected.magnitudes[at];
-      errors[at] = std::max(std::abs(result[at] - wanted) - underflow, 0.0);
-      // Sums this far below 256 stay exact in bf16, in whatever order they are added.
-      const bool exact = integers_ && magnitude < 32;
-      const double limit = exact ? 0 : 8 * bound * std::max({std::abs(wanted), magnitude, typical});
-      if (!(errors[at] <= limit))
-        return fmt::format("element {} is {}, expected {}", at, result[at], wanted);
-    }
-    // A few outputs may all cancel by chance; only then do the terms set the scale.
-    const double scale = std::max(norm(expected.values), norm(expected.magnitudes) / 2);
-    if (norm(errors) <= bound * scale) return "";
-    return fmt::format("the error is {:.2e}, expected at most {:.0e}", norm(errors) / scale, bound);
-  }
-
   Backend& backend_;
   const Problem& problem_;
   GuardedTensor::Edge edge_;
-  bool integers_;
   std::deque<GuardedTensor> inputs_;
   Tensors tensors_;
   Values old_output_;
-  Expectation expected_;
+  OperandValues operands_;
+  Contract contract_;
   Values old_bias_;
-  Expectation expected_bias_;
+  std::optional<Contract> bias_contract_;
 };
 
+// Random data and specks come first. A CPU's tests are bound by the reference and the runs, so there
+// the other kinds take turns.
 std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed,
-                            bool some_plan_is_exact) {
+                            Coverage coverage) {
+  constexpr std::array others{Data::wide_range, Data::integers,       Data::level,
+                              Data::wide_range, Data::spoiled_filter, Data::overflowed};
+  const bool takes_turns = backend.device() == Device::cpu() && coverage == Coverage::share;
   std::deque<Case> cases;
-  cases.emplace_back(backend, problem, seed, false);
-  if (some_plan_is_exact && is_exact_on_integers(problem))
-    cases.emplace_back(backend, problem, seed + 1, true);
+  for (const Data data : {Data::random, Data::specks}) cases.emplace_back(backend, problem, seed, data);
+  for (std::size_t turn = 0; turn < others.size(); ++turn) {
+    if (!takes_turns || turn == seed % others.size())
+      cases.emplace_back(backend, problem, seed + turn, others.at(turn));
+  }
   return cases;
 }
 
-std::string first_fault(const std::deque<Case>& cases, const Executable& plan, bool is_exact) {
+std::string first_fault(const std::deque<Case>& cases, const Executable& plan, bool keeps_bits) {
   for (const Case& one : cases) {
-    if (one.has_integers() && !is_exact) continue;
     if (std::string fault = one.find_fault(plan); !fault.empty()) return fault;
   }
-  return "";
+  return keeps_bits ? cases[0].find_change(cases[1], plan) : "";
 }
 
-// A kernel is compiled for each config, which takes far longer than checking it. So the first and
-// one other stand for the offer.
-bool is_left_out(std::size_t place, const Offer& offer, std::uint64_t seed) {
-  return place > 0 && place != 1 + seed % (offer.configs.size() - 1);
+// A kernel is compiled for each config, which takes far longer than checking it. So a share is the
+// first and one other.
+bool is_in_share(std::size_t place, const Offer& offer, std::uint64_t seed) {
+  return place == 0 || place == 1 + seed % (offer.configs.size() - 1);
 }
 
 std::vector<const Algorithm*> addresses_of(const Registry& registry) {
@@ -214,12 +184,13 @@ std::vector<const Algorithm*> addresses_of(const Registry& registry) {
 
 std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
                        std::uint64_t seed) {
-  const bool is_exact = !problem.options().math.allow_transforms;
-  return first_fault(make_cases(backend, problem, seed, is_exact), plan, is_exact);
+  return first_fault(make_cases(backend, problem, seed, Coverage::all), plan,
+                     !problem.options().math.allow_transforms);
 }
 
-Harness::Harness(Backend& backend, Registry registry)
+Harness::Harness(Backend& backend, Registry registry, Coverage coverage)
     : backend_(backend),
+      coverage_(coverage),
       algorithms_(addresses_of(registry)),
       bench_(backend, std::move(registry)) {}
 
@@ -241,14 +212,14 @@ std::vector<ExecutablePtr> Harness::plan_parts(const Config& config) {
 void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
   constexpr double most_seconds = 100;
   SCOPED_TRACE(to_string(problem));
-  const Trial trial(backend_, backend_, problem, seed);
+  Trial trial(backend_, backend_, problem, seed);
   const Checker checker(trial, full_check, seed);
   int checked = 0;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
     if (offer.configs.empty() || offer.configs.front().likely_seconds > most_seconds) continue;
     const Config& config = offer.configs.front();
-    const bool is_ours = !is_vendors(algorithm->name());
+    const bool is_ours = !algorithm->is_vendors();
     ExecutablePtr plan;
     try {
       plan = algorithm->plan(problem, config, plan_parts(config));
@@ -257,7 +228,8 @@ void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
       continue;
     }
     const Memory workspace(backend_, plan->workspace_bytes());
-    const std::string fault = checker.check(*plan, workspace.data()).reason;
+    std::string fault = checker.check(*plan, workspace.data()).reason;
+    if (fault.empty()) fault = probe_windows(trial, *plan, workspace.data());
     if (!is_ours && !fault.empty() && bench_.bars(problem, plan)) continue;
     EXPECT_EQ(fault, "") << algorithm->name() << ":" << config.name;
     ++runs_[std::string(algorithm->name())];
@@ -278,7 +250,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   std::vector<Subject> subjects;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
-    const bool compiles = backend_.device() != Device::cpu() && !is_vendors(algorithm->name());
+    const bool takes_share = coverage_ == Coverage::share && backend_.device() != Device::cpu() && !algorithm->is_vendors();
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
     for (const Config& config : offer.configs) {
@@ -286,7 +258,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       const Config found = algorithm->find_config(problem, config.name).value_or(Config{"lost"});
       EXPECT_EQ(std::tie(found.name, found.parameters, found.parts, found.deterministic),
                 std::tie(config.name, config.parameters, config.parts, config.deterministic));
-      if (compiles && is_left_out(&config - offer.configs.data(), offer, seed)) continue;
+      if (takes_share && !is_in_share(&config - offer.configs.data(), offer, seed)) continue;
       subjects.push_back({algorithm, config, plan_parts(config)});
     }
   }
@@ -296,7 +268,7 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
       step();
     } catch (const Error& error) {
       subject.plan = nullptr;
-      if (!is_vendors(subject.algorithm->name())) subject.fault = error.what();
+      if (!subject.algorithm->is_vendors()) subject.fault = error.what();
     }
   };
   for_each_in_parallel(subjects.size(), [&](std::size_t index) {
@@ -306,19 +278,14 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
     });
   });
 
-  const auto is_exact = [&](const Subject& subject) {
-    return !problem.options().math.allow_transforms || stays_exact(subject.algorithm->name());
-  };
-  const std::deque<Case> cases =
-      make_cases(backend_, problem, seed, std::ranges::any_of(subjects, is_exact));
+  const std::deque<Case> cases = make_cases(backend_, problem, seed, coverage_);
   for (Subject& subject : subjects) {
     const std::string name(subject.algorithm->name());
-
+    const bool keeps_bits = !problem.options().math.allow_transforms && subject.config.deterministic;
     if (subject.plan)
-      attempt(subject,
-              [&] { subject.fault = first_fault(cases, *subject.plan, is_exact(subject)); });
+      attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan, keeps_bits); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
-    if (is_vendors(name) && !subject.fault.empty() && bench_.bars(problem, subject.plan)) continue;
+    if (subject.algorithm->is_vendors() && !subject.fault.empty() && bench_.bars(problem, subject.plan)) continue;
     EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
     if (!subject.plan) continue;
     ++runs_[name];

@@ -12,18 +12,17 @@
 
 namespace faltung::test {
 
-/// What is wrong with a plan's results, or nothing. It runs on random reals within the error
-/// bounds, on small integers exactly, and twice over for a deterministic problem.
+/// What is wrong with a plan's results, or nothing. It runs on every kind of Data, and twice
+/// over for a deterministic problem.
 std::string find_fault(Backend& backend, const Problem& problem, const Executable& plan,
                        std::uint64_t seed);
 
-inline bool is_vendors(std::string_view algorithm) {
-  return algorithm == "cudnn" || algorithm == "cublaslt";
-}
+/// Of the configs that have GPU kernels of their own, and on a CPU of the kinds of Data.
+enum class Coverage : std::uint8_t { share, all };
 
 class Harness {
  public:
-  Harness(Backend& backend, Registry registry);
+  Harness(Backend& backend, Registry registry, Coverage coverage = Coverage::share);
 
   /// Adds a test failure for each config that is wrong.
   void check(const Problem& problem, std::uint64_t seed);
@@ -38,6 +37,7 @@ class Harness {
   std::vector<ExecutablePtr> plan_parts(const Config& config);
 
   Backend& backend_;
+  Coverage coverage_;
   std::vector<const Algorithm*> algorithms_;
   /// Solves the parts of rewrites, and owns the algorithms.
   Workbench bench_;

@@ -2,12 +2,14 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <random>
 #include <set>
 
 #include "cuda/collecting_gpu.hpp"
 #include "cuda/nvrtc.hpp"
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
+#include "support/random_problem.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -74,7 +76,7 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
   std::size_t kernel_files = 0;
   for (const EmbeddedHeader& header : embedded_headers()) {
     if (!testing::Value(header.text,
-                        testing::ContainsRegex("\nvoid [a-z_]+\\(const [A-Za-z]+Arguments&")))
+                        testing::ContainsRegex("\n(inline )?void [a-z_]+\\(const [A-Za-z]+Arguments&")))
       continue;
     const std::string_view path = header.path;
     const std::string file(path.substr(path.rfind('/') + 1));
@@ -85,6 +87,34 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
   for (const std::string& source : gpu.sources) {
     EXPECT_FALSE(compile_to_cubin(source, GetParam()).empty()) << source;
   }
+}
+
+// Only a GPU can run them, but a config that does not compile shows here too.
+TEST(GpuCompileShare, OfAllOfferedConfigs) {
+  try {
+    nvrtc_version();
+  } catch (const Error& error) {
+    GTEST_SKIP() << "no NVRTC: " << error.what();
+  }
+  using test::Flavour;
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  std::mt19937 random(0);
+  for (const auto& [name, flavour] : std::map<std::string, Flavour>{
+           {"depthwise", Flavour::depthwise}, {"toeplitz", Flavour::banded}, {"grouped", Flavour::bundled},
+           {"thin", Flavour::thin}, {"dense", Flavour::wide}, {"pointwise", Flavour::pointwise}}) {
+    const Algorithm& algorithm = test::named(registry, name);
+    int planned = 0;
+    for (std::uint64_t seed = 0; seed < 100 && planned < 2; ++seed) {
+      const Problem problem = test::random_problem(flavour, seed);
+      const std::vector<Config> configs = algorithm.offer(problem).configs;
+      if (configs.size() < 3) continue;
+      algorithm.plan(problem, configs.at(1 + random() % (configs.size() - 1)), {});
+      ++planned;
+    }
+    EXPECT_EQ(planned, 2) << name;
+  }
+  for (const std::string& source : gpu.sources) EXPECT_FALSE(compile_to_cubin(source, 90).empty()) << source;
 }
 
 TEST_P(Architecture, ABrokenKernelGivesTheCompilersLog) {

@@ -22,9 +22,8 @@ TEST(Cudnn, NumericalNotesFollowTheMathPolicy) {
                      "dtype=f16 allow_half_accumulation=1"));
   EXPECT_TRUE(allows(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, ""));
   EXPECT_FALSE(allows(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, "deterministic=1"));
-  EXPECT_TRUE(allows(CUDNN_NUMERICAL_NOTE_FFT, ""));
-  EXPECT_FALSE(allows(CUDNN_NUMERICAL_NOTE_FFT, "allow_transforms=0"));
-  EXPECT_FALSE(allows(CUDNN_NUMERICAL_NOTE_WINOGRAD, "allow_transforms=0"));
+  EXPECT_FALSE(allows(CUDNN_NUMERICAL_NOTE_FFT, ""));
+  EXPECT_FALSE(allows(CUDNN_NUMERICAL_NOTE_WINOGRAD, ""));
 }
 
 TEST(Cudnn, GetsUnevenPaddingOnlyWhereItIsEvenInEffect) {

@@ -210,18 +210,10 @@ TEST(CudaOffers, WithoutTransformsNoTileMultipliesByZeros) {
     };
     return std::pair(has(" allow_transforms=1"), has(" allow_transforms=0"));
   };
-  const std::string gradient = "backward_filter x=2x8x8x8 w=8x1x3x3 groups=8 pad=1";
-  EXPECT_EQ(takes("depthwise", gradient, "channels=1,tile=4x4,taps=3x3"), std::pair(true, true));
-  EXPECT_EQ(takes("depthwise", gradient, "channels=1,tile=3x4,taps=3x3"), std::pair(true, false));
   const std::string narrow = "x=2x8x8x8 w=8x4x3x3 groups=2 pad=1 dtype=bf16";
   EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=1x1,sums=1x1,warps=4"),
             std::pair(true, true));
   EXPECT_EQ(takes("grouped", narrow, "tile=1x1x8x8,groups=2x1,sums=1x1,warps=4"),
-            std::pair(true, false));
-  const std::string wide = "backward_filter x=2x16x6x8 w=16x16x3x3 pad=1 dtype=bf16";
-  EXPECT_EQ(takes("dense", wide, "tile=1x1x6x8,channels=16,teams=1,columns=16"),
-            std::pair(true, true));
-  EXPECT_EQ(takes("dense", wide, "tile=1x1x3x8,channels=16,teams=1,columns=16"),
             std::pair(true, false));
 }
 

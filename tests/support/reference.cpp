@@ -47,6 +47,7 @@ std::int64_t volume(const TensorDesc& desc) {
 void add(Expectation& sums, std::int64_t index, double term) {
   sums.values[index] += term;
   sums.magnitudes[index] += term * term;
+  sums.product_totals[index] += std::abs(term);
 }
 
 void add_products(const Problem& problem, const OperandValues& in, Expectation& sums) {
@@ -78,7 +79,7 @@ void add_products(const Problem& problem, const OperandValues& in, Expectation& 
 double apply(Activation activation, double value) {
   switch (activation) {
     case Activation::relu:
-      return std::fmax(value, 0);
+      return value < 0 ? 0 : value;
     case Activation::gelu:
       return 0.5 * value * (1 + std::erf(value / std::numbers::sqrt2));
     case Activation::silu:
@@ -93,7 +94,8 @@ double apply(Activation activation, double value) {
 Expectation reference(const Problem& problem, const OperandValues& operands) {
   const TensorDesc& output = problem.output();
   const Options& options = problem.options();
-  Expectation result{Values(output.element_count()), Values(output.element_count())};
+  const Values zeros(output.element_count());
+  Expectation result{zeros, zeros, zeros, zeros, zeros};
   const bool sums_bias = problem.pass() == Pass::backward_bias;
   if (sums_bias) {
     for (std::int64_t at = 0; at < std::ssize(operands.y); ++at) {
@@ -108,7 +110,9 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     const double kept = options.beta == 0 ? 0 : options.beta * old[at];
     const double bias =
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
-    result.values[at] = apply(options.activation, options.alpha * result.values[at] + kept + bias);
+    result.sums[at] = options.alpha * result.values[at] + kept + bias;
+    result.values[at] = apply(options.activation, result.sums[at]);
+    result.totals[at] = std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
     result.magnitudes[at] =
         std::hypot(options.alpha * std::sqrt(result.magnitudes[at]), kept, bias);
   }

@@ -20,6 +20,12 @@ struct Expectation {
   Values values;
   /// For each output, the root of the sum of its squared terms.
   Values magnitudes;
+  /// For each output, the sum of the magnitudes of its terms.
+  Values totals;
+  /// The same of its products alone, before alpha.
+  Values product_totals;
+  /// Before the activation.
+  Values sums;
 };
 
 Expectation reference(const Problem& problem, const OperandValues& operands);

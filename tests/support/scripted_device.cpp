@@ -19,6 +19,7 @@ constexpr std::align_val_t alignment{Heap::allocation_alignment};
 // A thread's own, so that runs on other threads cannot upset a timing, and in whole ticks, so that
 // equal runs time as equal whatever ran before them.
 thread_local std::chrono::nanoseconds clock_time{0};
+thread_local double delayed_seconds = 0;
 using Seconds = std::chrono::duration<double>;
 
 class ActPlan final : public Executable {
@@ -65,6 +66,8 @@ class ActPlan final : public Executable {
     if (is_wrong_) *static_cast<float*>(tensors.out) += 1;
     const std::scoped_lock lock(diary_.mutex);
     ScriptedBackend::spend(act_.microseconds * 1e-6 * act_.noise(diary_.runs[act_.name]++));
+    ScriptedBackend::spend(act_.delay_microseconds * 1e-6);
+    delayed_seconds += act_.delay_microseconds * 1e-6;
     diary_.last_run = act_.name;
     diary_.outputs.insert(tensors.out);
     diary_.last_workspace = workspace;
@@ -85,6 +88,7 @@ class Troupe final : public Algorithm {
       : name_(std::move(name)), script_(std::move(script)), diary_(diary) {}
 
   std::string_view name() const override { return name_; }
+  bool is_vendors() const override { return name_ == "vendor"; }
 
   Offer offer(const Problem& problem) const override {
     Offer offer = refuse("not in the script");
@@ -203,7 +207,9 @@ std::uintptr_t ScriptedBackend::queue_identity(Stream stream) const {
 Replay ScriptedBackend::record(const Work& work) {
   return [this, work] {
     ++waits;
-    return run_timed(work, own_stream())(true).value_or(0);
+    delayed_seconds = 0;
+    const double seconds = run_timed(work, own_stream())(true).value_or(0);
+    return Sample{seconds, delayed_seconds};
   };
 }
 

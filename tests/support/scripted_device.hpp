@@ -68,7 +68,7 @@ class ScriptedBackend final : public Backend {
 /// Some streams that differ from each other.
 Stream stream_number(int number);
 
-/// One config. Its name is "algorithm" or "algorithm:config".
+/// One config. Its name is "algorithm" or "algorithm:config", and the algorithm "vendor" is one's.
 struct Act {
   std::string name;
   double microseconds = 1;
@@ -89,6 +89,8 @@ struct Act {
   std::optional<float> bias_error = {};
   /// Multiplies the time of its runs, which it counts from 0.
   std::function<double(int run)> noise = [](int) { return 1.0; };
+  /// What other programs add to each run, which the device notices.
+  double delay_microseconds = 0;
 };
 
 inline bool always(const Problem& /*problem*/) { return true; }

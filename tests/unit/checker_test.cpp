@@ -1,6 +1,5 @@
 // What the check against float64 catches, and what it lets pass.
 #include <cmath>
-#include <set>
 
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
@@ -96,14 +95,33 @@ TEST_F(CheckerTest, TheCheckCatchesStrayReadsThatAreMultipliedByZero) {
 }
 
 TEST_F(CheckerTest, AReluHasToKeepNan) {
-  const Problem rectified = Problem::parse("x=1x3x8 w=2x3x3 bias=1 activation=relu");
+  const Problem rectified = Problem::parse("x=1x3x8 w=2x3x3 activation=relu");
   const auto as_maximum = [](float* out) {
     for (int at = 0; at < 12; ++at) out[at] = std::fmax(out[at], 0.0F);
   };
-  const Trial trial(*backend, *backend, rectified, 0);
-  const Checker checker(trial, winner_check, 0);
-  EXPECT_THAT(checker.check(Tampered(rectified, as_maximum), nullptr).reason, HasSubstr("ReLU"));
-  EXPECT_EQ(checker.check(Tampered(rectified, leave), nullptr).reason, "");
+  EXPECT_THAT(planner.verify(rectified, Tampered(rectified, as_maximum), 0).reason,
+              HasSubstr("numbers although a NaN is among their terms"));
+  EXPECT_EQ(planner.verify(rectified, Tampered(rectified, leave), 0).reason, "");
+}
+
+TEST_F(CheckerTest, ANanMustStayInItsWindow) {
+  for (const std::string pass : {"forward", "backward_data", "backward_filter"}) {
+    const Problem layer = Problem::parse(pass + " x=2x4x300 w=4x1x3 groups=4 pad=1");
+    // As a zero in a tile does, on finite data it adds nothing.
+    const auto leak = [&](float* out) {
+      for (std::int64_t at = 1; at < layer.output().element_count(); ++at) out[at - 1] += 0 * out[at];
+    };
+    EXPECT_THAT(planner.verify(layer, Tampered(layer, leak), 0).reason, HasSubstr("a NaN reaches")) << pass;
+    EXPECT_TRUE(bench.bars(layer, std::make_shared<Tampered>(layer, leak))) << pass;
+    EXPECT_THAT(find_fault(*backend, layer, Tampered(layer, leak), 0), HasSubstr("specks")) << pass;
+  }
+}
+
+TEST_F(CheckerTest, SumsOfIntegersMustBeExact) {
+  const auto one_step_off = [](float* out) { out[1] = std::nextafter(out[1], 0.0F); };
+  EXPECT_THAT(planner.verify(problem, Tampered(problem, one_step_off), 0).reason, HasSubstr("on integers"));
+  EXPECT_TRUE(bench.bars(problem, std::make_shared<Tampered>(problem, one_step_off)));
+  EXPECT_THAT(find_fault(*backend, problem, Tampered(problem, one_step_off), 0), HasSubstr("integers"));
 }
 
 TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
@@ -121,28 +139,28 @@ TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
 
 TEST_F(CheckerTest, AWinnerWithFewOutputsCannotPassByOneLuckyDraw) {
   const Problem few = Problem::parse("backward_filter x=1x3x43x43 w=3x1x2x2 groups=3");
-  std::set<float> seen;
-  const auto wrong_on_draw = [&](std::size_t draw) {
-    seen.clear();
-    return std::make_shared<Tampered>(few, [&seen, draw](float* out) {
-      seen.insert(out[0]);
-      if (seen.size() == draw) out[0] += 1;
+  int runs = 0;
+  const auto wrong_on_draw = [&](int draw) {
+    runs = 0;
+    return std::make_shared<Tampered>(few, [&runs, draw](float* out) {
+      if (++runs == draw) out[0] += 1;
     });
   };
-  // Twelve values a draw come to 128 in the eleventh.
+  // Twelve values a draw come to 128 in the eleventh. Two probes follow.
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(2)));
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(11)));
-  EXPECT_FALSE(bench.bars(few, wrong_on_draw(12)));
+  EXPECT_FALSE(bench.bars(few, wrong_on_draw(14)));
 }
 
 TEST_F(CheckerTest, AWinnersDrawsAreFewerTheMoreOutputsItHas) {
+  constexpr int probes = 2;
   const std::map<std::string, int> draws{
       {"x=1x1x3 w=1x1x3", 16}, {"x=1x1x129 w=1x1x3 beta=1 bias=1", 2}, {"x=1x1x130 w=1x1x3", 1}};
   for (const auto& [text, expected] : draws) {
     const Problem one = Problem::parse(text);
     int runs = 0;
     EXPECT_FALSE(bench.bars(one, std::make_shared<Tampered>(one, [&](float*) { ++runs; }))) << text;
-    EXPECT_EQ(runs, expected) << text;
+    EXPECT_EQ(runs, expected + probes) << text;
   }
 }
 

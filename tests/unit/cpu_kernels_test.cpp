@@ -27,7 +27,7 @@ bool is_same_value(float first, float second) {
 
 template <class Half>
 void expect_scalar_conversions(DType dtype) {
-  const cpu::MoveKernels kernels = cpu::move_kernels(dtype);
+  const cpu::MoveKernels kernels = cpu::move_kernels(dtype, dtype);
   std::vector<Half> halves(1 << 16);
   for (std::uint16_t bits = 0; Half & half : halves) half.bits = bits++;
   std::vector<float> floats(halves.size());

@@ -17,8 +17,12 @@ bool has_bias_or_activation(const Problem& problem) {
   return problem.bias() || problem.options().activation != Activation::none;
 }
 
-// The copy out of the workspace applies all of the epilogue but alpha.
-void leave_epilogue_to_copy(Operands& operands, Options& options) {
+// A sum that is rounded to a half type must have all its terms, or it would be rounded twice.
+bool must_round_once(const Problem& problem) { return size_of(problem.dtype()) == 2; }
+
+// The copy out of the workspace applies all of the epilogue but alpha, where it may.
+void leave_epilogue_to_copy(const Problem& problem, Operands& operands, Options& options) {
+  if (must_round_once(problem)) return;
   operands.bias.reset();
   options.beta = 0;
   options.activation = Activation::none;
@@ -50,7 +54,7 @@ Problem packed_in(Layout layout, const Problem& problem) {
     const TensorDesc packed = TensorDesc::packed(given.dtype, given.shape, layout);
     set_operand(operands, operand, packed);
     if (operand == output_of(problem.pass()) && packed != given) {
-      leave_epilogue_to_copy(operands, options);
+      leave_epilogue_to_copy(problem, operands, options);
     }
   }
   return {problem.pass(), operands, options};
@@ -79,12 +83,17 @@ Offer relayout(const Problem& problem) {
   return {{Config{.parts = {part}, .is_detour = true}}};
 }
 
-// Applies bias and activation in a second pass over the output.
+// Applies bias and activation in passes of their own. In a half type the bias goes first, as the old
+// output of the sums.
 Offer split_epilogue(const Problem& problem) {
   if (!has_bias_or_activation(problem)) return refuse("there is no bias or activation");
   if (!common_packed_layout(problem)) return refuse("it applies after repack");
   Operands operands = operands_of(problem);
   Options options = problem.options();
+  if (must_round_once(problem) && problem.bias()) {
+    if (options.beta != 0) return refuse("it would round a bias and a beta twice");
+    options.beta = 1;
+  }
   operands.bias.reset();
   options.activation = Activation::none;
   return offer_part("", {problem.pass(), operands, options});
@@ -109,7 +118,13 @@ Offer pad(const Problem& problem) {
   Options options = problem.options();
   operands.x = TensorDesc::packed(problem.dtype(), shape, *layout);
   options.padding = even;
-  if (problem.pass() == Pass::backward_data) leave_epilogue_to_copy(operands, options);
+  if (problem.pass() == Pass::backward_data) {
+    if (must_round_once(problem) && options.beta != 0 &&
+        std::min(std::ranges::min(before), std::ranges::min(after)) < 0) {
+      return refuse("it would round a cropped gradient twice");
+    }
+    leave_epilogue_to_copy(problem, operands, options);
+  }
   return offer_part("", {problem.pass(), operands, options});
 }
 

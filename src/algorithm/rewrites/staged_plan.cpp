@@ -1,6 +1,7 @@
 #include "algorithm/rewrites/staged_plan.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
@@ -46,17 +47,7 @@ class StagedPlan final : public Executable {
       }
     }
 
-    const Operand output = output_of(outer.pass());
-    if (is_staged(outer, inner, output)) output_offset_ = reserve(inner.output());
-    const bool epilogue_is_left = outer.options().activation != inner.options().activation ||
-                                  outer.bias().has_value() != inner_adds_bias_;
-    if (!output_offset_ && !epilogue_is_left) return;
-    CopySpec spec{inner.output(), outer.output(), shift_between(inner, outer, output),
-                  epilogue_of(outer)};
-    spec.epilogue.alpha = 1;
-    if (!output_offset_) spec.epilogue.beta = 0;
-    if (const auto& bias = outer.bias()) spec.bias_stride = effective_stride(*bias, 0);
-    finish_ = plan_copy(spec);
+    plan_output(outer, inner, plan_copy);
   }
 
   std::size_t workspace_bytes() const override { return reserved_; }
@@ -90,6 +81,33 @@ class StagedPlan final : public Executable {
     Copy copy;
   };
 
+  // The inner problem has all of the epilogue, or alpha alone, or a beta of 1 for the bias.
+  void plan_output(const Problem& outer, const Problem& inner, const CopyPlanner& plan_copy) {
+    const Operand output = output_of(outer.pass());
+    const bool inner_has_beta = inner.options().beta != 0;
+    if (is_staged(outer, inner, output)) output_offset_ = reserve(inner.output());
+    starts_from_bias_ = inner_has_beta && outer.options().beta == 0;
+    std::optional<Index> bias_stride;
+    if (const auto& bias = outer.bias(); bias && !inner_adds_bias_) bias_stride = effective_stride(*bias, 0);
+    if (starts_from_bias_) {
+      TensorDesc spread = inner.output();
+      spread.alignment = outer.bias().value_or(spread).alignment;
+      for (int axis = 0; axis < spread.strides.size(); ++axis) spread.strides[axis] = 0;
+      spread.strides[1] = std::exchange(bias_stride, std::nullopt).value_or(0);
+      start_ = plan_copy({spread, inner.output(), shift_between(outer, inner, output)});
+    } else if (output_offset_ && inner_has_beta) {
+      start_ = plan_copy({outer.output(), inner.output(), shift_between(outer, inner, output)});
+    }
+
+    Epilogue rest = epilogue_of(outer);
+    rest.alpha = 1;
+    if (inner_has_beta) rest.beta = 0;
+    if (inner.options().activation != Activation::none) rest.activation = Epilogue::none;
+    finish_adds_bias_ = bias_stride.has_value();
+    if (!output_offset_ && !finish_adds_bias_ && rest.activation == Epilogue::none) return;
+    finish_ = plan_copy({inner.output(), outer.output(), shift_between(inner, outer, output), rest, bias_stride});
+  }
+
   const void* stage_filter(const void* w, void* workspace, Stream stream) const {
     if (!filter_) return w;
     std::byte* const staged = static_cast<std::byte*>(workspace) + filter_->offset;
@@ -108,8 +126,9 @@ class StagedPlan final : public Executable {
     }
     if (output_offset_) staged.out = scratch + *output_offset_;
     if (!inner_adds_bias_) staged.bias = nullptr;
+    if (start_) start_(starts_from_bias_ ? tensors.bias : tensors.out, staged.out, nullptr, stream);
     (*inner_.*run_inner)(staged, workspace, stream);
-    if (finish_) finish_(staged.out, tensors.out, tensors.bias, stream);
+    if (finish_) finish_(staged.out, tensors.out, finish_adds_bias_ ? tensors.bias : nullptr, stream);
   }
 
   std::int64_t reserve(std::int64_t bytes) {
@@ -129,7 +148,11 @@ class StagedPlan final : public Executable {
   std::optional<Input> filter_;
   std::size_t filter_bytes_ = 0;
   std::optional<std::int64_t> output_offset_;
+  // Gives the inner plan its old output.
+  Copy start_;
+  bool starts_from_bias_ = false;
   Copy finish_;
+  bool finish_adds_bias_ = false;
 };
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace faltung::cpu {
 namespace {
 
-// A result is one chain of additions, whose rounding errors grow with its length.
+// Rounding errors grow with the length of a sum.
 constexpr double most_summed_taps = 1 << 14;
 
 constexpr Arrangement bundled_planes{{group_axis, outer_axis, z_axis, y_axis, x_axis, channel_axis},

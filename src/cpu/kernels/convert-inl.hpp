@@ -29,6 +29,8 @@ template <class Tag, class Element>
 HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const Element* from) {
   if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
     return hn::LoadU(tag, from);
+  } else if constexpr (std::is_same_v<Element, float>) {
+    return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<float, Tag>(), from));
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
     const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits);
     return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>(), bits)));
@@ -46,6 +48,9 @@ template <class Tag, class Element>
 HWY_INLINE void store_narrowed(hn::Vec<Tag> values, Tag tag, Element* to) {
   if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
     hn::StoreU(values, tag, to);
+  } else if constexpr (std::is_same_v<Element, float>) {
+    const hn::Rebind<float, Tag> floats;
+    hn::StoreU(hn::DemoteTo(floats, values), floats, to);
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
     const hn::RebindToUnsigned<Tag> words;
     const hn::Rebind<std::uint16_t, Tag> halves;

@@ -26,8 +26,8 @@ constexpr int tile_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 constexpr Index most_depth = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? 128 : 256;
 // A piece of the left factor, this high and most_depth wide, stays in L2.
 constexpr Index piece_rows = 16 * tile_rows;
-// Rounding errors grow with the length of a sum, so after this many stages the sums are set aside.
-constexpr Index round_stages = 4096;
+// Rounding errors grow with the length of a sum, so after this many stages the sums move into f64.
+constexpr Index round_stages = 64;
 
 template <class Real>
 constexpr auto lanes = static_cast<Index>(hn::MaxLanes(hn::ScalableTag<Real>()));
@@ -41,7 +41,7 @@ constexpr Index left_bytes = std::max(piece_rows * pitch_bytes(most_depth * Inde
                                       most_depth* pitch_bytes(piece_rows* Index{sizeof(double)}));
 
 std::size_t scratch_bytes(Index rows, Index row_bytes, Index depth) {
-  const Index sets_of_sums = depth > round_stages * most_depth ? 2 : 1;
+  const Index sets_of_sums = depth > round_stages * most_depth ? 3 : 1;
   return left_bytes + (most_depth + sets_of_sums * rows) * pitch_bytes(row_bytes);
 }
 
@@ -100,11 +100,11 @@ void multiply_piece(Block<Real> left, const Real* right, Real* sums, Index pitch
   }
 }
 
-template <class Real>
-void add_rows(const Real* from, Real* to, Index pitch, const GemmTask& task, bool accumulate) {
+template <class From, class To>
+void add_rows(const From* from, To* to, Index pitch, const GemmTask& task, bool accumulate) {
   for (Index row = 0; row < task.rows.count; ++row, from += pitch, to += pitch) {
     for (Index column = 0; column < task.columns.count; ++column)
-      to[column] = accumulate ? to[column] + from[column] : from[column];
+      to[column] = static_cast<To>(accumulate ? to[column] + from[column] : from[column]);
   }
 }
 
@@ -128,7 +128,7 @@ void run_task(const Product& product, const ProductData& data, const GemmTask& t
   auto* const left = static_cast<Real*>(scratch);
   Real* const right = left + left_bytes / Index{sizeof(Real)};
   Real* const sums = right + most_depth * row_pitch;
-  Real* const earlier_sums = sums + task.rows.count * row_pitch;
+  auto* const earlier_sums = reinterpret_cast<double*>(sums + task.rows.count * row_pitch);
   const auto* left_source =
       static_cast<const Element*>(data.left) + task.group * product.left.group_stride;
   const auto* right_source =

@@ -21,6 +21,18 @@ struct Pointer {
   Element* as() const {
     return reinterpret_cast<Element*>(address);
   }
+
+  // These two are for floats and doubles.
+  double read(Index at) const {
+    return element_bytes == sizeof(double) ? as<double>()[at] : as<float>()[at];
+  }
+  void write(Index at, double value) const {
+    if (element_bytes == sizeof(double)) {
+      as<double>()[at] = value;
+    } else {
+      as<float>()[at] = static_cast<float>(value);
+    }
+  }
 };
 
 /// Consecutive indices.
@@ -44,6 +56,10 @@ struct Offsets {
   Index from;
   Index to;
 };
+
+/// The most additions in a row. Equal terms all round one way, so that the error of a sum can grow
+/// with its length, and in f32 two such chains use up the bound.
+inline constexpr Index most_chain = 256;
 
 inline constexpr Index line_bytes = 64;
 

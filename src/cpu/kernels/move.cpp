@@ -137,12 +137,16 @@ bool move_vectors(Tag tag, const From* from, To* to, const Slab& slab, Index Loo
 
 template <class From, class To, Index Loop::* TensorSide>
 void move_slab(Pointer from, Pointer to, const Slab& slab) {
-  const hn::ScalableTag<ComputeType<From>> tag;
-  if (slab[2].to == 1 && move_vectors(tag, from.as<From>(), to.as<To>(), slab, TensorSide)) return;
+  const hn::ScalableTag<std::conditional_t<(sizeof(From) > sizeof(To)), From, To>> tag;
+  // Half types meet f64 too seldom to repay vector code.
+  if constexpr (sizeof(From) * sizeof(To) != 2 * sizeof(double) || sizeof(From) == sizeof(To)) {
+    if (slab[2].to == 1 && move_vectors(tag, from.as<From>(), to.as<To>(), slab, TensorSide))
+      return;
+  }
   std::array<BlockedLoop, 3> loops{{{slab[0]}, {slab[1]}, {slab[2]}}};
   if (loops[2].count < 4 && loops[1].count > loops[2].count) std::swap(loops[1], loops[2]);
   for_each_block(from.as<From>(), to.as<To>(), loops,
-                 [](const From* source, To* target) { *target = static_cast<To>(*source); });
+                 [](const From* source, To* target) { *target = narrow_to<To>(*source); });
 }
 
 template <class Real>
@@ -165,13 +169,18 @@ void add_slab(Pointer from, Pointer to, const Slab& slab) {
                  [](const Real* source, Real* target) { *target += *source; });
 }
 
+template <class Element, class Real>
+MoveKernels moves_between() {
+  return {move_slab<Element, Real, &Loop::from>, move_slab<Real, Element, &Loop::to>,
+          clear_slab<Real>, add_slab<Real>};
+}
+
 }  // namespace
 
-MoveKernels describe_moves(DType dtype) {
-  return visit_element(dtype, []<class Element>(Element) {
-    using Real = ComputeType<Element>;
-    return MoveKernels{move_slab<Element, Real, &Loop::from>, move_slab<Real, Element, &Loop::to>,
-                       clear_slab<Real>, add_slab<Real>};
+MoveKernels describe_moves(DType dtype, DType arithmetic) {
+  return visit_element(dtype, [&]<class Element>(Element) {
+    return arithmetic == DType::f64 ? moves_between<Element, double>()
+                                    : moves_between<Element, ComputeType<Element>>();
   });
 }
 
@@ -183,7 +192,7 @@ namespace faltung::cpu {
 
 HWY_EXPORT(describe_moves);
 
-MoveKernels move_kernels(DType dtype) { return HWY_DYNAMIC_DISPATCH(describe_moves)(dtype); }
+MoveKernels move_kernels(DType dtype, DType arithmetic) { return HWY_DYNAMIC_DISPATCH(describe_moves)(dtype, arithmetic); }
 
 }  // namespace faltung::cpu
 #endif

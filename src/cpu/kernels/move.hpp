@@ -18,6 +18,7 @@ struct MoveKernels {
   MoveKernel add;
 };
 
-MoveKernels move_kernels(DType dtype);
+/// The compute type is `arithmetic` if that is f64, and otherwise f32.
+MoveKernels move_kernels(DType dtype, DType arithmetic);
 
 }  // namespace faltung::cpu

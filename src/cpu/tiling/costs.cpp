@@ -7,8 +7,6 @@
 namespace faltung::cpu {
 namespace {
 
-constexpr double cycles_per_second = 3e9;
-
 // The elements of a tile that follow each other in the tensor's memory.
 double run_of(const Volume& tensor, const Coordinates& size) {
   std::array axes{outer_axis, z_axis, y_axis, x_axis, group_axis, channel_axis};

@@ -6,6 +6,8 @@
 
 namespace faltung::cpu {
 
+inline constexpr double cycles_per_second = 3e9;
+
 /// A Multiplication with that many rows, columns and steps.
 double cycles_to_multiply(double rows, double columns, double steps);
 

@@ -1,5 +1,7 @@
 #include "cpu/tiling/gradient_plan.hpp"
 
+#include <atomic>
+
 namespace faltung::cpu {
 
 GradientPlan::GradientPlan(Correlation correlation, const Toolkit& tools, const Blocking& blocks,
@@ -31,36 +33,54 @@ Window GradientPlan::filter_window(Index block) const {
 }
 
 void GradientPlan::run(const Tensors& tensors, void* workspace, Stream /*stream*/) const {
+  run_tasks(tensors, workspace);
+}
+
+bool GradientPlan::run_tasks(const Tensors& tensors, void* workspace) const {
   const Parties parties = correlation.bind(tensors);
   const Arrangement arrangement = filter_arrangement(tools.lanes);
   const Index blocks = blocks_.tasks();
   const auto shared_sums = [&](Index slice, Index block) {
     return sums_.in(workspace) + (slice * blocks + block) * sum_elements_;
   };
-  const auto deliver = [&](const Volume& sums, const Window& window, void* scratch) {
-    tools.porter.deliver(sums, arrangement, {parties.filter, std::nullopt, correlation.epilogue},
-                         window, finishing_room_.in(scratch));
+  const auto task_of = [&](Index block, Pointer room, void* scratch) {
+    const Window window = filter_window(block);
+    return Task{parties, window, block, make_tile(room, window.count, arrangement), workspace, scratch};
+  };
+  std::atomic<bool> is_abandoned = false;
+  const auto deliver = [&](const Task& task) {
+    if (!review(task)) {
+      is_abandoned = true;
+      return;
+    }
+    tools.porter.deliver(task.sums, arrangement, {parties.filter, std::nullopt, correlation.epilogue},
+                         task.block, finishing_room_.in(task.scratch));
   };
 
   team.for_each_task(slices_ * blocks, workspace, [&](Index number, void* scratch) {
+    if (is_abandoned) return;
     const Index slice = number / blocks;
-    const Window window = filter_window(number % blocks);
     const Pointer room = slices_ == 1 ? sums_.in(scratch) : shared_sums(slice, number % blocks);
-    const Volume sums = make_tile(room, window.count, arrangement);
+    const Task task = task_of(number % blocks, room, scratch);
     const auto start_of = [&](Index one) {
       return one * (pieces_ / slices_) + std::min(one, pieces_ % slices_);
     };
-    sum(parties, window, {start_of(slice), start_of(slice + 1)}, sums, scratch);
-    if (slices_ == 1) deliver(sums, window, scratch);
+    sum(task, {slice, start_of(slice), start_of(slice + 1)});
+    if (slices_ == 1) deliver(task);
   });
-  if (slices_ == 1) return;
+  if (slices_ == 1) return !is_abandoned;
   team.for_each_task(blocks, workspace, [&](Index block, void* scratch) {
-    const Window window = filter_window(block);
-    const Volume sums = make_tile(shared_sums(0, block), window.count, arrangement);
-    for (Index slice = 1; slice < slices_; ++slice)
-      tools.porter.add(shared_sums(slice, block), sums);
-    deliver(sums, window, scratch);
+    if (is_abandoned) return;
+    // In pairs, so that rounding errors grow only with the logarithm of the slices.
+    for (Index gap = 1; gap < slices_; gap *= 2) {
+      for (Index slice = 0; slice + gap < slices_; slice += 2 * gap) {
+        tools.porter.add(shared_sums(slice + gap, block),
+                         task_of(block, shared_sums(slice, block), scratch).sums);
+      }
+    }
+    deliver(task_of(block, shared_sums(0, block), scratch));
   });
+  return !is_abandoned;
 }
 
 }  // namespace faltung::cpu

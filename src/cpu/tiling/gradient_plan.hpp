@@ -17,8 +17,20 @@ class GradientPlan : public Executable {
  protected:
   /// Consecutive pieces of the pixels.
   struct Slice {
+    Index number;
     Index begin;
     Index end;
+  };
+
+  /// One block of the filter, in one run.
+  struct Task {
+    const Parties& parties;
+    Window block;
+    Index number;
+    /// A tile of the block.
+    Volume sums;
+    void* workspace;
+    void* scratch;
   };
 
   /// `blocks` cuts the filter's channels and groups. Its x axis stands for the pixels, and says how
@@ -26,9 +38,15 @@ class GradientPlan : public Executable {
   GradientPlan(Correlation correlation, const Toolkit& tools, const Blocking& blocks, Index pieces,
                int threads);
 
-  /// Fills `sums`, a tile of that window of the filter.
-  virtual void sum(const Parties& parties, const Window& block, Slice slice, const Volume& sums,
-                   void* scratch) const = 0;
+  /// Fills the task's sums.
+  virtual void sum(const Task& task, Slice slice) const = 0;
+  /// May change the sums of all slices, before their epilogue. False abandons the run.
+  virtual bool review(const Task& /*task*/) const { return true; }
+
+  /// False if it was abandoned, which leaves some of the output written.
+  bool run_tasks(const Tensors& tensors, void* workspace) const;
+  Index slices() const { return slices_; }
+  Index block_count() const { return blocks_.tasks(); }
 
   Correlation correlation;
   Toolkit tools;

@@ -118,10 +118,10 @@ struct Overlap {
 
 }  // namespace
 
-Porter::Porter(DType dtype)
-    : converts_(size_of(dtype) < sizeof(float)),
-      moves_(move_kernels(dtype)),
-      finish_(finish_kernel(dtype)) {}
+Porter::Porter(DType dtype, DType arithmetic)
+    : converts_(size_of(dtype) < std::max(sizeof(float), size_of(arithmetic))),
+      moves_(move_kernels(dtype, arithmetic)),
+      finish_(finish_kernel(arithmetic)) {}
 
 Volume Porter::load(const Volume& tensor, const Window& window, const Arrangement& arrangement,
                     Pointer room) const {
@@ -185,7 +185,7 @@ void Porter::finish(const Volume& sums, const Arrangement& arrangement,
                     const Destination& destination, const Window& window, Pointer room) const {
   Finishing job{sums.data, {}, {}, destination.epilogue};
   if (destination.epilogue.beta != 0) {
-    job.old = load(destination.tensor, window, arrangement, room).data;
+    job.old = load(destination.old.value_or(destination.tensor), window, arrangement, room).data;
     room = room + static_cast<Index>(tile_elements(sums.size, arrangement));
   }
   Coordinates bias_stride{};

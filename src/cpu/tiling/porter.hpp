@@ -14,6 +14,8 @@ struct Destination {
   Volume tensor;
   std::optional<Volume> bias;
   Epilogue epilogue;
+  /// What beta multiplies, if that is not in `tensor` any more.
+  std::optional<Volume> old = {};
 
   /// Whether the sums are the result as they are.
   bool is_plain() const {
@@ -24,7 +26,7 @@ struct Destination {
 
 class Porter {
  public:
-  explicit Porter(DType dtype);
+  Porter(DType dtype, DType arithmetic);
 
   /// A tile of the window in `room`, with zeros where that leaves the tensor.
   Volume load(const Volume& tensor, const Window& window, const Arrangement& arrangement,

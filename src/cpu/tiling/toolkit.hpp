@@ -1,6 +1,7 @@
 // The kernels of a tiled plan, and what its choice of lanes means for them.
 #pragma once
 
+#include "cpu/kernels/magnitudes.hpp"
 #include "cpu/kernels/multiply.hpp"
 #include "cpu/tiling/correlation.hpp"
 #include "problem/checked.hpp"
@@ -14,12 +15,15 @@ inline constexpr Index large_tile_factor = 4;
 /// With lanes along the groups, a vector's worth of groups is treated as one, a bundle.
 class Toolkit {
  public:
-  Toolkit(DType dtype, Lanes lanes, double cache_bytes)
+  Toolkit(DType dtype, Lanes lanes, double cache_bytes) : Toolkit(dtype, dtype, lanes, cache_bytes) {}
+  /// With f64 for `arithmetic`, it computes in that whatever the tensors' type.
+  Toolkit(DType dtype, DType arithmetic, Lanes lanes, double cache_bytes)
       : lanes(lanes),
         cache_bytes(cache_bytes),
-        real_bytes(real_bytes_of(dtype)),
-        porter(dtype),
-        products_(multiply_kernels(dtype)) {}
+        real_bytes(real_bytes_of(arithmetic)),
+        porter(dtype, arithmetic),
+        magnitudes(magnitude_kernels(arithmetic)),
+        products_(multiply_kernels(arithmetic)) {}
 
   Index vector() const { return products_.lanes; }
   Index bundle() const { return lanes == Lanes::groups ? vector() : 1; }
@@ -52,11 +56,21 @@ class Toolkit {
     return size;
   }
 
+  /// The first plane of a tile in image_arrangement(lanes), with whole vectors.
+  Pixels pixels_of(const Volume& tile) const {
+    const Index together = channels_per_vector();
+    return {tile.data,
+            {tile.size[y_axis], tile.stride[y_axis]},
+            {tile.size[x_axis], tile.stride[x_axis]},
+            {tile.size[channel_axis] / together, together * tile.stride[channel_axis]}};
+  }
+
   Lanes lanes;
   /// What one task can count on.
   double cache_bytes;
   Index real_bytes;
   Porter porter;
+  MagnitudeKernels magnitudes;
 
  private:
   MultiplyKernels products_;

@@ -90,13 +90,6 @@ Window Correlation::window(int axis, int tile, int block, int run) const {
   return window;
 }
 
-bool Correlation::overhangs(const Window (&windows)[3]) const {
-  for (int axis = 0; axis < 3; ++axis) {
-    if (out.image.space[axis] % windows[axis].tile != 0) return true;
-  }
-  return false;
-}
-
 std::optional<Tiling> Correlation::tiling(const Window (&windows)[3], int channel_tiles,
                                           int images) const {
   Tiling tiling{divisor_of(channel_tiles), {}, {}, 0};

@@ -18,6 +18,9 @@ namespace faltung::cuda {
 /// Positions are ints in the kernels, and sums of a few of them must not overflow.
 inline constexpr Index most_position = Index{1} << 28;
 
+/// The additions in a row, under Correlation::needs_short_chains.
+inline constexpr int most_chain = 256;
+
 /// An image without its address.
 struct ImageLayout {
   Image image;
@@ -54,11 +57,11 @@ struct Correlation {
   bool is_gradient() const { return pass == Pass::backward_filter; }
   int element_bytes() const { return in.element_bytes; }
   int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+  /// Equal terms all round one way, and in f32 a long chain of them would leave the bound.
+  bool needs_short_chains() const { return dtype == DType::f32 && !math.allow_tf32; }
   Ending ending() const;
   /// Tiles start at a multiple of `run` inputs, which `tile` must allow.
   Window window(int axis, int tile, int block, int run = 1) const;
-  /// Whether tiles reach past the end of the output, where a gradient multiplies x by zeros.
-  bool overhangs(const Window (&windows)[3]) const;
   /// Nothing if there are too many tiles. A gradient's count leaves the channel tiles out.
   std::optional<Tiling> tiling(const Window (&windows)[3], int channel_tiles, int images = 1) const;
 };

@@ -62,8 +62,6 @@ class DenseGradient final : public Dense {
     shape.products = products_for(shape.in.channels, shape.teams, shape.columns);
     if (shape.products == 0 || !lay_out_outputs(shape)) return std::nullopt;
     const int depth = 2 * chunk();
-    if (!c.math.allow_transforms && (c.overhangs(shape.axes) || shape.pixels() % depth != 0))
-      return std::nullopt;
     const int slices =
         c.groups * ceil_div(c.fan_in, shape.in.channels) * ceil_div(c.fan_out, shape.columns);
     const auto block = fit_buffers(shape, shape.in.size + shape.out.size,

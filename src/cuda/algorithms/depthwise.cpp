@@ -141,8 +141,8 @@ class Depthwise final : public DraftingMethod<Draft<DepthwiseShape>> {
         knobs[5] != 0 ? static_cast<int>(tap_step_.value_or(0)) : 0,
         c_.ending()};
     if (shape.is_in_place != 0 && !can_read_in_place(shape)) return std::nullopt;
-    if (c_.is_gradient() && !c_.math.allow_transforms && c_.overhangs(shape.axes))
-      return std::nullopt;
+    if (c_.needs_short_chains() && !c_.is_gradient() && c_.fan_in * c_.taps() > most_chain)
+      shape.blocks_per_chain = std::max(1, most_chain / 2 / (knobs[3] * knobs[4]));
     const int lanes = lanes_of(shape);
     const auto tiling = c_.tiling(shape.axes, ceil_div(c_.out.image.channels / channels, lanes));
     if (!tiling) return std::nullopt;

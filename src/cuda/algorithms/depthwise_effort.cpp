@@ -77,7 +77,8 @@ class Tally {
         std::min(height_.block, height_.tile * height_.stride) * channels_ *
         (height_.tile > 1 ? width_.block : std::min(width_.block, width_.tile + 4));
     const bool loops = shape_.blocks() * Index{c_.fan_in} > 1;
-    return int(32 + (outputs() + live_weights) * words +
+    const double sums = shape_.blocks_per_chain > 0 ? 2 * outputs() : outputs();
+    return int(32 + (sums + live_weights) * words +
                std::max(inputs * words, loops ? 0.4 * loaded : 0));
   }
 
@@ -146,12 +147,15 @@ std::optional<Effort> depthwise_effort(const Correlation& correlation, const Dep
     per_round.trips = tally.trips(per_round);
     const double sums = tally.weights();
     if (blocks * tiling.channels.value > Gpu::most_blocks / 2) return std::nullopt;
+    const int tile = shape.axes[1].tile * shape.axes[2].tile;
     return split({blocks * tiling.channels.value,
                   block,
                   ceil_div<Index>(tiling.count, depthwise_threads / lanes),
                   per_round + arithmetic + Cost{70 + tally.outputs()},
                   {200 + 10 * sums, 4 * sums, 0, 0, 1},
-                  share_bytes_of(correlation)},
+                  share_bytes_of(correlation),
+                  false,
+                  correlation.needs_short_chains() ? std::max(1, most_chain / tile) : most_position},
                  limits);
   }
 

@@ -87,10 +87,11 @@ Effort split(const LongSum& sum, const GpuLimits& limits) {
   const Index slots = Index{resident_blocks(sum.block, limits)} * limits.multiprocessors;
   const Index most =
       std::clamp(static_cast<Index>(most_share_bytes / sum.share_bytes), Index{1}, sum.rounds);
+  const Index least = std::min(most, (sum.rounds - 1) / sum.most_rounds + 1);
   Effort best{};
   double best_seconds = std::numeric_limits<double>::infinity();
   for (const Index blocks : {Index{0}, slots / 2, slots, 2 * slots, 4 * slots}) {
-    const Index rounds = ceil_div(sum.rounds, std::clamp(blocks / sum.blocks, Index{1}, most));
+    const Index rounds = ceil_div(sum.rounds, std::clamp(blocks / sum.blocks, least, most));
     const Index splits = ceil_div(sum.rounds, rounds);
     const double adding = splits > 1 || sum.always_shares
                               ? packing_seconds(double(splits) * sum.share_bytes, limits) +

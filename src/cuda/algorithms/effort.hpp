@@ -2,6 +2,8 @@
 // first few, so its rates are those of Hopper on every GPU.
 #pragma once
 
+#include <limits>
+
 #include "cuda/gpu.hpp"
 #include "problem/geometry.hpp"
 
@@ -68,6 +70,8 @@ struct LongSum {
   double share_bytes;
   /// Whether even one split has several shares.
   bool always_shares = false;
+  /// For one split, as far as memory allows.
+  Index most_rounds = std::numeric_limits<Index>::max();
 };
 
 /// With as many splits as suit the GPU.

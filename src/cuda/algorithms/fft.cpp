@@ -26,8 +26,9 @@ int fast_length_from(int least) {
 
 class FftMethod final : public DraftingMethod<FftDraft> {
  public:
-  FftMethod(const Correlation& correlation, const FftLibrary& library, const GpuLimits& limits)
-      : c_(correlation), library_(library), limits_(limits) {}
+  FftMethod(const Problem& problem, const Correlation& correlation, Config plain,
+            const FftLibrary& library, const GpuLimits& limits)
+      : problem_(problem), c_(correlation), plain_(std::move(plain)), library_(library), limits_(limits) {}
 
   Naming naming() const override { return {"lengths={}x{}x{}"}; }
 
@@ -71,19 +72,21 @@ class FftMethod final : public DraftingMethod<FftDraft> {
 
     // Each real passes through memory as a patch and as a spectrum, and again for each axis.
     const Rates rates = rates_of(limits_.multiprocessors);
-    const double words = c_.dtype == DType::f64 ? 2 : 1;
     const double moving =
-        (filters + images) * length * 4 * words * (8 + 4 * transformed_axes) / rates.bytes;
-    const double multiplying = 16 * words * tiles * filters * length / rates.plain_flops;
-    draft.effort = {1, {warp_size, 32}, {}, 8 * launch_seconds + moving + multiplying};
+        (filters + images) * length * 8 * (10 + 4 * transformed_axes) / rates.bytes;
+    const double multiplying = 32 * tiles * filters * length / rates.plain_flops;
+    draft.effort = {1, {warp_size, 32}, {}, 14 * launch_seconds + moving + multiplying};
     return draft;
   }
 
   ExecutablePtr plan_draft(Gpu& gpu, const FftDraft& draft) const override {
-    return plan_fft(gpu, library_, c_, draft);
+    const ExecutablePtr plain = make_depthwise(gpu)->plan(problem_, plain_, {});
+    return plan_fft(gpu, library_, problem_, c_, draft, std::static_pointer_cast<const GatedPlan>(plain));
   }
 
+  const Problem& problem_;
   Correlation c_;
+  Config plain_;
   const FftLibrary& library_;
   GpuLimits limits_;
 };
@@ -91,7 +94,7 @@ class FftMethod final : public DraftingMethod<FftDraft> {
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library) {
-  const auto method_for = [library](const Problem& problem,
+  const auto method_for = [library, &gpu](const Problem& problem,
                                     const GpuLimits& limits) -> MethodOffer {
     const CorrelationOffer offered = offer_correlation(problem);
     const auto* c = std::get_if<Correlation>(&offered);
@@ -100,7 +103,14 @@ std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library) {
     if (c->taps() < least_fft_taps)
       return fmt::format("it takes filters of {} taps or more", least_fft_taps);
     if (std::string reason = library.absence(); !reason.empty()) return reason;
-    return std::make_unique<FftMethod>(*c, library, limits);
+    const auto depthwise = make_depthwise(gpu);
+    const Offer offer = depthwise->offer(problem);
+    if (offer.configs.empty()) return "it falls back on depthwise, where " + offer.refusal;
+    // A prepared filter cannot be read in place.
+    const std::string& name = offer.configs.front().name;
+    const auto plain = depthwise->find_config(problem, name.substr(0, name.find(",in_place")));
+    if (!plain) return "it falls back on depthwise, which cannot pack this filter";
+    return std::make_unique<FftMethod>(problem, *c, *plain, library, limits);
   };
   return std::make_unique<RankedAlgorithm>(gpu, "fft", method_for);
 }

@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstddef>
 
 #include "algorithm/preparing_plan.hpp"
 #include "cuda/kernels/spectra.hpp"
+#include "problem/accuracy.hpp"
 #include "problem/checked.hpp"
 #include "runtime/backend.hpp"
 
@@ -13,6 +15,9 @@ namespace faltung::cuda {
 namespace {
 
 constexpr int most_spectra_tile = 4;
+// A warp sums a weak result about this many times as slowly as the plain kernel would.
+constexpr Index outputs_per_weak_one = 24;
+constexpr int mending_blocks_per_multiprocessor = 8;
 
 // One tensor, with its way to or from its spectra.
 struct Side {
@@ -20,69 +25,94 @@ struct Side {
   Index transforms;
   Kernel move = {};
   Fft fft = {};
-  /// Of its spectra, in the workspace.
-  Index offset = 0;
+  /// In the workspace, or in a prepared filter.
+  Index spectra_offset = 0;
+  Index reals_offset = 0;
+  Index segments_offset = 0;
 };
 
 class FftPlan final : public PreparingPlan {
  public:
-  FftPlan(Gpu& gpu, const FftLibrary& library, const Correlation& c, const FftDraft& draft)
+  FftPlan(Gpu& gpu, const FftLibrary& library, const Problem& problem, const Correlation& c,
+          const FftDraft& draft, std::shared_ptr<const GatedPlan> plain)
       : c_(c),
         draft_(draft),
         in_(image_side(true)),
         filter_(filter_side()),
-        out_(image_side(false)) {
+        out_(image_side(false)),
+        plain_(std::move(plain)) {
     Side& result = c.is_gradient() ? filter_ : out_;
     result.patches.epilogue = c.epilogue;
-    result.patches.epilogue.alpha /= double(length());
     result.patches.bias_stride = c.bias_stride;
-    const bool is_double = c.dtype == DType::f64;
-    const Index real_bytes = is_double ? 8 : 4;
-    Index most_transforms = 0;
     Index fft_bytes = 0;
-    // The filter comes first, where a prepared one belongs.
+    // The plain kernel's workspace and the filter come first, where a prepared one belongs.
+    reserve(static_cast<Index>(plain_->workspace_bytes()));
     for (Side* side : {&filter_, &in_, &out_}) {
       const bool is_result = side == &result;
       side->move = gpu.load({"spectra.cuh",
                              fmt::format("move_patches<{}, {}>", device_type(c.dtype), is_result),
                              "PatchArguments", spectra_threads});
-      side->fft = library.plan({draft.lengths, side->transforms, is_double, is_result});
-      side->offset = reserve(side->transforms * frequencies() * 2 * real_bytes);
-      most_transforms = std::max(most_transforms, side->transforms);
+      side->fft = library.plan({draft.lengths, side->transforms, is_result});
+      side->spectra_offset = reserve(side->transforms * frequencies() * 2 * Index{sizeof(double)});
+      side->reals_offset = reserve(side->transforms * length() * Index{sizeof(double)});
+      side->segments_offset = reserve(segments_of(*side) * Index{sizeof(Segment)});
       fft_bytes = std::max(fft_bytes, Index(side->fft.workspace_bytes));
     }
-    patches_offset_ = reserve(most_transforms * length() * real_bytes);
     fft_offset_ = reserve(fft_bytes);
     plan_product(gpu);
+    plan_guard(gpu, problem, result);
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  std::size_t prepared_bytes() const override { return c_.is_gradient() ? 0 : in_.offset; }
+  std::size_t prepared_bytes() const override { return c_.is_gradient() ? 0 : in_.spectra_offset; }
 
   void prepare(const void* w, void* prepared, void* workspace, Stream stream) const override {
+    plain_->prepare(w, prepared, nullptr, stream);
     transform(filter_, w, prepared, workspace, stream);
   }
 
   void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
-    const Side& result = c_.is_gradient() ? filter_ : out_;
-    SpectraArguments product = product_;
-    product.first.data = at(workspace, in_.offset);
-    product.second.data =
-        c_.is_gradient() ? at(workspace, out_.offset) : const_cast<void*>(tensors.w);
-    product.out.data = at(workspace, result.offset);
-    transform(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, product.first.data,
-              workspace, stream);
-    if (c_.is_gradient()) transform(out_, tensors.dy, product.second.data, workspace, stream);
+    const bool is_gradient = c_.is_gradient();
+    const Side& second = is_gradient ? out_ : filter_;
+    const Side& result = is_gradient ? filter_ : out_;
+    void* const second_base = is_gradient ? workspace : const_cast<void*>(tensors.w);
+    GuardArguments guard = guard_;
+    SpectraArguments& product = guard.product;
+    product.first.data = at(workspace, in_.spectra_offset);
+    product.second.data = at(second_base, second.spectra_offset);
+    product.out.data = at(workspace, result.spectra_offset);
+    guard.results.patches = at(workspace, result.reals_offset);
+    guard.patches[0] = at<double>(workspace, in_.reals_offset);
+    guard.patches[1] = at<double>(second_base, second.reals_offset);
+    guard.segments[0] = at<Segment>(workspace, in_.segments_offset);
+    guard.segments[1] = at<Segment>(second_base, second.segments_offset);
+    guard.segments[2] = at<Segment>(workspace, result.segments_offset);
+    guard.weak = at<WeakList>(workspace, weak_offset_);
+
+    transform(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, workspace, workspace, stream);
+    if (is_gradient) transform(out_, tensors.dy, workspace, workspace, stream);
     multiply_(ceil_div<Index>(product.count, spectra_threads), &product, stream);
-    result.fft.run(product.out.data, at(workspace, patches_offset_), at(workspace, fft_offset_),
-                   stream);
-    move(result, tensors.out, tensors.bias, workspace, stream);
+    result.fft.run(product.out.data, guard.results.patches, at(workspace, fft_offset_), stream);
+    measure(result, workspace, guard.weak, stream);
+    screen_(blocks_for_warps(guard.segment_count), &guard, stream);
+    mend_(mending_blocks_, &guard, stream);
+    PatchArguments output = guard.results;
+    output.tensor = tensors.out;
+    output.bias = tensors.bias;
+    output.gate = at<unsigned>(workspace, weak_offset_ + Index{offsetof(WeakList, gate)});
+    result.move(ceil_div<Index>(output.count, spectra_threads), &output, stream);
+    plain_->run_gated(output.gate, tensors, workspace, stream);
   }
 
  private:
-  static void* at(void* workspace, Index offset) {
-    return static_cast<std::byte*>(workspace) + offset;
+  template <class Value = void>
+  static Value* at(void* memory, Index offset) {
+    return static_cast<Value*>(static_cast<void*>(static_cast<std::byte*>(memory) + offset));
   }
+
+  static Index blocks_for_warps(Index warps) { return ceil_div<Index>(warps, spectra_threads / warp_size); }
+  Index segments_per_patch() const { return ceil_div<Index>(length(), segment_length); }
+  Index segments_of(const Side& side) const { return side.transforms * segments_per_patch(); }
 
   Index length() const { return Index{draft_.lengths[0]} * draft_.lengths[1] * draft_.lengths[2]; }
 
@@ -154,7 +184,7 @@ class FftPlan final : public PreparingPlan {
     const Index outs = c_.out.image.channels;
     const Index group = Index{c_.fan_in} * c_.fan_out;
     const auto tiles = static_cast<int>(draft_.tiles);
-    SpectraArguments& p = product_;
+    SpectraArguments& p = guard_.product;
     if (c_.is_gradient()) {
       p.first = {nullptr, 1, c_.fan_in, ins};
       p.second = {nullptr, 1, c_.fan_out, outs};
@@ -174,25 +204,54 @@ class FftPlan final : public PreparingPlan {
     p.groups = divisor_of(c_.groups);
     p.count = static_cast<unsigned>(frequencies() * p.column_tiles.value * c_.groups *
                                     ceil_div(p.rows, rows));
-    multiply_ = gpu.load({"spectra.cuh",
-                          fmt::format("multiply_spectra<{}, {}, {}>",
-                                      c_.dtype == DType::f64 ? "double" : "float", rows, columns),
+    multiply_ = gpu.load({"spectra.cuh", fmt::format("multiply_spectra<{}, {}>", rows, columns),
                           "SpectraArguments", spectra_threads});
   }
 
-  void move(const Side& side, void* tensor, const void* bias, void* workspace,
-            Stream stream) const {
-    PatchArguments arguments = side.patches;
-    arguments.tensor = tensor;
-    arguments.patches = at(workspace, patches_offset_);
-    arguments.bias = bias;
-    side.move(ceil_div<Index>(arguments.count, spectra_threads), &arguments, stream);
+  void plan_guard(Gpu& gpu, const Problem& problem, const Side& result) {
+    const bool is_gradient = c_.is_gradient();
+    guard_.results = result.patches;
+    guard_.segment_count = static_cast<unsigned>(segments_of(result));
+    guard_.segments_per_patch = divisor_of(segments_per_patch());
+    guard_.middles = divisor_of(is_gradient ? c_.fan_out : c_.groups);
+    guard_.inners = divisor_of(is_gradient ? c_.fan_in : c_.fan_out);
+    guard_.is_gradient = is_gradient ? 1 : 0;
+    for (int axis = 2, pitch = 1; axis >= 0; pitch *= draft_.lengths.at(axis--)) {
+      const Window& window = c_.axes.at(axis);
+      guard_.taps[axis] = divisor_of(window.taps);
+      guard_.tap_pitches[axis] = window.taps > 1 ? pitch * window.dilation : 0;
+    }
+    guard_.error = wide_transform_error(problem);
+    guard_.bound = summation_bound(problem);
+    // A weight has too many terms for one warp.
+    const Index most_weak = is_gradient ? 0 : problem.output().element_count() / outputs_per_weak_one;
+    guard_.most_weak = static_cast<unsigned>(most_weak);
+    weak_offset_ = reserve(Index{sizeof(WeakList)} + most_weak * Index{sizeof(unsigned)});
+    mending_blocks_ = std::min(blocks_for_warps(most_weak),
+                               Index{mending_blocks_per_multiprocessor} * gpu.limits().multiprocessors);
+    measure_ = gpu.load({"spectra_guard.cuh", "measure_patches", "MeasureArguments", spectra_threads});
+    screen_ = gpu.load({"spectra_guard.cuh", "screen_patches", "GuardArguments", spectra_threads});
+    mend_ = gpu.load({"spectra_guard.cuh", "mend_patches", "GuardArguments", spectra_threads});
   }
 
-  void transform(const Side& side, const void* tensor, void* spectra, void* workspace,
+  void measure(const Side& side, void* base, WeakList* weak, Stream stream) const {
+    const MeasureArguments arguments{at<double>(base, side.reals_offset),
+                                     at<Segment>(base, side.segments_offset),
+                                     static_cast<unsigned>(segments_of(side)),
+                                     guard_.segments_per_patch,
+                                     static_cast<int>(length()),
+                                     weak};
+    measure_(blocks_for_warps(arguments.count), &arguments, stream);
+  }
+
+  void transform(const Side& side, const void* tensor, void* base, void* workspace,
                  Stream stream) const {
-    move(side, const_cast<void*>(tensor), nullptr, workspace, stream);
-    side.fft.run(at(workspace, patches_offset_), spectra, at(workspace, fft_offset_), stream);
+    PatchArguments arguments = side.patches;
+    arguments.tensor = const_cast<void*>(tensor);
+    arguments.patches = at(base, side.reals_offset);
+    side.move(ceil_div<Index>(arguments.count, spectra_threads), &arguments, stream);
+    measure(side, base, nullptr, stream);
+    side.fft.run(arguments.patches, at(base, side.spectra_offset), at(workspace, fft_offset_), stream);
   }
 
   Correlation c_;
@@ -200,18 +259,24 @@ class FftPlan final : public PreparingPlan {
   Side in_;
   Side filter_;
   Side out_;
-  SpectraArguments product_{};
+  std::shared_ptr<const GatedPlan> plain_;
+  GuardArguments guard_{};
   Kernel multiply_;
-  Index patches_offset_ = 0;
+  Kernel measure_;
+  Kernel screen_;
+  Kernel mend_;
+  Index mending_blocks_ = 0;
   Index fft_offset_ = 0;
+  Index weak_offset_ = 0;
   Index workspace_bytes_ = 0;
 };
 
 }  // namespace
 
-ExecutablePtr plan_fft(Gpu& gpu, const FftLibrary& library, const Correlation& correlation,
-                       const FftDraft& draft) {
-  return std::make_shared<FftPlan>(gpu, library, correlation, draft);
+ExecutablePtr plan_fft(Gpu& gpu, const FftLibrary& library, const Problem& problem,
+                       const Correlation& correlation, const FftDraft& draft,
+                       std::shared_ptr<const GatedPlan> plain) {
+  return std::make_shared<FftPlan>(gpu, library, problem, correlation, draft, std::move(plain));
 }
 
 }  // namespace faltung::cuda

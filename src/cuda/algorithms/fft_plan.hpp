@@ -1,12 +1,13 @@
 // Runs a pass through Fourier transforms of overlapping tiles: two tensors go in, their spectra are
-// multiplied and summed, and the third comes out.
+// multiplied and summed, and the third comes out. It computes in f64, for the sake of its guard in
+// kernels/spectra_guard.cuh.
 #pragma once
 
 #include <array>
 
 #include "cuda/algorithms/algorithms.hpp"
 #include "cuda/algorithms/correlation.hpp"
-#include "cuda/algorithms/effort.hpp"
+#include "cuda/algorithms/plans.hpp"
 #include "cuda/cufft.hpp"
 
 namespace faltung::cuda {
@@ -20,7 +21,9 @@ struct FftDraft {
   Effort effort;
 };
 
-ExecutablePtr plan_fft(Gpu& gpu, const FftLibrary& library, const Correlation& correlation,
-                       const FftDraft& draft);
+/// `plain` takes the calls with many weak results. For a sweep, it must prepare its filter.
+ExecutablePtr plan_fft(Gpu& gpu, const FftLibrary& library, const Problem& problem,
+                       const Correlation& correlation, const FftDraft& draft,
+                       std::shared_ptr<const GatedPlan> plain);
 
 }  // namespace faltung::cuda

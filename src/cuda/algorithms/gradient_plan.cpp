@@ -9,7 +9,7 @@ namespace {
 
 Index compute_bytes_of(DType dtype) { return std::max<Index>(Index(size_of(dtype)), 4); }
 
-class GradientPlan final : public Executable {
+class GradientPlan final : public GatedPlan {
  public:
   GradientPlan(Gpu& gpu, const Problem& problem, const GradientArguments& arguments, Kernel sum,
                Index blocks, const GradientTraits& traits)
@@ -39,7 +39,18 @@ class GradientPlan final : public Executable {
 
   void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
                         Stream stream) const override {
+    launch(nullptr, tensors, bias, workspace, stream);
+  }
+
+  void run_gated(Gate gate, const Tensors& tensors, void* workspace, Stream stream) const override {
+    launch(gate, tensors, {}, workspace, stream);
+  }
+
+ private:
+  void launch(Gate gate, const Tensors& tensors, const BiasGradient& bias, void* workspace,
+              Stream stream) const {
     GradientArguments arguments = arguments_;
+    arguments.gate = gate;
     arguments.x.data = swaps_images_ ? tensors.dy : tensors.x;
     arguments.dy.data = swaps_images_ ? tensors.x : tensors.dy;
     Shares& shares = arguments.shares;
@@ -51,6 +62,7 @@ class GradientPlan final : public Executable {
       return;
     }
     AddSharesArguments adding = adding_;
+    adding.gate = gate;
     adding.shares = shares.weights.data = workspace;
     adding.weights = tensors.out;
     if (bias.data != nullptr) {
@@ -65,7 +77,6 @@ class GradientPlan final : public Executable {
          &adding, stream);
   }
 
- private:
   void plan_adding(Gpu& gpu, const Problem& problem, ShareOrder order) {
     Shares& shares = arguments_.shares;
     if (has_weights_) lay_out_weights(problem, order);

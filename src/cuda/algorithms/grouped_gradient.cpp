@@ -47,7 +47,6 @@ class GroupedGradient final : public Grouped {
     if (!draft || knobs[8] * crews > most_warps || draft->shape.pixels() % depth != 0)
       return std::nullopt;
     GroupedShape& shape = draft->shape;
-    if (!c.math.allow_transforms && c.overhangs(shape.axes)) return std::nullopt;
     shape.teams = knobs[8];
     shape.stage.warps = shape.teams * crews;
     shape.stage.buffers = 1 + knobs[10];

@@ -114,6 +114,7 @@ class Matmuls final : public Algorithm {
   Matmuls(Gpu& gpu, MatmulLibrary library) : gpu_(gpu), library_(std::move(library)) {}
 
   std::string_view name() const override { return "cublaslt"; }
+  bool is_vendors() const override { return true; }
 
   Offer offer(const Problem& problem) const override {
     if (std::string reason = matmul_refusal(problem); !reason.empty()) return refuse(reason);

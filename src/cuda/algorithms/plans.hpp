@@ -46,6 +46,13 @@ struct Packing {
   int shared_bytes = 0;
 };
 
+/// What plan_sweep and plan_gradient return.
+class GatedPlan : public Executable {
+ public:
+  /// As run_prepared(), for kernels that heed a Gate.
+  virtual void run_gated(Gate gate, const Tensors& tensors, void* workspace, Stream stream) const = 0;
+};
+
 ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling& tiling,
                          const Launch& launch, const std::optional<Packing>& packing = {});
 

@@ -23,7 +23,7 @@ Lookahead lookahead_of(const ImageLayout& in, const Effort& effort, const GpuLim
           in_units(std::min(waves_ahead * wave, most_bytes_ahead)), in.dense_bytes};
 }
 
-class SweepPlan final : public Executable {
+class SweepPlan final : public GatedPlan {
  public:
   SweepPlan(Gpu& gpu, const Correlation& c, const Tiling& tiling, const Launch& launch,
             const std::optional<Packing>& packing)
@@ -63,6 +63,10 @@ class SweepPlan final : public Executable {
     sweep(convolve_, tensors, tensors.w, stream);
   }
 
+  void run_gated(Gate gate, const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
+    sweep(convolve_, tensors, tensors.w, stream, gate);
+  }
+
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     if (packed_bytes_ == 0) {
       sweep(convolve_, tensors, tensors.w, stream);
@@ -74,8 +78,9 @@ class SweepPlan final : public Executable {
 
  private:
   void sweep(const Kernel& kernel, const Tensors& tensors, const void* filter,
-             Stream stream) const {
+             Stream stream, Gate gate = nullptr) const {
     SweepArguments arguments = arguments_;
+    arguments.gate = gate;
     arguments.in.data = is_forward_ ? tensors.x : tensors.dy;
     arguments.filter.data = filter;
     arguments.bias = tensors.bias;

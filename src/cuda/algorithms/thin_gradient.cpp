@@ -47,10 +47,7 @@ class ThinGradient final : public Thin {
     shape.is_swapped = is_swapped_ ? 1 : 0;
     shape.stage.warps = crews * shape.teams();
     shape.stage.buffers = knobs[7];
-    if (shape.stage.warps > most_warps || shape.pixels() % (2 * chunk()) != 0 ||
-        (!c.math.allow_transforms && c.overhangs(shape.axes))) {
-      return std::nullopt;
-    }
+    if (shape.stage.warps > most_warps || shape.pixels() % (2 * chunk()) != 0) return std::nullopt;
     const int loading = shape.stage.out.copies_directly(bytes) ? 44 : 72;
     const Block block{
         shape.stage.threads(),

@@ -103,20 +103,13 @@ class ThinOutputs final : public Thin {
     const int columns = shape.patch_pixels() * shape.channels;
     shape.column_tiles = ceil_div(columns, 8);
     if (columns > most_patch_columns || shape.reach() > most_reach) return std::nullopt;
-    if (!c.math.allow_transforms && has_zero_weights(shape)) return std::nullopt;
+    if (!c.math.allow_transforms && shape.has_zero_weights()) return std::nullopt;
     const int planes = c.out.image.channels;
     const auto in = lay_out_box(c.in, {inputs, channels, channels, column_step, true, chunk()});
     const auto out = lay_out_box(c.out, {outputs, planes, planes, outputs[3], false, chunk()});
     if (!in || !out) return std::nullopt;
     shape.stage = {*in, *out};
     return shape;
-  }
-
-  static bool has_zero_weights(const ThinShape& shape) {
-    return std::ranges::any_of(shape.patch, [](const Window& patch) {
-      const int reach = patch.inputs() - patch.first_input();
-      return reach * patch.upsample != patch.taps;
-    });
   }
 
   Cost tile_cost(const ThinShape& shape) const {

@@ -25,7 +25,7 @@ class CudnnPlan final : public Executable {
   CudnnPlan(Handles& handles, const Problem& problem, Descriptor plan, Keeper keep = {})
       : handles_(handles),
         pass_(problem.pass()),
-        tensor_count_(problem.bias() ? 4 : 3),
+        tensor_count_(problem.bias() ? (problem.options().beta != 0 ? 5 : 4) : 3),
         plan_(std::move(plan)),
         workspace_bytes_(plan_.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)),
         keep_(std::move(keep)) {}
@@ -38,7 +38,7 @@ class CudnnPlan final : public Executable {
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     const std::array addresses{pass_ == Pass::backward_data ? tensors.out : tensors.x,
                                pass_ == Pass::backward_filter ? tensors.out : tensors.w,
-                               pass_ == Pass::forward ? tensors.out : tensors.dy, tensors.bias};
+                               pass_ == Pass::forward ? tensors.out : tensors.dy, tensors.bias, static_cast<const void*>(tensors.out)};
     handles_.execute(plan_, std::span(addresses).first(tensor_count_), workspace, stream);
   }
 
@@ -65,6 +65,8 @@ class Cudnn final : public Algorithm {
         handles_(context) {}
 
   std::string_view name() const override { return "cudnn"; }
+
+  bool is_vendors() const override { return true; }
 
   Offer offer(const Problem& problem) const override {
     if (std::string obstacle = cudnn::find_obstacle(problem); !obstacle.empty()) {

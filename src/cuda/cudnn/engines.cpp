@@ -151,7 +151,8 @@ bool is_allowed(cudnnBackendNumericalNote_t note, const Problem& problem) {
     case CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4:
     case CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6:
     case CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13:
-      return math.allow_transforms;
+      // They have no guard, and let an output depend on more than its window.
+      return false;
     default:
       return true;
   }

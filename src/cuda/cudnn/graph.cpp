@@ -109,10 +109,20 @@ std::vector<Descriptor> make_epilogue(const Problem& problem, Layout layout,
   for (int axis = 0; axis < bias.shape.size(); ++axis)
     bias.shape[axis] = axis == 1 ? bias.shape[1] : 1;
   const Descriptor biased = make_result(problem, layout, activation == Activation::none ? 0 : 1);
-  std::vector steps{begin_pointwise(CUDNN_POINTWISE_ADD, sums, biased)
+  const auto beta = static_cast<float>(problem.options().beta);
+  const Descriptor added = problem.options().beta == 0 ? sums : make_result(problem, layout, 3);
+  std::vector<Descriptor> steps;
+  if (problem.options().beta != 0) {
+    steps.push_back(begin_pointwise(CUDNN_POINTWISE_ADD, sums, added)
                         .set_children(CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
-                                      {make_tensor(bias, layout, tensor_ids[3])})
-                        .finalize("take the bias")};
+                                      {make_tensor(problem.y(), layout, tensor_ids[4])})
+                        .set(CUDNN_ATTR_OPERATION_POINTWISE_ALPHA2, CUDNN_TYPE_FLOAT, beta)
+                        .finalize("take the old output"));
+  }
+  steps.push_back(begin_pointwise(CUDNN_POINTWISE_ADD, added, biased)
+                      .set_children(CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+                                    {make_tensor(bias, layout, tensor_ids[3])})
+                      .finalize("take the bias"));
   if (activation == Activation::none) return steps;
   constexpr std::array modes{CUDNN_POINTWISE_IDENTITY, CUDNN_POINTWISE_RELU_FWD,
                              CUDNN_POINTWISE_GELU_FWD, CUDNN_POINTWISE_SWISH_FWD};
@@ -126,7 +136,7 @@ bool fuses_epilogue(const Problem& problem) {
   const Options& options = problem.options();
   const auto& bias = problem.bias();
   return problem.pass() == Pass::forward && problem.dtype() != DType::f64 && options.alpha == 1 &&
-         options.beta == 0 && bias && *bias == TensorDesc::packed(bias->dtype, bias->shape);
+         bias && *bias == TensorDesc::packed(bias->dtype, bias->shape);
 }
 
 }  // namespace
@@ -139,7 +149,7 @@ std::string find_obstacle(const Problem& problem) {
   if ((problem.bias() || problem.options().activation != Activation::none) &&
       !fuses_epilogue(problem)) {
     return "it fuses only a packed bias and an activation after it, into a forward pass without "
-           "alpha or beta";
+           "alpha";
   }
   // Some engines accept uneven padding and then return wrong numbers.
   if (!has_even_padding(problem)) return "the padding is uneven or negative";
@@ -163,7 +173,7 @@ Descriptor make_graph(const Problem& problem, bool accumulate_in_half, cudnnHand
     }
   };
   set_scale(names.alpha, problem.options().alpha);
-  set_scale(names.beta, problem.options().beta);
+  set_scale(names.beta, problem.bias() ? 0 : problem.options().beta);
   std::vector<Descriptor> steps;
   if (problem.bias()) steps = make_epilogue(problem, layout, sums);
   steps.insert(steps.begin(), operation.finalize("take the problem"));

@@ -84,6 +84,11 @@ struct Lookahead {
   Index end;
 };
 
+/// Unless it is null, the `depthwise` kernels and the adding of shares do nothing while it holds 0.
+using Gate = const unsigned*;
+
+constexpr bool is_closed(Gate gate) { return gate != nullptr && *gate == 0; }
+
 /// A sweep is a forward or backward-data pass.
 struct SweepArguments {
   Image in;
@@ -95,6 +100,7 @@ struct SweepArguments {
   Index bias_stride;
   Epilogue epilogue;
   Lookahead lookahead;
+  Gate gate = nullptr;
 };
 
 /// Where the blocks that split a long sum leave their shares of it: in the workspace in the compute
@@ -121,6 +127,7 @@ struct GradientArguments {
   /// The blocks that share one tile of channels and one run of tiles.
   Divisor jobs;
   Shares shares;
+  Gate gate = nullptr;
 };
 
 inline constexpr int share_threads = 256;
@@ -143,6 +150,7 @@ struct AddSharesArguments {
   void* biases;
   Index bias_stride;
   Epilogue epilogue;
+  Gate gate;
 };
 
 }  // namespace faltung::cuda

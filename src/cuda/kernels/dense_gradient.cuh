@@ -50,7 +50,7 @@ class DenseGradient {
       : first_eight_(warp * 2 * products), table_(reinterpret_cast<int*>(table)) {
     for (int pixel = warp * warp_size + lane_number(); pixel < Shape.table_size();
          pixel += Shape.teams * team_threads)
-      table_[pixel] = offset_of_pixel(pixel);
+      table_[pixel] = pixel < Shape.pixels() ? offset_of_pixel(pixel) : 0;
     sync_teams<Shape.teams>();
 #pragma unroll
     for (int i = 0; i < (is_wide ? 2 : 1) * products; ++i) {
@@ -61,26 +61,25 @@ class DenseGradient {
     for (WideSums& sums : sums_) pin<columns>(sums);
   }
 
-  __forceinline__ void add_tile(const Element* x, const Element* dy) {
+  __forceinline__ void add_tile(const Element* x, const Element* dy, const Remainder<Shape>& left) {
     constexpr unsigned chunk_bytes = Shape.out.chunk_pitch * sizeof(Element);
     // Two-byte types have a square's rows across the channels, and floats along the pixels.
     constexpr unsigned summed_step = is_wide ? chunk_bytes : 8 * 16;
     const Squares squares(dy, summed_step, is_wide ? 8 * 16 : chunk_bytes);
     const auto inputs_of = [&](int step) {
       const int lane = lane_number();
-      const int* own = table_ + step * depth + (is_wide ? lane % 4 : lane % 8 + lane / 16 * 8);
-      const auto* first = reinterpret_cast<const char*>(x);
-      return Words<const char*, 2>{first + own[0], is_wide ? first + own[4] : nullptr};
+      const int pixel = step * depth + (is_wide ? lane % 4 : lane % 8 + lane / 16 * 8);
+      return Words<Source, 2>{source_of(x, pixel, left), is_wide ? source_of(x, pixel + 4, left) : Source{}};
     };
     Bits<16> operands[products];
-    const auto fetch = [&](const Words<const char*, 2>& pixels, int product) {
+    const auto fetch = [&](const Words<Source, 2>& pixels, int product) {
       if constexpr (is_wide) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           operands[product].at[i] =
-              load_shared<4>(pixels.at[i / 2] + offsets_[2 * product + i % 2]).at[0];
+              load_shared<4>(pixels.at[i / 2].at(offsets_[2 * product + i % 2])).at[0];
       } else {
-        operands[product] = load_matrices<4, true>(pixels.at[0] + offsets_[product]);
+        operands[product] = load_matrices<4, true>(pixels.at[0].at(offsets_[product]));
       }
     };
     auto inputs = inputs_of(0);
@@ -124,6 +123,23 @@ class DenseGradient {
   }
 
  private:
+  /// Where a lane loads one pixel's rows from.
+  struct Source {
+    __forceinline__ const char* at(int offset) const { return first + offset * scale; }
+
+    const char* first;
+    int scale;
+  };
+
+  // A pixel that dy lacks reads the zeros at the end of the table, in every row.
+  __forceinline__ Source source_of(const Element* x, int pixel, const Remainder<Shape>& left) const {
+    constexpr int pixels = Shape.pixels();
+    const auto* first = reinterpret_cast<const char*>(x) + table_[pixel];
+    const bool is_present =
+        (pixels % depth == 0 || pixel < pixels) && left.has(place_in_tile<Shape>(pixel));
+    return {is_present ? first : reinterpret_cast<const char*>(table_ + steps * depth), is_present ? 1 : 0};
+  }
+
   template <int First>
   __forceinline__ void lay_out(bool has_taps_first, float* memory) const {
     const int lane = lane_number();
@@ -179,10 +195,8 @@ class DenseGradient {
     return (offset + shape.in.in_chunks(rest * 8 + channel)) * int{sizeof(Element)};
   }
 
-  /// Past the last pixel, dy is zero.
-  static __forceinline__ int offset_of_pixel(int pixel) {
+  static __forceinline__ int offset_of_pixel(unsigned rest) {
     constexpr DenseShape shape = Shape;
-    unsigned rest = smaller(pixel, shape.pixels() - 1);
     int offset = 0;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis)
@@ -227,7 +241,9 @@ void dense_gradient(const GradientArguments& arguments) {
 #pragma unroll 1
     for (unsigned tile = Slices<Shape>(arguments).split; tile < tiling.count;
          tile += arguments.shares.count) {
-      relay.drain([&](const Element* buffer) { gradient.add_tile(buffer, buffer + x_size); });
+      unsigned rest = tile;
+      const Remainder<Shape> left(arguments.dy, take_space<Shape>(rest, tiling));
+      relay.drain([&](const Element* buffer) { gradient.add_tile(buffer, buffer + x_size, left); });
     }
     admit_next_kernel();
     gradient.leave(arguments.shares, Slices<Shape>(arguments),

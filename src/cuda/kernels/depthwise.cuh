@@ -54,6 +54,18 @@ struct DepthwiseTile {
     }
   }
 
+  /// Moves the sums into `totals`, but for what that would round away, as in Kahan's summation.
+  __forceinline__ void set_aside(DepthwiseTile& totals) {
+#pragma unroll
+    for (int i = 0; i < rows * columns * channels; ++i) {
+      Real& sum = sums[i / channels / columns].at[i / channels % columns].at[i % channels];
+      Real& total = totals.sums[i / channels / columns].at[i / channels % columns].at[i % channels];
+      const Real next = total + sum;
+      sum = is_finite(next) ? total - next + sum : 0;
+      total = next;
+    }
+  }
+
   __forceinline__ void store(const SweepArguments& arguments, const Place& corner) const {
     const Image& out = arguments.out;
     const Finisher<Element, Shape.ending> finisher(arguments);
@@ -148,6 +160,7 @@ void depthwise(const SweepArguments& arguments) {
   const Tiling& tiling = arguments.tiling;
   const Image& image = arguments.in;
   unsigned rest = blockIdx.x * depthwise_threads + threadIdx.x;
+  if (is_closed(arguments.gate)) return;
   look_ahead(arguments);
   if (rest >= tiling.count) return;
   unsigned vector = shape.is_planar() ? 0 : take(rest, tiling.channels);
@@ -158,6 +171,8 @@ void depthwise(const SweepArguments& arguments) {
 
   const DepthwiseWeights<Element, Shape> weights(arguments.filter, vector);
   DepthwiseTile<Element, Shape> tile;
+  DepthwiseTile<Element, Shape> totals;
+  int blocks = 0;
   Place in{out.image};
   const auto finds = [&]<int Axis>(int tap) {
     const bool meets = locate<Shape.axes[Axis]>(out.space[Axis], tap, tiling.pad[Axis],
@@ -180,10 +195,15 @@ void depthwise(const SweepArguments& arguments) {
           if (!finds.template operator()<2>(kw)) continue;
           const int first = (kd * height.taps + kh) * width.taps + kw;
           tile.add_block(image, in, [&](int tap) { return weights.at(i, first, tap); });
+          if (++blocks == shape.blocks_per_chain && shape.blocks_per_chain > 0) {
+            tile.set_aside(totals);
+            blocks = 0;
+          }
         }
       }
     }
   }
+  if constexpr (shape.blocks_per_chain > 0) totals.set_aside(tile);
   tile.store(arguments, out);
 }
 

@@ -32,6 +32,8 @@ struct DepthwiseShape {
   int is_in_place = 0;
   int tap_step = 0;
   Ending ending;
+  /// Unless this is 0, a sweep sets its sums aside after this many blocks of taps.
+  int blocks_per_chain = 0;
 
   constexpr bool is_planar() const { return out.columns > 0; }
   constexpr int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }

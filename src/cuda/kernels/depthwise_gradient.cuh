@@ -23,6 +23,7 @@ struct DepthwiseGradient {
     const Element* dy = address_of<Element>(arguments.dy, out);
     const Element* x = address_of<Element>(arguments.x, in);
     const bool has_plane = is_inside(in.space[0], arguments.x.space[0]);
+    const Remainder<Shape> left(arguments.dy, out);
     Outputs outputs[rows];
 #pragma unroll
     for (int row = 0; row < height.inputs(); ++row) {
@@ -33,12 +34,13 @@ struct DepthwiseGradient {
       for (int out_row = 0; out_row < rows; ++out_row) {
         const int tap_row = height.tap_for(row, out_row);
         if (tap_row == 0) outputs[out_row] = load_row<Outputs>(arguments.dy, dy, out, out_row);
-        if (tap_row >= 0) add_row(inputs, outputs[out_row], tap_row);
+        if (tap_row >= 0) add_row(inputs, outputs[out_row], tap_row, left, out_row);
       }
     }
   }
 
-  __forceinline__ void add_row(const Inputs& inputs, const Outputs& outputs, int tap_row) {
+  __forceinline__ void add_row(const Inputs& inputs, const Outputs& outputs, int tap_row,
+ const Remainder<Shape>& left, int row) {
     constexpr Window width = Shape.axes[2];
 #pragma unroll
     for (int i = 0; i < columns * channels; ++i) {
@@ -46,10 +48,13 @@ struct DepthwiseGradient {
       const int c = i % channels;
       const auto output = outputs.at[column].at[c];
       if (tap_row == 0) sums[channels * taps + c] += output;
+      // The columns of an aligned run are all there or all missing.
+      constexpr int run = Shape.is_planar() ? Shape.out.columns : 1;
+      const bool is_term = left.has({0, 0, {0, row, column / run * run}});
 #pragma unroll
       for (int tap = 0; tap < width.block; ++tap) {
-        sums[c * taps + tap_row * width.block + tap] +=
-            inputs.at[width.position(column, tap)].at[c] * output;
+        auto& sum = sums[c * taps + tap_row * width.block + tap];
+        sum = is_term ? sum + inputs.at[width.position(column, tap)].at[c] * output : sum;
       }
     }
   }
@@ -64,6 +69,7 @@ void depthwise_gradient(const GradientArguments& arguments) {
   constexpr DepthwiseShape shape = Shape;
   constexpr Window height = Shape.axes[1];
   constexpr Window width = Shape.axes[2];
+  if (is_closed(arguments.gate)) return;
   const Tiling& tiling = arguments.tiling;
   const Shares& shares = arguments.shares;
   const int lanes = shape.is_planar() ? 1 : static_cast<int>(arguments.lanes.value);

@@ -124,6 +124,11 @@ struct Vector {
 };
 
 template <class Real>
+__forceinline__ bool is_finite(Real value) {
+  return value - value == 0;  // NOLINT(misc-redundant-expression)
+}
+
+template <class Real>
 Real rectify(Real value) {
 #if __CUDA_ARCH__ >= 800
   // One instruction, where comparing and selecting are two.

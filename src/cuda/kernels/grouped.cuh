@@ -36,14 +36,53 @@ struct GroupedProduct {
     });
   }
 
-  template <Phase Depth, Phase Height, Phase Width>
+  /// The same for each merged group apart, so that its inputs reach no other group's sums.
+  __forceinline__ void add_tap_by_group(const Element* in, const int (&rows)[row_tiles],
+                                        const Pair* weights, int first_column) {
+    constexpr int merged = Shape.merged;
+    constexpr int fan_in = Shape.fan_in;
+    constexpr int fan_out = Shape.fan_out;
+#pragma unroll 1
+    for (int group = 0; group < merged; ++group) {
+#pragma unroll 1
+      for (int chunk = group * fan_in / chunk_length<Element>;
+           chunk * chunk_length<Element> < (group + 1) * fan_in; ++chunk) {
+        const int first_in = chunk * chunk_length<Element> + lane_number() % 4 * word_length<Element>;
+        const unsigned mask = mask_of<Element>(
+            [&](int i) { return is_inside(first_in + i - group * fan_in, fan_in); });
+        const auto* own = reinterpret_cast<const unsigned*>(weights + chunk / 2 * column_tiles * warp_size);
+#pragma unroll
+        for (int row = 0; row < row_tiles; ++row) {
+          auto a = load_matrices<2>(in + rows[row] + chunk * chunk_length<Element>);
+          for (unsigned& word : a.at) word &= mask;
+#pragma unroll
+          for (int column = 0; column < column_tiles; ++column) {
+            const auto b = load_global<4>(own + 2 * column * warp_size + chunk % 2);
+            multiply_some<Element, 1>(sums[row][column], a.at, b.at, [&](int i) {
+              return is_inside(first_column + 8 * column + i % 2 - group * fan_out, fan_out);
+            });
+          }
+        }
+      }
+    }
+  }
+
+  __forceinline__ bool has_non_finite() const {
+    float total = 0;
+#pragma unroll
+    for (const auto& row : sums) total += row[0][0] + row[0][2];
+    return warp_has_non_finite(total);
+  }
+
+  /// `first_column` is this lane's, in its bundle.
+  template <Phase Depth, Phase Height, Phase Width, bool IsByGroup>
   __forceinline__ void add_phase(const Element* in, const int (&rows)[row_tiles],
-                                 const Pair* weights) {
+                                 const Pair* weights, int first_column) {
     constexpr GroupedShape shape = Shape;
     constexpr Phase depth = Depth;
     constexpr Phase height = Height;
     constexpr Phase width = Width;
-    constexpr int taps_at_once = Shape.taps_at_once(sizeof(Element));
+    constexpr int taps_at_once = IsByGroup ? 1 : Shape.taps_at_once(sizeof(Element));
     constexpr int rows_at_once = parts_of(taps_at_once, Shape.axes[2].taps);
 #pragma unroll rows_at_once
     for (int row = 0; row < depth.taps * height.taps; ++row) {
@@ -56,8 +95,13 @@ struct GroupedProduct {
           in + offset_in_box<Shape.stage.in>({0, 0, {depth.input(d), height.input(line), 0}});
 #pragma unroll taps_at_once
       for (int column = 0; column < width.taps; ++column) {
-        add_tap(inputs + width.input(column) * shape.stage.in.pitches[2], rows,
-                weights + (first_tap + width.tap(column)) * pairs_per_tap);
+        const Element* shifted = inputs + width.input(column) * shape.stage.in.pitches[2];
+        const Pair* own = weights + (first_tap + width.tap(column)) * pairs_per_tap;
+        if constexpr (IsByGroup) {
+          add_tap_by_group(shifted, rows, own, first_column);
+        } else {
+          add_tap(shifted, rows, own);
+        }
       }
     }
   }
@@ -120,8 +164,16 @@ __forceinline__ void convolve_pixels(const SweepArguments& arguments, const Bits
       constexpr int h = Number / Shape.axes[2].upsample % Shape.axes[1].upsample;
       constexpr int d = Number / Shape.axes[2].upsample / Shape.axes[1].upsample;
       Product product;
-      product.template add_phase<Shape.axes[0].phase(d), Shape.axes[1].phase(h),
-                                 Shape.axes[2].phase(w)>(inputs, in_rows, weights);
+      constexpr Phase depth = Shape.axes[0].phase(d);
+      constexpr Phase height = Shape.axes[1].phase(h);
+      constexpr Phase width = Shape.axes[2].phase(w);
+      product.template add_phase<depth, height, width, false>(inputs, in_rows, weights, column);
+      if constexpr (Shape.merged > 1) {
+        if (product.has_non_finite()) {
+          product = {};
+          product.template add_phase<depth, height, width, true>(inputs, in_rows, weights, column);
+        }
+      }
       product.finish(arguments, channel,
                      outputs + offset_in_box<Shape.stage.out>({0, 0, {d, h, w}}), out_rows);
     });

@@ -27,11 +27,12 @@ struct GroupedGradient {
   }
 
   __forceinline__ void add_pixels(const Element* x, const Element* dy, int first_pixel,
-                                  bool sums_bias) {
-    const Turned<Element, true> inputs(
+                                  const Remainder<Shape>& left, bool sums_bias) {
+    const auto output_at = [&](int k) { return dy + outputs_of_pixel<Shape>(first_pixel + k); };
+    Turned<Element, true> inputs(
         [&](int k) { return x + inputs_of_pixel<Shape>(first_pixel + k); });
-    const Turned<Element, false> outputs(
-        [&](int k) { return dy + outputs_of_pixel<Shape>(first_pixel + k); });
+    inputs.blank([&](int k) { return left.has(place_of_pixel<Shape>(first_pixel + k)); }, output_at);
+    const Turned<Element, false> outputs(output_at);
     Words<unsigned, 4> b[parts_of(column_tiles, 2)];
 #pragma unroll
     for (int column = 0; column < column_tiles; column += 2)
@@ -101,13 +102,13 @@ void grouped_gradient(const GradientArguments& arguments) {
 
   sum_tiles<Element, Shape>(
       arguments, split, arguments.shares.count / crews, channels_of_bundles<Shape>(first_bundle),
-      [&](const Element* x, const Element* dy) {
+      [&](const Element* x, const Element* dy, const Place& corner) {
         constexpr int pixels = Shape.pixels();
         constexpr int depth = 2 * chunk_length<Element>;
         if (!has_job) return;
 #pragma unroll 2
         for (int first = static_cast<int>(crew) * depth; first < pixels; first += crews * depth)
-          gradient.add_pixels(x + x_offset, dy + dy_offset, first, sums_bias);
+          gradient.add_pixels(x + x_offset, dy + dy_offset, first, {arguments.dy, corner}, sums_bias);
       });
   if (has_job) {
     gradient.leave(arguments, static_cast<int>(split * crews + crew), first_bundle + bundle,

@@ -80,6 +80,39 @@ __forceinline__ Place take_space(unsigned& rest, const Tiling& tiling) {
   return at;
 }
 
+/// How much of dy is left on each axis, from the first output of a tile on. The zeros past its end
+/// are no terms of a gradient's sums, and must not meet a NaN or an infinity in x.
+template <auto Shape>
+struct Remainder {
+  __forceinline__ Remainder(const Image& dy, const Place& corner) {
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) space[axis] = dy.space[axis] - corner.space[axis];
+  }
+
+  /// For a place in the tile.
+  __forceinline__ bool has(const Place& at) const {
+    bool is_present = true;
+    unroll<3>([&]<int Axis> {
+      if constexpr (Shape.axes[Axis].tile > 1) is_present &= at.space[Axis] < space[Axis];
+    });
+    return is_present;
+  }
+
+  int space[3];
+};
+
+/// The place of a pixel in a tile, counted along its rows.
+template <auto Shape>
+__forceinline__ Place place_in_tile(unsigned pixel) {
+  Place at;
+  unroll<3>([&]<int Step> {
+    constexpr int tile = Shape.axes[2 - Step].tile;
+    at.space[2 - Step] = take_small(pixel, tile);
+  });
+  at.image = static_cast<int>(pixel);
+  return at;
+}
+
 /// The first input under the tile at `out`, on an axis whose tiles start on an input.
 template <auto Shape>
 __forceinline__ Place inputs_under(const Place& out, const Tiling& tiling) {

@@ -111,6 +111,7 @@ void add_packed_shares(const AddSharesArguments& arguments) {
 
 template <class Element>
 void add_shares(const AddSharesArguments& arguments) {
+  if (is_closed(arguments.gate)) return;
   const unsigned sums = share_threads / arguments.adders;
   unsigned number = blockIdx.x * sums + threadIdx.x % sums;
   const bool is_wanted = number < arguments.weight_count + arguments.bias_count;

@@ -7,33 +7,40 @@
 
 namespace faltung::cuda {
 
-/// Moves one real of the patches. `IsOutput` writes the tensor, with the epilogue.
-template <class Element, bool IsOutput>
-void move_patches(const PatchArguments& arguments) {
-  unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
-  if (rest >= arguments.count) return;
-  unsigned position = take(rest, arguments.run);
-  const int channel = take(rest, arguments.channels);
-  position += take(rest, arguments.runs) * arguments.run.value;
-  const unsigned length = arguments.runs.value * arguments.run.value;
-  auto& real = static_cast<ComputeType<Element>*>(
-      arguments.patches)[(rest * arguments.channels.value + channel) * length + position];
-
-  Index offset = arguments.origin + channel * arguments.channel_stride +
-                 take(rest, arguments.middles) * arguments.middle_stride;
+/// Finds the offset in the tensor of one real of a patch. False if it has none.
+__forceinline__ bool find_element(const PatchArguments& arguments, unsigned patch, unsigned position,
+                                  Index& offset) {
+  offset = arguments.origin + take(patch, arguments.channels) * arguments.channel_stride;
+  offset += take(patch, arguments.middles) * arguments.middle_stride;
   bool present = true;
 #pragma unroll
   for (int number = 2; number >= 0; --number) {
     const PatchAxis& axis = arguments.axes[number];
     const int within = take(position, axis.length);
-    const int spread = take(rest, axis.tiles) * axis.advance + within - axis.pad;
+    const int spread = take(patch, axis.tiles) * axis.advance + within - axis.pad;
     auto index = static_cast<unsigned>(spread);
     present &= take(index, axis.step) == 0;
     present &= spread >= 0 && within < axis.limit && index < unsigned(axis.size);
     offset += index * axis.stride;
   }
-  Element* element =
-      static_cast<Element*>(arguments.tensor) + offset + rest * arguments.outer_stride;
+  offset += patch * arguments.outer_stride;
+  return present;
+}
+
+/// Moves one real of the patches. `IsOutput` writes the tensor, with the epilogue.
+template <class Element, bool IsOutput>
+void move_patches(const PatchArguments& arguments) {
+  unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
+  if (rest >= arguments.count || (IsOutput && !is_closed(arguments.gate))) return;
+  unsigned position = take(rest, arguments.run);
+  const int channel = take(rest, arguments.channels);
+  position += take(rest, arguments.runs) * arguments.run.value;
+  const unsigned length = arguments.runs.value * arguments.run.value;
+  const unsigned patch = rest * arguments.channels.value + channel;
+  double& real = static_cast<double*>(arguments.patches)[patch * length + position];
+  Index offset = 0;
+  const bool present = find_element(arguments, patch, position, offset);
+  Element* element = static_cast<Element*>(arguments.tensor) + offset;
   if constexpr (IsOutput) {
     const auto* bias = static_cast<const Element*>(arguments.bias);
     if (bias != nullptr) bias += channel * arguments.bias_stride;
@@ -44,9 +51,9 @@ void move_patches(const PatchArguments& arguments) {
 }
 
 /// A thread has `Rows` by `Columns` sums at one frequency.
-template <class Real, int Rows, int Columns>
+template <int Rows, int Columns>
 void multiply_spectra(const SpectraArguments& arguments) {
-  using Complex = Vector<Real, 2>;
+  using Complex = Vector<double, 2>;
   unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
   if (rest >= arguments.count) return;
   const int frequency = take(rest, arguments.frequencies);
@@ -56,7 +63,7 @@ void multiply_spectra(const SpectraArguments& arguments) {
   const auto address = [&](const SpectraOperand& operand, int kept, int summed) {
     const Index spectrum =
         kept * operand.kept_stride + group * operand.group_stride + summed * operand.summed_stride;
-    return static_cast<Real*>(operand.data) +
+    return static_cast<double*>(operand.data) +
            2 * (spectrum * arguments.frequencies.value + frequency);
   };
 
@@ -75,7 +82,7 @@ void multiply_spectra(const SpectraArguments& arguments) {
                                           first_row + row < arguments.rows);
 #pragma unroll
       for (int column = 0; column < Columns; ++column) {
-        const Real* second = seconds[column].at;
+        const double* second = seconds[column].at;
         sums[row][column].at[0] += first.at[0] * second[0] + first.at[1] * second[1];
         sums[row][column].at[1] += first.at[1] * second[0] - first.at[0] * second[1];
       }

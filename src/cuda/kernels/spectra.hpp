@@ -20,7 +20,7 @@ struct PatchAxis {
   Index stride;
 };
 
-/// Patches are the reals of the transforms: [outer][tile][middle][channel][position].
+/// Patches are the reals of the transforms, in f64: [outer][tile][middle][channel][position].
 struct PatchArguments {
   void* tensor;
   void* patches;
@@ -39,6 +39,8 @@ struct PatchArguments {
   const void* bias;
   Index bias_stride;
   Epilogue epilogue;
+  /// For the output, which is left to a plain sum while this is open.
+  Gate gate;
 };
 
 /// Strides in spectra.
@@ -62,6 +64,61 @@ struct SpectraArguments {
   int rows;
   int columns;
   int summed;
+};
+
+/// A warp takes this many reals of one patch.
+inline constexpr int segment_length = 512;
+
+struct Segment {
+  double peak;
+  double energy;
+  /// The positions in its patch of the first and last real that is not 0. Without one, last < first.
+  int first;
+  int last;
+  int has_fraction;
+};
+
+/// The results that the transform cannot vouch for.
+struct WeakList {
+  /// Opens when there are more than `most_weak`.
+  unsigned gate;
+  unsigned count;
+};
+
+struct MeasureArguments {
+  const double* patches;
+  Segment* segments;
+  /// Of all segments.
+  unsigned count;
+  Divisor segments_per_patch;
+  int length;
+  /// Null, or a list to empty.
+  WeakList* weak;
+};
+
+/// Both operands hold their patches in the order of their spectra in `product`.
+struct GuardArguments {
+  SpectraArguments product;
+  PatchArguments results;
+  const double* patches[2];
+  /// Of the two operands, and of the results.
+  const Segment* segments[3];
+  unsigned segment_count;
+  Divisor segments_per_patch;
+  /// The results' patches count as [outer][middle][inner], which is [row][group][column] in a sweep
+  /// and [group][column][row] in a gradient.
+  Divisor middles;
+  Divisor inners;
+  int is_gradient;
+  /// Of a sweep's taps in a patch.
+  Divisor taps[3];
+  int tap_pitches[3];
+  /// The largest error of a result, over the scale of its patch, and its limit over its magnitude.
+  double error;
+  double bound;
+  /// The numbers of the reals follow it.
+  WeakList* weak;
+  unsigned most_weak;
 };
 
 }  // namespace faltung::cuda

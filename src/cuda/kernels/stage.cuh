@@ -57,7 +57,7 @@ __forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
   boxes.out.store();
 }
 
-/// Calls `add(x, dy)` on the boxes of every `step`th tile from `first` on.
+/// Calls `add(x, dy, corner)` on the boxes of every `step`th tile from `first` on. The corner is that of dy, in space.
 template <class Element, auto Shape, class Add>
 __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned first, unsigned step,
                                const ChannelRanges& channels, const Add& add) {
@@ -80,7 +80,8 @@ __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned firs
     if constexpr (overlaps) {
       if (tile + step < arguments.tiling.count) load(tile + step, size - offset);
     }
-    add(memory + offset, memory + offset + Both::in_size);
+    unsigned rest = tile;
+    add(memory + offset, memory + offset + Both::in_size, take_space<Shape>(rest, arguments.tiling));
     if constexpr (overlaps) {
       offset = size - offset;
     } else {

@@ -75,6 +75,12 @@ struct ThinShape {
   /// The wide pixels under a patch.
   constexpr int reach(int axis) const { return patch[axis].inputs() - patch[axis].first_input(); }
   constexpr int reach() const { return reach(0) * reach(1) * reach(2); }
+  /// Whether some output of a patch does not meet some input under it.
+  constexpr bool has_zero_weights() const {
+    bool has = false;
+    for (int axis = 0; axis < 3; ++axis) has |= reach(axis) * patch[axis].upsample != patch[axis].taps;
+    return has;
+  }
   /// The packed weights for two chunks of wide channels.
   constexpr int step_bytes() const { return reach() * column_tiles * warp_size * 8; }
 

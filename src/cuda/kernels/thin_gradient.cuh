@@ -28,10 +28,25 @@ class ThinGradient {
     }
   }
 
-  __forceinline__ void add_pixels(const Element* thin, const Element* wide, int first) {
+  __forceinline__ void add_pixels(const Element* thin, const Element* wide, int first,
+                                  const GradientArguments& arguments, const Place& corner) {
     constexpr ThinShape shape = Shape;
     constexpr int pitch = shape.stage.out.pitches[2];
     const Turned<Element, false> pixels([&](int k) { return wide + (first + k) * pitch; });
+    if constexpr (shape.is_swapped != 0) {
+      if (has_non_finite(pixels))
+        return add_plainly(thin, wide, first, arguments.x, inputs_under<Shape>(corner, arguments.tiling));
+    }
+    const Remainder<Shape> left(arguments.dy, corner);
+    unsigned masks[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      masks[half] = mask_of<Element>([&](int i) {
+        Place at = place_in_tile<Shape>(first + (is_wide ? 0 : 8 * half));
+        at.space[2] += (is_wide ? 4 * half : 0) + lane_number() % 4 * word_length<Element> + i;
+        return left.has(at);
+      });
+    }
     const Element* halves[2] = {thin + shape.offset_of_pixel(first),
                                 is_wide ? thin + shape.offset_of_pixel(first) + 4 * stride
                                         : thin + shape.offset_of_pixel(first + 8)};
@@ -41,7 +56,7 @@ class ThinGradient {
       const bool sums_bias = row == slots / 8 % (2 * row_tiles) && first_slot_ + 8 * row == slots;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned word = load_word(halves[half] + offsets_[row]);
+        const unsigned word = load_word(halves[half] + offsets_[row]) & masks[half];
         a[row / 2].at[2 * half + row % 2] = sums_bias ? ones<Element>().at[0] : word;
       }
     }
@@ -70,6 +85,47 @@ class ThinGradient {
   }
 
  private:
+  static __forceinline__ bool has_non_finite(const Turned<Element, false>& pixels) {
+    const Words<unsigned, 4> zeros{};
+    float sums[4] = {};
+#pragma unroll
+    for (int pair = 0; pair < column_tiles; pair += 2) {
+      const auto b = pixels.load(8 * pair, 8 * smaller(pair + 1, column_tiles - 1));
+      multiply<Element, 2>(sums, zeros.at, b.at);
+      multiply<Element, 2>(sums, zeros.at, b.at + 2);
+    }
+    return warp_has_non_finite(sums[0] + sums[1]);
+  }
+
+  // Where the thin image is dy, the zeros around it are no terms of the sums. Each slot has its own,
+  // so no product can leave them out. `corner` is that of the thin box.
+  __forceinline__ void add_plainly(const Element* thin, const Element* wide, int first,
+                                   const Image& image, const Place& corner) {
+    constexpr ThinShape shape = Shape;
+#pragma unroll 1
+    for (int pixel = first; pixel < first + 2 * chunk_length<Element>; ++pixel) {
+      const Place at = place_in_tile<Shape>(pixel);
+      const Element* own = wide + pixel * shape.stage.out.pitches[2] + lane_number() % 4 * 2;
+#pragma unroll
+      for (int row = 0; row < 2 * row_tiles; ++row) {
+        const Slot slot = shape.slot(smaller(first_slot_ + 8 * row, slots - 1));
+        unsigned tap = slot.tap;
+        bool is_term = true;
+#pragma unroll
+        for (int axis = 2; axis >= 0; --axis) {
+          const Window& window = shape.axes[axis];
+          const int position = window.position(at.space[axis], take(tap, window.taps));
+          is_term &= is_inside(corner.space[axis] + position, image.space[axis]);
+        }
+        const float value = thin[shape.offset_of_pixel(pixel) + slot.offset];
+#pragma unroll
+        for (int i = 0; i < 2 * column_tiles; ++i) {
+          if (is_term) sums_[row / 2][i / 2][row % 2 * 2 + i % 2] += value * own[i / 2 * 8 + i % 2];
+        }
+      }
+    }
+  }
+
   static __forceinline__ unsigned load_word(const Element* at) {
     if constexpr (is_wide) return load_shared<4>(at).at[0];
     return pair_of(load_shared<2>(at).at[0], load_shared<2>(at + stride).at[0]);
@@ -118,12 +174,12 @@ void thin_gradient(const GradientArguments& arguments) {
   ThinGradient<Element, Shape> gradient(take(crew, shape.teams()));
   unsigned share = blockIdx.x;
   const int first_channel = take(share, arguments.tiling.channels) * shape.columns();
-  const auto add = [&](const Element* thin, const Element* wide) {
+  const auto add = [&](const Element* thin, const Element* wide, const Place& corner) {
     constexpr int pixels = Shape.pixels();
     constexpr int depth = 2 * chunk_length<Element>;
 #pragma unroll 2
     for (int first = static_cast<int>(crew) * depth; first < pixels; first += crews * depth)
-      gradient.add_pixels(thin, wide, first);
+      gradient.add_pixels(thin, wide, first, arguments, corner);
   };
   sum_tiles<Element, Shape>(arguments, share, arguments.shares.count,
                             {0, shape.stage.in.channels, first_channel, shape.columns()}, add);

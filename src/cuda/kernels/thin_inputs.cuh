@@ -35,6 +35,15 @@ class ThinInputs {
 #pragma unroll 2
     for (int step = 0; step + 1 < steps; ++step) add_step<false>(step, table, weights);
     add_step<true>(steps - 1, table, weights);
+    if constexpr (Shape.slots() > Shape.channels * Shape.taps()) {
+      float total = 0;
+#pragma unroll
+      for (const auto& row : sums_) total += row[0][0] + row[0][2];
+      if (!warp_has_non_finite(total)) return;
+      clear(sums_);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) add_step<true, true>(step, table, weights);
+    }
   }
 
   __forceinline__ void finish(const Finisher<Element, Shape.ending>& finisher, const float* biases,
@@ -54,7 +63,7 @@ class ThinInputs {
   }
 
  private:
-  template <bool IsLast>
+  template <bool IsLast, bool MasksIdleSlots = false>
   __forceinline__ void add_step(int step, const int* table, const Bits<16>* weights) {
     constexpr int slots = Shape.slots();
     const int first_run = (4 * step + lane_number() % 4) * loads;
@@ -71,6 +80,17 @@ class ThinInputs {
       }
 #pragma unroll
       for (int word = 0; word < 2; ++word) a[row / 2].at[2 * word + row % 2] = join(pieces, word);
+    }
+    if constexpr (MasksIdleSlots) {
+#pragma unroll
+      for (int word = 0; word < 2; ++word) {
+        const unsigned mask = mask_of<Element>([&](int i) {
+          constexpr ThinShape shape = Shape;
+          return shape.slot(first_run * run + word * word_length<Element> + i).is_real;
+        });
+#pragma unroll
+        for (int row = 0; row < 2 * row_tiles; ++row) a[row / 2].at[2 * word + row % 2] &= mask;
+      }
     }
 #pragma unroll
     for (int column = 0; column < column_tiles; ++column) {

@@ -20,6 +20,24 @@ __forceinline__ Place place_of_column(unsigned column) {
   return at;
 }
 
+/// The tap at which a column meets an input under its patch, or -1. It takes the input off `rest`.
+template <ThinShape Shape>
+__forceinline__ int take_tap(unsigned& rest, const Place& column) {
+  constexpr ThinShape shape = Shape;
+  bool meets = column.image == 0;
+  int tap = 0;
+  int taps = 1;
+#pragma unroll
+  for (int axis = 2; axis >= 0; taps *= shape.patch[axis--].taps) {
+    const Window& patch = shape.patch[axis];
+    const int input = patch.first_input() + take(rest, shape.reach(axis));
+    const int own = patch.tap_for(input, column.space[axis]);
+    meets &= own >= 0;
+    tap += own * taps;
+  }
+  return meets ? tap : -1;
+}
+
 /// One warp's sums. The packed filter is [step][input under a patch][column tile][lane].
 template <class Element, ThinShape Shape>
 class ThinOutputs {
@@ -45,20 +63,33 @@ class ThinOutputs {
     }
   }
 
+  /// With `SkipsZeros`, an input reaches only the columns that meet it.
+  template <bool SkipsZeros>
   __forceinline__ void add_round(const Bits<8>* weights) {
     constexpr ThinShape shape = Shape;
+    constexpr int unrolled = SkipsZeros ? 1 : shape.reach();
     weights += lane_number();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-#pragma unroll
+#pragma unroll unrolled
       for (int input = 0; input < shape.reach(); ++input, weights += column_tiles * warp_size) {
         const Place at{0,
                        step * 2 * chunk_length<Element>,
                        {input / shape.reach(2) / shape.reach(1),
                         input / shape.reach(2) % shape.reach(1), input % shape.reach(2)}};
-        add_input(offset_in_box<Shape.stage.in>(at), weights);
+        add_input<SkipsZeros>(input, offset_in_box<Shape.stage.in>(at), weights);
       }
     }
+  }
+
+  /// Clears the sums of the whole block if one of them is not finite, and says so.
+  __forceinline__ bool starts_over() {
+    float total = 0;
+#pragma unroll
+    for (const auto& row : sums_) total += row[0][0] + row[0][2];
+    if (__syncthreads_or(is_finite(total) ? 0 : 1) == 0) return false;
+    clear(sums_);
+    return true;
   }
 
   /// `out` holds the old outputs if there is a beta.
@@ -105,16 +136,27 @@ class ThinOutputs {
     return offset_in_box<Shape.stage.out>(at);
   }
 
-  __forceinline__ void add_input(int offset, const Bits<8>* weights) {
+  template <bool SkipsZeros>
+  __forceinline__ void add_input(int input, int offset, const Bits<8>* weights) {
+    const int lane = lane_number();
+    unsigned meeting = 0;
     Words<unsigned, 4> a[row_tiles];
 #pragma unroll
     for (int row = 0; row < row_tiles; ++row) a[row] = load_matrices<4>(rows_[row] + offset);
 #pragma unroll
     for (int column = 0; column < column_tiles; ++column) {
       const auto b = load_shared<8>(weights + column * warp_size);
+      if (SkipsZeros && column % 4 == 0) {
+        unsigned rest = input;
+        const int tap = take_tap<Shape>(rest, place_of_column<Shape>(8 * column + lane));
+        meeting = __ballot_sync(0xffffffffU, tap >= 0 ? 1 : 0) >> (lane % 4 * 2);
+      }
 #pragma unroll
-      for (int row = 0; row < row_tiles; ++row)
-        multiply<Element, 2>(sums_[row][column], a[row].at, b.at);
+      for (int row = 0; row < row_tiles; ++row) {
+        multiply_some<Element, 2>(sums_[row][column], a[row].at, b.at, [&](int i) {
+          return !SkipsZeros || (meeting >> (column % 4 * 8 + i % 2) & 1U) != 0;
+        });
+      }
     }
   }
 
@@ -140,15 +182,25 @@ void thin_outputs(const SweepArguments& arguments) {
   look_ahead(arguments);
   if constexpr (Shape.ending.has_beta != 0) boxes_from(0).out.template load<false>();
   Product product(memory);
+  const auto* packed = reinterpret_cast<const Bits<8>*>(weights);
+  const auto add_rounds = [&]<bool SkipsZeros> {
 #pragma unroll 1
-  for (int round = 0; round * channels < arguments.in.channels; ++round) {
-    if (round > 0) __syncthreads();
-    boxes_from(round * channels).in.load();
-    const auto* filter = once_written<Bits<16>>(arguments.filter.data) + round * round_size;
-    for (unsigned i = threadIdx.x; i < round_size; i += Both::threads)
-      start_copy<16>(weights + i, filter + i, true);
-    finish_copies();
-    product.add_round(reinterpret_cast<const Bits<8>*>(weights));
+    for (int round = 0; round * channels < arguments.in.channels; ++round) {
+      if (round > 0) __syncthreads();
+      // A lone round is still there from the first time.
+      if (!SkipsZeros || channels < arguments.in.channels) {
+        boxes_from(round * channels).in.load();
+        const auto* filter = once_written<Bits<16>>(arguments.filter.data) + round * round_size;
+        for (unsigned i = threadIdx.x; i < round_size; i += Both::threads)
+          start_copy<16>(weights + i, filter + i, true);
+        finish_copies();
+      }
+      product.template add_round<SkipsZeros>(packed);
+    }
+  };
+  add_rounds.template operator()<false>();
+  if constexpr (Shape.has_zero_weights()) {
+    if (product.starts_over()) add_rounds.template operator()<true>();
   }
   product.finish(Finisher<Element, Shape.ending>(arguments), memory + Both::in_size);
   __syncthreads();
@@ -165,23 +217,13 @@ void thin_outputs_filter(const SweepArguments& arguments) {
   int in = take(rest, 2) * chunk_length<Element>;
   in += take(rest, 4) * word_length<Element>;
   const Place out = place_of_column<Shape>(take(rest, shape.columns()));
-  bool meets = out.image == 0;
-  int tap = 0;
-  int taps = 1;
-#pragma unroll
-  for (int axis = 2; axis >= 0; taps *= shape.patch[axis--].taps) {
-    const Window& patch = shape.patch[axis];
-    const int input = patch.first_input() + take(rest, shape.reach(axis));
-    const int own = patch.tap_for(input, out.space[axis]);
-    meets &= own >= 0;
-    tap += own * taps;
-  }
+  const int tap = take_tap<Shape>(rest, out);
   in += static_cast<int>(rest) * 2 * chunk_length<Element>;
   if (in >= padded_to(arguments.in.channels, shape.stage.in.channels)) return;
   static_cast<unsigned*>(const_cast<void*>(arguments.out.data))[number] =
       word_of<Element>([&](int i) {
         return weight_at<Element, Shape>(arguments.filter, out.channel, in + i, tap,
-                                         meets && in + i < arguments.in.channels);
+                                         tap >= 0 && in + i < arguments.in.channels);
       });
 }
 

@@ -98,6 +98,61 @@ struct Toeplitz {
     }
   }
 
+  __forceinline__ bool has_non_finite() const {
+    float total = 0;
+#pragma unroll
+    for (const auto& tile : sums) total += tile[0] + tile[2];
+    return warp_has_non_finite(total);
+  }
+
+  /// Adds `Taps` taps of one row to eight outputs. `inputs` starts a chunk.
+  template <int Taps>
+  static __forceinline__ void add_plainly(const Element* inputs, const unsigned* words,
+                                          float (&outputs)[8]) {
+    constexpr Window width = Shape.axes[2];
+    const auto* own = reinterpret_cast<const Bits<16>*>(inputs);
+#pragma unroll
+    for (int tap = 0; tap < Taps; ++tap) {
+      const float weight = Vector<Element, word_length<Element>>::of({words[tap * width.dilation]}).at[0];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int at = width.position(i, tap);
+        const Bits<16> chunk = own[at / depth];
+        outputs[i] += weight * Vector<Element, depth>::of(chunk).at[at % depth];
+      }
+    }
+  }
+
+  /// In the place of add_filter() and finish(), without the zeros around the band. It runs on the
+  /// CUDA cores, with eight outputs to a lane. The pointers are those of the channel.
+  static __forceinline__ void convolve_plainly(const SweepArguments& arguments, int channel,
+                                               int first_strip, const Element* in,
+                                               const unsigned* words, Element* out) {
+    constexpr ToeplitzShape shape = Shape;
+    constexpr Window width = shape.axes[2];
+    constexpr int whole = width.taps / 8 * 8;
+    const Finisher<Element, Shape.ending> finisher(arguments);
+    const float bias = finisher.bias_of(channel);
+    const int strip = first_strip + lane_number() % 16;
+#pragma unroll 1
+    for (int tile = lane_number() / 16; tile < tiles && strip < shape.strips(); tile += 2) {
+      float outputs[8] = {};
+#pragma unroll 1
+      for (int row = 0; row < filter_rows; ++row) {
+        const Element* inputs = in + inputs_of_strip<Shape>(strip) + offset_of_filter_row<Shape>(row) +
+                                8 * tile * width.stride;
+        const unsigned* weights = words + row * row_words + shape.front() + width.lead;
+#pragma unroll 1
+        for (int at = 0; at < whole * width.dilation; at += 8 * width.dilation)
+          add_plainly<8>(inputs + at, weights + at, outputs);
+        add_plainly<width.taps - whole>(inputs + whole * width.dilation, weights + whole * width.dilation, outputs);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; i += 2)
+        finish_pair(finisher, outputs + i, bias, bias, out + outputs_of_strip<Shape>(strip) + 8 * tile + i);
+    }
+  }
+
   float sums[tiles][4] = {};
 };
 
@@ -120,12 +175,18 @@ void toeplitz(const SweepArguments& arguments) {
       const int first_strip = take(c, parts_of(strips, 16)) * 16;
       const int channel = first_channel + static_cast<int>(c);
       if (channel >= arguments.groups) break;
+      const Element* inputs = in + c * shape.stage.in.channel_pitch;
+      const unsigned* filter = words + c * Product::filter_rows * Product::row_words;
+      Element* outputs = out + c * shape.stage.out.channel_pitch;
       Product product;
-      product.add_filter(
-          in + c * shape.stage.in.channel_pitch + column_of_lane<Element>() +
-              inputs_of_strip<Shape>(smaller(first_strip + row_of_lane(), strips - 1)),
-          words + c * Product::filter_rows * Product::row_words);
-      product.finish(arguments, channel, first_strip, out + c * shape.stage.out.channel_pitch);
+      product.add_filter(inputs + column_of_lane<Element>() +
+                             inputs_of_strip<Shape>(smaller(first_strip + row_of_lane(), strips - 1)),
+                         filter);
+      if (product.has_non_finite()) {
+        Product::convolve_plainly(arguments, channel, first_strip, inputs, filter, outputs);
+      } else {
+        product.finish(arguments, channel, first_strip, outputs);
+      }
     }
   };
   sweep_tile<Element, Shape>(arguments, tile, {first_channel, channels, first_channel, channels},

@@ -17,16 +17,30 @@ struct ToeplitzGradient {
   static constexpr int tiles = Shape.strip / 16;
   static constexpr int last_row = Shape.filter_rows() - 1;
 
+  /// With `IsMasked`, it takes only the strips for which `takes(strip)` holds, and of those the
+  /// first `columns` outputs.
+  template <bool IsMasked, class Takes>
   __forceinline__ void add_strips(const Element* x, const Element* dy, int first_strip,
-                                  bool sums_bias) {
+                                  bool sums_bias, const Takes& takes, int columns) {
     const Turned<Element, true> outputs(
         [&](int k) { return dy + outputs_of_strip<Shape>(first_strip + k); });
     const Turned<Element, false> inputs(
         [&](int k) { return x + inputs_of_strip<Shape>(first_strip + k); });
+    unsigned masks[2] = {~0U, ~0U};
+    if constexpr (IsMasked) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int first = first_strip + half * chunk_length<Element> + lane_number() % 4 * word_length<Element>;
+        masks[half] = mask_of<Element>([&](int i) { return takes(first + i); });
+      }
+      if (__any_sync(0xffffffffU, (masks[0] | masks[1]) != 0 ? 1 : 0) == 0) return;
+    }
     Words<unsigned, 4> a[tiles];
 #pragma unroll
     for (int tile = 0; tile < tiles; ++tile) {
       a[tile] = outputs.load(16 * tile, 16 * tile + 8);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[tile].at[i] &= masks[i / 2];
       if (sums_bias) multiply<Element, 2>(bias, a[tile].at, ones<Element>().at);
     }
     constexpr int all_chunks = (tiles - 1) * 2 * stride + chunks;
@@ -35,16 +49,41 @@ struct ToeplitzGradient {
       const int offset = offset_of_filter_row<Shape>(smaller(first_row + row, last_row));
 #pragma unroll
       for (int pair = 0; pair < all_chunks; pair += 2) {
-        const auto b =
-            inputs.load(offset + 8 * pair, offset + 8 * smaller(pair + 1, all_chunks - 1));
+        auto b = inputs.load(offset + 8 * pair, offset + 8 * smaller(pair + 1, all_chunks - 1));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) b.at[i] &= masks[i % 2];
 #pragma unroll
         for (int i = 0; i < 2 * tiles; ++i) {
           const int chunk = pair + i % 2 - i / 2 * 2 * stride;
-          if (is_inside(chunk, chunks))
-            multiply<Element, 2>(sums[row][chunk], a[i / 2].at, b.at + i % 2 * 2);
+          if (!is_inside(chunk, chunks)) continue;
+          multiply_some<Element, 2>(sums[row][chunk], a[i / 2].at, b.at + i % 2 * 2, [&](int sum) {
+            return !IsMasked || i / 2 * 16 + sum / 2 * 8 + lane_number() / 4 < columns;
+          });
         }
       }
     }
+  }
+
+  /// Without the zeros past the end of dy. The strips that end there all have one length, and go
+  /// apart from the whole ones.
+  __forceinline__ void add_strips_within(const Remainder<Shape>& left, const Element* x,
+                                         const Element* dy, int first_strip, bool sums_bias) {
+    constexpr int strip = Shape.strip;
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) {
+      const auto takes = [&](int number) {
+        const Place at = place_of_strip<Shape>(number);
+        return left.has(at) && (at.space[2] + strip > left.space[2]) == (part == 1);
+      };
+      add_strips<true>(x, dy, first_strip, sums_bias, takes, part == 1 ? left.space[2] % strip : strip);
+    }
+  }
+
+  __forceinline__ bool block_has_non_finite() const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * rows * chunks; ++i) total += sums[i / 2 / chunks][i / 2 % chunks][i % 2];
+    return __syncthreads_or(is_finite(total) ? 0 : 1) != 0;
   }
 
   /// Calls `leave(row, tap, sum)`. `scratch` is the warp's own.
@@ -81,8 +120,10 @@ struct ToeplitzGradient {
   float bias[4] = {};
 };
 
-template <class Element, ToeplitzShape Shape>
-void toeplitz_gradient(const GradientArguments& arguments) {
+/// Without `IsWithinDy`, it leaves nothing and returns false if a zero past the end of dy may have
+/// spoiled the block's sums.
+template <class Element, ToeplitzShape Shape, bool IsWithinDy>
+__forceinline__ bool sum_bands(const GradientArguments& arguments) {
   constexpr ToeplitzShape shape = Shape;
   constexpr int channels = shape.stage.out.channels;
   constexpr int crews = shape.stage.warps / shape.jobs();
@@ -102,17 +143,25 @@ void toeplitz_gradient(const GradientArguments& arguments) {
 
   sum_tiles<Element, Shape>(
       arguments, split, shares.count / crews, {first_channel, channels, first_channel, channels},
-      [&](const Element* x, const Element* dy) {
+      [&](const Element* x, const Element* dy, const Place& corner) {
         constexpr int strips = Shape.strips();
         constexpr int depth = 2 * chunk_length<Element>;
 #pragma unroll 1
-        for (int first = static_cast<int>(crew) * depth; first < strips; first += crews * depth)
-          gradient.add_strips(x + x_offset, dy + dy_offset, first, sums_bias);
+        for (int first = static_cast<int>(crew) * depth; first < strips; first += crews * depth) {
+          if constexpr (IsWithinDy) {
+            gradient.add_strips_within({arguments.dy, corner}, x + x_offset, dy + dy_offset, first, sums_bias);
+          } else {
+            gradient.template add_strips<false>(x + x_offset, dy + dy_offset, first, sums_bias, [](int) { return true; }, 0);
+          }
+        }
       });
 
-  __syncthreads();
+  bool overhangs = false;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) overhangs |= arguments.dy.space[axis] % shape.axes[axis].tile != 0;
+  if (gradient.block_has_non_finite() && overhangs && !IsWithinDy) return false;
   const int channel = first_channel + c;
-  if (channel >= arguments.groups) return;
+  if (channel >= arguments.groups) return true;
   const auto share = static_cast<int>(split * crews + crew);
   constexpr int width = shape.axes[2].taps;
   gradient.add_diagonals(
@@ -124,6 +173,18 @@ void toeplitz_gradient(const GradientArguments& arguments) {
   const float bias = add_over_lanes<4>(gradient.bias[0] + gradient.bias[2]);
   if (sums_bias && lane_number() == 0)
     leave_share<Element>(shares, share, shares.biases, channel * shares.bias_stride, bias);
+  return true;
+}
+
+// A function of its own, so that it takes no registers from the usual case.
+template <class Element, ToeplitzShape Shape>
+__noinline__ void sum_bands_within_dy(const GradientArguments& arguments) {
+  sum_bands<Element, Shape, true>(arguments);
+}
+
+template <class Element, ToeplitzShape Shape>
+void toeplitz_gradient(const GradientArguments& arguments) {
+  if (!sum_bands<Element, Shape, false>(arguments)) sum_bands_within_dy<Element, Shape>(arguments);
 }
 
 }  // namespace faltung::cuda

@@ -17,11 +17,17 @@ __forceinline__ Real add_over_lanes(Real value) {
   return value;
 }
 
-/// The tensor cores would cut the low bits off, which biases every product.
+/// A zero that fills out an operand turns a NaN or an infinity in the other into NaN, in sums that
+/// it is no term of. On such data a product has sums that are not finite in the whole of a row or
+/// column, so a few of them tell when to compute it again with more care.
+__forceinline__ bool warp_has_non_finite(float value) {
+  return __any_sync(0xffffffffU, is_finite(value) ? 0 : 1) != 0;
+}
+
+/// The tensor cores would cut the low bits off, which biases every product. The largest floats are
+/// left to that, since they would round to infinity.
 __forceinline__ unsigned round_to_tf32(unsigned bits) {
-  unsigned rounded = 0;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-  return rounded;
+  return fabsf(__uint_as_float(bits)) < __uint_as_float(0x7f7fe000U) ? (bits + 0x1000U) & ~0x1fffU : bits;
 }
 
 /// For one factor of a product whose other factor is cut. Their biases then cancel.

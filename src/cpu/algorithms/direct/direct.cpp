@@ -1,6 +1,8 @@
 // Direct convolution from tiles with a halo. Its configs say what the lanes of a vector run along.
 #include "cpu/algorithms/direct/direct.hpp"
 
+#include <fmt/core.h>
+
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/tiling/tasks.hpp"
 
@@ -24,6 +26,11 @@ class Direct final : public DraftingAlgorithm {
 
  private:
   Offer list_configs(const Problem& problem) const override {
+    const bool is_strict = problem.dtype() == DType::f32 && !problem.options().math.allow_tf32;
+    if (const double terms = count_terms(problem);
+        is_strict && problem.pass() != Pass::backward_filter && terms > most_chain * most_chain) {
+      return refuse(fmt::format("a result sums {:.0f} terms, more than {} in f32", terms, most_chain * most_chain));
+    }
     const Correlation correlation(problem);
     const bool from_dy = correlation.from_dy;
     const Volume& image = correlation.shapes.image;
@@ -50,7 +57,7 @@ class Direct final : public DraftingAlgorithm {
       }
       return offer;
     }
-    // It pads dy with zeros, which carry a NaN in x to taps that never meet it.
+    // It pads dy with zeros, and sums in another order when a NaN in x could meet them.
     if (problem.options().math.allow_transforms &&
         std::ranges::max(problem.options().stride) == 1 && image.size[channel_axis] > channels) {
       offer.configs.push_back(config_of("lanes=inputs", Lanes::channels, true, true));

@@ -1,5 +1,7 @@
 // Backward-filter. Tiles of the image and the result are multiplied with pixels for steps, into
 // sums with a row for each channel and tap.
+#include <cmath>
+
 #include "cpu/algorithms/direct/direct.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/gradient_plan.hpp"
@@ -9,7 +11,7 @@ namespace faltung::cpu {
 namespace {
 
 // Rounding errors grow with the length of a sum.
-constexpr Index most_slice_pixels = 1 << 18;
+constexpr Index most_slice_pixels = 1 << 15;
 // What the blocks of the filter leave room for in the cache.
 constexpr Index usual_tile_pixels = 128;
 
@@ -99,11 +101,13 @@ class DirectGradientPlan final : public GradientPlan {
     row_table_ = team.own.reserve_table(double(block.count[channel_axis]) * double(sizes.taps));
     column_table_ = team.own.reserve_table(double(block.count[outer_axis]));
     step_table_ = team.own.reserve_table(pixels_in(tile.count));
+    if (correlation.from_dy)
+      measures_ = team.own.reserve(double(lane_rows * block.count[outer_axis] * block.count[group_axis]), tools.real_bytes);
   }
 
  private:
-  void sum(const Parties& parties, const Window& block, Slice slice, const Volume& sums,
-           void* scratch) const override {
+  void sum(const Task& task, Slice slice) const override {
+    const auto& [parties, block, block_number, sums, workspace, scratch] = task;
     for (Index number = slice.begin; number < slice.end; ++number) {
       const Window tile = sizes_.tiles.window(number);
       const Volume image = tools.porter.load(parties.image, sizes_.image_window(block, tile),
@@ -111,7 +115,51 @@ class DirectGradientPlan final : public GradientPlan {
       const Volume result =
           tools.porter.load(parties.result, GradientSizes::result_window(block, tile),
                             image_arrangement(tools.lanes), result_.in(scratch));
-      multiply(image, result, sums, number > slice.begin, scratch);
+      if (correlation.from_dy && !is_finite(result, scratch)) {
+        multiply_by_tap(image, result, sums, tile, number > slice.begin, scratch);
+      } else {
+        multiply(image, result, sums, number > slice.begin, scratch);
+      }
+    }
+  }
+
+  // It may also say no for values whose squares overflow.
+  bool is_finite(const Volume& tile, void* scratch) const {
+    Pixels pixels = tools.pixels_of(tile);
+    pixels.rows.count *= tile.size[outer_axis] * tile.size[z_axis];
+    // The groups of a pixel follow each other.
+    pixels.vectors.count *= tile.size[group_axis];
+    const Pointer measures = measures_.in(scratch);
+    tools.magnitudes.measure_lanes(pixels, measures);
+    double energy = 0;
+    for (Index lane = 0; lane < pixels.vectors.count * tools.vector(); ++lane)
+      energy += measures.read(lane);
+    return std::isfinite(energy);
+  }
+
+  // Where dy is the image, the zeros around it are no terms of the sums, and must not meet a NaN or
+  // an infinity in x. So each tap takes only the pixels at which it meets dy.
+  void multiply_by_tap(const Volume& image, const Volume& result, const Volume& sums,
+                       const Window& tile, bool accumulates, void* scratch) const {
+    const Halo& halo = sizes_.halo;
+    for (Index number = 0; number < sizes_.taps; ++number) {
+      Volume under = image;
+      Volume pixels = result;
+      Volume own = sums;
+      for (Index rest = number; const Axis axis : spatial_axes) {
+        const CorrelationAxis& along = correlation.along(axis);
+        const Index tap = rest % sums.size[axis];
+        rest /= sums.size[axis];
+        const Index start = tile.first[axis] + along.phases[0].start + tap * along.tap_step;
+        const Index begin = std::clamp<Index>(-start, 0, tile.count[axis]);
+        const Index end = correlation.shapes.image.size[axis] - start;
+        pixels.size[axis] = std::clamp(end, begin, tile.count[axis]) - begin;
+        pixels.data = pixels.data + begin * result.stride[axis];
+        under.data = under.data + (begin + tap * halo.per_tap(axis)) * image.stride[axis];
+        own.data = own.data + tap * sums.stride[axis];
+        own.size[axis] = 1;
+      }
+      multiply(under, pixels, own, accumulates, scratch);
     }
   }
 
@@ -152,6 +200,7 @@ class DirectGradientPlan final : public GradientPlan {
   GradientSizes sizes_;
   Ledger::Entry image_;
   Ledger::Entry result_;
+  Ledger::Entry measures_;
   Ledger::Entry row_table_;
   Ledger::Entry column_table_;
   Ledger::Entry step_table_;

@@ -1,6 +1,7 @@
 // Backward-filter by a transform. A tile of dy slides over a tile of x as a filter would, and the
 // products are summed over all tiles before one transform back.
-#include "cpu/algorithms/transformed/tiler.hpp"
+#include "cpu/algorithms/transformed/gradient_guard.hpp"
+#include "cpu/algorithms/transformed/plain_sum.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/gradient_plan.hpp"
 
@@ -8,8 +9,10 @@ namespace faltung::cpu {
 namespace {
 
 // Rounding errors grow with the length of a sum.
-constexpr Index most_slice_tiles = 1 << 14;
+constexpr Index most_slice_tiles = 1 << 12;
 constexpr Index most_batch_tiles = 64;
+// Of a plain sum's time. A block that needs more to mend its sums leaves the call to that.
+constexpr double repair_share = 0.4;
 
 // Blocks have tiles on the x axis.
 struct TransformedGradient : Tiler {
@@ -73,7 +76,9 @@ class TransformedGradientPlan final : public GradientPlan {
       : GradientPlan(sizes.correlation, sizes.tools, sizes.blocks, sizes.tile_count(),
                      sizes.threads),
         sizes_(sizes),
-        batch_(sizes.batch_for(sizes.blocks.block)) {
+        batch_(sizes.batch_for(sizes.blocks.block)),
+        guard_(sizes_, sizes.blocks.block, batch_, ceil_div(sizes.blocks.block[x_axis], batch_), team.own),
+        plain_(sizes_) {
     const Index inputs = sizes.blocks.block[channel_axis];
     const Index results = sizes.blocks.block[outer_axis];
     const auto reserve = [&](double elements_per_point) {
@@ -87,11 +92,45 @@ class TransformedGradientPlan final : public GradientPlan {
     row_table_ = team.own.reserve_table(double(inputs));
     column_table_ = team.own.reserve_table(double(results));
     step_table_ = team.own.reserve_table(double(batch_));
+    energies_ = team.shared.reserve(
+        double(slices()) * double(block_count()) * double(guard_.energy_count()), sizeof(double));
+  }
+
+  std::size_t workspace_bytes() const override {
+    return std::max(team.workspace_bytes(), plain_.plan->workspace_bytes());
+  }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    const Parties parties = correlation.bind(tensors);
+    if (may_hold_only_integers(parties.image, parties.result, correlation.dtype) ||
+        !run_tasks(tensors, workspace)) {
+      plain_.plan->run(tensors, workspace, stream);
+    }
   }
 
  private:
-  void sum(const Parties& parties, const Window& block, Slice slice, const Volume& sums,
-           void* scratch) const override {
+  double* energies_of(const Task& task, Index slice) const {
+    return energies_.in(task.workspace).as<double>() +
+           (task.number * slices() + slice) * guard_.energy_count();
+  }
+
+  bool review(const Task& task) const override {
+    double* const energies = energies_of(task, 0);
+    const Index count = guard_.energy_count();
+    for (Index at = count; at < slices() * count; ++at) energies[at % count] += energies[at];
+    const double most_cycles = repair_share * plain_.cycles / double(std::max<Index>(block_count(), team.threads));
+    // With a beta, a plain sum could not find the old values of the other blocks any more.
+    return guard_.mend(task.parties, task.block, task.sums, energies, most_cycles,
+                       correlation.epilogue.beta != 0, task.scratch);
+  }
+
+  void sum(const Task& task, Slice slice) const override {
+    const Parties& parties = task.parties;
+    const Window& block = task.block;
+    const Volume& sums = task.sums;
+    void* const scratch = task.scratch;
+    double* const energies = energies_of(task, slice.number);
+    std::fill_n(energies, guard_.energy_count(), 0);
     const Index inputs = block.count[channel_axis];
     const Index results = block.count[outer_axis];
     const Index bundle = block.first[group_axis] / tools.bundle();
@@ -105,13 +144,19 @@ class TransformedGradientPlan final : public GradientPlan {
       const Index tiles = std::min(batch_, slice.end - first);
       const Spectrum image(image_.in(scratch), tiles, sizes_.row_elements(inputs));
       const Spectrum result(result_.in(scratch), tiles, sizes_.row_elements(results));
+      const auto measure_result = [&](const Volume& tile, Index /*row*/) {
+        guard_.measure_result(tile, energies, scratch);
+      };
       sizes_.transform_result(parties.result,
-                              {first, tiles, bundle, block.first[outer_axis], results}, result,
+                              {first, tiles, bundle, block.first[outer_axis], results}, result, std::cref(measure_result),
                               scratch);
       for (Index tap = 0; tap < sizes_.depth_taps; ++tap) {
+        const auto measure_image = [&](const Volume& tile, Index /*row*/) {
+          guard_.measure_image(tile, tap, energies, scratch);
+        };
         sizes_.transform_image(parties.image,
                                {first, tiles, bundle, block.first[channel_axis], inputs}, tap,
-                               image, scratch);
+                               image, std::cref(measure_image), scratch);
         const Spectrum products = products_of(tap);
         tools.multiply({image.data,
                         result.data,
@@ -135,6 +180,10 @@ class TransformedGradientPlan final : public GradientPlan {
 
   TransformedGradient sizes_;
   Index batch_;
+  GradientGuard guard_;
+  PlainSum plain_;
+  // For each block and slice.
+  Ledger::Entry energies_;
   Ledger::Entry image_;
   Ledger::Entry result_;
   Ledger::Entry products_;

@@ -1,12 +1,20 @@
 // Forward and backward-data by a transform. A task transforms its tiles, multiplies each point's
-// matrices, and transforms a strip of result channels back as soon as it is complete.
-#include "algorithm/preparing_plan.hpp"
-#include "cpu/algorithms/transformed/tiler.hpp"
+// matrices, and transforms a strip of result channels back as soon as it is complete. The weak
+// pixels that its guard finds are then summed plainly, or the whole call is, if that is quicker.
+#include <atomic>
+#include <cstring>
+
+#include "cpu/algorithms/transformed/plain_sum.hpp"
+#include "cpu/algorithms/transformed/sweep_repair.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
+#include "problem/layout.hpp"
 
 namespace faltung::cpu {
 namespace {
+
+// Of weak pixels, so that the workspace does not grow with the batch.
+constexpr Index most_flags = 1 << 21;
 
 // Blocks have tiles on the x axis.
 struct TransformedSweep : Tiler {
@@ -80,46 +88,77 @@ struct TransformedSweep : Tiler {
   Blocking blocks{};
 };
 
-class TransformedSweepPlan final : public PreparingPlan, private TransformedSweep {
+class TransformedSweepPlan final : public Executable, private TransformedSweep {
  public:
   explicit TransformedSweepPlan(const TransformedSweep& sweep)
-      : TransformedSweep(sweep), team_{threads} {
-    const Index tiles = blocks.block[x_axis];
+      : TransformedSweep(sweep),
+        sizes_{blocks.block[x_axis], ceil_div(blocks.block[channel_axis], strip), stage, strip,
+               channels, depth_taps},
+        team_{threads},
+        repair_team_{threads},
+        guard_((is_narrow(correlation, tools.lanes) ? make_result_guard : make_norm_guard)(
+            *this, sizes_, team_.own)),
+        repair_(*this, sizes_, repair_team_.own),
+        plain_(*this) {
+    const Index tiles = sizes_.tiles;
     const auto points = static_cast<double>(transform.points);
     Ledger& own = team_.own;
+    Ledger& shared = team_.shared;
     reserve(own, tiles, std::max(stage, strip));
     image_ = own.reserve(points * image_elements(tiles), tools.real_bytes);
     sums_ = own.reserve(points * strip_elements(tiles) * double(open_strips(blocks.block)),
                         tools.real_bytes);
-    taps_ = own.reserve(tile_elements(filter_window({}).count, filter_arrangement(tools.lanes)),
+    taps_ = own.reserve(tile_elements(window_of({}).count, filter_arrangement(tools.lanes)),
                         tools.real_bytes);
     const double filter = points * strip_elements(stage);
-    filter_ = shares_filter
-                  ? team_.shared.reserve(filter * double(filter_strips()), tools.real_bytes)
-                  : own.reserve(filter, tools.real_bytes);
+    const auto norms = static_cast<double>(guard_->filter_norm_count());
+    if (shares_filter) {
+      filter_ = shared.reserve(filter * double(filter_strips()), tools.real_bytes);
+      filter_norms_ = shared.reserve(norms * double(filter_strips()), tools.real_bytes);
+      spectra_bytes_ = shared.bytes();
+    } else {
+      filter_ = own.reserve(filter, tools.real_bytes);
+      filter_norms_ = own.reserve(norms * double(stages() * sizes_.strips), tools.real_bytes);
+    }
     row_table_ = own.reserve_table(double(tiles));
     column_table_ = own.reserve_table(double(strip));
     step_table_ = own.reserve_table(double(stage));
+    wave_ = std::min(blocks.tasks(), std::max<Index>(16 * threads, most_flags / task_pixels()));
+    weak_ = shared.reserve(double(wave_) * double(task_pixels()), 1);
+    if (correlation.epilogue.beta != 0) {
+      old_ = shared.reserve(tile_elements(correlation.shapes.result.size, image_arrangement(tools.lanes)),
+                            Index(size_of(correlation.dtype)));
+    }
+    repair_team_.shared = shared;
   }
 
-  std::size_t workspace_bytes() const override { return team_.workspace_bytes(); }
+  std::size_t workspace_bytes() const override {
+    return std::max({team_.workspace_bytes(), repair_team_.workspace_bytes(),
+                     plain_.plan->workspace_bytes()});
+  }
 
-  std::size_t prepared_bytes() const override { return team_.shared.bytes(); }
+  void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
+    if (sums_integers(tensors, workspace)) return;
+    transform_filter(tensors.w, workspace, workspace);
+    convolve(tensors, workspace, workspace);
+  }
+
+  // Plain sums need the filter as it is, so a copy follows the spectra.
+  std::size_t prepared_bytes() const override {
+    return shares_filter ? checked_add(filter_origin(), filter_reach().end) : 0;
+  }
 
   void prepare(const void* w, void* prepared, void* workspace, Stream /*stream*/) const override {
-    const Volume filter = correlation.bind({.w = w}).filter;
-    team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
-      const Strip one{number / strips() / stages(), number / strips() % stages(),
-                      number % strips()};
-      transform_filter(filter, one, shared_filter(prepared, one), scratch);
-    });
+    transform_filter(w, prepared, workspace);
+    const auto [begin, end] = filter_reach();
+    std::memcpy(static_cast<std::byte*>(prepared) + filter_origin() + begin,
+                static_cast<const std::byte*>(w) + begin, end - begin);
   }
 
   void run_prepared(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
-    const Parties parties = correlation.bind(tensors);
-    team_.for_each_task(blocks.tasks(), workspace, [&](Index number, void* scratch) {
-      convolve(parties, blocks.window(number), const_cast<void*>(tensors.w), scratch);
-    });
+    Tensors plain = tensors;
+    if (shares_filter) plain.w = static_cast<const std::byte*>(tensors.w) + filter_origin();
+    if (!sums_integers(plain, workspace)) convolve(plain, const_cast<void*>(tensors.w), workspace);
   }
 
  private:
@@ -131,20 +170,30 @@ class TransformedSweepPlan final : public PreparingPlan, private TransformedSwee
   };
 
   Index filter_strips() const { return blocks.size[group_axis] * stages() * strips(); }
-  Index first_channel(Index stage_number) const { return stage_number / depth_taps * stage; }
+  Index place_of(const Strip& one) const {
+    return (one.bundle * stages() + one.stage) * strips() + one.number;
+  }
+  Index task_pixels() const { return sizes_.tiles * transform.results[0] * transform.results[1]; }
 
-  Window filter_window(const Strip& one) const {
-    const Index first = first_channel(one.stage);
-    Window window{.first = {one.number * strip, 0, 0, 0, one.bundle * tools.bundle(), first},
-                  .count = {strip, 1, 1, 1, tools.bundle(), std::min(stage, channels - first)}};
-    for (const Axis axis : spatial_axes) {
-      const CorrelationAxis& along = correlation.along(axis);
-      window.first[axis] = along.phases[0].first_tap;
-      window.count[axis] = axis == z_axis ? 1 : along.phases[0].taps;
-      window.step[axis] = along.filter_step;
-    }
-    window.first[z_axis] += one.stage % depth_taps * window.step[z_axis];
-    return window;
+  // In bytes.
+  Reach filter_reach() const {
+    const auto size = static_cast<Index>(size_of(correlation.dtype));
+    const Reach reach = reach_of(problem.w());
+    return {reach.begin * size, reach.end * size};
+  }
+  Index filter_origin() const {
+    return spectra_bytes_ + round_up<Index>(-filter_reach().begin, line_bytes);
+  }
+
+  Window window_of(const Strip& one) const {
+    return filter_window(sizes_.inputs_of({.bundle = one.bundle}, one.stage), one.stage % depth_taps,
+                         {one.number * strip, strip});
+  }
+
+  Batch results_of_task(Index number) const {
+    const Window block = blocks.window(number);
+    return {block.first[x_axis], block.count[x_axis], block.first[group_axis],
+            block.first[channel_axis], block.count[channel_axis]};
   }
 
   // One of several spectra of a strip's width that follow each other.
@@ -154,63 +203,145 @@ class TransformedSweepPlan final : public PreparingPlan, private TransformedSwee
     return spectrum;
   }
 
-  Spectrum shared_filter(void* prepared, const Strip& one) const {
-    return strip_spectrum(filter_.in(prepared), stage,
-                          (one.bundle * stages() + one.stage) * strips() + one.number);
-  }
-
-  void transform_filter(const Volume& filter, const Strip& one, const Spectrum& spectrum,
-                        void* scratch) const {
-    const Volume taps = tools.porter.load(filter, filter_window(one),
-                                          filter_arrangement(tools.lanes), taps_.in(scratch));
+  void transform_strip(const Volume& filter, const Strip& one, const Spectrum& spectrum,
+                       Pointer norms, void* scratch) const {
+    const Volume taps = tools.porter.load(filter, window_of(one), filter_arrangement(tools.lanes),
+                                          taps_.in(scratch));
+    guard_->measure_filter(taps, norms, scratch);
     transform_taps(transform.kernels.filter, taps, spectrum, scratch);
   }
 
-  void convolve(const Parties& parties, const Window& block, void* prepared, void* scratch) const {
-    const Destination destination{parties.result, parties.bias, correlation.epilogue};
-    const Index tiles = block.count[x_axis];
-    const Index bundle = block.first[group_axis];
-    const Spectrum image(image_.in(scratch), tiles, row_elements(stage));
-    for (Index stage_number = 0; stage_number < stages(); ++stage_number) {
-      const Index first = first_channel(stage_number);
-      const Batch inputs{block.first[x_axis], tiles, bundle, first,
-                         std::min(stage, channels - first)};
-      transform_image(parties.image, inputs, stage_number % depth_taps, image, scratch);
-      for (Index done = 0; done < block.count[channel_axis]; done += strip) {
-        const Batch results{inputs.first_tile, tiles, bundle, block.first[channel_axis] + done,
-                            std::min(strip, block.count[channel_axis] - done)};
-        const Strip one{bundle, stage_number, results.first_channel / strip};
-        const Spectrum filter = shares_filter ? shared_filter(prepared, one)
-                                              : strip_spectrum(filter_.in(scratch), stage, 0);
-        if (!shares_filter) transform_filter(parties.filter, one, filter, scratch);
-        const Spectrum sums =
-            strip_spectrum(sums_.in(scratch), tiles, stages() == 1 ? 0 : done / strip);
-        tools.multiply(
-            {image.data,
-             filter.data,
-             sums.data,
-             list_offsets(row_table_.in(scratch).as<Offsets>(),
-                          {{tiles, image.row_stride, sums.row_stride}}),
-             list_offsets(column_table_.in(scratch).as<Offsets>(),
-                          {{results.channels / tools.channels_per_vector(), tools.vector(),
-                            tools.vector()}}),
-             list_offsets(step_table_.in(scratch).as<Offsets>(),
-                          {{inputs.channels, tools.bundle(), filter.row_stride}}),
-             stage_number > 0,
-             {transform.points, image.point_stride, filter.point_stride, sums.point_stride}});
-        if (stage_number + 1 == stages()) deliver_result(sums, results, destination, scratch);
-      }
+  void transform_filter(const void* w, void* spectra, void* workspace) const {
+    if (!shares_filter) return;
+    const Volume filter = correlation.bind({.w = w}).filter;
+    team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
+      transform_strip(filter,
+                      {number / strips() / stages(), number / strips() % stages(), number % strips()},
+                      strip_spectrum(filter_.in(spectra), stage, number),
+                      filter_norms_.in(spectra) + number * guard_->filter_norm_count(), scratch);
+    });
+  }
+
+  bool sums_integers(const Tensors& tensors, void* workspace) const {
+    const Parties parties = correlation.bind(tensors);
+    if (!may_hold_only_integers(parties.image, parties.filter, correlation.dtype)) return false;
+    plain_.plan->run(tensors, workspace, {});
+    return true;
+  }
+
+  void convolve(const Tensors& tensors, void* spectra, void* workspace) const {
+    const Parties parties = correlation.bind(tensors);
+    Destination destination{parties.result, parties.bias, correlation.epilogue};
+    if (old_) {
+      destination.old =
+          make_tile(old_->in(workspace), parties.result.size, image_arrangement(tools.lanes));
+    }
+    const auto weak_of = [&](Index place) {
+      return weak_.in(workspace).as<std::uint8_t>() + place * task_pixels();
+    };
+    // In whole cycles, so that the total does not depend on the order of the tasks.
+    std::atomic<Index> repairs = 0;
+    for (Index first = 0; first < blocks.tasks(); first += wave_) {
+      const Index count = std::min(wave_, blocks.tasks() - first);
+      const Index earlier = repairs;
+      const double plain = plain_.cycles * double(first + count) / double(blocks.tasks());
+      // With a beta, a plain sum could not find the old outputs any more.
+      const auto starts_over = [&] { return !old_ && double(repairs) > plain; };
+      team_.for_each_task(count, workspace, [&](Index place, void* scratch) {
+        if (starts_over()) return;
+        const Batch results = results_of_task(first + place);
+        run_task(parties, destination, results, spectra, weak_of(place), scratch);
+        repairs += static_cast<Index>(std::ceil(repair_.cycles(results, weak_of(place))));
+      });
+      if (starts_over()) return plain_.plan->run(tensors, workspace, {});
+      if (repairs == earlier) continue;
+      repair_team_.for_each_task(count, workspace, [&](Index place, void* scratch) {
+        const Batch results = results_of_task(first + place);
+        if (repair_.cycles(results, weak_of(place)) > 0)
+          repair_.run(parties, destination, results, weak_of(place), scratch);
+      });
     }
   }
 
+  void run_task(const Parties& parties, const Destination& destination, const Batch& results,
+                void* spectra, std::uint8_t* weak, void* scratch) const {
+    const Index count = guard_->filter_norm_count();
+    GuardedTask task{parties.image, results, filter_norms_.in(scratch), sizes_.strips * count, weak, scratch};
+    if (shares_filter) {
+      task.filter_norms = filter_norms_.in(spectra) +
+                          place_of({results.bundle, 0, results.first_channel / strip}) * count;
+      task.stage_stride = strips() * count;
+    }
+    std::fill_n(weak, task_pixels(), 0);
+    for (Index one = 0; one < stages(); ++one) add_stage(parties, destination, task, one, spectra);
+    guard_->screen_task(task);
+  }
+
+  void add_stage(const Parties& parties, const Destination& destination, const GuardedTask& task,
+                 Index stage_number, void* spectra) const {
+    void* const scratch = task.scratch;
+    const Index tiles = task.results.tiles;
+    const Spectrum image(image_.in(scratch), tiles, row_elements(stage));
+    const Batch inputs = sizes_.inputs_of(task.results, stage_number);
+    const auto measure = [&](const Volume& tile, Index row) {
+      guard_->measure_image(task, stage_number, tile, row);
+    };
+    transform_image(parties.image, inputs, stage_number % depth_taps, image, std::cref(measure),
+                    scratch);
+    for (Index number = 0; number * strip < task.results.channels; ++number) {
+      Batch results = task.results;
+      results.first_channel += number * strip;
+      results.channels = std::min(strip, results.channels - number * strip);
+      const Strip one{results.bundle, stage_number, results.first_channel / strip};
+      const Spectrum filter = shares_filter ? strip_spectrum(filter_.in(spectra), stage, place_of(one))
+                                            : strip_spectrum(filter_.in(scratch), stage, 0);
+      if (!shares_filter) {
+        const Index place = stage_number * task.stage_stride + number * guard_->filter_norm_count();
+        transform_strip(parties.filter, one, filter, task.filter_norms + place, scratch);
+      }
+      const Spectrum sums = strip_spectrum(sums_.in(scratch), tiles, stages() == 1 ? 0 : number);
+      tools.multiply(
+          {image.data,
+           filter.data,
+           sums.data,
+           list_offsets(row_table_.in(scratch).as<Offsets>(),
+                        {{tiles, image.row_stride, sums.row_stride}}),
+           list_offsets(column_table_.in(scratch).as<Offsets>(),
+                        {{results.channels / tools.channels_per_vector(), tools.vector(),
+                          tools.vector()}}),
+           list_offsets(step_table_.in(scratch).as<Offsets>(),
+                        {{inputs.channels, tools.bundle(), filter.row_stride}}),
+           stage_number > 0,
+           {transform.points, image.point_stride, filter.point_stride, sums.point_stride}});
+      if (stage_number + 1 < stages()) continue;
+      const auto screen = [&](const Volume& tile, Index row) {
+        guard_->screen_sums(task, number, tile, row);
+      };
+      deliver_result(sums, results, destination, std::cref(screen), scratch);
+    }
+  }
+
+  SweepSizes sizes_;
   Team team_;
+  // It runs after the other, in the same memory.
+  Team repair_team_;
+  std::unique_ptr<const SweepGuard> guard_;
+  SweepRepair repair_;
+  PlainSum plain_;
+  Index spectra_bytes_ = 0;
+  // The tasks that run before their repair.
+  Index wave_ = 0;
   Ledger::Entry image_;
   Ledger::Entry sums_;
   Ledger::Entry taps_;
   Ledger::Entry filter_;
+  Ledger::Entry filter_norms_;
   Ledger::Entry row_table_;
   Ledger::Entry column_table_;
   Ledger::Entry step_table_;
+  Ledger::Entry weak_;
+  // With a beta, the outputs as they were, for the repair.
+  std::optional<Ledger::Entry> old_;
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "cpu/algorithms/transformed/tiler.hpp"
 
-#include <cstring>
+#include <cmath>
 #include <numbers>
 
 #include "cpu/tiling/costs.hpp"
@@ -29,6 +29,22 @@ std::vector<std::byte> list_roots(Index size) {
 }
 
 }  // namespace
+
+// Measured on random data. The values at 0 and infinity come from one point each, and fare worst.
+double Transform::gain(int axis, Index position, Index length) const {
+  const Index size = sizes[axis];
+  if (size == 1) return 1;
+  // The error of a short burst stays near it, where that of noise spreads over the tile.
+  if (is_fourier) return 2 * std::pow(double(size) / double(std::max<Index>(size - length, 1)), 0.25);
+  if (size == 4) return 1.4;
+  if (position > 0 && (size == 5 || position < length - 1)) return 1.6;
+  return length == size - 2 ? 2.9 : 2.6;
+}
+
+bool is_narrow(const Correlation& correlation, Lanes lanes) {
+  return correlation.pass != Pass::backward_filter &&
+         (lanes == Lanes::groups || correlation.shapes.image.size[channel_axis] < 8);
+}
 
 std::string refusal_to_transform(const Problem& problem) {
   if (!problem.options().math.allow_transforms) return "transforms are not allowed";
@@ -74,6 +90,16 @@ Index Tiler::image_length(int axis) const {
   return std::min(transform.sizes[axis], transform.results[axis] + taps - 1);
 }
 
+double Tiler::rounding_error(Index chain) const {
+  const double unit = tools.real_bytes == sizeof(double) ? 0x1p-53 : 0x1p-24;
+  return unit * std::sqrt(1.4 + 0.085 * double(chain));
+}
+
+double Tiler::coherent_error(Index chain) const {
+  const double unit = tools.real_bytes == sizeof(double) ? 0x1p-53 : 0x1p-24;
+  return unit * (4 + 0.33 * double(chain));
+}
+
 Coordinates Tiler::usual_run(Index tiles, Index channels) const {
   return {1,
           1,
@@ -105,7 +131,7 @@ void Tiler::reserve(Ledger& own, Index tiles, Index channels) {
   if (!transform.is_fourier) return;
   const auto [height, width] = transform.sizes;
   transform_room_ = own.reserve(double(height * (width + 2) * tools.vector()), tools.real_bytes);
-  const auto list = correlation.dtype == DType::f64 ? list_roots<double> : list_roots<float>;
+  const auto list = tools.real_bytes == sizeof(double) ? list_roots<double> : list_roots<float>;
   roots_ = {list(height), list(width)};
 }
 
@@ -132,14 +158,57 @@ void Tiler::for_each_run(const Batch& batch, const Visit& visit) const {
   }
 }
 
-Window Tiler::image_window(Window results, Index depth_tap) const {
+Window Tiler::results_of(const Batch& batch, Index row) const {
+  Batch one = batch;
+  one.first_tile += row;
+  one.tiles = 1;
+  Window inside;
+  for_each_run(one, [&](const Window& results, Index, Index) { inside = results; });
+  for (const Axis axis : transformed_axes) {
+    const Index left = correlation.shapes.result.size[axis] - inside.first[axis];
+    inside.count[axis] = std::clamp<Index>(ceil_div(left, inside.step[axis]), 0, inside.count[axis]);
+  }
+  return inside;
+}
+
+Window Tiler::image_under(Window results, Index depth_tap) const {
   for (const Axis axis : spatial_axes)
     results.first[axis] += correlation.along(axis).phases[0].start;
   results.first[z_axis] += depth_tap * correlation.along(z_axis).tap_step;
-  for (int at = 0; at < 2; ++at) {
-    results.count[transformed_axes[at]] += image_length(at) - transform.results[at];
-  }
+  for (const Axis axis : transformed_axes)
+    results.count[axis] += correlation.shapes.filter.size[axis] - 1;
   return results;
+}
+
+Window Tiler::image_window(const Window& results, Index depth_tap) const {
+  Window window = image_under(results, depth_tap);
+  for (int at = 0; at < 2; ++at) {
+    const Axis axis = transformed_axes[at];
+    window.count[axis] = results.count[axis] + image_length(at) - transform.results[at];
+  }
+  return window;
+}
+
+Window Tiler::filter_window(const Batch& inputs, Index depth_tap, Range results) const {
+  Window window{
+      .first = {results.first, 0, 0, 0, inputs.bundle * tools.bundle(), inputs.first_channel},
+      .count = {results.count, 1, 1, 1, tools.bundle(), inputs.channels}};
+  for (const Axis axis : spatial_axes) {
+    const CorrelationAxis& along = correlation.along(axis);
+    window.first[axis] = along.phases[0].first_tap;
+    window.count[axis] = axis == z_axis ? 1 : along.phases[0].taps;
+    window.step[axis] = along.filter_step;
+  }
+  window.first[z_axis] += depth_tap * window.step[z_axis];
+  return window;
+}
+
+void Tiler::visit_tiles(Volume run, Index tiles, Index row, const TileVisitor& visit) const {
+  run.size[x_axis] -= (tiles - 1) * transform.results[1];
+  for (Index tile = 0; tile < tiles; ++tile) {
+    visit(run, row + tile);
+    run.data = run.data + transform.results[1] * run.stride[x_axis];
+  }
 }
 
 TransformJob Tiler::job_for(const Volume& tile, const Spectrum& spectrum, void* scratch) const {
@@ -168,7 +237,7 @@ TransformJob Tiler::job_for_run(const Volume& tile, Index tiles, const Spectrum&
 }
 
 void Tiler::transform_image(const Volume& image, const Batch& batch, Index depth_tap,
-                            const Spectrum& spectrum, void* scratch) const {
+                            const Spectrum& spectrum, const TileVisitor& visit, void* scratch) const {
   for_each_run(batch, [&](const Window& results, Index tiles, Index row) {
     const Window window = image_window(results, depth_tap);
     const Volume tile =
@@ -176,25 +245,32 @@ void Tiler::transform_image(const Volume& image, const Batch& batch, Index depth
     TransformJob job = job_for_run(tile, tiles, spectrum, row, scratch);
     job.lengths = {image_length(0), image_length(1)};
     transform.kernels.image(job);
+    visit_tiles(tile, tiles, row, visit);
   });
 }
 
 void Tiler::transform_result(const Volume& result, const Batch& batch, const Spectrum& spectrum,
-                             void* scratch) const {
+                             const TileVisitor& visit, void* scratch) const {
   for_each_run(batch, [&](const Window& window, Index tiles, Index row) {
     const Volume tile =
         tools.porter.fetch(result, window, image_arrangement(tools.lanes), tile_.in(scratch));
     transform.kernels.filter(job_for_run(tile, tiles, spectrum, row, scratch));
+    visit_tiles(tile, tiles, row, visit);
   });
 }
 
 void Tiler::deliver_result(const Spectrum& spectrum, const Batch& batch,
-                           const Destination& destination, void* scratch) const {
+                           const Destination& destination, const TileVisitor& visit, void* scratch) const {
   const Arrangement arrangement = image_arrangement(tools.lanes);
   for_each_run(batch, [&](const Window& window, Index tiles, Index row) {
+    if (destination.old) {
+      const Volume old = tools.porter.load(destination.tensor, window, arrangement, tile_.in(scratch));
+      tools.porter.deliver(old, arrangement, {*destination.old, std::nullopt, {}}, window, {});
+    }
     const Volume sums =
         tools.porter.place_for_sums(destination, window, arrangement, tile_.in(scratch));
     transform.kernels.inverse(job_for_run(sums, tiles, spectrum, row, scratch));
+    visit_tiles(sums, tiles, row, visit);
     tools.porter.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
   });
 }

@@ -3,6 +3,7 @@
 // a dilation splits the image into lattices that have none.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "cpu/kernels/transform.hpp"
@@ -21,9 +22,14 @@ struct Transform {
   /// To transform one vector's tile.
   double cycles;
   bool is_fourier;
+
+  /// How much the transform of one axis magnifies rounding errors, at one of the `length` values
+  /// that its inverse gives.
+  double gain(int axis, Index position, Index length) const;
 };
 
 struct TransformRecipe {
+  Problem problem;
   Correlation correlation;
   Toolkit tools;
   Transform transform;
@@ -35,6 +41,10 @@ struct TransformRecipe {
 Draft draft_transformed_sweep(const TransformRecipe& recipe, bool shares_filter);
 
 Draft draft_transformed_gradient(const TransformRecipe& recipe);
+
+/// Whether a sweep's groups have too few channels to bound its errors by their norms. It then
+/// computes in f64, and its results are their own evidence.
+bool is_narrow(const Correlation& correlation, Lanes lanes);
 
 /// Why no transform takes the problem, or nothing.
 std::string refusal_to_transform(const Problem& problem);
@@ -52,12 +62,15 @@ struct Spectrum {
 
 /// Consecutive tiles, and a window of one bundle's channels in them.
 struct Batch {
-  Index first_tile;
-  Index tiles;
-  Index bundle;
-  Index first_channel;
-  Index channels;
+  Index first_tile = 0;
+  Index tiles = 1;
+  Index bundle = 0;
+  Index first_channel = 0;
+  Index channels = 0;
 };
+
+/// Gets each tile of a batch, with its row in the batch, while it is in the cache.
+using TileVisitor = std::function<void(const Volume& tile, Index row)>;
 
 class Tiler : public TransformRecipe {
  public:
@@ -66,6 +79,17 @@ class Tiler : public TransformRecipe {
   Index tile_count() const;
   /// The elements of a row of a spectrum with that many channels.
   Index row_elements(Index channels) const;
+  /// The results of one row of a batch, without those outside the tensor.
+  Window results_of(const Batch& batch, Index row) const;
+  /// All of the image under some results.
+  Window image_under(Window results, Index depth_tap) const;
+  /// The part of that which a tile transforms. The rest is padding.
+  Index image_length(int axis) const;
+  /// The root mean square of a result's error, before the gains, over that of a sum of terms with
+  /// random signs. The points are summed in chains of that length.
+  double rounding_error(Index chain) const;
+  /// The same at its worst, over the sum of terms that all have one sign.
+  double coherent_error(Index chain) const;
   /// To move and transform a batch of that size.
   double cycles_for_image(Index tiles, Index channels) const;
   double cycles_for_result(Index tiles, Index channels) const;
@@ -74,12 +98,16 @@ class Tiler : public TransformRecipe {
   void reserve(Ledger& own, Index tiles, Index channels);
 
   void transform_image(const Volume& image, const Batch& batch, Index depth_tap,
-                       const Spectrum& spectrum, void* scratch) const;
+                       const Spectrum& spectrum, const TileVisitor& visit, void* scratch) const;
   /// For backward-filter, where the result takes the part of the filter.
   void transform_result(const Volume& result, const Batch& batch, const Spectrum& spectrum,
-                        void* scratch) const;
+                        const TileVisitor& visit, void* scratch) const;
+  /// `visit` may change the sums. If the destination has a place for its old values, they go there.
   void deliver_result(const Spectrum& spectrum, const Batch& batch, const Destination& destination,
-                      void* scratch) const;
+                      const TileVisitor& visit, void* scratch) const;
+
+  /// The part of the filter that meets the channels of `inputs`, in one tap in depth.
+  Window filter_window(const Batch& inputs, Index depth_tap, Range results) const;
 
   /// Between a tile of a filter with one tap in depth, and a spectrum with a row for each channel.
   void transform_taps(TransformKernels::Kernel kernel, const Volume& taps, const Spectrum& spectrum,
@@ -89,9 +117,9 @@ class Tiler : public TransformRecipe {
   // Calls `visit(results, tiles, row)` for each run of tiles that lie side by side.
   template <class Visit>
   void for_each_run(const Batch& batch, const Visit& visit) const;
-  Window image_window(Window results, Index depth_tap) const;
+  Window image_window(const Window& results, Index depth_tap) const;
   Coordinates usual_run(Index tiles, Index channels) const;
-  Index image_length(int axis) const;
+  void visit_tiles(Volume run, Index tiles, Index row, const TileVisitor& visit) const;
   TransformJob job_for(const Volume& tile, const Spectrum& spectrum, void* scratch) const;
   TransformJob job_for_run(const Volume& tile, Index tiles, const Spectrum& spectrum, Index row,
                            void* scratch) const;

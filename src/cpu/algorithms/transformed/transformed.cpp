@@ -21,7 +21,9 @@ class Transformed : public DraftingAlgorithm {
   using DraftingAlgorithm::DraftingAlgorithm;
 
  protected:
+  /// Without its kernels.
   virtual Transform transform_for(const Correlation& correlation, Index tile) const = 0;
+  virtual TransformKernels kernels_for(DType arithmetic) const = 0;
   virtual Lanes lanes_for(const Correlation& /*correlation*/) const { return Lanes::channels; }
 
   void add_configs(Offer& offer, const Problem& problem, const std::string& name,
@@ -36,8 +38,12 @@ class Transformed : public DraftingAlgorithm {
  private:
   TransformRecipe recipe_for(const Problem& problem, Index tile) const {
     const Correlation correlation(problem);
-    return {correlation, Toolkit(problem.dtype(), lanes_for(correlation), cache_bytes()),
-            transform_for(correlation, tile), threads_for(problem)};
+    const Lanes lanes = lanes_for(correlation);
+    const DType arithmetic = is_narrow(correlation, lanes) ? DType::f64 : problem.dtype();
+    Transform transform = transform_for(correlation, tile);
+    transform.kernels = kernels_for(arithmetic);
+    return {problem, correlation, Toolkit(problem.dtype(), arithmetic, lanes, cache_bytes()),
+            transform, threads_for(problem)};
   }
 
   Draft draft(const Problem& problem, const Config& config) const final {
@@ -70,11 +76,13 @@ class Winograd final : public Transformed {
     return offer;
   }
 
+  TransformKernels kernels_for(DType arithmetic) const override { return winograd_kernels(arithmetic); }
+
   Transform transform_for(const Correlation& correlation, Index tile) const override {
     const bool is_flat = correlation.shapes.filter.size[y_axis] == 1;
     const Index height = is_flat ? 1 : tile + 2;
     const Index points = height * (tile + 2);
-    return {winograd_kernels(correlation.dtype),
+    return {{},
             {height, tile + 2},
             {is_flat ? 1 : tile, tile},
             points,
@@ -152,11 +160,13 @@ class Fft final : public Transformed {
                                                                            : Lanes::channels;
   }
 
+  TransformKernels kernels_for(DType arithmetic) const override { return fft_kernels(arithmetic); }
+
   Transform transform_for(const Correlation& correlation, Index spans) const override {
     const Tile height = tile_on(correlation, y_axis, spans);
     const Tile width = tile_on(correlation, x_axis, spans);
     const Index values = height.size * width.size;
-    return {fft_kernels(correlation.dtype),
+    return {{},
             {height.size, width.size},
             {height.results, width.results},
             values / 2 * 3,

@@ -1,0 +1,14 @@
+// Probes a plan for the two ways in which kernels break the window contract although they are right
+// on random data: a NaN reaches the wrong outputs, or a sum is rounded before it is complete.
+#pragma once
+
+#include <string>
+
+#include "planner/trial.hpp"
+
+namespace faltung {
+
+/// What is wrong, or nothing. The trial has its old values again afterwards.
+std::string probe_windows(Trial& trial, const Executable& plan, void* workspace);
+
+}  // namespace faltung
