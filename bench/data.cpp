@@ -1,5 +1,5 @@
-// What the window contract costs: each pick's time on random, post-ReLU and hostile data, beside the
-// best plain sum's. See docs/performance.md.
+// What the window contract costs: each pick's time on random, post-ReLU and hostile data, beside
+// the best plain sum's. See docs/performance.md.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -52,9 +52,10 @@ const std::map<std::string, Data> kinds{
 void fill(Backend& backend, const Trial& trial, const Data& data) {
   static const std::vector<double> normals = [] {
     std::vector<double> values(1'080'007);
-    std::ranges::generate(values, [generator = std::mt19937(), normal = std::normal_distribution()]() mutable {
-      return normal(generator);
-    });
+    std::ranges::generate(
+        values, [generator = std::mt19937(), normal = std::normal_distribution()]() mutable {
+          return normal(generator);
+        });
     return values;
   }();
   for (const Operand operand : all_operands) {
@@ -110,7 +111,8 @@ int run(int argc, char** argv) {
   cli::add_layer_options(app, arguments);
   app.add_option("--data", names, "The kinds of data")->delimiter(',')->check(CLI::IsMember(kinds));
   app.add_flag("--plain", has_plain, "Also time the pick of allow_transforms=0, on Gaussian data");
-  app.add_flag("--compile", only_compiles, "Only compile into the store, as several processes can at once");
+  app.add_flag("--compile", only_compiles,
+               "Only compile into the store, as several processes can at once");
   CLI11_PARSE(app, argc, argv);
 
   Commons commons({.store = {.folder = ""}});

@@ -3,7 +3,6 @@
 
 // NOLINTBEGIN
 #define __forceinline__ inline
-#define __noinline__
 #define __shared__
 
 struct Dimensions {
@@ -25,8 +24,6 @@ int __shfl_sync(unsigned, int, int);
 unsigned __ballot_sync(unsigned, int);
 int __any_sync(unsigned, int);
 int __syncthreads_or(int);
-int __syncthreads_count(int);
-int __ffs(int);
 void __syncwarp();
 unsigned atomicAdd(unsigned*, unsigned);
 double fabs(double);

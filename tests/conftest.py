@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 
 
@@ -9,3 +11,14 @@ def store(tmp_path_factory, monkeypatch):
     for name in ("FALTUNG_SELECT", "FALTUNG_WORKSPACE_LIMIT", "FALTUNG_LOG"):
         monkeypatch.delenv(name, raising=False)
     return folder
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """A larger team would wait for cores on a busy machine, and its rankings would not be final."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    openmp = ctypes.CDLL("libgomp.so.1")
+    threads = openmp.omp_get_max_threads()
+    openmp.omp_set_num_threads(1)
+    yield
+    openmp.omp_set_num_threads(threads)

@@ -49,8 +49,8 @@ struct MathPolicy {
   bool allow_half_accumulation = false;
   /// Only algorithms whose results repeat bit for bit.
   bool deterministic = false;
-  /// Winograd, the FFT and zero-filled tiles. They keep each output's error bound, but its last bits
-  /// may then change with data outside its window.
+  /// Winograd, the FFT and zero-filled tiles. They keep each output's error bound, but its last
+  /// bits may then change with data outside its window.
   bool allow_transforms = true;
 
   bool operator==(const MathPolicy&) const = default;

@@ -105,13 +105,15 @@ bool CudaBackend::can_reach(const void* address, Stream stream) const {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
   unsigned type = 0;
   std::array<void*, 1> values{&type};
-  check(driver().cuPointerGetAttributes(1, attributes.data(), values.data(), device_address(address)),
-        "look up an address");
+  check(
+      driver().cuPointerGetAttributes(1, attributes.data(), values.data(), device_address(address)),
+      "look up an address");
   if (type == CU_MEMORYTYPE_DEVICE) known.store(page + 1, std::memory_order_relaxed);
   if (type != 0) return true;
   // What a graph allocates is not there before it runs.
   if (capture_on(stream) && !host_can_read(address)) return true;
-  return device_attribute(context_.index(), CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
+  return device_attribute(context_.index(),
+                          CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
 }
 
 void CudaBackend::synchronize(Stream stream) {

@@ -53,8 +53,7 @@ void check_cufft(int status, std::string_view action) {
 class CufftPlan {
  public:
   CufftPlan(const Context& context, const FftSpec& spec)
-      : context_(context),
-        kind_(api_.kinds.at(spec.is_inverse ? 1 : 0)) {
+      : context_(context), kind_(api_.kinds.at(spec.is_inverse ? 1 : 0)) {
     const Context::SideScope scope(context_);
     const std::scoped_lock loading(module_mutex());
     check_cufft(api_.create(&handle_), "make a plan");

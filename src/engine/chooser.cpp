@@ -10,8 +10,8 @@
 namespace faltung {
 namespace {
 
-// Doubles each time that memory is still short, so that trying again costs ever less.
-constexpr std::int64_t first_wait_for_memory = 256;
+// Doubles each time that the pick is still a makeshift, so that trying again costs ever less.
+constexpr std::int64_t first_retry_interval = 256;
 
 Countdown countdown_from(std::int64_t calls) {
   return std::make_shared<std::atomic<std::int64_t>>(calls);
@@ -30,8 +30,8 @@ std::shared_ptr<Choice> choice_of(const Problem& problem, const Request& request
       Choice{pick.plan, candidate_of(pick.standing, pick.is_estimated), request,
              has_no_fallback ? firm_claim_for(problem) : Claim::modest, pick.is_fallback});
   if (pick.is_makeshift) {
-    choice->wait_for_memory = first_wait_for_memory;
-    choice->calls_left = countdown_from(first_wait_for_memory);
+    choice->retry_interval = first_retry_interval;
+    choice->calls_left = countdown_from(first_retry_interval);
   }
   return choice;
 }
@@ -208,12 +208,12 @@ std::shared_ptr<Choice> Chooser::select(const Problem& problem, const Request& r
   now.busy_stream = occasion.stream;
   auto choice = choice_of(problem, request, planner_.choose(problem, now));
   if (occasion.is_capturing) {
-    choice->wait_for_memory = 0;
+    choice->retry_interval = 0;
     choice->calls_left = countdown_from(0);
   } else if (choice->calls_left && stale != nullptr) {
-    choice->wait_for_memory =
-        std::clamp(2 * stale->wait_for_memory, first_wait_for_memory, std::int64_t{1} << 40);
-    *choice->calls_left = choice->wait_for_memory;
+    choice->retry_interval =
+        std::clamp(2 * stale->retry_interval, first_retry_interval, std::int64_t{1} << 40);
+    *choice->calls_left = choice->retry_interval;
   }
   return choice;
 }

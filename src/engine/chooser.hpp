@@ -28,8 +28,8 @@ struct Choice {
   Countdown calls_left = {};
   bool is_warmup = false;
   bool is_named = false;
-  /// What calls_left began at, for a choice made while memory was short.
-  std::int64_t wait_for_memory = 0;
+  /// What calls_left began at, for a makeshift pick.
+  std::int64_t retry_interval = 0;
   /// Under the chooser's lock.
   mutable ChoicePtr fallback = {};
 };

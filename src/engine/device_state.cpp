@@ -73,8 +73,8 @@ DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backen
 
 void DeviceState::check_reach(std::string_view name, const void* address, Stream stream) const {
   if (address == nullptr || backend->can_reach(address, stream)) return;
-  reject("{} is at {}, which is host memory or none, expected memory of {}", name, fmt::ptr(address),
-         to_string(backend->device()));
+  reject("{} is at {}, which is host memory or none, expected memory of {}", name,
+         fmt::ptr(address), to_string(backend->device()));
 }
 
 void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const {

@@ -58,7 +58,8 @@ void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& t
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
   check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
   state_->device->check_reach(problem(), tensors, stream);
-  if (candidate().workspace_bytes > 0) state_->device->check_reach("the workspace", workspace, stream);
+  if (candidate().workspace_bytes > 0)
+    state_->device->check_reach("the workspace", workspace, stream);
   state_->device->run_in(workspace, state_->running(), tensors, stream);
 }
 

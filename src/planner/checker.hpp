@@ -10,7 +10,8 @@
 
 namespace faltung {
 
-/// Raise it whenever the checks get stricter. A stored verdict of an earlier version does not count.
+/// Raise it whenever the checks get stricter. A stored verdict of an earlier version does not
+/// count.
 inline constexpr std::uint64_t checker_version = 2;
 
 struct CheckEffort {

@@ -17,7 +17,8 @@ class Pattern {
   /// neither a wrong stride nor a long sum falls into step with the repetition.
   static Pattern random(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed);
   /// The same, times `largest` and rounded to integers.
-  static Pattern integers(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed, double largest);
+  static Pattern integers(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed,
+                          double largest);
   static Pattern not_a_number(DType dtype, std::int64_t elements);
 
   std::int64_t period() const { return std::ssize(values_); }

@@ -133,7 +133,8 @@ class Race {
       const std::vector<Timing> timings = time_in_turns(site_.backend, works, best);
       // A disturbed final says less than the times before it.
       const auto is_disturbed = [](const Timing& one) { return one.at_best < one.seconds; };
-      for (std::size_t at = 0; at < timings.size() && std::ranges::none_of(timings, is_disturbed); ++at) {
+      for (std::size_t at = 0; at < timings.size() && std::ranges::none_of(timings, is_disturbed);
+           ++at) {
         finalists[at]->standing.seconds = timings[at].seconds;
         disturbed_.erase(finalists[at]);
       }

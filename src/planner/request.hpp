@@ -33,7 +33,8 @@ struct Pick {
   bool is_estimated = false;
   /// Where it came from, for the log.
   std::string origin = {};
-  /// It could not be checked, memory ran short or timing was disturbed: choosing again later may do better.
+  /// It could not be checked, memory ran short or timing was disturbed: choosing again later may do
+  /// better.
   bool is_makeshift = false;
   /// It breaks the pin, or a faster one was too large.
   bool is_fallback = false;

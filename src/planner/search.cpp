@@ -202,7 +202,8 @@ Pick Search::tune() {
     if (known == nullptr || runner.algorithm == nullptr) continue;
     // A race with more effort starts afresh. One under another limit only fills the gaps.
     const bool keeps_time = own_->effort >= request_.mode && known->outcome == Outcome::timed &&
-                            !known->is_disturbed && runner.is_in() && known->parts == runner.standing.parts;
+                            !known->is_disturbed && runner.is_in() &&
+                            known->parts == runner.standing.parts;
     if (keeps_time || known->outcome == Outcome::barred) runner.standing = *known;
   }
   RaceResult result = race(site_, problem_, request_, std::move(runners));

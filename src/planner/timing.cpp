@@ -94,7 +94,8 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat) {
   const int batch = batch_for(samples.least());
   if (batch > 1) replay = record_repeated(backend, work, batch);
   const double one_sample = samples.least() * batch;
-  const int usual = one_sample > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, one_sample, 5);
+  const int usual =
+      one_sample > sampling_seconds ? 0 : runs_to_fill(sampling_seconds, one_sample, 5);
   for (int sample = 0; sample < usual; ++sample) {
     samples.add(replay(), batch);
     // One slow sample may be bad luck, so it takes two.

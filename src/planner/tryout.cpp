@@ -48,8 +48,9 @@ bool Tryout::admit(Runner& runner, const Pin& pin) {
   if (runner.algorithm->is_vendors() ||
       !take_config(runner.algorithm->offer(problem_), runner.config.name)) {
     runner.drop(Outcome::failed,
-                request_.may_run ? "it has not passed the check, and there is no memory to take it"
-                                 : "it has not passed the check, which a graph's capture rules out");
+                request_.may_run
+                    ? "it has not passed the check, and there is no memory to take it"
+                    : "it has not passed the check, which a graph's capture rules out");
   }
   return runner.plan != nullptr;
 }

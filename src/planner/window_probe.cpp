@@ -49,10 +49,12 @@ Outputs reached_by(const Problem& problem, const Dims& at) {
   const std::int64_t group_in = problem.w().shape[1];
   const std::int64_t group_out = problem.w().shape[0] / problem.options().groups;
   std::vector<std::int64_t> channels(from_dy ? group_in : group_out);
-  std::iota(channels.begin(), channels.end(), at[1] / (from_dy ? group_out : group_in) * std::ssize(channels));
+  std::iota(channels.begin(), channels.end(),
+            at[1] / (from_dy ? group_out : group_in) * std::ssize(channels));
   Outputs outputs = problem.pass() == Pass::backward_filter ? Outputs{channels, {at[1] % group_in}}
                                                             : Outputs{{at[0]}, channels};
-  for (int axis = 2; axis < at.size(); ++axis) outputs.push_back(reached_along(problem, axis, at[axis]));
+  for (int axis = 2; axis < at.size(); ++axis)
+    outputs.push_back(reached_along(problem, axis, at[axis]));
   return outputs;
 }
 
@@ -63,11 +65,13 @@ void add_offsets(const TensorDesc& desc, const Outputs& outputs, int axis, std::
     add_offsets(desc, outputs, axis + 1, offset + index * desc.strides[axis], offsets);
 }
 
-// The last element, where tiles reach past the end; the first; and some anywhere. Each has a channel
-// of its own if there are few outputs, so that those of one do not hide the leaks of another.
+// The last element, where tiles reach past the end; the first; and some anywhere. Each has a
+// channel of its own if there are few outputs, so that those of one do not hide the leaks of
+// another.
 std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::uint64_t seed) {
   const bool is_gradient = problem.pass() == Pass::backward_filter;
-  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_nans, shape[1]) : most_nans, shape);
+  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_nans, shape[1]) : most_nans,
+                           shape);
   std::mt19937_64 generator(seed);
   for (std::int64_t number = 0; Dims & place : places) {
     for (int axis = 0; axis < shape.size(); ++axis) {
@@ -85,7 +89,8 @@ std::string probe_nans(Trial& trial, const Executable& plan, void* workspace) {
   const Problem& problem = trial.problem();
   const Operand image = problem.pass() == Pass::backward_data ? Operand::y : Operand::x;
   // Elements that share an address would all be NaN.
-  if (problem.pass() == Pass::backward_bias || overlaps_itself(trial.operand(image).desc)) return "";
+  if (problem.pass() == Pass::backward_bias || overlaps_itself(trial.operand(image).desc))
+    return "";
   const TrialTensor& output = trial.output();
   std::vector<std::int64_t> expected;
   for (const Dims& place : choose_nans(problem, trial.operand(image).desc.shape, trial.seed())) {
@@ -102,14 +107,17 @@ std::string probe_nans(Trial& trial, const Executable& plan, void* workspace) {
   if (const auto lost = std::ssize(expected) - std::ranges::count_if(expected, is_nan); lost > 0)
     return fmt::format("{} outputs are numbers although a NaN is among their terms", lost);
   std::int64_t leaks = -std::ssize(expected);
-  for_each_offset(output.desc, output.origin, [&](std::int64_t at) { leaks += is_nan(at) ? 1 : 0; });
+  for_each_offset(output.desc, output.origin,
+                  [&](std::int64_t at) { leaks += is_nan(at) ? 1 : 0; });
   return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
 }
 
 // As large as the types hold exactly, for sums that the half types must round but can hold.
 double largest_integer_for(const Problem& problem) {
   const double terms = problem.flops() / 2 / double(problem.output().element_count());
-  return std::clamp(std::floor(std::min(std::sqrt(2e4 / std::sqrt(terms)), std::sqrt(0x1p24 / terms))), 1.0, 255.0);
+  return std::clamp(
+      std::floor(std::min(std::sqrt(2e4 / std::sqrt(terms)), std::sqrt(0x1p24 / terms))), 1.0,
+      255.0);
 }
 
 template <class Element>
@@ -124,7 +132,8 @@ std::string probe_integers(Trial& trial, const Executable& plan, void* workspace
   trial.redraw(trial.seed(), largest_integer_for(problem));
   const std::vector<std::byte> bytes = trial.run_afresh(plan, workspace);
   const auto* const results = reinterpret_cast<const Element*>(bytes.data());
-  for (const Spot& spot : reference_spots(trial, integer_multiply_adds, least_integer_spots, trial.seed())) {
+  for (const Spot& spot :
+       reference_spots(trial, integer_multiply_adds, least_integer_spots, trial.seed())) {
     const double result = results[trial.output().offset_of(spot.index)];
     const double expected = narrow_to<Element>(spot.value);
     if (result != expected && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {

@@ -51,7 +51,8 @@ void for_each_offset(const TensorDesc& desc, std::int64_t origin, const Visit& v
     if (place + 1 == desc.shape.size()) {
       for (std::int64_t index = 0; index < count; ++index) visit(offset + index * stride);
     } else {
-      for (std::int64_t index = 0; index < count; ++index) self(self, place + 1, offset + index * stride);
+      for (std::int64_t index = 0; index < count; ++index)
+        self(self, place + 1, offset + index * stride);
     }
   };
   if (desc.element_count() > 0) walk(walk, 0, origin);

@@ -49,15 +49,15 @@ std::string seal(std::string_view kind, Json fields) {
 // Times are integers, so that the checksum does not depend on how a real number is printed.
 Json json_of(const Standing& standing) {
   Json json{{"algorithm", standing.algorithm},
-          {"config", standing.config},
-          {"parts", standing.parts},
-          {"outcome", outcome_names[static_cast<std::size_t>(standing.outcome)]},
-          {"nanoseconds", std::llround(standing.seconds * 1e9)},
-          {"workspace_bytes", standing.workspace_bytes},
-          {"deterministic", standing.deterministic},
-          {"half_accumulation", standing.half_accumulation},
-          {"checked", standing.checked_by > 0},
-          {"reason", standing.reason}};
+            {"config", standing.config},
+            {"parts", standing.parts},
+            {"outcome", outcome_names[static_cast<std::size_t>(standing.outcome)]},
+            {"nanoseconds", std::llround(standing.seconds * 1e9)},
+            {"workspace_bytes", standing.workspace_bytes},
+            {"deterministic", standing.deterministic},
+            {"half_accumulation", standing.half_accumulation},
+            {"checked", standing.checked_by > 0},
+            {"reason", standing.reason}};
   if (standing.checked_by > 1) json["checker"] = standing.checked_by;
   if (standing.is_disturbed) json["disturbed"] = true;
   return json;

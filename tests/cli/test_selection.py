@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 LAYER = "forward x=2x8x12x12 w=8x8x3x3 pad=1"
 CPU = ("--device", "cpu")
 

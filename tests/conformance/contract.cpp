@@ -43,7 +43,10 @@ std::int64_t inner_count(const TensorDesc& desc, int axis) {
 }  // namespace
 
 Contract::Contract(const Problem& problem, Data data, OperandValues operands)
-    : problem_(problem), data_(data), expected_(reference(problem, operands)), may_be_nan_(expected_.values.size()) {
+    : problem_(problem),
+      data_(data),
+      expected_(reference(problem, operands)),
+      may_be_nan_(expected_.values.size()) {
   if (data == Data::spoiled_filter && problem.pass() != Pass::backward_bias)
     free_outputs_of_spoiled_filter(std::move(operands));
 }
@@ -65,7 +68,8 @@ void Contract::free_outputs_of_spoiled_filter(OperandValues operands) {
   Options options = problem_.options();
   options.alpha = 1;
   options.beta = 0;
-  const Values met = reference({pass, {problem_.x(), problem_.w(), problem_.y()}, options}, operands).sums;
+  const Values met =
+      reference({pass, {problem_.x(), problem_.w(), problem_.y()}, options}, operands).sums;
   const TensorDesc& output = problem_.output();
   const int axis = pass == Pass::backward_filter ? 0 : 1;
   for (std::int64_t at = 0; at < std::ssize(met); ++at)
@@ -81,7 +85,8 @@ bool Contract::is_kept(std::size_t at, double result) const {
   if (std::isnan(result) && may_be_nan_[at]) return true;
   // GELU and SiLU of minus infinity are NaN by their formulas, and 0 by their limits.
   if (is_smooth && expected_.sums[at] == -std::numeric_limits<double>::infinity()) return true;
-  if (!std::isfinite(expected_.sums[at])) return result == wanted || (std::isnan(result) && std::isnan(wanted));
+  if (!std::isfinite(expected_.sums[at]))
+    return result == wanted || (std::isnan(result) && std::isnan(wanted));
   if (total == 0 && std::isfinite(result)) return result == 0;
   if (data_ == Data::integers && is_exact_on_integers(problem_) && total < 0x1p24)
     return result == round_to(problem_.dtype(), wanted);
@@ -89,11 +94,13 @@ bool Contract::is_kept(std::size_t at, double result) const {
   const bool is_tf32 = problem_.dtype() == DType::f32 && options.math.allow_tf32;
   constexpr std::array smallest{0x1p-1022, 0x1p-126, 0x1p-14, 0x1p-126};
   // A smooth activation may follow the rounding of the sum.
-  const double limit = bound_of(problem_) * (is_tf32 ? 2 : 1) * (is_smooth ? 2 : 1) * total + smallest.at(type);
+  const double limit =
+      bound_of(problem_) * (is_tf32 ? 2 : 1) * (is_smooth ? 2 : 1) * total + smallest.at(type);
   if (std::isfinite(result)) return std::abs(result - wanted) <= limit;
   constexpr std::array largest{0x1p1023, 0x1p127, 0x1p15, 0x1p127};
   if (problem_.dtype() == DType::f16 && !options.math.allow_half_accumulation && !is_smooth)
-    return result == round_to(DType::f16, wanted + limit) || result == round_to(DType::f16, wanted - limit);
+    return result == round_to(DType::f16, wanted + limit) ||
+           result == round_to(DType::f16, wanted - limit);
   // Terms so large may overflow on the way, in some order.
   return std::max(total, expected_.product_totals[at]) >= largest.at(type);
 }
@@ -106,7 +113,8 @@ std::string Contract::find_breach_of_norm(const Values& result) const {
   for (std::size_t at = 0; at < result.size(); ++at) {
     const double wanted = expected_.values[at];
     errors[at] = std::max(std::abs(result[at] - wanted) - underflow, 0.0);
-    if (!(errors[at] <= 8 * bound * std::max({std::abs(wanted), expected_.magnitudes[at], typical})))
+    if (!(errors[at] <=
+          8 * bound * std::max({std::abs(wanted), expected_.magnitudes[at], typical})))
       return fmt::format("element {} is {}, expected {}", at, result[at], wanted);
   }
   // A few outputs may all cancel by chance; only then do the terms set the scale.
@@ -119,7 +127,8 @@ std::string Contract::find_breach(const Values& result) const {
   for (std::size_t at = 0; at < result.size(); ++at) {
     if (is_kept(at, result[at])) continue;
     return fmt::format("on {} data, element {} is {}, expected {} from terms of {} in all",
-                       to_string(data_), at, result[at], expected_.values[at], expected_.totals[at]);
+                       to_string(data_), at, result[at], expected_.values[at],
+                       expected_.totals[at]);
   }
   return data_ == Data::random ? find_breach_of_norm(result) : "";
 }

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <map>
 
 #include "conformance/harness.hpp"
 #include "cuda/cuda.hpp"
 #include "support/expectations.hpp"
+#include "support/host_tensor.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
 
@@ -228,13 +230,45 @@ TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   }
 }
 
+TEST(GpuTf32, OwnKernelsKeepTheLowestFloatFinite) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  const Problem problem = Problem::parse("x=1x16x8x8 w=16x16x1x1 allow_tf32=1");
+  const auto filled = [&](const TensorDesc& desc, double value) {
+    return GuardedTensor(*backend, desc, Values(desc.element_count(), value),
+                         GuardedTensor::Edge::end);
+  };
+  const GuardedTensor x = filled(problem.x(), std::numeric_limits<float>::lowest());
+  const GuardedTensor w = filled(problem.w(), 0x1p-8);
+  for (const char* name : {"grouped", "thin", "dense", "pointwise"}) {
+    const Algorithm& algorithm = named(registry, name);
+    const Offer offer = algorithm.offer(problem);
+    if (offer.configs.empty() && !is_hopper()) continue;
+    const ExecutablePtr plan = algorithm.plan(problem, offer.configs.at(0), {});
+    const GuardedTensor y = filled(problem.y(), 0);
+    const Memory workspace(*backend, plan->workspace_bytes());
+    plan->run({.x = x.data(), .w = w.data(), .out = y.data()}, workspace.data(), {});
+    EXPECT_THAT(y.values(), testing::Each(testing::DoubleNear(-0x1p124, 2e-3 * 0x1p124))) << name;
+  }
+}
+
 TEST_P(Part, CudnnOnEveryKind) { check(Flavour::anything, 30, {"repack"}, "cudnn"); }
 
 TEST_P(Part, CudnnOnTidyProblems) {
   check(Flavour::tidy, 30, {"cudnn", "pad", "split_epilogue"}, "cudnn");
 }
 
-TEST_P(Part, CublasLtOnPointwiseLayers) { check(Flavour::pointwise, 30, {"cublaslt"}, "cublaslt"); }
+TEST_P(Part, CublasLtOnPointwiseLayers) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  check(Flavour::pointwise, 30, {}, "cublaslt");
+  // It takes few of the random problems.
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) { return one->name() != "cublaslt"; });
+  Harness harness(*backend, std::move(registry), coverage());
+  for (const std::string pass : {"forward", "backward_data", "backward_filter"})
+    harness.check(in_this_kind(pass + " x=1x48x6x8 w=40x48x1x1"), GetParam());
+  EXPECT_GT(harness.runs_of("cublaslt"), 0);
+}
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Part, testing::Range(0, 4));
 INSTANTIATE_TEST_SUITE_P(Huge, Part, testing::Range(0, 4));

@@ -26,17 +26,20 @@ class Case {
   Case(Backend& backend, const Problem& problem, std::uint64_t seed, Data data)
       : backend_(backend),
         problem_(problem),
-        edge_((seed + static_cast<int>(data)) % 2 == 0 ? GuardedTensor::Edge::start : GuardedTensor::Edge::end),
+        edge_((seed + static_cast<int>(data)) % 2 == 0 ? GuardedTensor::Edge::start
+                                                       : GuardedTensor::Edge::end),
         operands_(place(draw(problem, data, seed))),
         contract_(problem, data, operands_) {
     if (problem.pass() != Pass::backward_filter) return;
     const TensorDesc db{problem.dtype(), problem.y().shape[1], 2};
     operands_.bias.assign(db.element_count(), 1);
     if (problem.options().beta != 0) old_bias_ = operands_.bias;
-    bias_contract_.emplace(Problem::backward_bias(problem.y(), db, problem.options()), data, operands_);
+    bias_contract_.emplace(Problem::backward_bias(problem.y(), db, problem.options()), data,
+                           operands_);
   }
 
-  /// `other` differs in the image alone. Outputs with the same terms in both must have the same bits.
+  /// `other` differs in the image alone. Outputs with the same terms in both must have the same
+  /// bits.
   std::string find_change(const Case& other, const Executable& plan) const {
     std::string fault;
     const Values own = run(plan, fault);
@@ -145,15 +148,16 @@ class Case {
   std::optional<Contract> bias_contract_;
 };
 
-// Random data and specks come first. A CPU's tests are bound by the reference and the runs, so there
-// the other kinds take turns.
+// Random data and specks come first. A CPU's tests are bound by the reference and the runs, so
+// there the other kinds take turns.
 std::deque<Case> make_cases(Backend& backend, const Problem& problem, std::uint64_t seed,
                             Coverage coverage) {
   constexpr std::array others{Data::wide_range, Data::integers,       Data::level,
                               Data::wide_range, Data::spoiled_filter, Data::overflowed};
   const bool takes_turns = backend.device() == Device::cpu() && coverage == Coverage::share;
   std::deque<Case> cases;
-  for (const Data data : {Data::random, Data::specks}) cases.emplace_back(backend, problem, seed, data);
+  for (const Data data : {Data::random, Data::specks})
+    cases.emplace_back(backend, problem, seed, data);
   for (std::size_t turn = 0; turn < others.size(); ++turn) {
     if (!takes_turns || turn == seed % others.size())
       cases.emplace_back(backend, problem, seed + turn, others.at(turn));
@@ -250,7 +254,8 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   std::vector<Subject> subjects;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
-    const bool takes_share = coverage_ == Coverage::share && backend_.device() != Device::cpu() && !algorithm->is_vendors();
+    const bool takes_share = coverage_ == Coverage::share && backend_.device() != Device::cpu() &&
+                             !algorithm->is_vendors();
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
     for (const Config& config : offer.configs) {
@@ -281,11 +286,14 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
   const std::deque<Case> cases = make_cases(backend_, problem, seed, coverage_);
   for (Subject& subject : subjects) {
     const std::string name(subject.algorithm->name());
-    const bool keeps_bits = !problem.options().math.allow_transforms && subject.config.deterministic;
+    const bool keeps_bits =
+        !problem.options().math.allow_transforms && subject.config.deterministic;
     if (subject.plan)
       attempt(subject, [&] { subject.fault = first_fault(cases, *subject.plan, keeps_bits); });
     // We cannot mend a vendor's engine, but the planner must never pick a faulty one.
-    if (subject.algorithm->is_vendors() && !subject.fault.empty() && bench_.bars(problem, subject.plan)) continue;
+    if (subject.algorithm->is_vendors() && !subject.fault.empty() &&
+        bench_.bars(problem, subject.plan))
+      continue;
     EXPECT_EQ(subject.fault, "") << name << ":" << subject.config.name;
     if (!subject.plan) continue;
     ++runs_[name];

@@ -14,7 +14,8 @@ constexpr std::array passes{"forward", "backward_data", "backward_filter"};
 void check_transforms(std::uint64_t first_seed, int count) {
   const auto backend = cpu::make_backend();
   Registry registry = cpu::make_registry();
-  std::erase_if(registry, [](const auto& one) { return one->name() != "winograd" && one->name() != "fft"; });
+  std::erase_if(registry,
+                [](const auto& one) { return one->name() != "winograd" && one->name() != "fft"; });
   Harness harness(*backend, std::move(registry), Coverage::all);
   const std::array layers{"x=2x48x14x18 w=24x48x3x3 pad=1",
                           "x=1x136x9x9 w=16x136x3x3 pad=1 beta=0.5",
@@ -26,9 +27,10 @@ void check_transforms(std::uint64_t first_seed, int count) {
                           "x=1x10x32x32 w=10x1x13x13 groups=10 pad=6 beta=1"};
   const std::array kinds{"", "layout=nhwc", "", "dtype=f64", "layout=nhwc", "dtype=bf16", ""};
   for (std::uint64_t seed = first_seed; seed < first_seed + count; ++seed) {
-    harness.check(Problem::parse(fmt::format("{} {} {}", passes.at(seed % passes.size()),
-                                             layers.at(seed % layers.size()), kinds.at(seed % kinds.size()))),
-                  8 * seed);
+    harness.check(
+        Problem::parse(fmt::format("{} {} {}", passes.at(seed % passes.size()),
+                                   layers.at(seed % layers.size()), kinds.at(seed % kinds.size()))),
+        8 * seed);
   }
   for (const char* name : {"winograd", "fft"}) EXPECT_GE(harness.runs_of(name), count / 2) << name;
 }
@@ -37,20 +39,25 @@ TEST(CpuConformance, GuardsOfTransformsOnLongSums) { check_transforms(0, 24); }
 
 class Round : public testing::TestWithParam<int> {};
 
-TEST_P(Round, DISABLED_OfGuardsOfTransforms) { check_transforms(std::uint64_t{168} * GetParam(), 168); }
+TEST_P(Round, DISABLED_OfGuardsOfTransforms) {
+  check_transforms(std::uint64_t{168} * GetParam(), 168);
+}
 
 INSTANTIATE_TEST_SUITE_P(Huge, Round, testing::Range(1, 9));
 
 class LongSums : public OnEachDevice {};
 
-// Equal terms all round one way, so their error grows with the length of a chain, not with its root.
+// Equal terms all round one way, so their error grows with the length of a chain, not with its
+// root.
 TEST_P(LongSums, OfEqualTermsKeepTheBound) {
   cuda::OpenDevice device{cpu::make_backend(), cpu::make_registry()};
   if (GetParam() != Device::cpu()) device = cuda::open_device(0, compiled_kernels());
   std::erase_if(device.registry, [](const auto& one) { return one->is_vendors(); });
   Harness harness(*device.backend, std::move(device.registry));
-  for (const char* text : {"forward x=1x2x16400 w=2x1x16384 groups=2", "forward x=1x4x44x44 w=4x1x41x41 groups=4 layout=nhwc",
-                           "forward x=1x4000x4x5 w=2x4000x3x3", "backward_filter x=2x1x150000 w=1x1x3"}) {
+  for (const char* text :
+       {"forward x=1x2x16400 w=2x1x16384 groups=2",
+        "forward x=1x4x44x44 w=4x1x41x41 groups=4 layout=nhwc", "forward x=1x4000x4x5 w=2x4000x3x3",
+        "backward_filter x=2x1x150000 w=1x1x3"}) {
     // Its turn is that of Data::level.
     harness.check(Problem::parse(text), 2);
   }

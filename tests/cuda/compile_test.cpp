@@ -75,8 +75,8 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
     EXPECT_EQ(plans[algorithm->name()] > 0, is_due(algorithm->name())) << algorithm->name();
   std::size_t kernel_files = 0;
   for (const EmbeddedHeader& header : embedded_headers()) {
-    if (!testing::Value(header.text,
-                        testing::ContainsRegex("\n(inline )?void [a-z_]+\\(const [A-Za-z]+Arguments&")))
+    if (!testing::Value(header.text, testing::ContainsRegex(
+                                         "\n(inline )?void [a-z_]+\\(const [A-Za-z]+Arguments&")))
       continue;
     const std::string_view path = header.path;
     const std::string file(path.substr(path.rfind('/') + 1));
@@ -100,9 +100,13 @@ TEST(GpuCompileShare, OfAllOfferedConfigs) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();
   std::mt19937 random(0);
-  for (const auto& [name, flavour] : std::map<std::string, Flavour>{
-           {"depthwise", Flavour::depthwise}, {"toeplitz", Flavour::banded}, {"grouped", Flavour::bundled},
-           {"thin", Flavour::thin}, {"dense", Flavour::wide}, {"pointwise", Flavour::pointwise}}) {
+  for (const auto& [name, flavour] :
+       std::map<std::string, Flavour>{{"depthwise", Flavour::depthwise},
+                                      {"toeplitz", Flavour::banded},
+                                      {"grouped", Flavour::bundled},
+                                      {"thin", Flavour::thin},
+                                      {"dense", Flavour::wide},
+                                      {"pointwise", Flavour::pointwise}}) {
     const Algorithm& algorithm = test::named(registry, name);
     int planned = 0;
     for (std::uint64_t seed = 0; seed < 100 && planned < 2; ++seed) {
@@ -114,7 +118,8 @@ TEST(GpuCompileShare, OfAllOfferedConfigs) {
     }
     EXPECT_EQ(planned, 2) << name;
   }
-  for (const std::string& source : gpu.sources) EXPECT_FALSE(compile_to_cubin(source, 90).empty()) << source;
+  for (const std::string& source : gpu.sources)
+    EXPECT_FALSE(compile_to_cubin(source, 90).empty()) << source;
 }
 
 TEST_P(Architecture, ABrokenKernelGivesTheCompilersLog) {

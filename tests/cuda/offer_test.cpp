@@ -87,16 +87,21 @@ TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
     // A tile of `dense` that spans its image is a kernel of its own.
     const bool is_dense = algorithm.name() == "dense";
     const Problem tuned = at(is_dense ? "8x64x320x320" : "32x64x64x64");
-    const Problem other = at(is_dense ? "5x64x290x416" : "19x64x50x96");
+    const Problem other = at(is_dense ? "5x64x293x416" : "19x64x53x96");
     const Config first = algorithm.offer(tuned).configs.at(0);
-    algorithm.plan(tuned, first, {});
+    // A gradient has other kernels on the axes that its tile does not divide.
+    const bool is_gradient = tuned.pass() == Pass::backward_filter;
+    algorithm.plan(is_gradient ? at(is_dense ? "3x64x317x416" : "7x64x61x96") : tuned, first, {});
     const std::set<std::string> sources = gpu.sources;
     const std::optional<Config> again = algorithm.find_config(other, first.name);
     if (!again) FAIL() << first.name;
     algorithm.plan(other, *again, {});
-    // Only the adding of shares may be new.
-    for (const std::string& source : gpu.sources)
-      EXPECT_TRUE(sources.contains(source) || source.find("_shares") != std::string::npos);
+    // Only the adding of shares may be new, and the plain sum that the FFT falls back on.
+    for (const std::string& source : gpu.sources) {
+      const auto names = [&](const char* part) { return source.find(part) != std::string::npos; };
+      if (names("_shares") || (algorithm.name() == "fft" && names("depthwise"))) continue;
+      EXPECT_TRUE(sources.contains(source)) << source;
+    }
   });
 }
 

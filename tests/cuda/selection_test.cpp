@@ -51,6 +51,28 @@ TEST(GpuSelection, TheDriversRefusalIsOutOfMemoryAndHarmless) {
   EXPECT_TRUE(workspace.lease({}, 1000, Claim::firm));
 }
 
+TEST(GpuSelection, HostMemoryIsNoGpuTensor) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  Engine engine;
+  const Problem problem = Problem::parse("x=1x1x64 w=1x1x3");
+  const Ones ones(engine, problem, gpu);
+  const Plan plan = engine.plan(problem, gpu);
+  std::vector<float> host(64);
+  Tensors tensors = ones.tensors();
+  tensors.x = host.data();
+  const auto is_refused = test::is_rejected_with("host memory or none, expected memory of cuda:0");
+  EXPECT_THAT([&] { plan.run(tensors); }, is_refused);
+  EXPECT_THAT([&] { plan.with_filter(host.data()); }, is_refused);
+  EXPECT_THAT(
+      [&] {
+        engine.forward({ones.tensors().x, problem.x(), gpu}, {ones.tensors().w, problem.w(), gpu},
+                       {host.data(), problem.y(), gpu});
+      },
+      is_refused);
+  plan.run(ones.tensors());
+  EXPECT_THAT(ones.result(), Each(3));
+}
+
 TEST(GpuSelection, BothAccumulationsRaceAndTheOutcomeIsStored) {
   FALTUNG_SKIP_WITHOUT_GPU();
   const test::ScratchFolder folder;

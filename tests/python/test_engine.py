@@ -85,6 +85,7 @@ def test_bad_settings_are_named(settings, error, message):
         faltung.Engine(**settings)
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_the_store_is_shipped_and_kept(tmp_path):
     tuned, shipped = tmp_path / "with:colon", tmp_path / "shipped.jsonl"
     pick = faltung.Engine(store=tuned).find(PROBLEM)[0]

@@ -55,6 +55,7 @@ def test_a_model_that_fails_is_restored(model):
     assert type(model[0]) is nn.Conv2d
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_after_tuning_the_list_a_step_tunes_nothing(model, device, run, tmp_path):
     model = model.to(device, memory_format=torch.channels_last)
     x = torch.randn(2, 3, 5, 5, device=device)

@@ -112,7 +112,8 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
     result.sums[at] = options.alpha * result.values[at] + kept + bias;
     result.values[at] = apply(options.activation, result.sums[at]);
-    result.totals[at] = std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
+    result.totals[at] =
+        std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
     result.magnitudes[at] =
         std::hypot(options.alpha * std::sqrt(result.magnitudes[at]), kept, bias);
   }

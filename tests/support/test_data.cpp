@@ -101,7 +101,9 @@ class Painter {
       change_all(image, [&](double value) { return value * scale; });
     }
     if (Values& values = values_of(operands_, image); chance(35) && !values.empty()) {
-      const std::array lowest{-1.7e308, -0x1.fffffep127, -65504.0, -0x1.fep127};
+      // A vendor's TF32 rounds the lowest float to infinity.
+      const double lowest_float = problem_.options().math.allow_tf32 ? -3.4e38 : -0x1.fffffep127;
+      const std::array lowest{-1.7e308, lowest_float, -65504.0, -0x1.fep127};
       values[random_() % values.size()] = one_of({1e3, lowest.at(static_cast<std::size_t>(dtype))});
     }
   }

@@ -109,9 +109,11 @@ TEST_F(CheckerTest, ANanMustStayInItsWindow) {
     const Problem layer = Problem::parse(pass + " x=2x4x300 w=4x1x3 groups=4 pad=1");
     // As a zero in a tile does, on finite data it adds nothing.
     const auto leak = [&](float* out) {
-      for (std::int64_t at = 1; at < layer.output().element_count(); ++at) out[at - 1] += 0 * out[at];
+      for (std::int64_t at = 1; at < layer.output().element_count(); ++at)
+        out[at - 1] += 0 * out[at];
     };
-    EXPECT_THAT(planner.verify(layer, Tampered(layer, leak), 0).reason, HasSubstr("a NaN reaches")) << pass;
+    EXPECT_THAT(planner.verify(layer, Tampered(layer, leak), 0).reason, HasSubstr("a NaN reaches"))
+        << pass;
     EXPECT_TRUE(bench.bars(layer, std::make_shared<Tampered>(layer, leak))) << pass;
     EXPECT_THAT(find_fault(*backend, layer, Tampered(layer, leak), 0), HasSubstr("specks")) << pass;
   }
@@ -119,9 +121,11 @@ TEST_F(CheckerTest, ANanMustStayInItsWindow) {
 
 TEST_F(CheckerTest, SumsOfIntegersMustBeExact) {
   const auto one_step_off = [](float* out) { out[1] = std::nextafter(out[1], 0.0F); };
-  EXPECT_THAT(planner.verify(problem, Tampered(problem, one_step_off), 0).reason, HasSubstr("on integers"));
+  EXPECT_THAT(planner.verify(problem, Tampered(problem, one_step_off), 0).reason,
+              HasSubstr("on integers"));
   EXPECT_TRUE(bench.bars(problem, std::make_shared<Tampered>(problem, one_step_off)));
-  EXPECT_THAT(find_fault(*backend, problem, Tampered(problem, one_step_off), 0), HasSubstr("integers"));
+  EXPECT_THAT(find_fault(*backend, problem, Tampered(problem, one_step_off), 0),
+              HasSubstr("integers"));
 }
 
 TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {

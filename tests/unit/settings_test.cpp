@@ -1,4 +1,6 @@
 // Settings through the public interface and the environment, on each real device.
+#include <omp.h>
+
 #include <cstdlib>
 
 #include "faltung/faltung.hpp"
@@ -17,6 +19,11 @@ using testing::HasSubstr;
 
 class SettingsTest : public OnEachDevice {
  protected:
+  // A larger team would wait for cores on a busy machine, and its rankings would not be final.
+  SettingsTest() { omp_set_num_threads(1); }
+  ~SettingsTest() override { omp_set_num_threads(threads); }
+
+  const int threads = omp_get_max_threads();
   const Device device = GetParam();
   // Every algorithm but the simple one needs workspace for it.
   const Problem problem = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");

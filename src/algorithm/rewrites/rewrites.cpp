@@ -83,8 +83,8 @@ Offer relayout(const Problem& problem) {
   return {{Config{.parts = {part}, .is_detour = true}}};
 }
 
-// Applies bias and activation in passes of their own. In a half type the bias goes first, as the old
-// output of the sums.
+// Applies bias and activation in passes of their own. In a half type the bias goes first, as the
+// old output of the sums.
 Offer split_epilogue(const Problem& problem) {
   if (!has_bias_or_activation(problem)) return refuse("there is no bias or activation");
   if (!common_packed_layout(problem)) return refuse("it applies after repack");

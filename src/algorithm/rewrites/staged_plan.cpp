@@ -88,7 +88,8 @@ class StagedPlan final : public Executable {
     if (is_staged(outer, inner, output)) output_offset_ = reserve(inner.output());
     starts_from_bias_ = inner_has_beta && outer.options().beta == 0;
     std::optional<Index> bias_stride;
-    if (const auto& bias = outer.bias(); bias && !inner_adds_bias_) bias_stride = effective_stride(*bias, 0);
+    if (const auto& bias = outer.bias(); bias && !inner_adds_bias_)
+      bias_stride = effective_stride(*bias, 0);
     if (starts_from_bias_) {
       TensorDesc spread = inner.output();
       spread.alignment = outer.bias().value_or(spread).alignment;
@@ -105,7 +106,8 @@ class StagedPlan final : public Executable {
     if (inner.options().activation != Activation::none) rest.activation = Epilogue::none;
     finish_adds_bias_ = bias_stride.has_value();
     if (!output_offset_ && !finish_adds_bias_ && rest.activation == Epilogue::none) return;
-    finish_ = plan_copy({inner.output(), outer.output(), shift_between(inner, outer, output), rest, bias_stride});
+    finish_ = plan_copy(
+        {inner.output(), outer.output(), shift_between(inner, outer, output), rest, bias_stride});
   }
 
   const void* stage_filter(const void* w, void* workspace, Stream stream) const {
@@ -128,7 +130,8 @@ class StagedPlan final : public Executable {
     if (!inner_adds_bias_) staged.bias = nullptr;
     if (start_) start_(starts_from_bias_ ? tensors.bias : tensors.out, staged.out, nullptr, stream);
     (*inner_.*run_inner)(staged, workspace, stream);
-    if (finish_) finish_(staged.out, tensors.out, finish_adds_bias_ ? tensors.bias : nullptr, stream);
+    if (finish_)
+      finish_(staged.out, tensors.out, finish_adds_bias_ ? tensors.bias : nullptr, stream);
   }
 
   std::int64_t reserve(std::int64_t bytes) {

@@ -42,7 +42,8 @@ struct Magnitudes {
   }
 
   template <class Visit>
-  static HWY_INLINE Vector add_squares(const Real* first, Loop rows, Loop columns, const Visit& visit) {
+  static HWY_INLINE Vector add_squares(const Real* first, Loop rows, Loop columns,
+                                       const Visit& visit) {
     Vector energy = all(0);
     for (Index y = 0; y < rows.count; ++y, first += rows.from) {
       // Chains of their own overlap in the pipeline.
@@ -69,10 +70,11 @@ struct Magnitudes {
     for (Index v = 0; v < vectors.count; ++v) {
       Vector peak = all(0);
       Vector least = all(std::numeric_limits<double>::infinity());
-      const Vector energy = add_squares(data.as<Real>() + v * vectors.from, rows, columns, [&](Vector value) HWY_ATTR {
-        peak = hn::Max(peak, hn::Abs(value));
-        least = hn::Min(least, hn::Abs(value));
-      });
+      const Vector energy = add_squares(data.as<Real>() + v * vectors.from, rows, columns,
+                                        [&](Vector value) HWY_ATTR {
+                                          peak = hn::Max(peak, hn::Abs(value));
+                                          least = hn::Min(least, hn::Abs(value));
+                                        });
       Real* const to = out.as<Real>() + v * lanes;
       store(above_underflow(energy, peak, rows.count * columns.count), to + energy_row * width);
       store(peak, to + peak_row * width);
@@ -107,7 +109,8 @@ struct Magnitudes {
       store(hn::Sqrt(hn::Add(load(at), all(tiny * double(width)))), at);
     Vector sum = all(0);
     for (Index v = 0; v < vectors.count; ++v) {
-      const Vector energy = add_squares(data.as<Real>() + v * vectors.from, rows, columns, [](Vector) HWY_ATTR {});
+      const Vector energy =
+          add_squares(data.as<Real>() + v * vectors.from, rows, columns, [](Vector) HWY_ATTR {});
       store(energy, energies + v * lanes);
       sum = hn::Add(sum, energy);
     }
@@ -191,7 +194,8 @@ struct Magnitudes {
       for (Index stage = 0; stage < stages.count; ++stage) {
         const Real* const own = data.as<Real>() + first + stage * stages.from;
         energy = hn::Add(energy, load(own + total_row * row_stride));
-        for (Index row = tap_rows; row < rows; row += 2) size = hn::Add(size, load(own + row * row_stride));
+        for (Index row = tap_rows; row < rows; row += 2)
+          size = hn::Add(size, load(own + row * row_stride));
       }
       const Vector scale = hn::IfThenZeroElse(hn::Eq(energy, all(0)), hn::Div(all(1), size));
       if (!hn::AllTrue(Tag(), hn::IsFinite(hn::Mul(hn::Mul(energy, scale), scale))))
@@ -202,7 +206,8 @@ struct Magnitudes {
     for (Index at = 0; at < stages.count * rows; ++at) {
       const Index row = at < rows ? at : at % rows;
       const bool is_floor = row >= tap_rows && (row - tap_rows) % 2 == 0;
-      const Real* const own = data.as<Real>() + (at < rows ? 0 : at / rows * stages.from) + row * row_stride;
+      const Real* const own =
+          data.as<Real>() + (at < rows ? 0 : at / rows * stages.from) + row * row_stride;
       // No floor is above the sum of all, and the least one is the most of their negatives.
       Vector most = all(is_floor ? -1 : 0);
       for (const auto [first, place] : vectors) {
@@ -240,12 +245,29 @@ struct Magnitudes {
     }
   }
 
-  static bool clears_pixel(const PixelNorms& pixels, const FilterNorms& filter, const Energy* image,
-                           double limit, double coherent_limit) {
+  static HWY_INLINE Vector own_bound(const PixelNorms& pixels, Index pixel,
+                                     const FilterNorms& filter, Index first) {
+    const Index row_stride = filter.row_stride;
+    Vector bound = all(0);
+    for (Index stage = 0; stage < filter.stages.count; ++stage, pixel += pixels.stage_stride) {
+      const Real* row =
+          filter.data.as<Real>() + first + stage * filter.stages.from + tap_rows * row_stride;
+      for (const Offsets tap : pixels.taps) {
+        bound = hn::Add(bound, bound_of(load(row), load(row + row_stride),
+                                        hn::Set(Tag(), pixels.ones.as<Real>()[pixel + tap.from]),
+                                        hn::Set(Tag(), pixels.twos.as<Real>()[pixel + tap.from])));
+        row += 2 * row_stride;
+      }
+    }
+    return bound;
+  }
+
+  static void mark_weak_pixels(const PixelNorms& pixels, const FilterNorms& filter,
+                               const Energy* image, std::span<const DoubtfulPixel> doubtful,
+                               double coherent_limit) {
     const Index row_stride = filter.row_stride;
     for (const auto [first, place] : filter.vectors) {
       const Vector scale = load(filter.scales.as<Real>() + place);
-      Vector bound = all(0);
       Vector variance = all(0);
       Vector coherent = all(0);
       for (Index stage = 0; stage < filter.stages.count; ++stage) {
@@ -254,20 +276,18 @@ struct Magnitudes {
         const Vector spread = hn::Mul(hn::Mul(load(row + spread_row * row_stride), scale), scale);
         variance = hn::MulAdd(total, all(image[stage].total),
                               hn::MulAdd(spread, all(image[stage].spread), variance));
-        coherent = hn::MulAdd(load(row + coherence_row * row_stride), all(std::sqrt(image[stage].total)), coherent);
-        row += tap_rows * row_stride;
-        for (const Offsets tap : pixels.taps) {
-          const Index at = stage * pixels.stage_stride + tap.from;
-          bound = hn::Add(bound, bound_of(load(row), load(row + row_stride),
-                                          hn::Set(Tag(), pixels.ones.as<Real>()[at]),
-                                          hn::Set(Tag(), pixels.twos.as<Real>()[at])));
-          row += 2 * row_stride;
-        }
+        coherent = hn::MulAdd(load(row + coherence_row * row_stride),
+                              all(std::sqrt(image[stage].total)), coherent);
       }
-      const Vector left = hn::Mul(hn::NegMulAdd(coherent, all(coherent_limit), bound), scale);
-      if (!hn::AllTrue(Tag(), hn::Ge(left, hn::Mul(hn::Sqrt(variance), all(limit))))) return false;
+      const Vector typical = hn::Sqrt(variance);
+      coherent = hn::Mul(coherent, all(coherent_limit));
+      for (const auto [pixel, limit, is_weak] : doubtful) {
+        if (*is_weak != 0) continue;
+        const Vector left =
+            hn::Mul(hn::Sub(own_bound(pixels, pixel, filter, first), coherent), scale);
+        *is_weak = hn::AllTrue(Tag(), hn::Ge(left, hn::Mul(typical, all(limit)))) ? 0 : 1;
+      }
     }
-    return true;
   }
 
   static void scale_magnitudes(const Pixels& pixels, Pointer scales) {
@@ -296,8 +316,8 @@ struct Magnitudes {
   }
 
   static MagnitudeKernels kernels() {
-    return {measure_lanes, measure_pixels,   measure_taps, reduce_taps,
-            bound_pixels, clears_pixel, scale_magnitudes, keep_short_rows};
+    return {measure_lanes, measure_pixels,   measure_taps,     reduce_taps,
+            bound_pixels,  mark_weak_pixels, scale_magnitudes, keep_short_rows};
   }
 };
 

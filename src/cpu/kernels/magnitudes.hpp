@@ -22,11 +22,18 @@ struct Energy {
   double spread;
 };
 
+struct DoubtfulPixel {
+  Index pixel;
+  double limit;
+  std::uint8_t* is_weak;
+};
+
 /// Rows of what measure_lanes writes.
 enum LaneRow : std::uint8_t { energy_row, peak_row, least_row, lane_rows };
 
 /// Rows of what measure_taps writes, for each result channel. A row of floors and a row of deficits
-/// follow for each tap. Over the image's channels, sum |w| |x| >= floor * sum |x| - deficit * |x|_2.
+/// follow for each tap. Over the image's channels, sum |w| |x| >= floor * sum |x| - deficit *
+/// |x|_2.
 enum TapRow : std::uint8_t {
   total_row,
   spread_row,
@@ -68,18 +75,20 @@ struct MagnitudeKernels {
   /// for each channel.
   void (*measure_taps)(const Pixels& filter, Pointer rows, Pointer room);
   /// Fills in the scales, and writes for each stage and row the worst of the scaled channels: the
-  /// least floor, and the most of the others. Returns the largest sum of floors, or NaN if a channel
-  /// cannot be scaled.
+  /// least floor, and the most of the others. Returns the largest sum of floors, or NaN if a
+  /// channel cannot be scaled.
   double (*reduce_taps)(const FilterNorms& filter, Pointer worst);
-  /// The bound of TapRow by those, over the stages and taps, for `count` pixels and up to a vector more.
+  /// The bound of TapRow by those, over the stages and taps, for `count` pixels and up to a vector
+  /// more.
   void (*bound_pixels)(const PixelNorms& pixels, Index stages, Pointer worst, Pointer bounds,
                        Index count);
-  /// Whether the first pixel's own bound in each scaled channel is at least `limit` times the root of
-  /// total * image.total + spread * image.spread, and `coherent_limit` times coherence * the root of
-  /// image.total on top. The products are summed over the stages.
-  bool (*clears_pixel)(const PixelNorms& pixels, const FilterNorms& filter, const Energy* image,
-                       double limit, double coherent_limit);
-  /// In place: a value's magnitude times its lane's scale, or minus the scale if that is not above 0.
+  /// Marks a pixel as weak unless its own bound in each scaled channel is at least its limit times
+  /// the root of total * image.total + spread * image.spread, and `coherent_limit` times coherence
+  /// * the root of image.total on top. The products are summed over the stages.
+  void (*mark_weak_pixels)(const PixelNorms& pixels, const FilterNorms& filter, const Energy* image,
+                           std::span<const DoubtfulPixel> doubtful, double coherent_limit);
+  /// In place: a value's magnitude times its lane's scale, or minus the scale if that is not above
+  /// 0.
   void (*scale_magnitudes)(const Pixels& pixels, Pointer scales);
   /// Moves the rows to the front in which a sum is below the row's limit, and counts them. A row
   /// has `width` sums at `to`, and its limit is at `to / width`.

@@ -192,7 +192,9 @@ namespace faltung::cpu {
 
 HWY_EXPORT(describe_moves);
 
-MoveKernels move_kernels(DType dtype, DType arithmetic) { return HWY_DYNAMIC_DISPATCH(describe_moves)(dtype, arithmetic); }
+MoveKernels move_kernels(DType dtype, DType arithmetic) {
+  return HWY_DYNAMIC_DISPATCH(describe_moves)(dtype, arithmetic);
+}
 
 }  // namespace faltung::cpu
 #endif

@@ -138,7 +138,8 @@ void multiply(const Multiplication& whole) {
   const Index depth = std::ssize(whole.steps);
   const Index step_bytes =
       vectors_for<Lanewise>(rows, columns) * std::max<Index>(HWY_MAX_BYTES, 32);
-  const Index stages = ceil_div(depth, std::clamp<Index>(strip_bytes / step_bytes, 128, most_chain));
+  const Index stages =
+      ceil_div(depth, std::clamp<Index>(strip_bytes / step_bytes, 128, most_chain));
   const Index stage_depth = stages == 0 ? 0 : ceil_div(depth, stages);
   // With one tile of rows there is nothing to keep in the cache, and a call for each is too dear.
   const Index together = rows <= 6 && stages <= 1 ? whole.repeats.count : 1;

@@ -36,8 +36,8 @@ HWY_INLINE void add_taps(const Real* row, const Real* filter, Vector* sums) {
 }
 
 template <int Taps, int Step, class Real, class Vector>
-HWY_INLINE void add_chains(const Real* image, const Real* filter,
-                                               std::span<const Offsets> runs, Vector* totals) {
+HWY_INLINE void add_chains(const Real* image, const Real* filter, std::span<const Offsets> runs,
+                           Vector* totals) {
   constexpr std::size_t chain = most_chain / Taps;
   while (!runs.empty()) {
     const std::span own = runs.first(std::min(chain, runs.size()));
@@ -45,7 +45,8 @@ HWY_INLINE void add_chains(const Real* image, const Real* filter,
     Vector sums[slide_strip];
     for (auto& sum : sums) sum = hn::Zero(hn::ScalableTag<Real>());
     for (const Offsets run : own) add_taps<Taps, Step>(image + run.from, filter + run.to, sums);
-    for (int result = 0; result < slide_strip; ++result) totals[result] = hn::Add(totals[result], sums[result]);
+    for (int result = 0; result < slide_strip; ++result)
+      totals[result] = hn::Add(totals[result], sums[result]);
   }
 }
 
@@ -65,7 +66,8 @@ void slide_by(const Slide& job) {
       add_chains<1, Step>(image, filter, single_taps, sums);
     } else {
       for (const Offsets run : runs) add_taps<Taps, Step>(image + run.from, filter + run.to, sums);
-      for (const Offsets tap : single_taps) add_taps<1, Step>(image + tap.from, filter + tap.to, sums);
+      for (const Offsets tap : single_taps)
+        add_taps<1, Step>(image + tap.from, filter + tap.to, sums);
     }
     Real* const to = job.sums.as<Real>() + strip.to;
     const Index stride = job.sum_stride;
@@ -78,16 +80,18 @@ void slide_by(const Slide& job) {
 template <class Real, bool IsLong>
 void slide_in(const Slide& job) {
   using Kernels = std::array<SlideKernel, 2>;
-  static constexpr std::array by_taps{Kernels{slide_by<Real, 3, 1, IsLong>, slide_by<Real, 3, 2, IsLong>},
-                                      Kernels{slide_by<Real, 5, 1, IsLong>, slide_by<Real, 5, 2, IsLong>},
-                                      Kernels{slide_by<Real, 7, 1, IsLong>, slide_by<Real, 7, 2, IsLong>}};
+  static constexpr std::array by_taps{
+      Kernels{slide_by<Real, 3, 1, IsLong>, slide_by<Real, 3, 2, IsLong>},
+      Kernels{slide_by<Real, 5, 1, IsLong>, slide_by<Real, 5, 2, IsLong>},
+      Kernels{slide_by<Real, 7, 1, IsLong>, slide_by<Real, 7, 2, IsLong>}};
   by_taps[job.run_taps / 2 - 1][job.result_step - 1](job);
 }
 
 template <class Real>
 void slide(const Slide& job) {
   if constexpr (std::is_same_v<Real, float>) {
-    if (std::ssize(job.runs) * job.run_taps + std::ssize(job.single_taps) > most_chain) return slide_in<Real, true>(job);
+    if (std::ssize(job.runs) * job.run_taps + std::ssize(job.single_taps) > most_chain)
+      return slide_in<Real, true>(job);
   }
   slide_in<Real, false>(job);
 }

@@ -45,7 +45,8 @@ bool GradientPlan::run_tasks(const Tensors& tensors, void* workspace) const {
   };
   const auto task_of = [&](Index block, Pointer room, void* scratch) {
     const Window window = filter_window(block);
-    return Task{parties, window, block, make_tile(room, window.count, arrangement), workspace, scratch};
+    return Task{parties,   window, block, make_tile(room, window.count, arrangement),
+                workspace, scratch};
   };
   std::atomic<bool> is_abandoned = false;
   const auto deliver = [&](const Task& task) {
@@ -53,8 +54,9 @@ bool GradientPlan::run_tasks(const Tensors& tensors, void* workspace) const {
       is_abandoned = true;
       return;
     }
-    tools.porter.deliver(task.sums, arrangement, {parties.filter, std::nullopt, correlation.epilogue},
-                         task.block, finishing_room_.in(task.scratch));
+    tools.porter.deliver(task.sums, arrangement,
+                         {parties.filter, std::nullopt, correlation.epilogue}, task.block,
+                         finishing_room_.in(task.scratch));
   };
 
   team.for_each_task(slices_ * blocks, workspace, [&](Index number, void* scratch) {

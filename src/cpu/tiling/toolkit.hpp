@@ -15,7 +15,8 @@ inline constexpr Index large_tile_factor = 4;
 /// With lanes along the groups, a vector's worth of groups is treated as one, a bundle.
 class Toolkit {
  public:
-  Toolkit(DType dtype, Lanes lanes, double cache_bytes) : Toolkit(dtype, dtype, lanes, cache_bytes) {}
+  Toolkit(DType dtype, Lanes lanes, double cache_bytes)
+      : Toolkit(dtype, dtype, lanes, cache_bytes) {}
   /// With f64 for `arithmetic`, it computes in that whatever the tensors' type.
   Toolkit(DType dtype, DType arithmetic, Lanes lanes, double cache_bytes)
       : lanes(lanes),

@@ -85,6 +85,7 @@ Window Correlation::window(int axis, int tile, int block, int run) const {
   Window window = axes[axis];
   window.tile = tile;
   window.block = block;
+  window.overhangs = is_gradient() && out.image.space[axis] % tile != 0 ? 1 : 0;
   if (tile % window.upsample == 0)
     window.lead = round_up(pads[axis], run * window.upsample) - pads[axis];
   return window;

@@ -148,15 +148,16 @@ std::optional<Effort> depthwise_effort(const Correlation& correlation, const Dep
     const double sums = tally.weights();
     if (blocks * tiling.channels.value > Gpu::most_blocks / 2) return std::nullopt;
     const int tile = shape.axes[1].tile * shape.axes[2].tile;
-    return split({blocks * tiling.channels.value,
-                  block,
-                  ceil_div<Index>(tiling.count, depthwise_threads / lanes),
-                  per_round + arithmetic + Cost{70 + tally.outputs()},
-                  {200 + 10 * sums, 4 * sums, 0, 0, 1},
-                  share_bytes_of(correlation),
-                  false,
-                  correlation.needs_short_chains() ? std::max(1, most_chain / tile) : most_position},
-                 limits);
+    return split(
+        {blocks * tiling.channels.value,
+         block,
+         ceil_div<Index>(tiling.count, depthwise_threads / lanes),
+         per_round + arithmetic + Cost{70 + tally.outputs()},
+         {200 + 10 * sums, 4 * sums, 0, 0, 1},
+         share_bytes_of(correlation),
+         false,
+         correlation.needs_short_chains() ? std::max(1, most_chain / tile) : most_position},
+        limits);
   }
 
   Cost per_block = tally.inputs();

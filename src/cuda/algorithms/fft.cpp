@@ -28,7 +28,11 @@ class FftMethod final : public DraftingMethod<FftDraft> {
  public:
   FftMethod(const Problem& problem, const Correlation& correlation, Config plain,
             const FftLibrary& library, const GpuLimits& limits)
-      : problem_(problem), c_(correlation), plain_(std::move(plain)), library_(library), limits_(limits) {}
+      : problem_(problem),
+        c_(correlation),
+        plain_(std::move(plain)),
+        library_(library),
+        limits_(limits) {}
 
   Naming naming() const override { return {"lengths={}x{}x{}"}; }
 
@@ -81,7 +85,8 @@ class FftMethod final : public DraftingMethod<FftDraft> {
 
   ExecutablePtr plan_draft(Gpu& gpu, const FftDraft& draft) const override {
     const ExecutablePtr plain = make_depthwise(gpu)->plan(problem_, plain_, {});
-    return plan_fft(gpu, library_, problem_, c_, draft, std::static_pointer_cast<const GatedPlan>(plain));
+    return plan_fft(gpu, library_, problem_, c_, draft,
+                    std::static_pointer_cast<const GatedPlan>(plain));
   }
 
   const Problem& problem_;
@@ -95,7 +100,7 @@ class FftMethod final : public DraftingMethod<FftDraft> {
 
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library) {
   const auto method_for = [library, &gpu](const Problem& problem,
-                                    const GpuLimits& limits) -> MethodOffer {
+                                          const GpuLimits& limits) -> MethodOffer {
     const CorrelationOffer offered = offer_correlation(problem);
     const auto* c = std::get_if<Correlation>(&offered);
     if (c == nullptr) return std::get<std::string>(offered);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 
 #include "algorithm/preparing_plan.hpp"
@@ -17,7 +18,11 @@ namespace {
 constexpr int most_spectra_tile = 4;
 // A warp sums a weak result about this many times as slowly as the plain kernel would.
 constexpr Index outputs_per_weak_one = 24;
-constexpr int mending_blocks_per_multiprocessor = 8;
+constexpr int mending_blocks_per_multiprocessor = 4;
+// From this many on, a whole block sums a weak result.
+constexpr Index many_taps = 2048;
+constexpr int warps_per_block = spectra_threads / warp_size;
+constexpr int moves_per_block = spectra_threads * moves_per_thread;
 
 // One tensor, with its way to or from its spectra.
 struct Side {
@@ -51,7 +56,7 @@ class FftPlan final : public PreparingPlan {
       const bool is_result = side == &result;
       side->move = gpu.load({"spectra.cuh",
                              fmt::format("move_patches<{}, {}>", device_type(c.dtype), is_result),
-                             "PatchArguments", spectra_threads});
+                             "PatchArguments", spectra_threads, 1, 0, is_result});
       side->fft = library.plan({draft.lengths, side->transforms, is_result});
       side->spectra_offset = reserve(side->transforms * frequencies() * 2 * Index{sizeof(double)});
       side->reals_offset = reserve(side->transforms * length() * Index{sizeof(double)});
@@ -86,21 +91,24 @@ class FftPlan final : public PreparingPlan {
     guard.patches[1] = at<double>(second_base, second.reals_offset);
     guard.segments[0] = at<Segment>(workspace, in_.segments_offset);
     guard.segments[1] = at<Segment>(second_base, second.segments_offset);
-    guard.segments[2] = at<Segment>(workspace, result.segments_offset);
+    // Only f64 has no precision to spare for a cruder bound.
+    const bool measures_results = c_.dtype == DType::f64;
+    if (measures_results) guard.segments[2] = at<Segment>(workspace, result.segments_offset);
     guard.weak = at<WeakList>(workspace, weak_offset_);
 
-    transform(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, workspace, workspace, stream);
+    transform(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, workspace, workspace,
+              stream);
     if (is_gradient) transform(out_, tensors.dy, workspace, workspace, stream);
     multiply_(ceil_div<Index>(product.count, spectra_threads), &product, stream);
     result.fft.run(product.out.data, guard.results.patches, at(workspace, fft_offset_), stream);
-    measure(result, workspace, guard.weak, stream);
+    if (measures_results) measure(result, workspace, nullptr, stream);
     screen_(blocks_for_warps(guard.segment_count), &guard, stream);
     mend_(mending_blocks_, &guard, stream);
     PatchArguments output = guard.results;
     output.tensor = tensors.out;
     output.bias = tensors.bias;
     output.gate = at<unsigned>(workspace, weak_offset_ + Index{offsetof(WeakList, gate)});
-    result.move(ceil_div<Index>(output.count, spectra_threads), &output, stream);
+    result.move(ceil_div<Index>(output.count, moves_per_block), &output, stream);
     plain_->run_gated(output.gate, tensors, workspace, stream);
   }
 
@@ -110,7 +118,7 @@ class FftPlan final : public PreparingPlan {
     return static_cast<Value*>(static_cast<void*>(static_cast<std::byte*>(memory) + offset));
   }
 
-  static Index blocks_for_warps(Index warps) { return ceil_div<Index>(warps, spectra_threads / warp_size); }
+  static Index blocks_for_warps(Index warps) { return ceil_div<Index>(warps, warps_per_block); }
   Index segments_per_patch() const { return ceil_div<Index>(length(), segment_length); }
   Index segments_of(const Side& side) const { return side.transforms * segments_per_patch(); }
 
@@ -223,15 +231,26 @@ class FftPlan final : public PreparingPlan {
     }
     guard_.error = wide_transform_error(problem);
     guard_.bound = summation_bound(problem);
+    guard_.root_of_terms =
+        std::sqrt(problem.flops() / 2 / double(problem.output().element_count()));
     // A weight has too many terms for one warp.
-    const Index most_weak = is_gradient ? 0 : problem.output().element_count() / outputs_per_weak_one;
+    const Index most_weak =
+        is_gradient ? 0 : problem.output().element_count() / outputs_per_weak_one;
     guard_.most_weak = static_cast<unsigned>(most_weak);
     weak_offset_ = reserve(Index{sizeof(WeakList)} + most_weak * Index{sizeof(unsigned)});
-    mending_blocks_ = std::min(blocks_for_warps(most_weak),
-                               Index{mending_blocks_per_multiprocessor} * gpu.limits().multiprocessors);
-    measure_ = gpu.load({"spectra_guard.cuh", "measure_patches", "MeasureArguments", spectra_threads});
-    screen_ = gpu.load({"spectra_guard.cuh", "screen_patches", "GuardArguments", spectra_threads});
-    mend_ = gpu.load({"spectra_guard.cuh", "mend_patches", "GuardArguments", spectra_threads});
+    mending_blocks_ =
+        std::min(blocks_for_warps(most_weak),
+                 Index{mending_blocks_per_multiprocessor} * gpu.limits().multiprocessors);
+    measure_ = gpu.load(
+        {"spectra_guard.cuh", "measure_patches", "MeasureArguments", spectra_threads, 1, 0, true});
+    const auto load_for_teams = [&](const char* name, bool takes_blocks) {
+      return gpu.load(
+          {"spectra_guard.cuh", fmt::format("{}<{}>", name, takes_blocks ? warps_per_block : 1),
+           "GuardArguments", spectra_threads, 1, warps_per_block * sizeof(Segment), true});
+    };
+    screen_ = load_for_teams("screen_patches", segments_per_patch() % warps_per_block == 0);
+    mend_ = load_for_teams("mend_patches",
+                           Index{c_.axes[0].taps} * c_.axes[1].taps * c_.axes[2].taps >= many_taps);
   }
 
   void measure(const Side& side, void* base, WeakList* weak, Stream stream) const {
@@ -249,9 +268,10 @@ class FftPlan final : public PreparingPlan {
     PatchArguments arguments = side.patches;
     arguments.tensor = const_cast<void*>(tensor);
     arguments.patches = at(base, side.reals_offset);
-    side.move(ceil_div<Index>(arguments.count, spectra_threads), &arguments, stream);
-    measure(side, base, nullptr, stream);
-    side.fft.run(arguments.patches, at(base, side.spectra_offset), at(workspace, fft_offset_), stream);
+    side.move(ceil_div<Index>(arguments.count, moves_per_block), &arguments, stream);
+    measure(side, base, &side == &in_ ? at<WeakList>(workspace, weak_offset_) : nullptr, stream);
+    side.fft.run(arguments.patches, at(base, side.spectra_offset), at(workspace, fft_offset_),
+                 stream);
   }
 
   Correlation c_;

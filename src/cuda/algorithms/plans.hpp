@@ -50,7 +50,8 @@ struct Packing {
 class GatedPlan : public Executable {
  public:
   /// As run_prepared(), for kernels that heed a Gate.
-  virtual void run_gated(Gate gate, const Tensors& tensors, void* workspace, Stream stream) const = 0;
+  virtual void run_gated(Gate gate, const Tensors& tensors, void* workspace,
+                         Stream stream) const = 0;
 };
 
 ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling& tiling,

@@ -63,7 +63,8 @@ class SweepPlan final : public GatedPlan {
     sweep(convolve_, tensors, tensors.w, stream);
   }
 
-  void run_gated(Gate gate, const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
+  void run_gated(Gate gate, const Tensors& tensors, void* /*workspace*/,
+                 Stream stream) const override {
     sweep(convolve_, tensors, tensors.w, stream, gate);
   }
 
@@ -77,8 +78,8 @@ class SweepPlan final : public GatedPlan {
   }
 
  private:
-  void sweep(const Kernel& kernel, const Tensors& tensors, const void* filter,
-             Stream stream, Gate gate = nullptr) const {
+  void sweep(const Kernel& kernel, const Tensors& tensors, const void* filter, Stream stream,
+             Gate gate = nullptr) const {
     SweepArguments arguments = arguments_;
     arguments.gate = gate;
     arguments.in.data = is_forward_ ? tensors.x : tensors.dy;

@@ -38,7 +38,8 @@ class CudnnPlan final : public Executable {
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     const std::array addresses{pass_ == Pass::backward_data ? tensors.out : tensors.x,
                                pass_ == Pass::backward_filter ? tensors.out : tensors.w,
-                               pass_ == Pass::forward ? tensors.out : tensors.dy, tensors.bias, static_cast<const void*>(tensors.out)};
+                               pass_ == Pass::forward ? tensors.out : tensors.dy, tensors.bias,
+                               static_cast<const void*>(tensors.out)};
     handles_.execute(plan_, std::span(addresses).first(tensor_count_), workspace, stream);
   }
 

@@ -150,6 +150,14 @@ __forceinline__ const Element* once_written(const void* data) {
   return static_cast<const Element*>(data);
 }
 
+/// The same for a kernel in the middle of a plan, whose next one may then start.
+template <class Element>
+__forceinline__ const Element* in_turn(const void* data) {
+  const auto* written = once_written<Element>(data);
+  admit_next_kernel();
+  return written;
+}
+
 /// The block's dynamic shared memory.
 template <class Element>
 __forceinline__ Element* shared_memory() {

@@ -69,7 +69,8 @@ class DenseGradient {
     const auto inputs_of = [&](int step) {
       const int lane = lane_number();
       const int pixel = step * depth + (is_wide ? lane % 4 : lane % 8 + lane / 16 * 8);
-      return Words<Source, 2>{source_of(x, pixel, left), is_wide ? source_of(x, pixel + 4, left) : Source{}};
+      return Words<Source, 2>{source_of(x, pixel, left),
+                              is_wide ? source_of(x, pixel + 4, left) : Source{}};
     };
     Bits<16> operands[products];
     const auto fetch = [&](const Words<Source, 2>& pixels, int product) {
@@ -132,12 +133,14 @@ class DenseGradient {
   };
 
   // A pixel that dy lacks reads the zeros at the end of the table, in every row.
-  __forceinline__ Source source_of(const Element* x, int pixel, const Remainder<Shape>& left) const {
+  __forceinline__ Source source_of(const Element* x, int pixel,
+                                   const Remainder<Shape>& left) const {
     constexpr int pixels = Shape.pixels();
     const auto* first = reinterpret_cast<const char*>(x) + table_[pixel];
     const bool is_present =
         (pixels % depth == 0 || pixel < pixels) && left.has(place_in_tile<Shape>(pixel));
-    return {is_present ? first : reinterpret_cast<const char*>(table_ + steps * depth), is_present ? 1 : 0};
+    return {is_present ? first : reinterpret_cast<const char*>(table_ + steps * depth),
+            is_present ? 1 : 0};
   }
 
   template <int First>

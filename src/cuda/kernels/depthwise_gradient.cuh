@@ -40,7 +40,7 @@ struct DepthwiseGradient {
   }
 
   __forceinline__ void add_row(const Inputs& inputs, const Outputs& outputs, int tap_row,
- const Remainder<Shape>& left, int row) {
+                               const Remainder<Shape>& left, int row) {
     constexpr Window width = Shape.axes[2];
 #pragma unroll
     for (int i = 0; i < columns * channels; ++i) {

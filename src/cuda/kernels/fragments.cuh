@@ -88,7 +88,9 @@ class Turned {
   /// Eight columns at each of two offsets.
   __forceinline__ Words<unsigned, 4> load(int first, int second) const {
     if constexpr (is_wide) {
-      const auto word = [&](int row, int offset) { return __float_as_uint(rows_[row][offset * scales_[row]]); };
+      const auto word = [&](int row, int offset) {
+        return __float_as_uint(rows_[row][offset * scales_[row]]);
+      };
       if constexpr (IsA) return {word(0, first), word(0, second), word(1, first), word(1, second)};
       return {word(0, first), word(1, first), word(0, second), word(1, second)};
     } else {

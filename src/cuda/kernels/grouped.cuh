@@ -42,29 +42,33 @@ struct GroupedProduct {
     constexpr int merged = Shape.merged;
     constexpr int fan_in = Shape.fan_in;
     constexpr int fan_out = Shape.fan_out;
-#pragma unroll 1
-    for (int group = 0; group < merged; ++group) {
-#pragma unroll 1
-      for (int chunk = group * fan_in / chunk_length<Element>;
-           chunk * chunk_length<Element> < (group + 1) * fan_in; ++chunk) {
-        const int first_in = chunk * chunk_length<Element> + lane_number() % 4 * word_length<Element>;
-        const unsigned mask = mask_of<Element>(
-            [&](int i) { return is_inside(first_in + i - group * fan_in, fan_in); });
-        const auto* own = reinterpret_cast<const unsigned*>(weights + chunk / 2 * column_tiles * warp_size);
+    const auto* words = reinterpret_cast<const unsigned*>(weights);
+    unroll<chunks>([&]<int Chunk> {
+      constexpr int start = Chunk * chunk_length<Element>;
+      const int first_in = start + lane_number() % 4 * word_length<Element>;
+      Bits<4> b[column_tiles];
 #pragma unroll
-        for (int row = 0; row < row_tiles; ++row) {
-          auto a = load_matrices<2>(in + rows[row] + chunk * chunk_length<Element>);
-          for (unsigned& word : a.at) word &= mask;
+      for (int column = 0; column < column_tiles; ++column)
+        b[column] =
+            load_global<4>(words + (Chunk / 2 * column_tiles + column) * 2 * warp_size + Chunk % 2);
+#pragma unroll
+      for (int row = 0; row < row_tiles; ++row) {
+        const auto a = load_matrices<2>(in + rows[row] + start);
+#pragma unroll
+        for (int group = start / fan_in;
+             group < smaller(merged, parts_of(start + chunk_length<Element>, fan_in)); ++group) {
+          const unsigned mask = mask_of<Element>(
+              [&](int i) { return is_inside(first_in + i - group * fan_in, fan_in); });
+          const unsigned own[2] = {a.at[0] & mask, a.at[1] & mask};
 #pragma unroll
           for (int column = 0; column < column_tiles; ++column) {
-            const auto b = load_global<4>(own + 2 * column * warp_size + chunk % 2);
-            multiply_some<Element, 1>(sums[row][column], a.at, b.at, [&](int i) {
+            multiply_some<Element, 1>(sums[row][column], own, b[column].at, [&](int i) {
               return is_inside(first_column + 8 * column + i % 2 - group * fan_out, fan_out);
             });
           }
         }
       }
-    }
+    });
   }
 
   __forceinline__ bool has_non_finite() const {

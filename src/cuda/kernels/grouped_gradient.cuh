@@ -31,7 +31,8 @@ struct GroupedGradient {
     const auto output_at = [&](int k) { return dy + outputs_of_pixel<Shape>(first_pixel + k); };
     Turned<Element, true> inputs(
         [&](int k) { return x + inputs_of_pixel<Shape>(first_pixel + k); });
-    inputs.blank([&](int k) { return left.has(place_of_pixel<Shape>(first_pixel + k)); }, output_at);
+    inputs.blank([&](int k) { return left.has(place_of_pixel<Shape>(first_pixel + k)); },
+                 output_at);
     const Turned<Element, false> outputs(output_at);
     Words<unsigned, 4> b[parts_of(column_tiles, 2)];
 #pragma unroll
@@ -108,7 +109,8 @@ void grouped_gradient(const GradientArguments& arguments) {
         if (!has_job) return;
 #pragma unroll 2
         for (int first = static_cast<int>(crew) * depth; first < pixels; first += crews * depth)
-          gradient.add_pixels(x + x_offset, dy + dy_offset, first, {arguments.dy, corner}, sums_bias);
+          gradient.add_pixels(x + x_offset, dy + dy_offset, first, {arguments.dy, corner},
+                              sums_bias);
       });
   if (has_job) {
     gradient.leave(arguments, static_cast<int>(split * crews + crew), first_bundle + bundle,

@@ -93,7 +93,7 @@ struct Remainder {
   __forceinline__ bool has(const Place& at) const {
     bool is_present = true;
     unroll<3>([&]<int Axis> {
-      if constexpr (Shape.axes[Axis].tile > 1) is_present &= at.space[Axis] < space[Axis];
+      if constexpr (Shape.axes[Axis].overhangs != 0) is_present &= at.space[Axis] < space[Axis];
     });
     return is_present;
   }

@@ -8,8 +8,8 @@
 namespace faltung::cuda {
 
 /// Finds the offset in the tensor of one real of a patch. False if it has none.
-__forceinline__ bool find_element(const PatchArguments& arguments, unsigned patch, unsigned position,
-                                  Index& offset) {
+__forceinline__ bool find_element(const PatchArguments& arguments, unsigned patch,
+                                  unsigned position, Index& offset) {
   offset = arguments.origin + take(patch, arguments.channels) * arguments.channel_stride;
   offset += take(patch, arguments.middles) * arguments.middle_stride;
   bool present = true;
@@ -27,26 +27,46 @@ __forceinline__ bool find_element(const PatchArguments& arguments, unsigned patc
   return present;
 }
 
-/// Moves one real of the patches. `IsOutput` writes the tensor, with the epilogue.
+/// Moves the reals of the patches. `IsOutput` writes the tensor, with the epilogue.
 template <class Element, bool IsOutput>
 void move_patches(const PatchArguments& arguments) {
-  unsigned rest = blockIdx.x * spectra_threads + threadIdx.x;
-  if (rest >= arguments.count || (IsOutput && !is_closed(arguments.gate))) return;
-  unsigned position = take(rest, arguments.run);
-  const int channel = take(rest, arguments.channels);
-  position += take(rest, arguments.runs) * arguments.run.value;
+  auto* const patches = const_cast<double*>(in_turn<double>(arguments.patches));
+  if (IsOutput && !is_closed(once_written<unsigned>(arguments.gate))) return;
   const unsigned length = arguments.runs.value * arguments.run.value;
-  const unsigned patch = rest * arguments.channels.value + channel;
-  double& real = static_cast<double*>(arguments.patches)[patch * length + position];
-  Index offset = 0;
-  const bool present = find_element(arguments, patch, position, offset);
-  Element* element = static_cast<Element*>(arguments.tensor) + offset;
-  if constexpr (IsOutput) {
-    const auto* bias = static_cast<const Element*>(arguments.bias);
-    if (bias != nullptr) bias += channel * arguments.bias_stride;
-    if (present) finish(arguments.epilogue, real, bias, *element);
-  } else {
-    real = Vector<Element, 1>::load(element, present).at[0];
+  struct Move {
+    double* real;
+    Element* element;
+    int channel;
+    bool is_wanted;
+    double value;
+  } moves[moves_per_thread];
+#pragma unroll
+  for (int i = 0; i < moves_per_thread; ++i) {
+    Move& move = moves[i];
+    unsigned rest = (blockIdx.x * moves_per_thread + i) * spectra_threads + threadIdx.x;
+    const bool is_real = rest < arguments.count;
+    unsigned position = take(rest, arguments.run);
+    move.channel = take(rest, arguments.channels);
+    position += take(rest, arguments.runs) * arguments.run.value;
+    const unsigned patch = rest * arguments.channels.value + move.channel;
+    Index offset = 0;
+    const bool present = find_element(arguments, patch, position, offset) && is_real;
+    move.real = patches + (patch * length + position);
+    move.element = static_cast<Element*>(arguments.tensor) + offset;
+    move.is_wanted = IsOutput ? present : is_real;
+    move.value = IsOutput ? Vector<double, 1>::load(move.real, present).at[0]
+                          : Vector<Element, 1>::load(move.element, present).at[0];
+  }
+#pragma unroll
+  for (const Move& move : moves) {
+    if (!move.is_wanted) continue;
+    if constexpr (IsOutput) {
+      const auto* bias = static_cast<const Element*>(arguments.bias);
+      if (bias != nullptr) bias += move.channel * arguments.bias_stride;
+      finish(arguments.epilogue, move.value, bias, *move.element);
+    } else {
+      *move.real = move.value;
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 namespace faltung::cuda {
 
 inline constexpr int spectra_threads = 256;
+inline constexpr int moves_per_thread = 4;
 
 /// Position p of tile t holds element (t * advance + p - pad) / step of the tensor, if that is
 /// whole and p is below `limit`.
@@ -72,7 +73,8 @@ inline constexpr int segment_length = 512;
 struct Segment {
   double peak;
   double energy;
-  /// The positions in its patch of the first and last real that is not 0. Without one, last < first.
+  /// The positions in its patch of the first and last real that is not 0. Without one, last <
+  /// first.
   int first;
   int last;
   int has_fraction;
@@ -101,7 +103,8 @@ struct GuardArguments {
   SpectraArguments product;
   PatchArguments results;
   const double* patches[2];
-  /// Of the two operands, and of the results.
+  /// Of the two operands, and of the results or null. Without theirs, the largest result is taken
+  /// to be as large as its terms allow.
   const Segment* segments[3];
   unsigned segment_count;
   Divisor segments_per_patch;
@@ -116,6 +119,7 @@ struct GuardArguments {
   /// The largest error of a result, over the scale of its patch, and its limit over its magnitude.
   double error;
   double bound;
+  double root_of_terms;
   /// The numbers of the reals follow it.
   WeakList* weak;
   unsigned most_weak;

@@ -57,7 +57,8 @@ __forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
   boxes.out.store();
 }
 
-/// Calls `add(x, dy, corner)` on the boxes of every `step`th tile from `first` on. The corner is that of dy, in space.
+/// Calls `add(x, dy, corner)` on the boxes of every `step`th tile from `first` on. The corner is
+/// that of dy, in space.
 template <class Element, auto Shape, class Add>
 __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned first, unsigned step,
                                const ChannelRanges& channels, const Add& add) {
@@ -81,7 +82,8 @@ __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned firs
       if (tile + step < arguments.tiling.count) load(tile + step, size - offset);
     }
     unsigned rest = tile;
-    add(memory + offset, memory + offset + Both::in_size, take_space<Shape>(rest, arguments.tiling));
+    add(memory + offset, memory + offset + Both::in_size,
+        take_space<Shape>(rest, arguments.tiling));
     if constexpr (overlaps) {
       offset = size - offset;
     } else {

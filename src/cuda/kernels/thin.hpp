@@ -78,7 +78,8 @@ struct ThinShape {
   /// Whether some output of a patch does not meet some input under it.
   constexpr bool has_zero_weights() const {
     bool has = false;
-    for (int axis = 0; axis < 3; ++axis) has |= reach(axis) * patch[axis].upsample != patch[axis].taps;
+    for (int axis = 0; axis < 3; ++axis)
+      has |= reach(axis) * patch[axis].upsample != patch[axis].taps;
     return has;
   }
   /// The packed weights for two chunks of wide channels.

@@ -34,8 +34,9 @@ class ThinGradient {
     constexpr int pitch = shape.stage.out.pitches[2];
     const Turned<Element, false> pixels([&](int k) { return wide + (first + k) * pitch; });
     if constexpr (shape.is_swapped != 0) {
-      if (has_non_finite(pixels))
-        return add_plainly(thin, wide, first, arguments.x, inputs_under<Shape>(corner, arguments.tiling));
+      const Place under = inputs_under<Shape>(corner, arguments.tiling);
+      if (meets_edge(first, arguments.x, under) && has_non_finite(pixels))
+        return add_plainly(thin, wide, first, arguments.x, under);
     }
     const Remainder<Shape> left(arguments.dy, corner);
     unsigned masks[2];
@@ -85,6 +86,24 @@ class ThinGradient {
   }
 
  private:
+  // Whether a product's pixels may have inputs outside the thin image.
+  static __forceinline__ bool meets_edge(int first, const Image& image, const Place& corner) {
+    constexpr ThinShape shape = Shape;
+    constexpr int depth = 2 * chunk_length<Element>;
+    // Rows that hold no whole products leave too many cases to tell apart.
+    if constexpr (shape.axes[2].tile % depth != 0) return true;
+    const Place at = place_in_tile<Shape>(first);
+    bool is_clear = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const Window& window = shape.axes[axis];
+      const int reach = window.position(axis == 2 ? depth - 1 : 0, window.taps - 1) - window.lead;
+      const int start = corner.space[axis] + window.position(at.space[axis], 0);
+      is_clear &= start >= 0 && start + reach < image.space[axis];
+    }
+    return !is_clear;
+  }
+
   static __forceinline__ bool has_non_finite(const Turned<Element, false>& pixels) {
     const Words<unsigned, 4> zeros{};
     float sums[4] = {};
@@ -97,8 +116,8 @@ class ThinGradient {
     return warp_has_non_finite(sums[0] + sums[1]);
   }
 
-  // Where the thin image is dy, the zeros around it are no terms of the sums. Each slot has its own,
-  // so no product can leave them out. `corner` is that of the thin box.
+  // Where the thin image is dy, the zeros around it are no terms of the sums. Each slot has its
+  // own, so no product can leave them out. `corner` is that of the thin box.
   __forceinline__ void add_plainly(const Element* thin, const Element* wide, int first,
                                    const Image& image, const Place& corner) {
     constexpr ThinShape shape = Shape;

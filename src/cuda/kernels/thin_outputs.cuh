@@ -20,9 +20,9 @@ __forceinline__ Place place_of_column(unsigned column) {
   return at;
 }
 
-/// The tap at which a column meets an input under its patch, or -1. It takes the input off `rest`.
+/// The tap at which a column meets an input under its patch, or -1.
 template <ThinShape Shape>
-__forceinline__ int take_tap(unsigned& rest, const Place& column) {
+__forceinline__ int tap_at(const Place& input, const Place& column) {
   constexpr ThinShape shape = Shape;
   bool meets = column.image == 0;
   int tap = 0;
@@ -30,8 +30,7 @@ __forceinline__ int take_tap(unsigned& rest, const Place& column) {
 #pragma unroll
   for (int axis = 2; axis >= 0; taps *= shape.patch[axis--].taps) {
     const Window& patch = shape.patch[axis];
-    const int input = patch.first_input() + take(rest, shape.reach(axis));
-    const int own = patch.tap_for(input, column.space[axis]);
+    const int own = patch.tap_for(patch.first_input() + input.space[axis], column.space[axis]);
     meets &= own >= 0;
     tap += own * taps;
   }
@@ -67,17 +66,22 @@ class ThinOutputs {
   template <bool SkipsZeros>
   __forceinline__ void add_round(const Bits<8>* weights) {
     constexpr ThinShape shape = Shape;
-    constexpr int unrolled = SkipsZeros ? 1 : shape.reach();
+    constexpr int lines = shape.reach(0) * shape.reach(1);
+    constexpr int unrolled = SkipsZeros ? 1 : lines;
     weights += lane_number();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
 #pragma unroll unrolled
-      for (int input = 0; input < shape.reach(); ++input, weights += column_tiles * warp_size) {
-        const Place at{0,
-                       step * 2 * chunk_length<Element>,
-                       {input / shape.reach(2) / shape.reach(1),
-                        input / shape.reach(2) % shape.reach(1), input % shape.reach(2)}};
-        add_input<SkipsZeros>(input, offset_in_box<Shape.stage.in>(at), weights);
+      for (unsigned line = 0; line < lines; ++line) {
+        Place at{0, step * 2 * chunk_length<Element>, {}};
+        unsigned rest = line;
+        at.space[1] = take_small(rest, shape.reach(1));
+        at.space[0] = static_cast<int>(rest);
+#pragma unroll
+        for (int i = 0; i < shape.reach(2); ++i, weights += column_tiles * warp_size) {
+          at.space[2] = i;
+          add_input<SkipsZeros>(at, weights);
+        }
       }
     }
   }
@@ -137,7 +141,8 @@ class ThinOutputs {
   }
 
   template <bool SkipsZeros>
-  __forceinline__ void add_input(int input, int offset, const Bits<8>* weights) {
+  __forceinline__ void add_input(const Place& input, const Bits<8>* weights) {
+    const int offset = offset_in_box<Shape.stage.in>(input);
     const int lane = lane_number();
     unsigned meeting = 0;
     Words<unsigned, 4> a[row_tiles];
@@ -147,8 +152,7 @@ class ThinOutputs {
     for (int column = 0; column < column_tiles; ++column) {
       const auto b = load_shared<8>(weights + column * warp_size);
       if (SkipsZeros && column % 4 == 0) {
-        unsigned rest = input;
-        const int tap = take_tap<Shape>(rest, place_of_column<Shape>(8 * column + lane));
+        const int tap = tap_at<Shape>(input, place_of_column<Shape>(8 * column + lane));
         meeting = __ballot_sync(0xffffffffU, tap >= 0 ? 1 : 0) >> (lane % 4 * 2);
       }
 #pragma unroll
@@ -217,7 +221,10 @@ void thin_outputs_filter(const SweepArguments& arguments) {
   int in = take(rest, 2) * chunk_length<Element>;
   in += take(rest, 4) * word_length<Element>;
   const Place out = place_of_column<Shape>(take(rest, shape.columns()));
-  const int tap = take_tap<Shape>(rest, out);
+  Place input;
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) input.space[axis] = take(rest, shape.reach(axis));
+  const int tap = tap_at<Shape>(input, out);
   in += static_cast<int>(rest) * 2 * chunk_length<Element>;
   if (in >= padded_to(arguments.in.channels, shape.stage.in.channels)) return;
   static_cast<unsigned*>(const_cast<void*>(arguments.out.data))[number] =

@@ -105,51 +105,56 @@ struct Toeplitz {
     return warp_has_non_finite(total);
   }
 
-  /// Adds `Taps` taps of one row to eight outputs. `inputs` starts a chunk.
-  template <int Taps>
+  /// Adds `Taps` taps of one row to neighbouring outputs. `inputs` starts a chunk.
+  template <int Taps, int Count>
   static __forceinline__ void add_plainly(const Element* inputs, const unsigned* words,
-                                          float (&outputs)[8]) {
+                                          float (&outputs)[Count]) {
     constexpr Window width = Shape.axes[2];
+    using Word = Vector<Element, word_length<Element>>;
     const auto* own = reinterpret_cast<const Bits<16>*>(inputs);
 #pragma unroll
-    for (int tap = 0; tap < Taps; ++tap) {
-      const float weight = Vector<Element, word_length<Element>>::of({words[tap * width.dilation]}).at[0];
+    for (int i = 0; i < Count; ++i) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
+      for (int tap = 0; tap < Taps; ++tap) {
         const int at = width.position(i, tap);
         const Bits<16> chunk = own[at / depth];
-        outputs[i] += weight * Vector<Element, depth>::of(chunk).at[at % depth];
+        outputs[i] += Word::of({words[tap * width.dilation]}).at[0] *
+                      Vector<Element, depth>::of(chunk).at[at % depth];
       }
     }
   }
 
   /// In the place of add_filter() and finish(), without the zeros around the band. It runs on the
-  /// CUDA cores, with eight outputs to a lane. The pointers are those of the channel.
+  /// CUDA cores, with half a strip to a lane. The pointers are those of the channel.
   static __forceinline__ void convolve_plainly(const SweepArguments& arguments, int channel,
                                                int first_strip, const Element* in,
                                                const unsigned* words, Element* out) {
     constexpr ToeplitzShape shape = Shape;
     constexpr Window width = shape.axes[2];
-    constexpr int whole = width.taps / 8 * 8;
+    constexpr int whole = width.taps / 8 * 8 * width.dilation;
+    constexpr int count = 8 * parts_of(tiles, 2);
+    const int strip = first_strip + lane_number() % 16;
+    if (strip >= shape.strips()) return;
+    // The halves overlap if the tiles are odd in number.
+    const bool is_second = lane_number() >= 16;
+    const int first = is_second ? shape.strip - count : 0;
+    in += inputs_of_strip<Shape>(strip) + first * width.stride;
+    words += shape.front() + width.lead;
+    float outputs[count] = {};
+#pragma unroll 1
+    for (int row = 0; row < filter_rows; ++row, words += row_words) {
+      const Element* inputs = in + offset_of_filter_row<Shape>(row);
+#pragma unroll 1
+      for (int at = 0; at < whole; at += 8 * width.dilation)
+        add_plainly<8>(inputs + at, words + at, outputs);
+      add_plainly<width.taps % 8>(inputs + whole, words + whole, outputs);
+    }
     const Finisher<Element, Shape.ending> finisher(arguments);
     const float bias = finisher.bias_of(channel);
-    const int strip = first_strip + lane_number() % 16;
-#pragma unroll 1
-    for (int tile = lane_number() / 16; tile < tiles && strip < shape.strips(); tile += 2) {
-      float outputs[8] = {};
-#pragma unroll 1
-      for (int row = 0; row < filter_rows; ++row) {
-        const Element* inputs = in + inputs_of_strip<Shape>(strip) + offset_of_filter_row<Shape>(row) +
-                                8 * tile * width.stride;
-        const unsigned* weights = words + row * row_words + shape.front() + width.lead;
-#pragma unroll 1
-        for (int at = 0; at < whole * width.dilation; at += 8 * width.dilation)
-          add_plainly<8>(inputs + at, weights + at, outputs);
-        add_plainly<width.taps - whole>(inputs + whole * width.dilation, weights + whole * width.dilation, outputs);
-      }
+    out += outputs_of_strip<Shape>(strip) + first;
 #pragma unroll
-      for (int i = 0; i < 8; i += 2)
-        finish_pair(finisher, outputs + i, bias, bias, out + outputs_of_strip<Shape>(strip) + 8 * tile + i);
+    for (int i = 0; i < count; i += 2) {
+      if (!is_second || first + i >= count) finish_pair(finisher, outputs + i, bias, bias, out + i);
     }
   }
 
@@ -168,6 +173,8 @@ void toeplitz(const SweepArguments& arguments) {
   const auto compute = [&](const Element* in, Element* out) {
     constexpr ToeplitzShape shape = Shape;
     constexpr int strips = shape.strips();
+    // A NaN is seldom alone, so after the first the warp spares itself the product.
+    bool is_plain = false;
 #pragma unroll 1
     for (unsigned item = threadIdx.x / warp_size; item < channels * parts_of(strips, 16);
          item += shape.stage.warps) {
@@ -178,15 +185,16 @@ void toeplitz(const SweepArguments& arguments) {
       const Element* inputs = in + c * shape.stage.in.channel_pitch;
       const unsigned* filter = words + c * Product::filter_rows * Product::row_words;
       Element* outputs = out + c * shape.stage.out.channel_pitch;
-      Product product;
-      product.add_filter(inputs + column_of_lane<Element>() +
-                             inputs_of_strip<Shape>(smaller(first_strip + row_of_lane(), strips - 1)),
-                         filter);
-      if (product.has_non_finite()) {
-        Product::convolve_plainly(arguments, channel, first_strip, inputs, filter, outputs);
-      } else {
-        product.finish(arguments, channel, first_strip, outputs);
+      if (!is_plain) {
+        Product product;
+        const int strip = smaller(first_strip + row_of_lane(), strips - 1);
+        product.add_filter(inputs + column_of_lane<Element>() + inputs_of_strip<Shape>(strip),
+                           filter);
+        is_plain = product.has_non_finite();
+        if (!is_plain) product.finish(arguments, channel, first_strip, outputs);
       }
+      if (is_plain)
+        Product::convolve_plainly(arguments, channel, first_strip, inputs, filter, outputs);
     }
   };
   sweep_tile<Element, Shape>(arguments, tile, {first_channel, channels, first_channel, channels},

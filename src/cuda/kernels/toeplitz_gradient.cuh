@@ -30,7 +30,8 @@ struct ToeplitzGradient {
     if constexpr (IsMasked) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int first = first_strip + half * chunk_length<Element> + lane_number() % 4 * word_length<Element>;
+        const int first =
+            first_strip + half * chunk_length<Element> + lane_number() % 4 * word_length<Element>;
         masks[half] = mask_of<Element>([&](int i) { return takes(first + i); });
       }
       if (__any_sync(0xffffffffU, (masks[0] | masks[1]) != 0 ? 1 : 0) == 0) return;
@@ -75,15 +76,9 @@ struct ToeplitzGradient {
         const Place at = place_of_strip<Shape>(number);
         return left.has(at) && (at.space[2] + strip > left.space[2]) == (part == 1);
       };
-      add_strips<true>(x, dy, first_strip, sums_bias, takes, part == 1 ? left.space[2] % strip : strip);
+      add_strips<true>(x, dy, first_strip, sums_bias, takes,
+                       part == 1 ? left.space[2] % strip : strip);
     }
-  }
-
-  __forceinline__ bool block_has_non_finite() const {
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * rows * chunks; ++i) total += sums[i / 2 / chunks][i / 2 % chunks][i % 2];
-    return __syncthreads_or(is_finite(total) ? 0 : 1) != 0;
   }
 
   /// Calls `leave(row, tap, sum)`. `scratch` is the warp's own.
@@ -120,10 +115,45 @@ struct ToeplitzGradient {
   float bias[4] = {};
 };
 
-/// Without `IsWithinDy`, it leaves nothing and returns false if a zero past the end of dy may have
-/// spoiled the block's sums.
-template <class Element, ToeplitzShape Shape, bool IsWithinDy>
-__forceinline__ bool sum_bands(const GradientArguments& arguments) {
+/// Whether the box of x holds a NaN or an infinity that a zero past the end of dy would meet. The
+/// whole block asks, and looks at whole chunks.
+template <class Element, ToeplitzShape Shape>
+__forceinline__ bool meets_non_finite(const GradientArguments& arguments, const Element* x,
+                                      const Place& corner) {
+  constexpr int length = chunk_length<Element>;
+  const Remainder<Shape> left(arguments.dy, corner);
+  const Place in = inputs_under<Shape>(corner, arguments.tiling);
+  float total = 0;
+  bool is_partial = false;
+  unroll<3>([&]<int Axis> {
+    constexpr Box box = Shape.stage.in;
+    constexpr Window window = Shape.axes[Axis];
+    constexpr int step = Axis == 2 ? length : 1;
+    if (window.overhangs == 0 || left.space[Axis] >= window.tile) return;
+    is_partial = true;
+    const int first = window.position(left.space[Axis], 0) / step * step;
+    const int end = smaller(box.space[Axis], arguments.x.space[Axis] - in.space[Axis]);
+#pragma unroll 1
+    for (unsigned number = threadIdx.x;; number += Boxes<Element, Shape>::threads) {
+      unsigned rest = number;
+      Place at;
+      if (Axis != 2) at.space[2] = take_small(rest, parts_of(box.space[2], length)) * length;
+      if (Axis != 1) at.space[1] = take_small(rest, box.space[1]);
+      if (Axis != 0) at.space[0] = take_small(rest, box.space[0]);
+      at.channel = take_small(rest, box.channels);
+      at.image = take_small(rest, box.images);
+      at.space[Axis] = first + static_cast<int>(rest) * step;
+      if (at.space[Axis] >= end) break;
+      const auto chunk =
+          Vector<Element, length>::of(load_shared<16>(x + offset_in_box<Shape.stage.in>(at)));
+      for (const float value : chunk.at) total += value;
+    }
+  });
+  return is_partial && __syncthreads_or(is_finite(total) ? 0 : 1) != 0;
+}
+
+template <class Element, ToeplitzShape Shape>
+void toeplitz_gradient(const GradientArguments& arguments) {
   constexpr ToeplitzShape shape = Shape;
   constexpr int channels = shape.stage.out.channels;
   constexpr int crews = shape.stage.warps / shape.jobs();
@@ -146,22 +176,23 @@ __forceinline__ bool sum_bands(const GradientArguments& arguments) {
       [&](const Element* x, const Element* dy, const Place& corner) {
         constexpr int strips = Shape.strips();
         constexpr int depth = 2 * chunk_length<Element>;
+        const int start = static_cast<int>(crew) * depth;
+        if (meets_non_finite<Element, Shape>(arguments, x, corner)) {
 #pragma unroll 1
-        for (int first = static_cast<int>(crew) * depth; first < strips; first += crews * depth) {
-          if constexpr (IsWithinDy) {
-            gradient.add_strips_within({arguments.dy, corner}, x + x_offset, dy + dy_offset, first, sums_bias);
-          } else {
-            gradient.template add_strips<false>(x + x_offset, dy + dy_offset, first, sums_bias, [](int) { return true; }, 0);
-          }
+          for (int first = start; first < strips; first += crews * depth)
+            gradient.add_strips_within({arguments.dy, corner}, x + x_offset, dy + dy_offset, first,
+                                       sums_bias);
+          return;
         }
+#pragma unroll 1
+        for (int first = start; first < strips; first += crews * depth)
+          gradient.template add_strips<false>(
+              x + x_offset, dy + dy_offset, first, sums_bias, [](int) { return true; }, 0);
       });
 
-  bool overhangs = false;
-#pragma unroll
-  for (int axis = 0; axis < 3; ++axis) overhangs |= arguments.dy.space[axis] % shape.axes[axis].tile != 0;
-  if (gradient.block_has_non_finite() && overhangs && !IsWithinDy) return false;
+  __syncthreads();
   const int channel = first_channel + c;
-  if (channel >= arguments.groups) return true;
+  if (channel >= arguments.groups) return;
   const auto share = static_cast<int>(split * crews + crew);
   constexpr int width = shape.axes[2].taps;
   gradient.add_diagonals(
@@ -173,18 +204,6 @@ __forceinline__ bool sum_bands(const GradientArguments& arguments) {
   const float bias = add_over_lanes<4>(gradient.bias[0] + gradient.bias[2]);
   if (sums_bias && lane_number() == 0)
     leave_share<Element>(shares, share, shares.biases, channel * shares.bias_stride, bias);
-  return true;
-}
-
-// A function of its own, so that it takes no registers from the usual case.
-template <class Element, ToeplitzShape Shape>
-__noinline__ void sum_bands_within_dy(const GradientArguments& arguments) {
-  sum_bands<Element, Shape, true>(arguments);
-}
-
-template <class Element, ToeplitzShape Shape>
-void toeplitz_gradient(const GradientArguments& arguments) {
-  if (!sum_bands<Element, Shape, false>(arguments)) sum_bands_within_dy<Element, Shape>(arguments);
 }
 
 }  // namespace faltung::cuda

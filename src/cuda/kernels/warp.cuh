@@ -27,7 +27,8 @@ __forceinline__ bool warp_has_non_finite(float value) {
 /// The tensor cores would cut the low bits off, which biases every product. The largest floats are
 /// left to that, since they would round to infinity.
 __forceinline__ unsigned round_to_tf32(unsigned bits) {
-  return fabsf(__uint_as_float(bits)) < __uint_as_float(0x7f7fe000U) ? (bits + 0x1000U) & ~0x1fffU : bits;
+  return fabsf(__uint_as_float(bits)) < __uint_as_float(0x7f7fe000U) ? (bits + 0x1000U) & ~0x1fffU
+                                                                     : bits;
 }
 
 /// For one factor of a product whose other factor is cut. Their biases then cancel.

@@ -33,6 +33,8 @@ struct Window {
   int tile = 1;
   /// The positions by which a tile's inputs start early, so that they start on an aligned vector.
   int lead = 0;
+  /// Whether a gradient's last tile may reach past the end of dy.
+  int overhangs = 0;
 
   constexpr int position(int output, int tap) const {
     return lead + output * stride + tap * dilation;

@@ -29,7 +29,8 @@ class Direct final : public DraftingAlgorithm {
     const bool is_strict = problem.dtype() == DType::f32 && !problem.options().math.allow_tf32;
     if (const double terms = count_terms(problem);
         is_strict && problem.pass() != Pass::backward_filter && terms > most_chain * most_chain) {
-      return refuse(fmt::format("a result sums {:.0f} terms, more than {} in f32", terms, most_chain * most_chain));
+      return refuse(fmt::format("a result sums {:.0f} terms, more than {} in f32", terms,
+                                most_chain * most_chain));
     }
     const Correlation correlation(problem);
     const bool from_dy = correlation.from_dy;

@@ -102,7 +102,8 @@ class DirectGradientPlan final : public GradientPlan {
     column_table_ = team.own.reserve_table(double(block.count[outer_axis]));
     step_table_ = team.own.reserve_table(pixels_in(tile.count));
     if (correlation.from_dy)
-      measures_ = team.own.reserve(double(lane_rows * block.count[outer_axis] * block.count[group_axis]), tools.real_bytes);
+      measures_ = team.own.reserve(
+          double(lane_rows * block.count[outer_axis] * block.count[group_axis]), tools.real_bytes);
   }
 
  private:

@@ -77,7 +77,8 @@ class TransformedGradientPlan final : public GradientPlan {
                      sizes.threads),
         sizes_(sizes),
         batch_(sizes.batch_for(sizes.blocks.block)),
-        guard_(sizes_, sizes.blocks.block, batch_, ceil_div(sizes.blocks.block[x_axis], batch_), team.own),
+        guard_(sizes_, sizes.blocks.block, batch_, ceil_div(sizes.blocks.block[x_axis], batch_),
+               team.own),
         plain_(sizes_) {
     const Index inputs = sizes.blocks.block[channel_axis];
     const Index results = sizes.blocks.block[outer_axis];
@@ -118,7 +119,8 @@ class TransformedGradientPlan final : public GradientPlan {
     double* const energies = energies_of(task, 0);
     const Index count = guard_.energy_count();
     for (Index at = count; at < slices() * count; ++at) energies[at % count] += energies[at];
-    const double most_cycles = repair_share * plain_.cycles / double(std::max<Index>(block_count(), team.threads));
+    const double most_cycles =
+        repair_share * plain_.cycles / double(std::max<Index>(block_count(), team.threads));
     // With a beta, a plain sum could not find the old values of the other blocks any more.
     return guard_.mend(task.parties, task.block, task.sums, energies, most_cycles,
                        correlation.epilogue.beta != 0, task.scratch);
@@ -148,8 +150,8 @@ class TransformedGradientPlan final : public GradientPlan {
         guard_.measure_result(tile, energies, scratch);
       };
       sizes_.transform_result(parties.result,
-                              {first, tiles, bundle, block.first[outer_axis], results}, result, std::cref(measure_result),
-                              scratch);
+                              {first, tiles, bundle, block.first[outer_axis], results}, result,
+                              std::cref(measure_result), scratch);
       for (Index tap = 0; tap < sizes_.depth_taps; ++tap) {
         const auto measure_image = [&](const Volume& tile, Index /*row*/) {
           guard_.measure_image(tile, tap, energies, scratch);

@@ -65,9 +65,10 @@ GradientGuard::GradientGuard(const Tiler& tiler, const Coordinates& block, Index
   const double bound = summation_bound(tiler.problem);
   const Coordinates& filter = shapes.filter.size;
   for (Index tap = 0; tap < depth_taps_ * filter[y_axis] * filter[x_axis]; ++tap) {
-    tap_limits_.push_back(deviations * tiler.rounding_error(tiles + batches) / bound *
-                          tiler.transform.gain(0, tap / filter[x_axis] % filter[y_axis], filter[y_axis]) *
-                          tiler.transform.gain(1, tap % filter[x_axis], filter[x_axis]));
+    tap_limits_.push_back(
+        deviations * tiler.rounding_error(tiles + batches) / bound *
+        tiler.transform.gain(0, tap / filter[x_axis] % filter[y_axis], filter[y_axis]) *
+        tiler.transform.gain(1, tap % filter[x_axis], filter[x_axis]));
   }
   coherent_limit_ = tiler.coherent_error(tiles + batches) / bound;
 
@@ -80,7 +81,8 @@ GradientGuard::GradientGuard(const Tiler& tiler, const Coordinates& block, Index
   image_ = own.reserve(tile_elements(image.count, image_arrangement(tools_.lanes)), real_bytes);
   result_ = own.reserve(tile_elements(result.count, image_arrangement(tools_.lanes)), real_bytes);
   sums_ = own.reserve(rows * double(result_lanes_), real_bytes);
-  totals_ = own.reserve(pieces_.tasks() > round_pieces ? rows * double(result_lanes_) : 0, sizeof(double));
+  totals_ = own.reserve(pieces_.tasks() > round_pieces ? rows * double(result_lanes_) : 0,
+                        sizeof(double));
   rows_ = own.reserve_table(rows);
   row_table_ = own.reserve_table(rows);
   column_table_ = own.reserve_table(double(block[outer_axis]));
@@ -178,7 +180,8 @@ std::pair<Window, Window> GradientGuard::windows_of(const Window& block, Index p
     const Index lattice = pieces_.size[axis] / std::min(step, size);
     result.first[axis] = result.first[axis] % lattice * step + result.first[axis] / lattice;
     // Zeros past the end of the result are no terms.
-    result.count[axis] = std::clamp<Index>(ceil_div(size - result.first[axis], step), 0, result.count[axis]);
+    result.count[axis] =
+        std::clamp<Index>(ceil_div(size - result.first[axis], step), 0, result.count[axis]);
     image.first[axis] = result.first[axis] + along.phases[0].start;
     image.count[axis] += (shapes.filter.size[axis] - 1) * along.tap_step / step;
   }
@@ -203,17 +206,21 @@ void GradientGuard::add_piece(const Job& job, Index piece, bool takes_magnitudes
   const Arrangement arrangement = image_arrangement(tools_.lanes);
   const auto windows = windows_of(job.block, piece);
   const Window& under = windows.first;
-  const Volume image = tools_.porter.load(job.parties.image, under, arrangement, image_.in(scratch));
+  const Volume image =
+      tools_.porter.load(job.parties.image, under, arrangement, image_.in(scratch));
   const Volume result =
       tools_.porter.load(job.parties.result, windows.second, arrangement, result_.in(scratch));
   if (takes_magnitudes) {
     Pixels planes = tools_.pixels_of(image);
     planes.rows.count *= image.size[z_axis];
     tools_.magnitudes.scale_magnitudes(planes, scales_.in(scratch) + result_lanes_);
-    if (result.size[z_axis] > 0) tools_.magnitudes.scale_magnitudes(tools_.pixels_of(result), scales_.in(scratch));
+    if (result.size[z_axis] > 0)
+      tools_.magnitudes.scale_magnitudes(tools_.pixels_of(result), scales_.in(scratch));
   }
   const auto over_taps = [&](Axis axis) {
-    return Loop{job.sums.size[axis], tiler_.correlation.along(axis).tap_step / under.step[axis] * image.stride[axis], job.sums.stride[axis]};
+    return Loop{job.sums.size[axis],
+                tiler_.correlation.along(axis).tap_step / under.step[axis] * image.stride[axis],
+                job.sums.stride[axis]};
   };
   const auto over_pixels = [&](Axis axis) {
     return Loop{result.size[axis], image.stride[axis], result.stride[axis]};
@@ -221,18 +228,21 @@ void GradientGuard::add_piece(const Job& job, Index piece, bool takes_magnitudes
   auto* const table = row_table_.in(scratch).as<Offsets>();
   list_offsets(table, {{job.sums.size[channel_axis], image.stride[channel_axis],
                         job.sums.stride[channel_axis]},
-                       over_taps(z_axis), over_taps(y_axis), over_taps(x_axis)});
+                       over_taps(z_axis),
+                       over_taps(y_axis),
+                       over_taps(x_axis)});
   for (std::size_t at = 0; at < job.rows.size(); ++at) table[at] = table[job.rows[at].from];
   const Index vector = tools_.vector();
-  tools_.multiply({image.data,
-                   result.data,
-                   job.sums.data,
-                   {table, job.rows.size()},
-                   list_offsets(column_table_.in(scratch).as<Offsets>(),
-                                {{result.size[channel_axis] / tools_.channels_per_vector(), vector, vector}}),
-                   list_offsets(step_table_.in(scratch).as<Offsets>(),
-                                {over_pixels(z_axis), over_pixels(y_axis), over_pixels(x_axis)}),
-                   accumulates});
+  tools_.multiply(
+      {image.data,
+       result.data,
+       job.sums.data,
+       {table, job.rows.size()},
+       list_offsets(column_table_.in(scratch).as<Offsets>(),
+                    {{result.size[channel_axis] / tools_.channels_per_vector(), vector, vector}}),
+       list_offsets(step_table_.in(scratch).as<Offsets>(),
+                    {over_pixels(z_axis), over_pixels(y_axis), over_pixels(x_axis)}),
+       accumulates});
 }
 
 void GradientGuard::sum_plainly(const Job& job, const Volume& sums) const {
@@ -262,7 +272,8 @@ void GradientGuard::sample(Job& job, double most_cycles) const {
     if (spent > most_cycles && done > 1) return;
     piece = (piece + piece_step_) % pieces_.tasks();
     add_piece(job, piece, true, done > 1);
-    job.rows = job.rows.first(tools_.magnitudes.keep_short_rows(job.rows, job.sums.data, width, limits));
+    job.rows =
+        job.rows.first(tools_.magnitudes.keep_short_rows(job.rows, job.sums.data, width, limits));
     if (done != trial_pieces) continue;
     const auto is_on_course = [&](const Offsets& row) {
       double total = 0;
@@ -280,7 +291,8 @@ bool GradientGuard::mend(const Parties& parties, const Window& block, const Volu
   const Index rows = sums.size[channel_axis] * std::ssize(tap_limits_);
   auto* const table = rows_.in(scratch).as<Offsets>();
   list_offsets(table, {{rows, 1, width}});
-  Job job{parties, block, {sums_.in(scratch), sums.size, sums.stride}, {table, table + rows}, scratch};
+  Job job{
+      parties, block, {sums_.in(scratch), sums.size, sums.stride}, {table, table + rows}, scratch};
   if (set_scales(energies, scratch)) {
     set_limits(sums, energies, scratch);
     sample(job, most_cycles);

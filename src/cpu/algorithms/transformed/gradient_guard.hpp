@@ -13,7 +13,8 @@ class GradientGuard {
  public:
   /// For blocks of the filter up to that size, whose points are summed over `batches` of `tiles`.
   /// It takes its scratch memory from `own`, and keeps a reference to the tiler.
-  GradientGuard(const Tiler& tiler, const Coordinates& block, Index tiles, Index batches, Ledger& own);
+  GradientGuard(const Tiler& tiler, const Coordinates& block, Index tiles, Index batches,
+                Ledger& own);
 
   /// A block's energies start as zeros, and those of slices add up.
   Index energy_count() const { return result_lanes_ + depth_taps_ * image_lanes_; }

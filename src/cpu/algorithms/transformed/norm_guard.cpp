@@ -1,9 +1,9 @@
 // Under each tap, Cauchy and Schwarz bound the sum over the channels from below by the pixel's two
 // norms and two numbers of the filter (see TapRow). Result channels are scaled to one size, and the
-// worst of them stands for all, so the test costs a few operations for each pixel. One that fails it
-// is tested again with each result channel's own numbers.
+// worst of them stands for all, so the test costs a few operations for each pixel. One that fails
+// it is tested again with each result channel's own numbers.
+#include <algorithm>
 #include <cmath>
-#include <optional>
 
 #include "cpu/algorithms/transformed/sweep_guard.hpp"
 #include "problem/accuracy.hpp"
@@ -25,8 +25,7 @@ class NormGuard final : public SweepGuard {
     pitch_ = width + filter[x_axis] - 1;
     tile_pixels_ = (height + filter[y_axis] - 1) * pitch_;
     taps_.resize(filter[y_axis] * filter[x_axis]);
-    list_offsets(taps_.data(),
-                 {{filter[y_axis], pitch_}, {filter[x_axis], 1}});
+    list_offsets(taps_.data(), {{filter[y_axis], pitch_}, {filter[x_axis], 1}});
     const double bound = summation_bound(tiler.problem);
     for (Index at = 0; at < height * width; ++at) {
       limits_.push_back(deviations * tiler.rounding_error(sizes.stage_channels) / bound *
@@ -43,7 +42,9 @@ class NormGuard final : public SweepGuard {
     worst_ = own.reserve(stages * double(norm_rows()), real_bytes);
     scales_ = own.reserve(double(sizes.strips * sizes.strip_channels), real_bytes);
     vector_table_ = own.reserve_table(double(sizes.strips * sizes.strip_channels));
-    room_ = own.reserve(double(sizes.stage_channels + 1) * double(tiler.tools.vector()), real_bytes);
+    room_ =
+        own.reserve(double(sizes.stage_channels + 1) * double(tiler.tools.vector()), real_bytes);
+    doubtful_ = own.reserve(double(height * width), sizeof(DoubtfulPixel));
     energies_ = own.reserve(stages * double(sizes.tiles), sizeof(Energy));
   }
 
@@ -68,21 +69,29 @@ class NormGuard final : public SweepGuard {
     energies_.in(task.scratch).as<Energy>()[row * stages_ + stage] = {
         energy.total / double(count * channels), energy.spread / double(count)};
     if (count == tile_pixels_) return;
-    for (const Pointer norms : {one, two}) add_padding(norms, pixels.rows.count, pixels.columns.count);
+    for (const Pointer norms : {one, two})
+      add_padding(norms, pixels.rows.count, pixels.columns.count);
   }
 
   void screen_task(const GuardedTask& task) const override {
     const Index vector = tiler_.tools.vector();
     const Index width = sizes_.strip_channels;
-    const auto vectors = list_offsets(
-        vector_table_.in(task.scratch).as<Offsets>(),
-        {{ceil_div(task.results.channels, width), filter_norm_count(), width}, {width / vector, vector, vector}});
-    const FilterNorms filter{task.filter_norms, vectors.first(task.results.channels / vector), width,
-                             {stages_, task.stage_stride}, std::ssize(taps_), scales_.in(task.scratch)};
+    const auto vectors =
+        list_offsets(vector_table_.in(task.scratch).as<Offsets>(),
+                     {{ceil_div(task.results.channels, width), filter_norm_count(), width},
+                      {width / vector, vector, vector}});
+    const FilterNorms filter{task.filter_norms,
+                             vectors.first(task.results.channels / vector),
+                             width,
+                             {stages_, task.stage_stride},
+                             std::ssize(taps_),
+                             scales_.in(task.scratch)};
     const double largest_filter = kernels_.reduce_taps(filter, worst_.in(task.scratch));
-    kernels_.bound_pixels(norms_from(task, 0), stages_, worst_.in(task.scratch), bounds_.in(task.scratch),
+    kernels_.bound_pixels(norms_from(task, 0), stages_, worst_.in(task.scratch),
+                          bounds_.in(task.scratch),
                           task.results.tiles * tile_pixels_ - taps_.back().from);
-    for (Index row = 0; row < task.results.tiles; ++row) screen_tile(task, filter, row, largest_filter);
+    for (Index row = 0; row < task.results.tiles; ++row)
+      screen_tile(task, filter, row, largest_filter);
   }
 
  private:
@@ -108,7 +117,8 @@ class NormGuard final : public SweepGuard {
     double coherent_sum = 0;
     for (Index stage = 0; stage < stages_; ++stage) {
       const Pointer worst = worst_.in(task.scratch) + stage * norm_rows();
-      variance += worst.read(total_row) * image[stage].total + worst.read(spread_row) * image[stage].spread;
+      variance +=
+          worst.read(total_row) * image[stage].total + worst.read(spread_row) * image[stage].spread;
       coherent_sum += worst.read(coherence_row) * std::sqrt(image[stage].total);
     }
     const double typical = std::sqrt(variance);
@@ -117,19 +127,28 @@ class NormGuard final : public SweepGuard {
     // A transform's values outgrow its results, and must not overflow.
     const bool is_in_range = typical * largest_filter < (bounds.element_bytes == 4 ? 1e30 : 1e300);
     const auto [height, width] = tiler_.transform.results;
-    std::optional<Coordinates> inside;
+    auto* const doubtful = doubtful_.in(task.scratch).as<DoubtfulPixel>();
+    std::size_t count = 0;
     for (Index y = 0, at = 0; y < height; ++y) {
       for (Index x = 0; x < width; ++x, ++at) {
         const Index pixel = y * pitch_ + x;
-        if (is_in_range && bounds.read(pixel) >= limits_[at] * typical + coherent) continue;
-        if (!inside) inside = tiler_.results_of(task.results, row).count;
-        if (y >= (*inside)[y_axis] || x >= (*inside)[x_axis]) continue;
-        if (is_in_range && kernels_.clears_pixel(norms_from(task, row * tile_pixels_ + pixel), filter, image,
-                                                 limits_[at], coherent_limit_)) {
-          continue;
-        }
-        task.weak[row * height * width + at] = 1;
+        doubtful[count] = {pixel, limits_[at], task.weak + row * height * width + at};
+        count += is_in_range && bounds.read(pixel) >= limits_[at] * typical + coherent ? 0 : 1;
       }
+    }
+    if (count == 0) return;
+    const Coordinates inside = tiler_.results_of(task.results, row).count;
+    DoubtfulPixel* end = doubtful + count;
+    if (inside[y_axis] < height || inside[x_axis] < width) {
+      end = std::remove_if(doubtful, end, [&](const DoubtfulPixel& one) {
+        return one.pixel / pitch_ >= inside[y_axis] || one.pixel % pitch_ >= inside[x_axis];
+      });
+    }
+    if (is_in_range) {
+      kernels_.mark_weak_pixels(norms_from(task, row * tile_pixels_), filter, image,
+                                {doubtful, end}, coherent_limit_);
+    } else {
+      for (const DoubtfulPixel& one : std::span(doubtful, end)) *one.is_weak = 1;
     }
   }
 
@@ -151,6 +170,7 @@ class NormGuard final : public SweepGuard {
   Ledger::Entry scales_;
   Ledger::Entry vector_table_;
   Ledger::Entry room_;
+  Ledger::Entry doubtful_;
   // For each tile and stage: the mean square, and the spread of that of the channels.
   Ledger::Entry energies_;
 };

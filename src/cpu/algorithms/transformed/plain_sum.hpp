@@ -14,8 +14,8 @@ struct PlainSum {
   double cycles = 0;
 };
 
-/// False only if an operand surely holds a finite value that is no integer. Sums of integers must be
-/// exact, which no transform's are.
+/// False only if an operand surely holds a finite value that is no integer. Sums of integers must
+/// be exact, which no transform's are.
 bool may_hold_only_integers(const Volume& first, const Volume& second, DType dtype);
 
 }  // namespace faltung::cpu

@@ -22,7 +22,8 @@ class ResultGuard final : public SweepGuard {
     peaks_ = own.reserve(double(sizes.tiles * tools_.bundle()), sizeof(double));
     const auto [height, width] = tiler.transform.results;
     const Coordinates tile =
-        tiler.image_under({.count = {1, 1, height, width, tools_.bundle(), sizes.stage_channels}}, 0)
+        tiler
+            .image_under({.count = {1, 1, height, width, tools_.bundle(), sizes.stage_channels}}, 0)
             .count;
     image_ = own.reserve(tile_elements(tile, image_arrangement(tools_.lanes)), sizeof(double));
     activity_ = own.reserve(pixels_in(tile) + 1, sizeof(Index));
@@ -64,12 +65,14 @@ class ResultGuard final : public SweepGuard {
       const Index member = lane % tools_.bundle();
       const Index channel = lane / tools_.bundle();
       if (results.first[group_axis] + member >= size[group_axis] ||
-          results.first[channel_axis] + strip * sizes_.strip_channels + channel >= size[channel_axis]) {
+          results.first[channel_axis] + strip * sizes_.strip_channels + channel >=
+              size[channel_axis]) {
         continue;
       }
       double energy = 0;
       for (Index stage = 0; stage < sizes_.stages(); ++stage)
-        energy += task.filter_norms.read(stage * task.stage_stride + strip * filter_norm_count() + lane);
+        energy +=
+            task.filter_norms.read(stage * task.stage_stride + strip * filter_norm_count() + lane);
       const double peak = peaks_.in(task.scratch).read(row * tools_.bundle() + member);
       double least = limit_ * (peak * std::sqrt(energy) + measures[peak_row * width + lane]);
       if (!std::isfinite(least + measures[energy_row * width + lane]))
@@ -81,8 +84,8 @@ class ResultGuard final : public SweepGuard {
   }
 
  private:
-  void screen_lane(const GuardedTask& task, Index row, Index member, const Pixels& sums, double least,
-                   bool has_finite_filter) const {
+  void screen_lane(const GuardedTask& task, Index row, Index member, const Pixels& sums,
+                   double least, bool has_finite_filter) const {
     const auto [height, width] = tiler_.transform.results;
     const Coordinates& filter = tiler_.correlation.shapes.filter.size;
     const Index pitch = sums.columns.count + filter[x_axis] - 1;

@@ -92,8 +92,12 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
  public:
   explicit TransformedSweepPlan(const TransformedSweep& sweep)
       : TransformedSweep(sweep),
-        sizes_{blocks.block[x_axis], ceil_div(blocks.block[channel_axis], strip), stage, strip,
-               channels, depth_taps},
+        sizes_{blocks.block[x_axis],
+               ceil_div(blocks.block[channel_axis], strip),
+               stage,
+               strip,
+               channels,
+               depth_taps},
         team_{threads},
         repair_team_{threads},
         guard_((is_narrow(correlation, tools.lanes) ? make_result_guard : make_norm_guard)(
@@ -126,15 +130,16 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     wave_ = std::min(blocks.tasks(), std::max<Index>(16 * threads, most_flags / task_pixels()));
     weak_ = shared.reserve(double(wave_) * double(task_pixels()), 1);
     if (correlation.epilogue.beta != 0) {
-      old_ = shared.reserve(tile_elements(correlation.shapes.result.size, image_arrangement(tools.lanes)),
-                            Index(size_of(correlation.dtype)));
+      old_ = shared.reserve(
+          tile_elements(correlation.shapes.result.size, image_arrangement(tools.lanes)),
+          Index(size_of(correlation.dtype)));
     }
     repair_team_.shared = shared;
   }
 
   std::size_t workspace_bytes() const override {
-    return std::max({team_.workspace_bytes(), repair_team_.workspace_bytes(),
-                     plain_.plan->workspace_bytes()});
+    return std::max(
+        {team_.workspace_bytes(), repair_team_.workspace_bytes(), plain_.plan->workspace_bytes()});
   }
 
   void run(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
@@ -186,8 +191,8 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
   }
 
   Window window_of(const Strip& one) const {
-    return filter_window(sizes_.inputs_of({.bundle = one.bundle}, one.stage), one.stage % depth_taps,
-                         {one.number * strip, strip});
+    return filter_window(sizes_.inputs_of({.bundle = one.bundle}, one.stage),
+                         one.stage % depth_taps, {one.number * strip, strip});
   }
 
   Batch results_of_task(Index number) const {
@@ -215,10 +220,10 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     if (!shares_filter) return;
     const Volume filter = correlation.bind({.w = w}).filter;
     team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
-      transform_strip(filter,
-                      {number / strips() / stages(), number / strips() % stages(), number % strips()},
-                      strip_spectrum(filter_.in(spectra), stage, number),
-                      filter_norms_.in(spectra) + number * guard_->filter_norm_count(), scratch);
+      transform_strip(
+          filter, {number / strips() / stages(), number / strips() % stages(), number % strips()},
+          strip_spectrum(filter_.in(spectra), stage, number),
+          filter_norms_.in(spectra) + number * guard_->filter_norm_count(), scratch);
     });
   }
 
@@ -266,7 +271,8 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
   void run_task(const Parties& parties, const Destination& destination, const Batch& results,
                 void* spectra, std::uint8_t* weak, void* scratch) const {
     const Index count = guard_->filter_norm_count();
-    GuardedTask task{parties.image, results, filter_norms_.in(scratch), sizes_.strips * count, weak, scratch};
+    GuardedTask task{parties.image,         results, filter_norms_.in(scratch),
+                     sizes_.strips * count, weak,    scratch};
     if (shares_filter) {
       task.filter_norms = filter_norms_.in(spectra) +
                           place_of({results.bundle, 0, results.first_channel / strip}) * count;
@@ -293,8 +299,9 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
       results.first_channel += number * strip;
       results.channels = std::min(strip, results.channels - number * strip);
       const Strip one{results.bundle, stage_number, results.first_channel / strip};
-      const Spectrum filter = shares_filter ? strip_spectrum(filter_.in(spectra), stage, place_of(one))
-                                            : strip_spectrum(filter_.in(scratch), stage, 0);
+      const Spectrum filter = shares_filter
+                                  ? strip_spectrum(filter_.in(spectra), stage, place_of(one))
+                                  : strip_spectrum(filter_.in(scratch), stage, 0);
       if (!shares_filter) {
         const Index place = stage_number * task.stage_stride + number * guard_->filter_norm_count();
         transform_strip(parties.filter, one, filter, task.filter_norms + place, scratch);
@@ -306,9 +313,9 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
            sums.data,
            list_offsets(row_table_.in(scratch).as<Offsets>(),
                         {{tiles, image.row_stride, sums.row_stride}}),
-           list_offsets(column_table_.in(scratch).as<Offsets>(),
-                        {{results.channels / tools.channels_per_vector(), tools.vector(),
-                          tools.vector()}}),
+           list_offsets(
+               column_table_.in(scratch).as<Offsets>(),
+               {{results.channels / tools.channels_per_vector(), tools.vector(), tools.vector()}}),
            list_offsets(step_table_.in(scratch).as<Offsets>(),
                         {{inputs.channels, tools.bundle(), filter.row_stride}}),
            stage_number > 0,

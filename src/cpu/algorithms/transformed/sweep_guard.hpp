@@ -1,7 +1,7 @@
 // Finds the weak results of a transformed sweep. A transform's error grows with its whole tile and
-// the whole filter, while a result may be off only by a share of S, the sum of the magnitudes of its
-// own terms. So a guard estimates the first from above and S from below, and a pixel is weak unless
-// that clears all its results. A value that is not finite makes its whole tile weak.
+// the whole filter, while a result may be off only by a share of S, the sum of the magnitudes of
+// its own terms. So a guard estimates the first from above and S from below, and a pixel is weak
+// unless that clears all its results. A value that is not finite makes its whole tile weak.
 #pragma once
 
 #include <memory>

@@ -11,7 +11,8 @@ SweepRepair::SweepRepair(const Tiler& tiler, const SweepSizes& sizes, Ledger& ow
   const auto [height, width] = tiler.transform.results;
   const Index bundle = tools_.bundle();
   const Arrangement arrangement = image_arrangement(tools_.lanes);
-  tile_ = tiler.image_under({.count = {1, 1, height, width, bundle, sizes.stage_channels}}, 0).count;
+  tile_ =
+      tiler.image_under({.count = {1, 1, height, width, bundle, sizes.stage_channels}}, 0).count;
   const Coordinates taps =
       tiler.filter_window({.channels = sizes.stage_channels}, 0, {0, sizes.strip_channels}).count;
   const double pixels = double(sizes.tiles) * double(tile_results());

@@ -35,7 +35,8 @@ double Transform::gain(int axis, Index position, Index length) const {
   const Index size = sizes[axis];
   if (size == 1) return 1;
   // The error of a short burst stays near it, where that of noise spreads over the tile.
-  if (is_fourier) return 2 * std::pow(double(size) / double(std::max<Index>(size - length, 1)), 0.25);
+  if (is_fourier)
+    return 2 * std::pow(double(size) / double(std::max<Index>(size - length, 1)), 0.25);
   if (size == 4) return 1.4;
   if (position > 0 && (size == 5 || position < length - 1)) return 1.6;
   return length == size - 2 ? 2.9 : 2.6;
@@ -166,7 +167,8 @@ Window Tiler::results_of(const Batch& batch, Index row) const {
   for_each_run(one, [&](const Window& results, Index, Index) { inside = results; });
   for (const Axis axis : transformed_axes) {
     const Index left = correlation.shapes.result.size[axis] - inside.first[axis];
-    inside.count[axis] = std::clamp<Index>(ceil_div(left, inside.step[axis]), 0, inside.count[axis]);
+    inside.count[axis] =
+        std::clamp<Index>(ceil_div(left, inside.step[axis]), 0, inside.count[axis]);
   }
   return inside;
 }
@@ -237,7 +239,8 @@ TransformJob Tiler::job_for_run(const Volume& tile, Index tiles, const Spectrum&
 }
 
 void Tiler::transform_image(const Volume& image, const Batch& batch, Index depth_tap,
-                            const Spectrum& spectrum, const TileVisitor& visit, void* scratch) const {
+                            const Spectrum& spectrum, const TileVisitor& visit,
+                            void* scratch) const {
   for_each_run(batch, [&](const Window& results, Index tiles, Index row) {
     const Window window = image_window(results, depth_tap);
     const Volume tile =
@@ -260,11 +263,13 @@ void Tiler::transform_result(const Volume& result, const Batch& batch, const Spe
 }
 
 void Tiler::deliver_result(const Spectrum& spectrum, const Batch& batch,
-                           const Destination& destination, const TileVisitor& visit, void* scratch) const {
+                           const Destination& destination, const TileVisitor& visit,
+                           void* scratch) const {
   const Arrangement arrangement = image_arrangement(tools.lanes);
   for_each_run(batch, [&](const Window& window, Index tiles, Index row) {
     if (destination.old) {
-      const Volume old = tools.porter.load(destination.tensor, window, arrangement, tile_.in(scratch));
+      const Volume old =
+          tools.porter.load(destination.tensor, window, arrangement, tile_.in(scratch));
       tools.porter.deliver(old, arrangement, {*destination.old, std::nullopt, {}}, window, {});
     }
     const Volume sums =

@@ -76,18 +76,16 @@ class Winograd final : public Transformed {
     return offer;
   }
 
-  TransformKernels kernels_for(DType arithmetic) const override { return winograd_kernels(arithmetic); }
+  TransformKernels kernels_for(DType arithmetic) const override {
+    return winograd_kernels(arithmetic);
+  }
 
   Transform transform_for(const Correlation& correlation, Index tile) const override {
     const bool is_flat = correlation.shapes.filter.size[y_axis] == 1;
     const Index height = is_flat ? 1 : tile + 2;
     const Index points = height * (tile + 2);
-    return {{},
-            {height, tile + 2},
-            {is_flat ? 1 : tile, tile},
-            points,
-            3.0 * double(points),
-            false};
+    return {{},     {height, tile + 2},   {is_flat ? 1 : tile, tile},
+            points, 3.0 * double(points), false};
   }
 };
 
