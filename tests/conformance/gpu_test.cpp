@@ -167,6 +167,7 @@ TEST_P(Part, FftOnEachPass) {
   const std::array types{"bf16", "f32", "f16", "f64"};
   for (const std::string fields : {
            "forward x=2x6x150 w=10x3x17 groups=2 stride=2 pad=8 layout=nhwc bias=1 beta=1",
+           "forward x=3x2x900 w=2x1x17 groups=2 pad=causal",
            "backward_data x=2x6x90 w=10x3x16 groups=2 stride=3 pad=causal",
            "backward_filter x=3x4x9x70 w=4x1x1x20 groups=4 pad=0x9",
        }) {

@@ -71,7 +71,7 @@ class FftMethod final : public DraftingMethod<FftDraft> {
     }
     const double filters = double(c_.out.image.channels) * c_.fan_in;
     const double images = tiles * (c_.in.image.channels + double(c_.out.image.channels));
-    if (std::max(filters, images) * length > most_reals) return std::nullopt;
+    if ((filters + images) * length > most_reals) return std::nullopt;
     draft.tiles = static_cast<Index>(tiles);
 
     // Each real passes through memory as a patch and as a spectrum, and again for each axis.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <utility>
 
 #include "algorithm/preparing_plan.hpp"
 #include "cuda/kernels/spectra.hpp"
@@ -16,6 +17,7 @@ namespace faltung::cuda {
 namespace {
 
 constexpr int most_spectra_tile = 4;
+constexpr Index inputs_per_batched_filter = 4;
 // A warp sums a weak result about this many times as slowly as the plain kernel would.
 constexpr Index outputs_per_weak_one = 24;
 constexpr int mending_blocks_per_multiprocessor = 4;
@@ -29,6 +31,8 @@ struct Side {
   PatchArguments patches;
   Index transforms;
   Kernel move = {};
+  /// The patches that `fft` takes, which may go on into the next side's. Those then have none.
+  Index batch = 0;
   Fft fft = {};
   /// In the workspace, or in a prepared filter.
   Index spectra_offset = 0;
@@ -46,41 +50,47 @@ class FftPlan final : public PreparingPlan {
         filter_(filter_side()),
         out_(image_side(false)),
         plain_(std::move(plain)) {
+    Side& second = c.is_gradient() ? out_ : filter_;
     Side& result = c.is_gradient() ? filter_ : out_;
     result.patches.epilogue = c.epilogue;
     result.patches.bias_stride = c.bias_stride;
-    Index fft_bytes = 0;
-    // The plain kernel's workspace and the filter come first, where a prepared one belongs.
-    reserve(static_cast<Index>(plain_->workspace_bytes()));
-    for (Side* side : {&filter_, &in_, &out_}) {
+    for (Side* side : {&in_, &second, &result}) {
       const bool is_result = side == &result;
       side->move = gpu.load({"spectra.cuh",
                              fmt::format("move_patches<{}, {}>", device_type(c.dtype), is_result),
-                             "PatchArguments", spectra_threads, 1, 0, is_result});
-      side->fft = library.plan({draft.lengths, side->transforms, is_result});
-      side->spectra_offset = reserve(side->transforms * frequencies() * 2 * Index{sizeof(double)});
-      side->reals_offset = reserve(side->transforms * length() * Index{sizeof(double)});
-      side->segments_offset = reserve(segments_of(*side) * Index{sizeof(Segment)});
-      fft_bytes = std::max(fft_bytes, Index(side->fft.workspace_bytes));
+                             "PatchArguments", spectra_threads, 1, 0,
+                             is_result || (side == &second && !prepares_filter())});
     }
-    fft_offset_ = reserve(fft_bytes);
+    // The plain kernel's workspace and the filter come first, where a prepared one belongs.
+    reserve(static_cast<Index>(plain_->workspace_bytes()));
+    if (prepares_filter()) {
+      plan_batch(library, {&second}, false);
+      prepared_bytes_ = workspace_bytes_;
+      plan_batch(library, {&in_}, false);
+    } else {
+      plan_batch(library, {&in_, &second}, false);
+    }
+    plan_batch(library, {&result}, true);
+    fft_offset_ = reserve(Index(std::max(
+        {in_.fft.workspace_bytes, filter_.fft.workspace_bytes, out_.fft.workspace_bytes})));
     plan_product(gpu);
     plan_guard(gpu, problem, result);
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  std::size_t prepared_bytes() const override { return c_.is_gradient() ? 0 : in_.spectra_offset; }
+  std::size_t prepared_bytes() const override { return prepared_bytes_; }
 
   void prepare(const void* w, void* prepared, void* workspace, Stream stream) const override {
     plain_->prepare(w, prepared, nullptr, stream);
-    transform(filter_, w, prepared, workspace, stream);
+    gather(filter_, w, prepared, stream);
+    transform(filter_, prepared, workspace, stream);
   }
 
   void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
     const bool is_gradient = c_.is_gradient();
     const Side& second = is_gradient ? out_ : filter_;
     const Side& result = is_gradient ? filter_ : out_;
-    void* const second_base = is_gradient ? workspace : const_cast<void*>(tensors.w);
+    void* const second_base = prepares_filter() ? const_cast<void*>(tensors.w) : workspace;
     GuardArguments guard = guard_;
     SpectraArguments& product = guard.product;
     product.first.data = at(workspace, in_.spectra_offset);
@@ -96,9 +106,14 @@ class FftPlan final : public PreparingPlan {
     if (measures_results) guard.segments[2] = at<Segment>(workspace, result.segments_offset);
     guard.weak = at<WeakList>(workspace, weak_offset_);
 
-    transform(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, workspace, workspace,
-              stream);
-    if (is_gradient) transform(out_, tensors.dy, workspace, workspace, stream);
+    Tensors plain = tensors;
+    if (!prepares_filter() && plain_->prepared_bytes() > 0) {
+      plain_->prepare(tensors.w, workspace, nullptr, stream);
+      plain.w = workspace;
+    }
+    gather(in_, c_.pass == Pass::backward_data ? tensors.dy : tensors.x, workspace, stream);
+    if (!prepares_filter()) gather(second, is_gradient ? tensors.dy : tensors.w, workspace, stream);
+    transform(in_, workspace, workspace, stream);
     multiply_(ceil_div<Index>(product.count, spectra_threads), &product, stream);
     result.fft.run(product.out.data, guard.results.patches, at(workspace, fft_offset_), stream);
     if (measures_results) measure(result, workspace, nullptr, stream);
@@ -109,7 +124,7 @@ class FftPlan final : public PreparingPlan {
     output.bias = tensors.bias;
     output.gate = at<unsigned>(workspace, weak_offset_ + Index{offsetof(WeakList, gate)});
     result.move(ceil_div<Index>(output.count, moves_per_block), &output, stream);
-    plain_->run_gated(output.gate, tensors, workspace, stream);
+    plain_->run_gated(output.gate, plain, workspace, stream);
   }
 
  private:
@@ -120,7 +135,12 @@ class FftPlan final : public PreparingPlan {
 
   static Index blocks_for_warps(Index warps) { return ceil_div<Index>(warps, warps_per_block); }
   Index segments_per_patch() const { return ceil_div<Index>(length(), segment_length); }
-  Index segments_of(const Side& side) const { return side.transforms * segments_per_patch(); }
+  Index segments_of(const Side& side) const { return side.batch * segments_per_patch(); }
+
+  // A few filters cost less in the image's batch than the launches of their own would.
+  bool prepares_filter() const {
+    return !c_.is_gradient() && filter_.transforms * inputs_per_batched_filter > in_.transforms;
+  }
 
   Index length() const { return Index{draft_.lengths[0]} * draft_.lengths[1] * draft_.lengths[2]; }
 
@@ -134,6 +154,21 @@ class FftPlan final : public PreparingPlan {
     const Index offset = workspace_bytes_;
     workspace_bytes_ = checked_add(offset, round_up<Index>(bytes, Heap::allocation_alignment));
     return offset;
+  }
+
+  // The sides' patches follow each other, and the first transforms them all.
+  void plan_batch(const FftLibrary& library, std::initializer_list<Side*> sides, bool is_inverse) {
+    Side& first = **sides.begin();
+    for (const Side* side : sides) first.batch += side->transforms;
+    first.fft = library.plan({draft_.lengths, first.batch, is_inverse});
+    const auto lay_out = [&](Index Side::* offset, Index patch_bytes) {
+      Index next = reserve(first.batch * patch_bytes);
+      for (Side* side : sides)
+        side->*offset = std::exchange(next, next + side->transforms * patch_bytes);
+    };
+    lay_out(&Side::spectra_offset, frequencies() * 2 * Index{sizeof(double)});
+    lay_out(&Side::reals_offset, length() * Index{sizeof(double)});
+    lay_out(&Side::segments_offset, segments_per_patch() * Index{sizeof(Segment)});
   }
 
   Side begin_side(Index outers, int middles, int channels, bool is_channels_last) const {
@@ -263,15 +298,17 @@ class FftPlan final : public PreparingPlan {
     measure_(blocks_for_warps(arguments.count), &arguments, stream);
   }
 
-  void transform(const Side& side, const void* tensor, void* base, void* workspace,
-                 Stream stream) const {
+  static void gather(const Side& side, const void* tensor, void* base, Stream stream) {
     PatchArguments arguments = side.patches;
     arguments.tensor = const_cast<void*>(tensor);
     arguments.patches = at(base, side.reals_offset);
     side.move(ceil_div<Index>(arguments.count, moves_per_block), &arguments, stream);
+  }
+
+  void transform(const Side& side, void* base, void* workspace, Stream stream) const {
     measure(side, base, &side == &in_ ? at<WeakList>(workspace, weak_offset_) : nullptr, stream);
-    side.fft.run(arguments.patches, at(base, side.spectra_offset), at(workspace, fft_offset_),
-                 stream);
+    side.fft.run(at(base, side.reals_offset), at(base, side.spectra_offset),
+                 at(workspace, fft_offset_), stream);
   }
 
   Correlation c_;
@@ -288,6 +325,7 @@ class FftPlan final : public PreparingPlan {
   Index mending_blocks_ = 0;
   Index fft_offset_ = 0;
   Index weak_offset_ = 0;
+  Index prepared_bytes_ = 0;
   Index workspace_bytes_ = 0;
 };
 
