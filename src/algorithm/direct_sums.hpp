@@ -38,6 +38,24 @@ inline Position position_of(Index number, Index channels, const Index (&space)[3
   return at;
 }
 
+/// Equal terms all round one way, so in one long chain even float64 would leave its bound.
+class ChainedSum {
+ public:
+  void operator+=(double term) {
+    chain_ += term;
+    if (++terms_ % 4096 != 0) return;
+    total_ += chain_;
+    chain_ = 0;
+  }
+
+  double value() const { return total_ + chain_; }
+
+ private:
+  double total_ = 0;
+  double chain_ = 0;
+  unsigned terms_ = 0;
+};
+
 /// Where a tap reads the image, for output `at` of a forward or backward-data pass; -1 for nowhere.
 template <bool Backward>
 Index source_of(const SpatialAxis& axis, Index at, Index tap) {
@@ -62,7 +80,7 @@ double image_sum(const Geometry& g, const Element* image, const Element* w, cons
   const Index image_start = at.outer * strides.outer + first * strides.channel;
   const Index w_start = g.w_origin + (Backward ? first * g.w.outer + at.channel % kept * g.w.channel
                                                : at.channel * g.w.outer);
-  double sum = 0;
+  ChainedSum sum;
   for (Index kd = 0; kd < g.axes[0].taps; ++kd) {
     const Index d = source_of<Backward>(g.axes[0], at.space[0], kd);
     for (Index kh = 0; d >= 0 && kh < g.axes[1].taps; ++kh) {
@@ -79,7 +97,7 @@ double image_sum(const Geometry& g, const Element* image, const Element* w, cons
       }
     }
   }
-  return sum;
+  return sum.value();
 }
 
 /// A share of one element of dw: of each row of dy, the columns `lane`, `lane + lanes`, ... for the
@@ -88,7 +106,7 @@ template <class Element>
 double filter_sum(const Geometry& g, const Element* x, const Element* dy, const Position& at,
                   Index row = 0, Index row_step = 1, Index lane = 0, Index lanes = 1) {
   const Index x_channel = at.outer / g.out_channels * g.in_channels + at.channel;
-  double sum = 0;
+  ChainedSum sum;
   for (; row < g.batch * g.axes[0].out * g.axes[1].out; row += row_step) {
     Position in_dy = position_of(row, 1, {g.axes[0].out, g.axes[1].out, 1}, false);
     in_dy.channel = at.outer;
@@ -107,7 +125,7 @@ double filter_sum(const Geometry& g, const Element* x, const Element* dy, const 
       }
     }
   }
-  return sum;
+  return sum.value();
 }
 
 /// How to walk a pass's output, one element after another.

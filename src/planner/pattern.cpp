@@ -50,9 +50,12 @@ Pattern Pattern::integers(DType dtype, Operand operand, std::int64_t elements, s
   return {dtype, std::move(values)};
 }
 
+Pattern Pattern::constant(DType dtype, std::int64_t elements, double value) {
+  return {dtype, std::vector(std::min(elements, periods[0]), value)};
+}
+
 Pattern Pattern::not_a_number(DType dtype, std::int64_t elements) {
-  return {dtype,
-          std::vector(std::min(elements, periods[0]), std::numeric_limits<double>::quiet_NaN())};
+  return constant(dtype, elements, std::numeric_limits<double>::quiet_NaN());
 }
 
 void Pattern::fill(Backend& backend, std::byte* memory, std::size_t bytes) const {

@@ -19,6 +19,7 @@ class Pattern {
   /// The same, times `largest` and rounded to integers.
   static Pattern integers(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed,
                           double largest);
+  static Pattern constant(DType dtype, std::int64_t elements, double value);
   static Pattern not_a_number(DType dtype, std::int64_t elements);
 
   std::int64_t period() const { return std::ssize(values_); }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <random>
+#include <utility>
 
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
@@ -51,7 +52,7 @@ class Sum {
     std::ranges::sort(axes_, {}, &Progression::count);
     second_is_one_ = second_is_one;
     walk(0, {});
-    spot.value = total_;
+    spot.value = static_cast<double>(total_);
     spot.magnitude = squares_;
     spot.total = magnitudes_;
   }
@@ -91,6 +92,8 @@ class Sum {
       total += term;
       squares += term * term;
       magnitudes += std::abs(term);
+      // One long chain would be too coarse to judge a result in f64.
+      if (done % 256 == 255) total_ += std::exchange(total, 0);
     }
     total_ += total;
     squares_ += squares;
@@ -101,7 +104,7 @@ class Sum {
   const TrialTensor& second_;
   std::vector<Progression> axes_;
   bool second_is_one_ = false;
-  double total_ = 0;
+  long double total_ = 0;
   double squares_ = 0;
   double magnitudes_ = 0;
 };

@@ -63,19 +63,22 @@ const TrialTensor& Trial::operand(Operand operand) const {
 
 const TrialTensor& Trial::output() const { return operand(output_of(problem_.pass())); }
 
-void Trial::redraw(std::uint64_t seed, std::optional<double> largest) {
-  if (!largest) seed_ = seed;
+void Trial::refill(const std::function<Pattern(Operand, std::int64_t elements)>& pattern_for) {
   for (const Operand operand : all_operands) {
     auto& tensor = operands_[static_cast<std::size_t>(operand)];
     const bool is_input = reads(problem_, operand);
     if (!tensor || (!is_input && problem_.options().beta == 0)) continue;
-    const DType dtype = tensor->desc.dtype;
-    const std::int64_t period = tensor->pattern.period();
-    tensor->pattern = largest ? Pattern::integers(dtype, operand, period, seed, *largest)
-                              : Pattern::random(dtype, operand, period, seed);
+    tensor->pattern = pattern_for(operand, tensor->pattern.period());
     tensor->pattern.fill(backend_, tensor->memory.data(), tensor->memory.size());
     if (is_input) poison_margins(backend_, *tensor);
   }
+}
+
+void Trial::redraw(std::uint64_t seed) {
+  seed_ = seed;
+  refill([&](Operand operand, std::int64_t elements) {
+    return Pattern::random(problem_.dtype(), operand, elements, seed);
+  });
 }
 
 std::vector<std::byte> Trial::run_afresh(const Executable& plan, void* workspace) const {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "algorithm/algorithm.hpp"
@@ -43,10 +44,10 @@ class Trial {
   const TrialTensor& operand(Operand operand) const;
   const TrialTensor& output() const;
 
-  /// Gives the tensors the values of a seed, in the same memory. Other values outdate a Checker of
-  /// this trial. With `largest`, they are integers up to that magnitude.
-  void redraw(std::uint64_t seed, std::optional<double> largest = {});
-  /// That of the values that are no integers.
+  /// Gives the tensors other values, in the same memory. That outdates a Checker of this trial.
+  void refill(const std::function<Pattern(Operand, std::int64_t elements)>& pattern_for);
+  /// The same, with the random values of a seed.
+  void redraw(std::uint64_t seed);
   std::uint64_t seed() const { return seed_; }
   /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
   /// with its margins.

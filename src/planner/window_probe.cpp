@@ -8,6 +8,7 @@
 #include <random>
 
 #include "planner/spot_reference.hpp"
+#include "problem/accuracy.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
@@ -18,8 +19,12 @@ namespace {
 
 constexpr int most_nans = 8;
 // A sum that is rounded twice is off in one output of five or so.
-constexpr std::int64_t least_integer_spots = 48;
-constexpr double integer_multiply_adds = 0x1p19;
+constexpr std::int64_t least_probe_spots = 48;
+constexpr double probe_multiply_adds = 0x1p19;
+
+Operand image_of(Pass pass) {
+  return pass == Pass::backward_data || pass == Pass::backward_bias ? Operand::y : Operand::x;
+}
 
 // The indices on each axis of the output. Every combination of them is one output.
 using Outputs = std::vector<std::vector<std::int64_t>>;
@@ -87,7 +92,7 @@ std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::ui
 template <class Element>
 std::string probe_nans(Trial& trial, const Executable& plan, void* workspace) {
   const Problem& problem = trial.problem();
-  const Operand image = problem.pass() == Pass::backward_data ? Operand::y : Operand::x;
+  const Operand image = image_of(problem.pass());
   // Elements that share an address would all be NaN.
   if (problem.pass() == Pass::backward_bias || overlaps_itself(trial.operand(image).desc))
     return "";
@@ -129,11 +134,14 @@ std::string probe_integers(Trial& trial, const Executable& plan, void* workspace
       (problem.dtype() == DType::f16 && options.math.allow_half_accumulation)) {
     return "";
   }
-  trial.redraw(trial.seed(), largest_integer_for(problem));
+  trial.refill([&](Operand operand, std::int64_t elements) {
+    return Pattern::integers(problem.dtype(), operand, elements, trial.seed(),
+                             largest_integer_for(problem));
+  });
   const std::vector<std::byte> bytes = trial.run_afresh(plan, workspace);
   const auto* const results = reinterpret_cast<const Element*>(bytes.data());
   for (const Spot& spot :
-       reference_spots(trial, integer_multiply_adds, least_integer_spots, trial.seed())) {
+       reference_spots(trial, probe_multiply_adds, least_probe_spots, trial.seed())) {
     const double result = results[trial.output().offset_of(spot.index)];
     const double expected = narrow_to<Element>(spot.value);
     if (result != expected && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
@@ -144,13 +152,38 @@ std::string probe_integers(Trial& trial, const Executable& plan, void* workspace
   return "";
 }
 
+// Each term is 1 and a little more than the bound, which a chain drops once it has grown long. A
+// quarter less than the bound is lost where the chain is so long that other terms could break it.
+template <class Element>
+std::string probe_equal_terms(Trial& trial, const Executable& plan, void* workspace) {
+  const Problem& problem = trial.problem();
+  const double bound = window_bound(problem);
+  const double terms = problem.flops() / 2 / double(problem.output().element_count());
+  if (bound > 1e-4 || terms * (sizeof(Element) == 4 ? 0x1p-24 : 0x1p-53) < bound) return "";
+  const Operand image = image_of(problem.pass());
+  trial.refill([&](Operand operand, std::int64_t elements) {
+    const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
+    return Pattern::constant(problem.dtype(), elements, operand == image ? 1 + excess : 1);
+  });
+  const std::vector<std::byte> bytes = trial.run_afresh(plan, workspace);
+  const auto* const results = reinterpret_cast<const Element*>(bytes.data());
+  for (const Spot& spot :
+       reference_spots(trial, probe_multiply_adds, least_probe_spots, trial.seed())) {
+    const double result = results[trial.output().offset_of(spot.index)];
+    if (const double error = std::abs(result - spot.value); error > 0.75 * bound * spot.total)
+      return fmt::format("a long sum of equal terms is off by {:.2g} of them", error / spot.total);
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string probe_windows(Trial& trial, const Executable& plan, void* workspace) {
   if (is_empty(trial.problem())) return "";
   const auto probe = [&]<class Element>(Element) {
     std::string fault = probe_nans<Element>(trial, plan, workspace);
-    return fault.empty() ? probe_integers<Element>(trial, plan, workspace) : fault;
+    if (fault.empty()) fault = probe_integers<Element>(trial, plan, workspace);
+    return fault.empty() ? probe_equal_terms<Element>(trial, plan, workspace) : fault;
   };
   try {
     std::string fault = visit_element(trial.problem().dtype(), probe);

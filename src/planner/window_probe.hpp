@@ -1,5 +1,6 @@
-// Probes a plan for the two ways in which kernels break the window contract although they are right
-// on random data: a NaN reaches the wrong outputs, or a sum is rounded before it is complete.
+// Probes a plan for the ways in which kernels break the window contract although they are right on
+// random data: a NaN reaches the wrong outputs, a sum is rounded before it is complete, or it is
+// one long chain.
 #pragma once
 
 #include <string>

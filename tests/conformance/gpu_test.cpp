@@ -55,7 +55,7 @@ class Part : public testing::TestWithParam<int> {
 };
 
 TEST_P(Part, OwnKernelsOnEveryKind) {
-  check(Flavour::anything, 80, {"simple", "repack", "depthwise", "grouped"});
+  check(Flavour::anything, 80, {"simple", "implicit_gemm", "repack", "depthwise", "grouped"});
 }
 
 TEST_P(Part, OwnKernelsOnDepthwise) { check(Flavour::depthwise, 20, {"depthwise"}); }
@@ -152,6 +152,30 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
     if (!config) FAIL() << fields << " has no config " << config_name;
     const ExecutablePtr plan = algorithm.plan(problem, *config, {});
     EXPECT_EQ(find_fault(*backend, problem, *plan, 0), "") << fields;
+  }
+}
+
+TEST_P(Part, OwnKernelsOnEveryTileOfTheCudaCores) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  const Algorithm& gemm = named(registry, "implicit_gemm");
+  const std::array kinds{"dtype=f32", "dtype=f32 layout=nhwc", "dtype=f64 filter=hwio",
+                         "dtype=bf16 layout=nhwc"};
+  const std::array layers{"forward x=3x70x11x9 w=140x35x3x3 groups=2 pad=1 bias=1 beta=1",
+                          "backward_data x=2x136x13x12 w=40x136x4x3 stride=2x3 pad=2 flip=1",
+                          "backward_filter x=3x17x5x8x9 w=70x17x2x3x3 dilation=1x2x1 pad=1"};
+  for (std::size_t turn = GetParam();
+       const std::string tile : {"128x128", "256x64", "128x64", "64x64", "128x32"}) {
+    const Problem problem =
+        Problem::parse(layers.at(++turn % 3) + std::string(" ") + kinds.at(GetParam()));
+    for (const char* suffix : {"", ",unsplit"}) {
+      // The largest tiles of f64 need the shared memory of a large GPU.
+      const std::optional<Config> config = gemm.find_config(problem, "tile=" + tile + suffix);
+      EXPECT_TRUE(config || problem.dtype() == DType::f64) << tile;
+      if (!config) continue;
+      EXPECT_EQ(find_fault(*backend, problem, *gemm.plan(problem, *config, {}), turn), "")
+          << tile << suffix;
+    }
   }
 }
 

@@ -52,12 +52,11 @@ class LongSums : public OnEachDevice {};
 TEST_P(LongSums, OfEqualTermsKeepTheBound) {
   cuda::OpenDevice device{cpu::make_backend(), cpu::make_registry()};
   if (GetParam() != Device::cpu()) device = cuda::open_device(0, compiled_kernels());
-  std::erase_if(device.registry, [](const auto& one) { return one->is_vendors(); });
   Harness harness(*device.backend, std::move(device.registry));
   for (const char* text :
        {"forward x=1x2x16400 w=2x1x16384 groups=2",
         "forward x=1x4x44x44 w=4x1x41x41 groups=4 layout=nhwc", "forward x=1x4000x4x5 w=2x4000x3x3",
-        "backward_filter x=2x1x150000 w=1x1x3"}) {
+        "backward_filter x=2x1x150000 w=1x1x3", "backward_filter x=2x2x150000 w=2x2x1 dtype=f64"}) {
     // Its turn is that of Data::level.
     harness.check(Problem::parse(text), 2);
   }

@@ -21,7 +21,7 @@ struct TiledLayer {
   const char* fields;
 };
 
-constexpr std::array<TiledLayer, 9> tiled_layers{{
+constexpr std::array<TiledLayer, 10> tiled_layers{{
     {"depthwise", "w=64x1x3x3 groups=64 pad=1 stride=2"},
     {"depthwise", "w=128x1x5x5 groups=64 pad=2"},
     {"toeplitz", "w=64x1x13x13 groups=64 pad=6"},
@@ -30,6 +30,7 @@ constexpr std::array<TiledLayer, 9> tiled_layers{{
     {"dense", "w=64x32x3x3 groups=2 pad=1"},
     {"thin", "w=3x64x3x3 pad=1"},
     {"pointwise", "w=128x64x1x1"},
+    {"implicit_gemm", "w=128x64x3x3 pad=1 stride=2"},
     {"fft", "w=64x1x13x13 groups=64 pad=6"},
 }};
 
@@ -99,7 +100,9 @@ TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
     // Only the adding of shares may be new, and the plain sum that the FFT falls back on.
     for (const std::string& source : gpu.sources) {
       const auto names = [&](const char* part) { return source.find(part) != std::string::npos; };
-      if (names("_shares") || (algorithm.name() == "fft" && names("depthwise"))) continue;
+      if (names("_shares") || names("add_splits") ||
+          (algorithm.name() == "fft" && names("depthwise")))
+        continue;
       EXPECT_TRUE(sources.contains(source)) << source;
     }
   });

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 namespace faltung::test {
 namespace {
@@ -44,8 +45,10 @@ std::int64_t volume(const TensorDesc& desc) {
   return volume;
 }
 
+// Until the end, `sums.sums` gathers what the additions have rounded away.
 void add(Expectation& sums, std::int64_t index, double term) {
-  sums.values[index] += term;
+  const double before = std::exchange(sums.values[index], sums.values[index] + term);
+  if (std::isfinite(sums.values[index])) sums.sums[index] += term - (sums.values[index] - before);
   sums.magnitudes[index] += term * term;
   sums.product_totals[index] += std::abs(term);
 }
@@ -110,7 +113,7 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     const double kept = options.beta == 0 ? 0 : options.beta * old[at];
     const double bias =
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
-    result.sums[at] = options.alpha * result.values[at] + kept + bias;
+    result.sums[at] = options.alpha * (result.values[at] + result.sums[at]) + kept + bias;
     result.values[at] = apply(options.activation, result.sums[at]);
     result.totals[at] =
         std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);

@@ -1,5 +1,8 @@
 // What the check against float64 catches, and what it lets pass.
+#include <fmt/core.h>
+
 #include <cmath>
+#include <numeric>
 
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
@@ -126,6 +129,29 @@ TEST_F(CheckerTest, SumsOfIntegersMustBeExact) {
   EXPECT_TRUE(bench.bars(problem, std::make_shared<Tampered>(problem, one_step_off)));
   EXPECT_THAT(find_fault(*backend, problem, Tampered(problem, one_step_off), 0),
               HasSubstr("integers"));
+}
+
+TEST_F(CheckerTest, ALongChainOfAdditionsIsBarred) {
+  // One output of a filter as long as the signal.
+  class OneChain final : public Executable {
+   public:
+    explicit OneChain(int terms) : terms_(terms) {}
+
+    void run(const Tensors& tensors, void* /*workspace*/, Stream /*stream*/) const override {
+      const auto* x = static_cast<const float*>(tensors.x);
+      *static_cast<float*>(tensors.out) =
+          std::inner_product(x, x + terms_, static_cast<const float*>(tensors.w), 0.0F);
+    }
+
+   private:
+    int terms_;
+  };
+  const auto fault_at = [&](int terms) {
+    const Problem layer = Problem::parse(fmt::format("x=1x1x{0} w=1x1x{0}", terms));
+    return planner.verify(layer, OneChain(terms), 0).reason;
+  };
+  EXPECT_EQ(fault_at(480), "");
+  EXPECT_THAT(fault_at(560), HasSubstr("a long sum of equal terms"));
 }
 
 TEST_F(CheckerTest, ASampledCheckSeesTheLastElementAndAnyUnwrittenOne) {
