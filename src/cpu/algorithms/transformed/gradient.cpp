@@ -13,6 +13,10 @@ constexpr Index most_slice_tiles = 1 << 12;
 constexpr Index most_batch_tiles = 64;
 // Of a plain sum's time. A block that needs more to mend its sums leaves the call to that.
 constexpr double repair_share = 0.4;
+// A transform that takes this much of that time has little left before a failed call takes twice
+// it.
+constexpr double slim_gain = 0.6;
+constexpr double slim_repair_share = 0.08;
 
 // Blocks have tiles on the x axis.
 struct TransformedGradient : Tiler {
@@ -119,8 +123,12 @@ class TransformedGradientPlan final : public GradientPlan {
     double* const energies = energies_of(task, 0);
     const Index count = guard_.energy_count();
     for (Index at = count; at < slices() * count; ++at) energies[at % count] += energies[at];
+    const double plain_cycles = plain_.cycles / double(team.threads);
+    const double share = sizes_.blocks.cycles(team.threads) < slim_gain * plain_cycles
+                             ? repair_share
+                             : slim_repair_share;
     const double most_cycles =
-        repair_share * plain_.cycles / double(std::max<Index>(block_count(), team.threads));
+        share * plain_.cycles / double(std::max<Index>(block_count(), team.threads));
     // With a beta, a plain sum could not find the old values of the other blocks any more.
     return guard_.mend(task.parties, task.block, task.sums, energies, most_cycles,
                        correlation.epilogue.beta != 0, task.scratch);
