@@ -1,3 +1,6 @@
+# What they time is the library.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
 add_executable(faltung_bench_selection selection.cpp)
 target_link_libraries(faltung_bench_selection PRIVATE faltung_commands)
 

@@ -122,7 +122,7 @@ int run(int argc, char** argv) {
   Backend& backend = *opened.backend;
   common.retune = common.retune.value_or("always");
   Engine engine(cli::settings_of(common));
-  const std::vector<Layer> layers = cli::load_jobs(arguments, backend.device());
+  const std::vector<Layer> layers = cli::load_jobs(arguments, backend.device()).layers;
   std::vector<Problem> problems;
   for (const Layer& layer : layers) {
     problems.push_back(layer.problem);

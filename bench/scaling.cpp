@@ -115,12 +115,12 @@ int run(int argc, char** argv) {
   batch->get_option("--batch")->required();
   CLI11_PARSE(app, argc, argv);
 
-  const std::vector<Layer> layers = cli::load_jobs(arguments, Device::cpu());
+  const std::vector<Layer> layers = cli::load_jobs(arguments, Device::cpu()).layers;
   if (threads->parsed()) {
     measure_threads(layers);
   } else {
     arguments.batch = arguments.batch.value_or(1) * batch_factor;
-    measure_batch(layers, cli::load_jobs(arguments, Device::cpu()));
+    measure_batch(layers, cli::load_jobs(arguments, Device::cpu()).layers);
   }
   return cli::success;
 }

@@ -151,7 +151,7 @@ int run(const std::vector<std::string>& words) {
     cli::LayerArguments arguments;
     arguments.sources = {words[1]};
     if (words.size() == 3) arguments.fields = words[2];
-    const std::vector<Layer> layers = cli::load_jobs(arguments, device);
+    const std::vector<Layer> layers = cli::load_jobs(arguments, device).layers;
     (words[0] == "start" ? measure_start : measure_modes)(layers, device);
   } else {
     measure_sizes(words[1], device);

@@ -130,14 +130,14 @@ class Bench {
 
 int bench(Session& session, const LayerArguments& arguments,
           const std::optional<std::string>& page) {
-  const std::vector<Layer> jobs = load_jobs(arguments, session.device);
+  const Jobs jobs = load_jobs(arguments, session.device);
   if (page) expect_writable(*page);
   Bench bench(session, arguments.seed);
   const int status =
       run_report(session, jobs,
                  {bench.headings(), [&](const Layer& job) { return bench.measure(job); },
                   [&](std::size_t) { return bench.summarise(); }});
-  if (page) write_file(*page, {make_page(device_of(session), bench.measurements())});
+  if (page) write_file(*page, {make_page(device_of(session), bench.measurements(), jobs.left_out)});
   return status;
 }
 

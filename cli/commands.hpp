@@ -30,6 +30,7 @@ struct LayerArguments {
   std::vector<std::string> families;
   /// For ONNX models.
   std::vector<std::string> axes;
+  std::vector<std::string> examples;
   std::string fields;
   std::optional<std::int64_t> batch;
   std::optional<std::size_t> sample;

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "report.hpp"
+#include "terminal.hpp"
 
 namespace faltung::cli {
 
@@ -15,8 +16,10 @@ int devices(Session& session, bool only_chosen) {
       for (const auto& [label, value] : info.details) list.back()["details"][label] = value;
       continue;
     }
-    fmt::print("{}: {}, {}\n", to_string(info.device), info.name, format_bytes(info.memory_bytes));
-    for (const auto& [label, value] : info.details) fmt::print("  {}: {}\n", label, value);
+    print_lines(fmt::format("{}: {}, {}", to_string(info.device), info.name,
+                            format_bytes(info.memory_bytes)));
+    for (const auto& [label, value] : info.details)
+      print_lines(fmt::format("  {}: {}", label, value));
   }
   if (session.json) print_json({{"devices", list}});
   return success;

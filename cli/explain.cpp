@@ -4,6 +4,7 @@
 
 #include "jobs.hpp"
 #include "report.hpp"
+#include "terminal.hpp"
 
 namespace faltung::cli {
 
@@ -12,7 +13,7 @@ int explain(Session& session, const LayerArguments& arguments) {
     const std::vector<Candidate> candidates = session.engine.find(job.problem, session.device);
     std::size_t width = 0;
     for (const Candidate& candidate : candidates)
-      width = std::max(width, to_string(candidate).size());
+      width = std::clamp(to_string(candidate).size(), width, output_columns() / 2);
     std::vector<std::string> lines;
     Json list = Json::array();
     for (const Candidate& candidate : candidates) {

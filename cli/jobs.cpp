@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 #include <random>
+#include <set>
 
 #include "files.hpp"
 #include "onnx.hpp"
@@ -17,8 +19,9 @@ bool is_inline(const std::string& source) {
   std::error_code ignored;
   const std::string code = source.substr(0, source.find(" #"));
   const auto has = [&](const char* text) { return code.find(text) != std::string::npos; };
-  return !std::filesystem::exists(source, ignored) && !has("/") &&
-         (has("=") || (has("ic") && has("oc") && !has(".")));
+  if (std::filesystem::exists(source, ignored)) return false;
+  return has("MIOpenDriver conv") || has("_verbose,") || has(" --") ||
+         (!has("/") && (has("=") || (has("ic") && has("oc") && !has("."))));
 }
 
 std::vector<std::string> field_variants(const LayerArguments& arguments) {
@@ -94,9 +97,10 @@ auto from_source(const std::string& source, const Work& work) {
   }
 }
 
-std::string contents_of(const std::string& source, const LayerArguments& arguments) {
+std::string contents_of(const std::string& source, const LayerArguments& arguments,
+                        std::vector<Omission>& left_out) {
   if (is_onnx(source))
-    return from_source(source, [&] { return layers_of_onnx(source, arguments); });
+    return from_source(source, [&] { return layers_of_onnx(source, arguments, left_out); });
   if (is_inline(source)) return source;
   const FilePtr file = source == "-" ? FilePtr(nullptr, std::fclose) : open_input(source);
   return from_source(
@@ -105,19 +109,33 @@ std::string contents_of(const std::string& source, const LayerArguments& argumen
 
 }  // namespace
 
-std::vector<Layer> load_jobs(const LayerArguments& arguments, Device device) {
-  if (!arguments.axes.empty() && std::ranges::none_of(arguments.sources, is_onnx))
-    throw InvalidArgument("got --axis, expected it only with a model that ends in .onnx");
+Jobs load_jobs(const LayerArguments& arguments, Device device) {
+  if ((!arguments.axes.empty() || !arguments.examples.empty()) &&
+      std::ranges::none_of(arguments.sources, is_onnx)) {
+    throw InvalidArgument(fmt::format("got {}, expected it only with a model that ends in .onnx",
+                                      arguments.axes.empty() ? "--example" : "--axis"));
+  }
+  std::vector<Omission> left_out;
   std::vector<std::string> contents;
   contents.reserve(arguments.sources.size());
   for (const std::string& source : arguments.sources)
-    contents.push_back(contents_of(source, arguments));
+    contents.push_back(contents_of(source, arguments, left_out));
+  std::set<std::pair<std::string, std::string>> omitted;
+  const auto omit = [&](const Omission& one) {
+    if (omitted.emplace(one.name, one.reason).second) left_out.push_back(one);
+  };
   std::vector<Layer> jobs;
   for (const std::string& fields : field_variants(arguments)) {
     std::vector<Layer> layers;
     for (std::size_t index = 0; index < contents.size(); ++index) {
       const std::string& source = arguments.sources[index];
-      LayerOptions options{passes_named(arguments.passes), fields, arguments.batch, device};
+      LayerOptions options{
+          passes_named(arguments.passes),
+          fields,
+          arguments.batch,
+          device,
+          is_inline(source) ? "" : std::filesystem::path(source).parent_path().string(),
+          omit};
       // A model's passes are chosen already: a transposed layer's forward pass has another name.
       if (is_onnx(source)) options.passes.clear();
       const auto parsed =
@@ -129,11 +147,22 @@ std::vector<Layer> load_jobs(const LayerArguments& arguments, Device device) {
     if (arguments.sample) layers = draw_sample(layers, *arguments.sample, arguments.seed);
     jobs.insert(jobs.end(), layers.begin(), layers.end());
   }
+  for (const std::string& line : describe(left_out)) fmt::print(stderr, "faltung: {}\n", line);
   if (jobs.empty()) {
     throw InvalidArgument(fmt::format("found no layer to run in {}, expected at least one",
                                       fmt::join(arguments.sources, ", ")));
   }
-  return jobs;
+  return {std::move(jobs), std::move(left_out)};
+}
+
+std::vector<std::string> describe(const std::vector<Omission>& left_out) {
+  std::map<std::string_view, std::vector<std::string_view>> names;
+  for (const Omission& one : left_out) names[one.reason].push_back(one.name);
+  std::vector<std::string> lines;
+  lines.reserve(names.size());
+  for (const auto& [reason, own] : names)
+    lines.push_back(fmt::format("left out {}: {}", fmt::join(own, ", "), reason));
+  return lines;
 }
 
 std::string label_of(const Layer& job) {

@@ -14,6 +14,7 @@
 #include <cstring>
 #include <filesystem>
 #include <limits>
+#include <nlohmann/json.hpp>
 
 #include "files.hpp"
 
@@ -21,7 +22,7 @@ namespace faltung::cli {
 namespace {
 
 // The current folder leaves the path, since a model's folder may well hold an onnx.py. The reader
-// prints layers, or with status 2 what is wrong.
+// prints JSON, or with status 2 what is wrong.
 constexpr const char* reader = R"(
 import sys
 sys.path = [folder for folder in sys.path if folder]
@@ -70,17 +71,23 @@ bool is_onnx(const std::string& source) {
   return strcasecmp(std::filesystem::path(source).extension().c_str(), ".onnx") == 0;
 }
 
-std::string layers_of_onnx(const std::string& path, const LayerArguments& arguments) {
+std::string layers_of_onnx(const std::string& path, const LayerArguments& arguments,
+                           std::vector<Omission>& left_out) {
   const char* python = std::getenv("FALTUNG_PYTHON");
   std::vector<std::string> words{python != nullptr && *python != 0 ? python : "python3", "-c",
                                  reader, "--model=" + path};
   for (const std::string& axis : arguments.axes) words.push_back("--axis=" + axis);
+  for (const std::string& example : arguments.examples) words.push_back("--example=" + example);
   for (const std::string& pass : arguments.passes) words.push_back("--pass=" + pass);
   if (arguments.batch) words.push_back(fmt::format("--batch={}", *arguments.batch));
   const auto [status, text] = run_program(words);
-  if (status == 0) return text;
   if (WIFEXITED(status) && WEXITSTATUS(status) == bad_input) throw InvalidArgument(text);
-  throw Error(fmt::format("{} failed while reading {}", words[0], path));
+  const auto found = nlohmann::json::parse(text, nullptr, false);
+  if (status != 0 || !found.is_object())
+    throw Error(fmt::format("{} failed while reading {}", words[0], path));
+  for (const auto& one : found.at("left_out"))
+    left_out.push_back({one.at("name"), one.at("reason")});
+  return found.at("layers");
 }
 
 }  // namespace faltung::cli

@@ -10,6 +10,7 @@ namespace faltung::cli {
 bool is_onnx(const std::string& source);
 
 /// In the text form, with the passes that the arguments ask for. Throws InvalidArgument.
-std::string layers_of_onnx(const std::string& path, const LayerArguments& arguments);
+std::string layers_of_onnx(const std::string& path, const LayerArguments& arguments,
+                           std::vector<Omission>& left_out);
 
 }  // namespace faltung::cli

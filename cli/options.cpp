@@ -53,7 +53,8 @@ void add_layer_options(CLI::App& command, LayerArguments& arguments) {
   command
       .add_option("layers", arguments.sources,
                   "A problem such as \"x=8x64x56x56 w=64x64x3x3 pad=1\", a file of layers (text "
-                  "form, table or benchdnn), an .onnx model, or - for standard input")
+                  "form, table, benchdnn, or a log of oneDNN, MIOpen or cuDNN), an .onnx model, or "
+                  "- for standard input")
       ->required();
   add_list("--pass", arguments.passes, "Only these passes (default: the three convolutions)")
       ->check(CLI::IsMember({"forward", "backward_data", "backward_filter", "backward_bias"}));
@@ -65,6 +66,8 @@ void add_layer_options(CLI::App& command, LayerArguments& arguments) {
   add_list("--family", arguments.families, "Only the layers of these families");
   add_list("--axis", arguments.axes,
            "For an ONNX model: AXIS=SIZE for a dynamic axis, or INPUT=SHAPE");
+  add_list("--example", arguments.examples,
+           "For an ONNX model whose shapes depend on its data: INPUTS.npz, or INPUT=FILE.npy");
   command.add_option("--with", arguments.fields,
                      "More fields for layers that lack them, such as \"allow_tf32=1\"");
   command.add_option("--batch", arguments.batch, "Replace every layer's batch")

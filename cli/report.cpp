@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <span>
 
-#include "jobs.hpp"
 #include "progress.hpp"
+#include "terminal.hpp"
 
 namespace faltung::cli {
 namespace {
@@ -24,6 +24,24 @@ void compile_ahead(Session& session, std::span<const Layer> jobs) {
     session.engine.compile(problems, session.device);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its own job will report it.
   }
+}
+
+// 0 if the terminal is too narrow for labels beside the figures.
+std::size_t label_width(const std::vector<Layer>& jobs, const Report& report) {
+  constexpr std::size_t usual_pick = 20;
+  std::size_t width = 0;
+  for (const Layer& job : jobs) width = std::max(width, label_of(job).size());
+  return width + report.headings.size() + usual_pick <= output_columns() ? width : 0;
+}
+
+void print_row(std::string_view label, std::size_t width, std::string_view text) {
+  print_lines(fmt::format("{:<{}}{}{}", label, width, width == 0 ? "\n" : "  ", text));
+}
+
+Json json_of(const std::vector<Omission>& left_out) {
+  Json list = Json::array();
+  for (const auto& [name, reason] : left_out) list.push_back({{"name", name}, {"reason", reason}});
+  return list;
 }
 
 JobResult attempt(const Report& report, const Layer& job) {
@@ -105,13 +123,13 @@ DeviceInfo device_of(Session& session) {
   return *std::ranges::find(all, session.device, &DeviceInfo::device);
 }
 
-int run_report(Session& session, const std::vector<Layer>& jobs, const Report& report) {
+int run_report(Session& session, const Jobs& loaded, const Report& report) {
+  const std::vector<Layer>& jobs = loaded.layers;
   const DeviceInfo device = device_of(session);
-  std::size_t width = 0;
-  for (const Layer& job : jobs) width = std::max(width, label_of(job).size());
+  const std::size_t width = label_width(jobs, report);
   if (!session.json) {
-    fmt::print("{}: {}\n", to_string(device.device), device.name);
-    if (!report.headings.empty()) fmt::print("{:<{}}  {}\n", "layer", width, report.headings);
+    print_lines(fmt::format("{}: {}", to_string(device.device), device.name));
+    if (!report.headings.empty()) print_row("layer", width, report.headings);
   }
 
   Json results = Json::array();
@@ -129,9 +147,9 @@ int run_report(Session& session, const std::vector<Layer>& jobs, const Report& r
           {{"name", job.name}, {"family", job.family}, {"problem", to_string(job.problem)}});
       results.back().update(result.fields);
     } else if (report.headings.empty()) {
-      fmt::print("\n{}\n{}\n", to_string(job.problem), result.text);
+      print_lines(fmt::format("\n{}\n{}", to_string(job.problem), result.text));
     } else {
-      fmt::print("{:<{}}  {}\n", label_of(job), width, result.text);
+      print_row(label_of(job), width, result.text);
     }
     std::fflush(stdout);
   }
@@ -142,12 +160,14 @@ int run_report(Session& session, const std::vector<Layer>& jobs, const Report& r
     Json document{{"device", to_string(device.device)},
                   {"device_name", device.name},
                   {"results", results},
+                  {"left_out", json_of(loaded.left_out)},
                   {"failures", failures},
                   {"statistics", to_json(session.engine.statistics())}};
     document.update(summary.fields);
     print_json(document);
-  } else if (!summary.text.empty()) {
-    fmt::print("\n{}\n", summary.text);
+  } else {
+    if (!summary.text.empty()) print_lines("\n" + summary.text);
+    for (const std::string& line : describe(loaded.left_out)) print_lines("\n" + line);
   }
   return failures == 0 ? success : failure;
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "commands.hpp"
+#include "jobs.hpp"
 
 namespace faltung::cli {
 
@@ -42,6 +42,6 @@ struct Report {
 };
 
 /// Works through the jobs with a progress bar. One that fails is reported, and the rest go on.
-int run_report(Session& session, const std::vector<Layer>& jobs, const Report& report);
+int run_report(Session& session, const Jobs& loaded, const Report& report);
 
 }  // namespace faltung::cli

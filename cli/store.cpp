@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "report.hpp"
+#include "terminal.hpp"
 
 namespace faltung::cli {
 namespace {
@@ -30,12 +31,13 @@ void list(const Store& store, bool json) {
                       {"subject", record.subject},
                       {"pick", record.pick}});
     } else if (record.kind == StoredRecord::Kind::unreadable) {
-      fmt::print("unreadable {}: {}\n", record.path, record.subject);
+      print_lines(fmt::format("unreadable {}: {}", record.path, record.subject));
     } else {
       if (const auto next = fmt::format("{}s for {}", kind, record.made_for); next != heading) {
-        fmt::print("{}\n", heading = next);
+        print_lines(heading = next);
       }
-      fmt::print("  {}{}{}\n", record.subject, record.pick.empty() ? "" : " # ", record.pick);
+      print_lines(
+          fmt::format("  {}{}{}", record.subject, record.pick.empty() ? "" : " # ", record.pick));
     }
   }
   if (json) {

@@ -49,10 +49,11 @@ int verify(Session& session, const LayerArguments& arguments, bool all_candidate
     result.fields["passed"] = !result.failed;
     return result;
   };
-  const std::vector<Layer> jobs = load_jobs(arguments, session.device);
+  const Jobs jobs = load_jobs(arguments, session.device);
   const auto summary = [&](std::size_t failures) -> JobResult {
-    return {fmt::format("{} of {} problems passed", jobs.size() - failures, jobs.size()),
-            {{"passed", failures == 0}}};
+    return {
+        fmt::format("{} of {} problems passed", jobs.layers.size() - failures, jobs.layers.size()),
+        {{"passed", failures == 0}}};
   };
   return run_report(
       session, jobs,

@@ -143,7 +143,8 @@ std::string roofline_section(const std::vector<Measurement>& timed, Device devic
 
 }  // namespace
 
-std::string make_page(const DeviceInfo& device, const std::vector<Measurement>& measurements) {
+std::string make_page(const DeviceInfo& device, const std::vector<Measurement>& measurements,
+                      const std::vector<Omission>& left_out) {
   std::vector<Measurement> timed = measurements;
   std::erase_if(timed, [](const Measurement& one) { return one.seconds() <= 0; });
   std::string details;
@@ -156,6 +157,8 @@ std::string make_page(const DeviceInfo& device, const std::vector<Measurement>& 
   if (failures > 0)
     html += fmt::format("<p><strong>{} of {} passes failed.</strong></p>\n", failures,
                         measurements.size());
+  for (const std::string& line : describe(left_out))
+    html += fmt::format("<p><strong>This page has {}.</strong></p>\n", escaped(line));
   if (!timed.empty()) html += time_section(timed) + roofline_section(timed, device.device);
   return html + pick_section(measurements, device.device) + "</html>\n";
 }

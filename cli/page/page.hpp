@@ -20,6 +20,7 @@ struct Measurement {
 };
 
 /// It measures the device's roofs.
-std::string make_page(const DeviceInfo& device, const std::vector<Measurement>& measurements);
+std::string make_page(const DeviceInfo& device, const std::vector<Measurement>& measurements,
+                      const std::vector<Omission>& left_out);
 
 }  // namespace faltung::cli

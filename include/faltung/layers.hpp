@@ -1,7 +1,9 @@
-// Lists of layers: lines of the text form, tables and benchdnn descriptors.
+// Lists of layers: lines of the text form, tables, benchdnn's lists, and the logs of oneDNN, MIOpen
+// and cuDNN.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +22,14 @@ struct Layer {
   Problem problem;
 };
 
+/// A layer, or a part of one, that a list has and Faltung cannot run.
+struct Omission {
+  std::string name;
+  std::string reason;
+
+  bool operator==(const Omission&) const = default;
+};
+
 struct LayerOptions {
   /// The passes to keep. When empty, a layer that names no pass gives forward, backward_data and
   /// backward_filter, and one that names a pass gives that.
@@ -30,6 +40,10 @@ struct LayerOptions {
   std::optional<std::int64_t> batch = {};
   /// For the CPU, a table's cpu_batch column replaces its batch column, and 0 drops the row.
   std::optional<Device> device = {};
+  /// Where benchdnn's --batch finds its files. Without one, no file is read.
+  std::optional<std::string> folder = {};
+  /// Without it, an omission is an error.
+  std::function<void(const Omission&)> omit = {};
 };
 
 /// A longer list is refused, so a reader may stop one byte past this.

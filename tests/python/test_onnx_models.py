@@ -1,6 +1,7 @@
 """`faltung tune MODEL.onnx`."""
 
 import json
+import os
 import sys
 
 import numpy as np
@@ -18,7 +19,10 @@ def save(path, nodes, shape, weights, kind=onnx.TensorProto.FLOAT):
         [onnx.helper.make_tensor_value_info(nodes[-1].output[0], kind, None)],
         [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
-    onnx.save(onnx.helper.make_model(graph), path)
+    onnx.save(
+        onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]),
+        path,
+    )
 
 
 def ones(*shape, dtype=np.float32):
@@ -100,16 +104,111 @@ def test_shapes_that_the_graph_computes(tune, tmp_path):
     ]
 
 
-def test_a_layer_whose_shape_depends_on_the_data_is_skipped_aloud(run, tmp_path):
+@pytest.fixture
+def data_dependent_model(tmp_path):
     nodes = [
         node("Conv", ["image", "w"], ["fixed"]),
         node("Unique", ["fixed"], ["some"], axis=2),
         node("Conv", ["some", "w"], ["open"]),
     ]
     save(tmp_path / "model.onnx", nodes, [1, 1, 9], {"w": ones(1, 1, 2)})
-    done = run(sys.executable, "-m", "faltung", "tune", "model.onnx", "--device=cpu")
-    assert "fixed forward" in done.stdout
-    assert done.stderr == "faltung: skipped 'open', whose shapes ONNX cannot infer\n"
+
+
+@pytest.mark.usefixtures("data_dependent_model")
+def test_a_layer_whose_shape_depends_on_the_data_is_left_out_aloud(run):
+    done = run(sys.executable, "-m", "faltung", "tune", "model.onnx", "--device=cpu", "--json")
+    assert [one["name"] for one in json.loads(done.stdout)["left_out"]] == ["open"]
+    assert "left out open: the shapes depend on the data" in done.stderr
+
+
+@pytest.mark.usefixtures("data_dependent_model")
+def test_an_example_finds_it(tune, tmp_path):
+    image = np.array([[[0, 0, 0, 1, 1, 1, 2, 2, 2]]], np.float64)
+    np.save(tmp_path / "image.npy", image)
+    np.savez(tmp_path / "all.npz", image=image)
+    np.savez(tmp_path / "other.npz", picture=image)
+    for example in ("image.npy", "image=image.npy", "all.npz"):
+        assert tune("--pass=forward", "--example", example)[1] == (
+            "open",
+            "forward x=1x1x5 w=1x1x2",
+        )
+    assert "has picture, expected image" in tune("--example=other.npz", status=2)
+
+
+def save_text(tmp_path, text):
+    header = '<ir_version: 9, opset_import: ["": 17, "own": 1]>\n'
+    onnx.save(onnx.parser.parse_model(header + text), tmp_path / "model.onnx")
+
+
+def branch(name, taps):
+    weights = f"float[1,2,{taps}] w = {{{','.join('0' * 2 * taps)}}}"
+    return f"""{name}_branch = {name} () => (float[] out) <{weights}> {{
+        length = Shape <start = 2> (image)
+        half = Div (length, two)
+        shape = Concat <axis = 0> (lead, half)
+        folded = Reshape (image, shape)
+        ["{name}"] out = Conv <auto_pad = "SAME_UPPER"> (folded, w)
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "names"),
+    [
+        ("c = Identity (flag)", ["then", "else"]),
+        ("s = Shape <start = 2> (image)\nc = Less (s, two)", ["else"]),
+    ],
+)
+def test_branches_have_their_own_tensors_and_computed_shapes(tune, tmp_path, condition, names):
+    save_text(
+        tmp_path,
+        f"""g (float[1,1,T] image, bool flag) => (float[] y)
+        <int64[1] two = {{2}}, int64[2] lead = {{1, 2}}, float[1,1,1] v = {{0}}> {{
+            {condition}
+            chosen = If (c) <{branch("then", 3)}, {branch("else", 1)}>
+            ["after"] y = Conv (chosen, v)
+        }}""",
+    )
+    layers = {"then": "forward x=1x2x8 w=1x2x3 pad=1", "else": "forward x=1x2x8 w=1x2x1"}
+    assert tune("--pass=forward", "--axis=T=16") == [
+        *((name, layers[name]) for name in names),
+        ("after", "forward x=1x1x8 w=1x1x1"),
+    ]
+
+
+def test_functions_and_loops(tune, tmp_path):
+    save_text(
+        tmp_path,
+        """g (float[1,1,9] image) => (float[] y)
+        <float[1,1,2] w = {0, 0}, int64 rounds = {2}, bool go = {1}> {
+            once = own.Shorten (image, w)
+            y = Loop (rounds, go, once)
+            <body = body (int64 i, bool on, float[] h) => (bool still, float[] next) {
+                still = Identity (on)
+                next = own.Shorten (h, w)
+            }>
+        }
+        <domain: "own", opset_import: ["": 17]>
+        Shorten (a, b) => (c) { c = Conv (a, b) }""",
+    )
+    np.save(tmp_path / "image.npy", ones(1, 1, 9))
+    for flags, lengths in [((), (9, 8)), (("--example=image.npy",), (9, 8, 7))]:
+        found = [problem for _, problem in tune("--pass=forward", *flags)]
+        assert found == [f"forward x=1x1x{length} w=1x1x2" for length in lengths]
+
+
+@pytest.mark.skipif("FALTUNG_DOWNLOAD_MODELS" not in os.environ, reason="it downloads a model")
+def test_a_piper_voice_loses_no_layer(tune, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    path = hub.hf_hub_download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    )
+    (tmp_path / "model.onnx").symlink_to(path)
+    np.savez(
+        tmp_path / "text.npz", input=[range(1, 13)], input_lengths=[12], scales=[0.667, 1, 0.8]
+    )
+    layers = [one for one in onnx.load(path).graph.node if one.op_type.startswith("Conv")]
+    found = tune("--pass=forward", "--select=heuristic", "--example=text.npz")
+    assert [name for name, _ in found] == [one.name for one in layers]
 
 
 def test_files_that_are_no_model(tune, tmp_path):

@@ -1,5 +1,6 @@
 #include "faltung/layers.hpp"
 
+#include "store/files.hpp"
 #include "support/expectations.hpp"
 #include "support/public_shapes.hpp"
 
@@ -65,6 +66,120 @@ TEST(Layers, BenchdnnDescriptors) {
                   "forward x=2x16x10 w=16x4x3 dilation=2 groups=4",
                   "forward x=2x2x8x8x8 w=2x2x3x3x3 pad=1", "forward x=2x1x9 w=1x1x3 pad=0:-5"));
   EXPECT_EQ(parse_layers("ic1oc1iw3kw1n\"net:conv1*2\"").front().name, "net:conv1*2");
+}
+
+TEST(Layers, TablesAsPandasSavesThem) {
+  const char* table =
+      ",Unnamed: 0,name,batch,in_channels,size,out_channels,kernel,stride,bias,time_ms,remarks\n"
+      "0,0,1.0,8.0,3.0,\"(64, 32)\",16.0,3.0,2.0,True,0.5,\"checked,\nwith x=1 on Monday\"\n"
+      "1,1,b,8.0,3.0,64.0,16.0,\"(3,)\",,False\n";
+  EXPECT_THAT(texts_of(table), ElementsAre("forward x=8x3x64x32 w=16x3x3x3 stride=2 bias=1",
+                                           "forward x=8x3x64 w=16x3x3"));
+  EXPECT_EQ(parse_layers(table).front().name, "1.0");
+  EXPECT_THAT(parsing_layers("batch,in_channels,size,out_channels,kernel\n1,1,8,1,3.5"),
+              is_rejected_with("'3.5'"));
+  for (const std::string column :
+       {"strides", "stride_h", "padding", "dilaton", "group", "data type"}) {
+    EXPECT_THAT([&] { parse_layers("batch,in_channels,size,out_channels,kernel," + column); },
+                is_rejected_with("'" + column + "'"));
+  }
+}
+
+TEST(Layers, BenchdnnOptionsHoldUntilAReset) {
+  EXPECT_THAT(
+      texts_of(
+          "--mode=P --dt=bf16,f32:f32:f32 --dir=BWD_WB --mb=8 --stag=axb ic2oc4iw9kw3\n"
+          "--reset --dir=FWD_B --stag=nchw --dtag=nhwc --wtag=hwio --attr-post-ops=sum:2+relu\n"
+          "ic2oc4ih3kh1",
+          {}),
+      ElementsAre("backward_filter x=8x2x9 w=4x2x3 dtype=bf16 layout=nhwc",
+                  "backward_bias y=8x4x7 dtype=bf16 layout=nhwc",
+                  "backward_filter x=8x2x9 w=4x2x3 layout=nhwc",
+                  "backward_bias y=8x4x7 layout=nhwc",
+                  to_string(Problem::parse("x=2x2x3x3 w=4x2x1x1 filter=hwio y_strides=36x1x12x4 "
+                                           "bias=1 beta=2 activation=relu"))));
+  EXPECT_THAT(parsing_layers("--strides=1x2 ic1oc1iw3kw1"), is_rejected_with("'--strides=1x2'"));
+  EXPECT_THAT(parsing_layers("--dir=SIDEWAYS ic1oc1iw3kw1"), is_rejected_with("'SIDEWAYS'"));
+  EXPECT_THAT(parsing_layers("--dt=u8:s8:u8 ic1oc1iw3kw1"), is_rejected_with("'u8:s8:u8'"));
+  EXPECT_THAT(parsing_layers("--batch=other"), is_rejected_with("only in a file"));
+}
+
+TEST(Layers, BenchdnnDeconvolutionsAreTransposed) {
+  const Problem up = Problem::parse("transposed x=2x32x14x14 w=32x16x4x4 stride=2 pad=1");
+  for (const char* list : {"--deconv mb2_ic32oc16_ih14oh28kh4sh2ph1",
+                           "--deconv ic32oc16ih14kh4sh2ph1", "--deconv ic32oc16ih14oh28kh4sh2"})
+    EXPECT_THAT(texts_of(list), ElementsAre(to_string(up))) << list;
+  EXPECT_THAT(
+      texts_of("--deconv --dir=BWD_D,BWD_WB g2ic4oc6iw5kw2sw2", {}),
+      ElementsAre("forward x=2x6x10 w=4x3x2 stride=2 groups=2",
+                  "backward_filter x=2x6x10 w=4x3x2 stride=2 groups=2", "backward_bias y=2x6x10"));
+}
+
+TEST(Layers, WhatCannotRunIsLeftOutAloud) {
+  std::vector<std::string> names;
+  EXPECT_THAT(texts_of("--dt=s8,f16 --attr-post-ops=clip:0:6 ic1oc1iw3kw1n\"a\" --reset "
+                       "--stag=aBx16b ic1oc1iw3kw1",
+                       {.passes = {Pass::forward},
+                        .omit = [&](const Omission& one) { names.push_back(one.name); }}),
+              ElementsAre("forward x=2x1x3 w=1x1x1 dtype=f16"));
+  EXPECT_THAT(names, ElementsAre("a", "the post-ops of a", "ic1oc1iw3kw1"));
+}
+
+TEST(Layers, TheLogOfOnednn) {
+  const std::string run =
+      "epoch 1: "
+      "onednn_verbose,v1,primitive,exec,cpu,convolution,brg_conv_fwd:avx2,forward_training,"
+      "src:f32::blocked:acdb::f0 wei:f32:a:blocked:aBdec16b::f0 bia:f32:a:blocked:a::f0 "
+      "dst:f32::blocked:acdb::f0,"
+      "attr-scratchpad:user attr-post-ops:eltwise_relu,alg:convolution_direct,"
+      "g2mb4_ic16oc32_ih20oh20kh3sh1dh1ph2_iw24ow24kw3sw1dw1pw2,7.9\n";
+  const std::string older =
+      "onednn_verbose,exec,cpu,deconvolution,conv:any+jit:avx2,backward_weights,src_bf16::blocked:"
+      "aBcd8b:f0 "
+      "wei_bf16::blocked:BAcd8a8b:f0 bia_undef::undef::f0 "
+      "dst_bf16::blocked:aBcd8b:f0,,alg:deconvolution_direct,"
+      "mb4_ic16oc8_ih20oh40kh4sh2dh0ph1_iw24ow48kw4sw2dw0pw1,0.1\n";
+  EXPECT_THAT(
+      texts_of("onednn_verbose,v1,info,cpu,isa:Intel AVX2\nloss=0.3\n" + run + older + run, {}),
+      ElementsAre("forward x=4x16x20x24 w=32x8x3x3 pad=2 dilation=2 groups=2 layout=nhwc bias=1 "
+                  "activation=relu",
+                  "backward_filter x=4x8x40x48 w=16x8x4x4 stride=2 pad=1 dtype=bf16"));
+  EXPECT_THAT([&] { parse_layers(run + run.substr(0, 150)); },
+              is_rejected_with("line 2", "cut short"));
+}
+
+TEST(Layers, CommandsOfMiopenDriver) {
+  EXPECT_THAT(
+      texts_of("MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convbfp16 -n 8 -c 6 -H "
+               "9 -W 10 -k 4 -y 3 -x 1 "
+               "-p 1 -q 0 -u 2 -v 1 -l 1 -j 1 --in_layout NHWC --fil_layout NHWC --out_layout NHWC "
+               "-m conv -g 2 -F 6 -t 1\n"
+               "# MIOpenDriver conv -n 1\n"
+               "./MIOpenDriver conv --spatial_dim 3 -n 1 -c 2 -k 4 --in_d 5 -H 5 -W 5 \\\n"
+               "  -m trans -# 2 -u 2 -v 2 -Y 1 -F 1 | tee log\n",
+               {}),
+      ElementsAre(
+          "backward_data x=8x6x9x10 w=4x3x3x1 stride=2x1 pad=1x0 groups=2 dtype=bf16 layout=nhwc",
+          "backward_filter x=8x6x9x10 w=4x3x3x1 stride=2x1 pad=1x0 groups=2 dtype=bf16 layout=nhwc",
+          to_string(
+              Problem::parse("transposed x=1x2x5x5x5 w=2x4x3x3x3 stride=2 output_padding=0x1x0"))));
+  EXPECT_THAT(parsing_layers("MIOpenDriver convint8 -n 1"), is_rejected_with("'int8'"));
+  EXPECT_THAT(parsing_layers("MIOpenDriver conv --new_flag 1"), is_rejected_with("'--new_flag'"));
+  EXPECT_THAT(texts_of("x=1x1x4 w=1x1x1 # from MIOpenDriver conv"),
+              ElementsAre("forward x=1x1x4 w=1x1x1"));
+}
+
+// cuDNN 9.19 wrote it, for both of its interfaces.
+TEST(Layers, TheLogOfCudnn) {
+  const std::string log = read_whole(FALTUNG_FIXTURES "/cudnn.log", 1U << 20U).value_or("");
+  const std::string layer = " x=2x8x9x10 w=6x4x3x3 stride=2x1 pad=1x0 groups=2 ";
+  std::vector<std::string> expected;
+  for (const char* kind : {"dtype=bf16 layout=nhwc", "allow_tf32=1"}) {
+    for (const char* pass : {"forward", "backward_data", "backward_filter"})
+      expected.push_back(pass + layer + kind);
+  }
+  expected.push_back("forward" + layer + "bias=1 activation=relu allow_tf32=1");
+  EXPECT_EQ(texts_of(log, {}), expected);
 }
 
 TEST(Layers, AnErrorNamesTheLineAndTheCause) {

@@ -1,13 +1,13 @@
 """Turns Conv and ConvTranspose nodes into lines of the text form."""
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
 
-from faltung._onnx.shapes import Shape, describe_open_inputs, graphs_in, known_tensors
+from faltung._onnx.graphs import Origins
+from faltung._onnx.shapes import Shape, describe_open_inputs, known_tensors
 
 PASSES = ("forward", "backward_data", "backward_filter")
 
@@ -18,7 +18,8 @@ _TYPES = {
     onnx.TensorProto.FLOAT16: " dtype=f16",
     onnx.TensorProto.BFLOAT16: " dtype=bf16",
 }
-_UNSUPPORTED = ("ConvInteger", "QLinearConv", "DeformConv", "FusedConv", "NhwcConv")
+_UNKNOWN = "the shapes depend on the data or on unknown operators, expected --example"
+_UNREACHED = "the shapes depend on the data, expected an --example that reaches them"
 # A transposed convolution is the backward-data pass of the one from its output to its input.
 _WHEN_TRANSPOSED = {"forward": "backward_data", "backward_data": "forward"}
 
@@ -27,8 +28,8 @@ def _joined(values: Sequence[object]) -> str:
     return "x".join(map(str, values))
 
 
-def _geometry(node: Any, x: Shape, w: Shape) -> str:
-    """The fields of the node's convolution, or of the one that it transposes."""
+def _geometry(node: Any, x: Shape, w: Shape) -> tuple[str, Shape]:
+    """The fields of the node's convolution, or of the one that it transposes, and its x."""
     given = {field.name: onnx.helper.get_attribute_value(field) for field in node.attribute}
     axes = len(x) - 2
     strides, dilations = (given.get(name, [1] * axes) for name in ("strides", "dilations"))
@@ -55,41 +56,60 @@ def _geometry(node: Any, x: Shape, w: Shape) -> str:
         image.append(unpadded - before - after if is_transposed else size)
         # A whole stride of extra output would otherwise call for one more input position.
         padding.append(f"{before}:{after - extras[axis] if extras[axis] >= stride else after}")
-    return (
+    fields = (
         f"x={_joined(image)} w={_joined(w)} stride={_joined(strides)} pad={_joined(padding)} "
         f"dilation={_joined(dilations)} groups={groups}"
     )
+    return fields, tuple(image)
 
 
 def _lines_of(
-    node: Any, name: str, tensors: dict[str, tuple[int, Shape]], passes: Sequence[str]
+    node: Any, name: str, kind: int, x: Shape, w: Shape, passes: Sequence[str]
 ) -> Iterator[str]:
-    (kind, x), (_, w) = tensors[node.input[0]], tensors[node.input[1]]
-    fields = f"name={name} {_geometry(node, x, w)}{_TYPES[kind]}"
+    fields, image = _geometry(node, x, w)
     has_bias = any(node.input[2:])
     is_transposed = node.op_type == "ConvTranspose"
     for wanted in dict.fromkeys(passes):
         own = _WHEN_TRANSPOSED.get(wanted, wanted) if is_transposed else wanted
+        start = f"{own} name={name}{_TYPES[kind]}"
         if wanted != "backward_bias":
-            yield f"{own} {fields}{' bias=1' if has_bias and wanted == 'forward' else ''}"
+            yield f"{start} {fields}{' bias=1' if has_bias and wanted == 'forward' else ''}"
         elif has_bias:
-            yield f"{own} name={name} y={_joined(tensors[node.output[0]][1])}{_TYPES[kind]}"
+            yield f"{start} y={_joined(image)}" if is_transposed else f"{start} {fields}"
 
 
-def layers_of(model: Any, passes: Sequence[str]) -> Iterator[str]:
+def layers_of(
+    model: Any, origins: Origins, runs: dict[str, list[list[Shape]]] | None, passes: Sequence[str]
+) -> tuple[list[str], list[dict[str, str]]]:
+    """The lines, and the layers that are left out. `runs` are those of an example."""
     tensors = known_tensors(model)
-    for node in (node for graph in graphs_in(model.graph) for node in graph.node):
-        name = "_".join(str(node.name or "".join(node.output)).split())
-        if node.op_type in _UNSUPPORTED:
-            print(f"faltung: skipped {name!r}, which is a {node.op_type}", file=sys.stderr)
+    kinds = {one.name: one.type.tensor_type.elem_type for one in model.graph.value_info}
+    kinds |= {name: kind for name, (kind, _) in tensors.items()}
+    lines: list[str] = []
+    left_out = []
+    for node in (node for node in model.graph.node if "Conv" in node.op_type):
+        name = origins.names[node.name]
         if node.op_type not in ("Conv", "ConvTranspose") or node.domain not in ("", "ai.onnx"):
+            left_out.append(
+                {"name": name, "reason": f"got {node.op_type}, expected Conv or ConvTranspose"}
+            )
             continue
-        if any(operand not in tensors for operand in node.input[:2]):
+        inferred = [tensors[one][1] for one in node.input[:2] if one in tensors]
+        found = (runs or {}).get(node.name) or (
+            [inferred] if len(inferred) == len(node.input[:2]) else []
+        )
+        if not found:
             if inputs := describe_open_inputs(model):
-                raise ValueError(f"{inputs}, expected --axis NAME=SIZE for each dynamic axis")
-            print(f"faltung: skipped {name!r}, whose shapes ONNX cannot infer", file=sys.stderr)
-            continue
+                raise ValueError(
+                    f"{inputs}, expected --axis NAME=SIZE for each dynamic axis, or --example"
+                )
+            left_out.append({"name": name, "reason": _UNKNOWN if runs is None else _UNREACHED})
         try:
-            yield from _lines_of(node, name, tensors, passes)
+            for x, w, *_ in found:
+                kind = (
+                    kinds.get(node.input[1]) or kinds.get(node.input[0]) or onnx.TensorProto.FLOAT
+                )
+                lines += _lines_of(node, name, kind, x, w, passes)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{name!r} is damaged, expected a valid {node.op_type}") from error
+    return lines, left_out

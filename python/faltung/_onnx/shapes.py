@@ -1,14 +1,16 @@
 """Gives a model's dynamic axes their sizes, and works out every shape that follows from them."""
 
+import copy
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import onnx
-import onnx.inliner
 import onnx.reference
+
+from faltung._onnx.graphs import Origins, flatten, graphs_in
 
 # Larger constants are weights, whose values decide no shape.
 _MOST_FOLDED = 256
@@ -16,33 +18,22 @@ _MOST_FOLDED = 256
 Shape = tuple[int, ...]
 
 
-def graphs_in(graph: Any) -> Iterator[Any]:
-    """The graph, and the branches and loop bodies in it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from graphs_in(attribute.g)
-
-
 def known_tensors(model: Any) -> dict[str, tuple[int, Shape]]:
-    """The element type and shape of each tensor whose sizes are all known."""
-    tensors = {}
-    for graph in graphs_in(model.graph):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            kind = value.type.tensor_type
-            sizes = kind.shape.dim
-            if kind.HasField("shape") and not any(_is_open(size) for size in sizes):
-                tensors[value.name] = kind.elem_type, tuple(size.dim_value for size in sizes)
-        tensors |= {one.name: (one.data_type, tuple(one.dims)) for one in graph.initializer}
-    return tensors
+    """The element type and shape of each tensor of the main graph whose sizes are all known."""
+    graph, tensors = model.graph, {}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        kind = value.type.tensor_type
+        sizes = kind.shape.dim
+        if kind.HasField("shape") and not any(_is_open(size) for size in sizes):
+            tensors[value.name] = kind.elem_type, tuple(size.dim_value for size in sizes)
+    return tensors | {one.name: (one.data_type, tuple(one.dims)) for one in graph.initializer}
 
 
 def _is_open(size: Any) -> bool:
     return not size.HasField("dim_value") or size.dim_value < 0
 
 
-def _read_axes(words: Sequence[str]) -> dict[str, Shape]:
+def read_axes(words: Sequence[str]) -> dict[str, Shape]:
     axes = {}
     for word in words:
         name, _, sizes = word.rpartition("=")
@@ -72,17 +63,17 @@ def _text_of(value: Any) -> str:
     return " x ".join((s.dim_param or "?") if _is_open(s) else str(s.dim_value) for s in sizes)
 
 
-def _inputs_of(model: Any) -> list[Any]:
+def inputs_of(model: Any) -> list[Any]:
     weights = {one.name for one in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
 
 
 def _fix_inputs(model: Any, axes: dict[str, Shape], batch: int | None) -> None:
-    inputs = _inputs_of(model)
+    inputs = inputs_of(model)
     sizes = [size for value in inputs for size in value.type.tensor_type.shape.dim]
     names = {size.dim_param for size in sizes} - {""}
     for name, shape in axes.items():
-        if name in names and len(shape) == 1:
+        if name in names and len(shape) == 1 and all(value.name != name for value in inputs):
             for size in sizes:
                 if size.dim_param == name:
                     size.dim_value = shape[0]
@@ -100,31 +91,29 @@ def _fix_inputs(model: Any, axes: dict[str, Shape], batch: int | None) -> None:
 def describe_open_inputs(model: Any) -> str:
     known = known_tensors(model)
     return ", ".join(
-        f"{v.name} is {_text_of(v) or '?'}" for v in _inputs_of(model) if v.name not in known
+        f"{v.name} is {_text_of(v) or '?'}" for v in inputs_of(model) if v.name not in known
     )
 
 
 def _strip(graph: Any) -> None:
     """Drops the values of the weights, which every round of inference would copy."""
-    for tensor in graph.initializer:
+    constants = [one.t for node in graph.node for one in node.attribute if one.HasField("t")]
+    for tensor in (*graph.initializer, *constants):
         if math.prod(tensor.dims) > _MOST_FOLDED:
             tensor.CopyFrom(
                 onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             )
 
 
-def _fold_constants(model: Any) -> bool:
+def _fold_constants(
+    model: Any, tensors: dict[str, tuple[int, Shape]], values: dict[str, Any]
+) -> bool:
     """Exporters compute sizes with operators that shape inference does not evaluate."""
-    graph, tensors = model.graph, known_tensors(model)
     opsets = {one.domain: one.version for one in model.opset_import}
-    values = {
-        one.name: onnx.numpy_helper.to_array(one)
-        for one in graph.initializer
-        if math.prod(one.dims) <= _MOST_FOLDED
-        and not onnx.external_data_helper.uses_external_data(one)
-    }
     has_changed = False
-    for node in graph.node:
+    for node in model.graph.node:
+        if not node.output or node.output[0] in values:
+            continue
         results = _evaluate(node, values, tensors, opsets)
         if results is None:
             continue
@@ -136,12 +125,48 @@ def _fold_constants(model: Any) -> bool:
     return has_changed
 
 
+def _settle_branches(
+    model: Any, origins: Origins, tensors: dict[str, tuple[int, Shape]], values: dict[str, Any]
+) -> bool:
+    """Drops branches that never run, and gives an If the shapes that it has either way."""
+    nodes, has_changed = [], False
+    for node in model.graph.node:
+        conditions = origins.conditions.get(node.name, ())
+        if any(
+            name in values and bool(values[name].any()) != wanted for name, wanted in conditions
+        ):
+            continue
+        if node.op_type != "If":
+            nodes.append(node)
+            continue
+        branches = origins.branches[node.name]
+        shapes = [[tensors.get(name) for name in branch] for branch in branches]
+        if node.input[0] in values:
+            pairs = zip(branches[bool(values[node.input[0]].any())], node.output, strict=True)
+            nodes += [onnx.helper.make_node("Identity", [taken], [out]) for taken, out in pairs]
+            has_changed = True
+            continue
+        nodes.append(node)
+        for out, first, second in zip(node.output, *shapes, strict=True):
+            if first is not None and first == second and out not in tensors:
+                known = onnx.helper.make_tensor_value_info(out, *first)
+                old = [
+                    one for one in (*model.graph.value_info, *model.graph.output) if one.name == out
+                ]
+                (old[0] if old else model.graph.value_info.add()).CopyFrom(known)
+                has_changed = True
+    kept = [copy.deepcopy(node) for node in nodes]
+    del model.graph.node[:]
+    model.graph.node.extend(kept)
+    return has_changed
+
+
 def _evaluate(
     node: Any, values: dict[str, Any], tensors: dict[str, tuple[int, Shape]], opsets: dict[str, int]
 ) -> Any:
     """The node's small result, or None."""
     names = [name for name in node.input if name]
-    if len(node.output) != 1 or node.op_type.startswith("Conv"):
+    if len(node.output) != 1 or node.op_type.startswith(("Conv", "Random", "If", "Loop", "Scan")):
         return None
     feeds = {name: values[name] for name in names if name in values}
     if node.op_type in ("Shape", "Size") and names and names[0] in tensors:
@@ -157,22 +182,26 @@ def _evaluate(
     return numpy.asarray(result)
 
 
-def load_with_shapes(path: str, axes: Sequence[str], batch: int | None) -> Any:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ValueError(f"cannot read it: {error.strerror}") from error
-    except Exception as error:
-        raise ValueError(f"it does not parse ({error}), expected an ONNX model") from error
+def infer_shapes(model: Any, origins: Origins, axes: dict[str, Shape], batch: int | None) -> Any:
+    """Takes the model apart, and returns it flat and without weights."""
     for graph in graphs_in(model.graph):
         _strip(graph)
-    _fix_inputs(model, _read_axes(axes), batch)
+    _fix_inputs(model, axes, batch)
     try:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
+        flatten(model, origins)
+        # Before version 4 a weight had to be an input too, which those of branches are not.
+        model.ir_version = max(model.ir_version, 4)
+        values = {
+            one.name: onnx.numpy_helper.to_array(one)
+            for one in model.graph.initializer
+            if math.prod(one.dims) <= _MOST_FOLDED
+            and not onnx.external_data_helper.uses_external_data(one)
+        }
         while True:
             model = onnx.shape_inference.infer_shapes(model)
-            if not _fold_constants(model):
+            tensors = known_tensors(model)
+            has_folded = _fold_constants(model, tensors, values)
+            if not _settle_branches(model, origins, tensors, values) and not has_folded:
                 return model
     except Exception as error:
         raise ValueError(

@@ -1,164 +1,214 @@
-// The convolution descriptors of oneDNN's benchdnn, such as mb8ic3oc64ih224kh7sh2ph3n"stem".
+// The lists of oneDNN's benchdnn: descriptors, and options that hold for those after them.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
+#include <fstream>
 #include <map>
 
-#include "problem/importers/importers.hpp"
+#include "problem/importers/onednn_terms.hpp"
 #include "problem/text.hpp"
 
 namespace faltung {
 namespace {
 
-constexpr std::string_view digits = "0123456789";
-// Keeps every product of two values inside 64 bits.
-constexpr std::int64_t most_value = (std::int64_t{1} << 31) - 1;
+constexpr std::size_t most_nested_lists = 16;
+constexpr int most_included_lists = 10'000;
 
-using Values = std::map<std::string, std::int64_t, std::less<>>;
+// These steer benchdnn itself.
+constexpr std::string_view idle_options =
+    "alg allow-enum-tags-only attr-same-pd-check attr-scratchpad canonical check-ref-impl "
+    "cold-cache "
+    "cpu-isa-hints ctx-exe ctx-init engine execution-mode fast-ref fast-ref-gpu fix-times-per-prb "
+    "global-impl global-skip-impl impl max-ms-per-prb mem-check memory-kind mode mode-modifier "
+    "num-streams perf-template repeats-per-prb skip-impl stream-kind summary verbose";
+// Each takes a list of values, and a descriptor stands for all their combinations.
+constexpr std::string_view problem_options =
+    "attr-deterministic attr-fpmath attr-post-ops attr-scales attr-zero-points bia-dt dir dt dtag "
+    "mb stag wtag";
 
-struct Axis {
-  std::int64_t in;
-  std::int64_t taps;
-  std::int64_t out;
-  std::int64_t stride;
-  std::int64_t gaps;  // Between taps: one less than the dilation.
-  std::optional<std::int64_t> pad;
+/// One value of each option that is set.
+using Combination = std::map<std::string, std::string, std::less<>>;
 
-  bool in_use() const { return in + taps + out + gaps > 0 || stride != 1 || pad.value_or(0) > 0; }
-};
-
-bool is_key(std::string_view key) {
-  if (key == "g" || key == "mb" || key == "ic" || key == "oc") return true;
-  return key.size() == 2 && std::string_view("ikospd").find(key[0]) != std::string_view::npos &&
-         std::string_view("dhw").find(key[1]) != std::string_view::npos;
+std::string_view value_of(const Combination& options, std::string_view name,
+                          std::string_view fallback = "") {
+  const auto found = options.find(name);
+  return found == options.end() ? fallback : found->second;
 }
 
-std::int64_t value_or(const Values& values, std::string_view key, std::int64_t fallback) {
-  const auto found = values.find(key);
-  return found == values.end() ? fallback : found->second;
+void set_direction(LayerRecord& record, const Combination& options) {
+  const std::string direction = lower_case(value_of(options, "dir"));
+  const bool has_bias = direction.ends_with('b') || value_of(options, "bia-dt", "undef") != "undef";
+  if (has_bias) record.set("bias", "1");
+  if (direction == "fwd_b" || direction == "fwd_d" || direction == "fwd_i") {
+    record.passes = {Pass::forward};
+  } else if (direction == "bwd_d") {
+    record.passes = {Pass::backward_data};
+  } else if (direction == "bwd_w" || direction == "bwd_wb") {
+    record.passes = {Pass::backward_filter};
+    if (has_bias) record.passes.push_back(Pass::backward_bias);
+  } else if (!direction.empty()) {
+    reject("--dir is {}, expected FWD_B, FWD_D, FWD_I, BWD_D, BWD_W or BWD_WB",
+           quote(value_of(options, "dir")));
+  }
 }
 
-// Reads keys and numbers up to the name, which it leaves in `rest`.
-Values read_values(std::string_view& rest) {
-  Values values;
-  while (!rest.empty() && rest.front() != 'n') {
-    const std::string_view key = rest.substr(0, rest.find_first_of(digits));
-    if (!is_key(key) || key.size() == rest.size()) {
-      reject("got {}, expected a benchdnn key and its number, such as ih56", quote(rest));
+void set_options(LayerRecord& record, const Combination& options) {
+  if (options.contains("dt")) set_types(record, split(value_of(options, "dt"), ':'));
+  set_image_tags(record, value_of(options, "stag", "any"), value_of(options, "dtag", "any"));
+  set_filter_tag(record, value_of(options, "wtag", "any"));
+  for (const char* name : {"attr-scales", "attr-zero-points"}) {
+    if (!value_of(options, name).empty()) reject("it has --{}, expected no quantization", name);
+  }
+  // The other modes allow even fewer bits.
+  if (const std::string_view mode = value_of(options, "attr-fpmath"); !mode.empty())
+    record.set("allow_tf32", mode.starts_with("strict") ? "0" : "1");
+  if (const std::string_view flag = value_of(options, "attr-deterministic"); !flag.empty())
+    record.fields.values["deterministic"] = flag;
+}
+
+class BenchdnnReader {
+ public:
+  explicit BenchdnnReader(const LayerOptions& options) : options_(options) {
+    if (options.folder) folders_.emplace_back(*options.folder);
+  }
+
+  void read(const std::vector<SourceLine>& lines) {
+    std::string token;
+    for (const SourceLine& line : lines) {
+      if (depth_ == 0) line_ = line.number;
+      for (const std::string_view word : split_words(line.text)) {
+        if (word.starts_with('#')) break;
+        token += word;
+        if (token.ends_with('\\')) {
+          token.pop_back();
+          continue;
+        }
+        at_line(line.number,
+                [&] { token.starts_with('-') ? read_option(token) : add_layers(token); });
+        token.clear();
+      }
     }
-    rest.remove_prefix(key.size());
-    const std::string_view number = rest.substr(0, rest.find_first_not_of(digits));
-    const std::int64_t value = parse_integer(key, number);
-    if (value > most_value) reject("{} is {}, expected at most {}", key, value, most_value);
-    values[std::string(key)] = value;
-    rest.remove_prefix(number.size());
-    if (rest.starts_with('_')) rest.remove_prefix(1);
+    if (!token.empty()) {
+      reject("line {}: {} ends in a backslash, expected the rest of it", lines.back().number,
+             quote(token));
+    }
   }
-  return values;
-}
 
-std::vector<Axis> axes_of(const Values& values) {
-  const auto axis = [&](char name) {
-    const auto get = [&](char key, int fallback) {
-      return value_or(values, std::string{key, name}, fallback);
+  std::vector<LayerRecord> take() { return std::move(records_); }
+
+ private:
+  void read_option(std::string_view token) {
+    const std::size_t equals = std::min(token.find('='), token.size());
+    const std::string name(token.substr(0, equals).substr(std::min<std::size_t>(2, equals)));
+    std::string value(token.substr(std::min(equals + 1, token.size())));
+    std::erase_if(value, [](char letter) { return letter == '"' || letter == '\''; });
+    const auto is_in = [&](std::string_view names) {
+      return std::ranges::count(split_words(names), name) > 0;
     };
-    return Axis{get('i', 0), get('k', 0),
-                get('o', 0), get('s', 1),
-                get('d', 0), get('p', -1) < 0 ? std::nullopt : std::optional(get('p', 0))};
-  };
-  const Axis d = axis('d');
-  const Axis h = axis('h');
-  const Axis w = axis('w');
-  if (d.in_use() && h.in_use() != w.in_use()) {
-    reject("the descriptor has a depth and one of height and width, expected both or neither");
+    if (name == "reset") {
+      lists_.clear();
+    } else if (name == "conv" || name == "deconv") {
+      is_transposed_ = name == "deconv";
+    } else if (name == "batch") {
+      include(value);
+    } else if (is_in(problem_options)) {
+      lists_[name] = value;
+      if (value.empty()) lists_.erase(name);
+    } else if (!is_in(idle_options) && !token.starts_with("-v")) {
+      reject(
+          "got {}, which may change the problem, expected --conv, --deconv, --reset, --batch or "
+          "--{}",
+          quote(token), fmt::join(split_words(problem_options), ", --"));
+    }
   }
-  if (d.in_use()) return h.in_use() ? std::vector{d, h, w} : std::vector{d, d, d};
-  if (h.in_use()) return {h, w.in_use() ? w : h};
-  if (!w.in_use()) reject("the descriptor has no spatial axis, expected keys such as ih and kh");
-  return {w};
-}
 
-// A descriptor gives the padding before and the output size; the padding after follows from them.
-std::string padding_of(const Axis& axis) {
-  if (axis.in == 0 || axis.taps == 0 || axis.stride == 0) {
-    reject("an axis has size {}, kernel {} and stride {}, expected all above 0", axis.in, axis.taps,
-           axis.stride);
+  void include(const std::string& name) {
+    if (folders_.empty()) reject("got --batch, expected it only in a file");
+    if (depth_ == most_nested_lists || ++included_ > most_included_lists)
+      reject("--batch goes on to {}, expected lists that do not include each other", quote(name));
+    const std::filesystem::path path = folders_.back() / name;
+    std::error_code error;
+    const std::uintmax_t size = std::filesystem::file_size(path, error);
+    if (error) reject("cannot read {}: {}", quote(path.string()), error.message());
+    if ((included_bytes_ += size) > most_layer_list_bytes)
+      reject("the lists are longer than {} MiB, expected at most that",
+             most_layer_list_bytes >> 20U);
+    std::string contents(size, '\0');
+    if (!std::ifstream(path, std::ios::binary).read(contents.data(), std::ssize(contents)))
+      reject("cannot read {}", quote(path.string()));
+    folders_.push_back(path.parent_path());
+    ++depth_;
+    try {
+      read(significant_lines(contents));
+    } catch (const InvalidArgument& inner) {
+      reject("{}: {}", name, inner.what());
+    }
+    --depth_;
+    folders_.pop_back();
   }
-  const std::int64_t span = (axis.taps - 1) * (axis.gaps + 1) + 1;
-  const std::int64_t out =
-      axis.out > 0 ? axis.out : (axis.in + 2 * axis.pad.value_or(0) - span) / axis.stride + 1;
-  if (out < 1) reject("an axis has {} outputs, expected at least 1", out);
-  const std::int64_t total = checked_add(checked_mul(out - 1, axis.stride), span - axis.in);
-  const std::int64_t before = axis.pad.value_or(axis.out > 0 ? total / 2 : 0);
-  const std::int64_t after = total - before;
-  return fmt::format("{}:{}", before, after < 0 && after > -axis.stride ? 0 : after);
-}
 
-LayerRecord record_from(std::size_t line, std::string_view descriptor) {
-  const Values values = read_values(descriptor);
-  const std::int64_t groups = value_or(values, "g", 1);
-  const std::int64_t in_channels = value_or(values, "ic", 0);
-  const std::int64_t out_channels = value_or(values, "oc", 0);
-  if (groups == 0 || in_channels == 0 || out_channels == 0) {
-    reject("g is {}, ic {} and oc {}, expected all above 0", groups, in_channels, out_channels);
+  std::vector<Combination> combinations() {
+    std::vector<Combination> all(1);
+    for (const auto& [name, list] : lists_) {
+      const std::vector<std::string_view> values = split(list, ',');
+      check_layer_count(met_ + all.size() * values.size(), line_);
+      std::vector<Combination> longer;
+      for (const Combination& before : all) {
+        for (const std::string_view value : values) longer.emplace_back(before)[name] = value;
+      }
+      all = std::move(longer);
+    }
+    check_layer_count(met_ += all.size(), line_);
+    return all;
   }
-  Dims x{value_or(values, "mb", 2), in_channels};
-  Dims w{out_channels, in_channels / groups};
-  Dims stride;
-  Dims dilation;
-  std::vector<std::string> padding;
-  for (const Axis& axis : axes_of(values)) {
-    x.push_back(axis.in);
-    w.push_back(axis.taps);
-    stride.push_back(axis.stride);
-    dilation.push_back(axis.gaps + 1);
-    padding.push_back(padding_of(axis));
+
+  void add_layers(std::string_view descriptor) {
+    for (const Combination& options : combinations()) {
+      LayerRecord record = read_descriptor(descriptor, is_transposed_,
+                                           parse_integer("--mb", value_of(options, "mb", "0")));
+      record.line = line_;
+      set_direction(record, options);
+      const std::string name = record.name.empty() ? std::string(descriptor) : record.name;
+      try {
+        set_options(record, options);
+      } catch (const InvalidArgument& error) {
+        if (!options_.omit) throw;
+        options_.omit({name, error.what()});
+        continue;
+      }
+      if (const auto rest = set_post_ops(record, value_of(options, "attr-post-ops")); !rest.empty())
+        omit(options_, line_, "the post-ops of " + name,
+             fmt::format("got {}, expected sum, then relu, gelu_erf or swish:1", quote(rest)));
+      records_.push_back(std::move(record));
+    }
   }
-  LayerRecord record{line, std::string(descriptor.substr(descriptor.empty() ? 0 : 1))};
-  std::erase(record.name, '"');
-  record.fields.values = {{"x", to_string(x)},
-                          {"w", to_string(w)},
-                          {"stride", to_string(stride)},
-                          {"dilation", to_string(dilation)},
-                          {"pad", fmt::format("{}", fmt::join(padding, "x"))},
-                          {"groups", std::to_string(groups)}};
-  return record;
-}
+
+  const LayerOptions& options_;
+  std::vector<std::filesystem::path> folders_;
+  std::size_t depth_ = 0;
+  int included_ = 0;
+  std::uintmax_t included_bytes_ = 0;
+  /// In the outermost list.
+  std::size_t line_ = 0;
+  bool is_transposed_ = false;
+  std::map<std::string, std::string> lists_;
+  std::size_t met_ = 0;
+  std::vector<LayerRecord> records_;
+};
 
 }  // namespace
 
 bool starts_like_benchdnn(std::string_view line) {
-  line = trim(line);
-  const std::size_t number = line.find_first_of(digits);
-  return line.starts_with("--") ||
-         (number != std::string_view::npos && is_key(line.substr(0, number)));
+  return trim(line).starts_with("--") || starts_like_descriptor(trim(line));
 }
 
-std::vector<LayerRecord> read_benchdnn(const std::vector<SourceLine>& lines) {
-  std::vector<LayerRecord> records;
-  std::string token;
-  for (const SourceLine& line : lines) {
-    for (const std::string_view word : split_words(line.text)) {
-      if (word.starts_with('#')) break;
-      token += word;
-      if (token.ends_with('\\')) {
-        token.pop_back();
-        continue;
-      }
-      // Options steer benchdnn itself and say nothing about shapes.
-      if (!token.starts_with("--")) {
-        records.push_back(at_line(line.number, [&] { return record_from(line.number, token); }));
-        check_layer_count(records.size(), line.number);
-      }
-      token.clear();
-    }
-  }
-  if (!token.empty()) {
-    reject("line {}: {} ends in a backslash, expected the rest of it", lines.back().number,
-           quote(token));
-  }
-  return records;
+std::vector<LayerRecord> read_benchdnn(const std::vector<SourceLine>& lines,
+                                       const LayerOptions& options) {
+  BenchdnnReader reader(options);
+  reader.read(lines);
+  return reader.take();
 }
 
 }  // namespace faltung

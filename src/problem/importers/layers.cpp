@@ -8,26 +8,6 @@
 namespace faltung {
 namespace {
 
-// Drops a byte-order mark, blank lines and comment lines.
-std::vector<SourceLine> significant_lines(std::string_view contents) {
-  if (contents.starts_with("\xef\xbb\xbf")) contents.remove_prefix(3);
-  if (contents.find('\0') != std::string_view::npos) {
-    reject("the layers hold a zero byte, expected UTF-8 text");
-  }
-  const char line_end = contents.find('\n') != std::string_view::npos ? '\n' : '\r';
-  std::vector<SourceLine> lines;
-  for (std::size_t number = 1; !contents.empty(); ++number) {
-    const std::string_view line = contents.substr(0, contents.find(line_end));
-    contents.remove_prefix(std::min(line.size() + 1, contents.size()));
-    at_line(number, [&] { check_line_length(line); });
-    const std::string_view text = trim(line);
-    if (text.empty() || text.front() == '#') continue;
-    lines.push_back({number, line});
-    check_layer_count(lines.size(), number);
-  }
-  return lines;
-}
-
 std::string take(Fields& fields, const std::string& key) {
   auto node = fields.values.extract(key);
   return node ? std::move(node.mapped()) : std::string();
@@ -46,9 +26,13 @@ std::vector<LayerRecord> read_text_form(const std::vector<SourceLine>& lines) {
   return records;
 }
 
-std::vector<LayerRecord> read_records(std::vector<SourceLine> lines) {
+std::vector<LayerRecord> read_records(std::string_view contents, const LayerOptions& options) {
+  for (const auto read_log : {read_onednn_log, read_miopen_log, read_cudnn_log}) {
+    if (LogRecords records = read_log(contents, options)) return std::move(*records);
+  }
+  std::vector<SourceLine> lines = significant_lines(contents);
   if (lines.empty()) return {};
-  if (starts_like_benchdnn(lines.front().text)) return read_benchdnn(lines);
+  if (starts_like_benchdnn(lines.front().text)) return read_benchdnn(lines, options);
   // A table may have a title above its header, but a line with fields is never taken for one.
   const auto header = std::ranges::find_if(lines, [](const SourceLine& line) {
     return line.text.find("x=") != std::string_view::npos || is_table_header(line.text);
@@ -68,20 +52,34 @@ void set_batch(Fields& fields, std::int64_t batch) {
   }
 }
 
-std::vector<Problem> problems_of(const Fields& fields, const std::vector<Pass>& wanted) {
-  const Problem named = problem_from(fields);
-  if (!fields.operation.empty()) {
-    if (wanted.empty() || std::ranges::count(wanted, named.pass()) > 0) return {named};
-    return {};
-  }
-  const std::vector usual{Pass::forward, Pass::backward_data, Pass::backward_filter};
+Problem problem_of(const LayerRecord& record, Pass pass) {
+  Fields fields = record.fields;
   // The bias and the activation of a layer belong to its forward pass.
-  Fields backward = fields;
-  for (const char* key : {"bias", "bias_strides", "bias_align", "activation"}) take(backward, key);
+  for (const char* key : {"bias", "bias_strides", "bias_align", "activation"}) {
+    if (pass != Pass::forward) take(fields, key);
+  }
+  if (record.is_transposed && pass == Pass::backward_bias) {
+    fields.values["y"] = take(fields, "x");
+    take(fields, "y_strides");
+  } else if (record.is_transposed && pass != Pass::backward_filter) {
+    pass = pass == Pass::forward ? Pass::backward_data : Pass::forward;
+  }
+  fields.operation = to_string(pass);
+  return problem_from(fields);
+}
+
+std::vector<Problem> problems_of(const LayerRecord& record, const std::vector<Pass>& wanted) {
+  const auto is_wanted = [&](Pass pass) {
+    return wanted.empty() || std::ranges::count(wanted, pass) > 0;
+  };
+  const Problem named = problem_from(record.fields);
+  if (!record.fields.operation.empty())
+    return is_wanted(named.pass()) ? std::vector{named} : std::vector<Problem>();
+  std::vector<Pass> passes = record.passes.empty() ? wanted : record.passes;
+  if (passes.empty()) passes = {Pass::forward, Pass::backward_data, Pass::backward_filter};
   std::vector<Problem> problems;
-  for (const Pass pass : wanted.empty() ? usual : wanted) {
-    backward.operation = to_string(pass);
-    problems.push_back(pass == Pass::forward ? named : problem_from(backward));
+  for (const Pass pass : passes) {
+    if (is_wanted(pass)) problems.push_back(problem_of(record, pass));
   }
   return problems;
 }
@@ -96,14 +94,14 @@ std::vector<Layer> parse_layers(std::string_view contents, const LayerOptions& o
     reject("the defaults start with {}, expected only fields", quote(defaults.operation));
   }
   std::vector<Layer> layers;
-  for (LayerRecord& record : read_records(significant_lines(contents))) {
+  for (LayerRecord& record : read_records(contents, options)) {
     const auto listed = options.device == Device::cpu() ? record.cpu_batch : std::nullopt;
     const auto batch = options.batch ? options.batch : listed;
     if (!options.batch && listed == 0) continue;
     at_line(record.line, [&] {
       record.fields.values.insert(defaults.values.begin(), defaults.values.end());
       if (batch) set_batch(record.fields, *batch);
-      for (const Problem& problem : problems_of(record.fields, options.passes)) {
+      for (const Problem& problem : problems_of(record, options.passes)) {
         layers.push_back({record.name, record.family, problem});
       }
     });

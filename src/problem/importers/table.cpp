@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
+#include <utility>
 
 #include "problem/importers/importers.hpp"
 #include "problem/text.hpp"
@@ -22,27 +24,88 @@ char separator_of(std::string_view header) {
                           [&](char separator) { return std::ranges::count(header, separator); });
 }
 
-// A cell in double quotes may hold the separator, and doubles a quote of its own.
-std::vector<std::string> split_cells(std::string_view line, char separator) {
-  std::vector<std::string> cells(1);
-  bool in_quotes = false;
+// A cell in double quotes may hold separators and line ends, and doubles a quote of its own. The
+// line goes on in the last of `cells`. Returns whether that one is still open.
+bool add_cells(std::string_view line, char separator, bool in_quotes,
+               std::vector<std::string>& cells) {
   for (std::size_t at = 0; at < line.size(); ++at) {
     if (line[at] == '"' && in_quotes && line.substr(at + 1, 1) == "\"") {
       cells.back() += line[at++];
     } else if (line[at] == '"' && (in_quotes || trim(cells.back()).empty())) {
       in_quotes = !in_quotes;
     } else if (line[at] == separator && !in_quotes) {
+      cells.back() = std::string(trim(cells.back()));
       cells.emplace_back();
     } else {
       cells.back() += line[at];
     }
   }
-  for (std::string& cell : cells) cell = std::string(trim(cell));
-  return cells;
+  cells.back().erase(cells.back().find_last_not_of(" \t\r") + 1);
+  cells.back() = in_quotes ? std::move(cells.back()) + ' ' : std::string(trim(cells.back()));
+  return in_quotes;
 }
 
 std::vector<std::string> column_names(std::string_view header) {
-  return split_cells(lower_case(header), separator_of(header));
+  std::vector<std::string> names(1);
+  add_cells(lower_case(header), separator_of(header), false, names);
+  return names;
+}
+
+bool is_read(std::string_view column) {
+  return std::ranges::count(required_columns, column) > 0 ||
+         std::ranges::count(optional_columns, column) > 0 || is_problem_field(column);
+}
+
+// In insertions, deletions and replacements.
+std::size_t edit_distance(std::string_view first, std::string_view second) {
+  std::vector<std::size_t> row(second.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : first) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t at = 1; at < row.size(); ++at) {
+      const std::size_t replaced = diagonal + (letter == second[at - 1] ? 0 : 1);
+      diagonal = std::exchange(row[at], std::min({replaced, row[at] + 1, row[at - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+// The field that a column seems to mean, or nothing. Skipping it would silently give another layer.
+std::string_view field_meant_by(std::string column) {
+  std::ranges::replace(column, ' ', '_');
+  // Each field with the other words that people have for it.
+  constexpr std::array lookalikes{"stride s sh sw",
+                                  "pad padding p ph pw",
+                                  "dilation dilate rate d",
+                                  "groups group g depthwise",
+                                  "output_padding",
+                                  "flip",
+                                  "dtype type datatype data_type precision",
+                                  "layout format data_format memory_format",
+                                  "filter",
+                                  "bias use_bias has_bias",
+                                  "alpha",
+                                  "beta",
+                                  "activation act relu",
+                                  "allow_tf32 tf32",
+                                  "allow_half_accumulation",
+                                  "deterministic",
+                                  "allow_transforms",
+                                  "pass direction dir transposed",
+                                  "cpu_batch"};
+  for (const char* line : lookalikes) {
+    const std::vector<std::string_view> words = split_words(line);
+    const std::string_view field = words.front();
+    const std::string_view first_word =
+        std::string_view(column).substr(0, column.find_first_of("_-"));
+    const bool is_close =
+        column.size() < 40 && edit_distance(column, field) <= (field.size() > 5 ? 2 : 1);
+    if (is_close || first_word == field || std::ranges::count(words, column) > 0 ||
+        (first_word.size() > 4 && std::ranges::count(words, first_word) > 0)) {
+      return field;
+    }
+  }
+  return "";
 }
 
 void check_columns(const std::vector<std::string>& columns) {
@@ -53,33 +116,45 @@ void check_columns(const std::vector<std::string>& columns) {
     }
   }
   for (const std::string& column : columns) {
-    if (column.empty()) continue;
-    if (std::ranges::count(columns, column) > 1) {
+    if (is_read(column) && std::ranges::count(columns, column) > 1)
       reject("the header has column {} twice, expected it once", quote(column));
-    }
-    // Skipping a misspelt "stride" would silently give another layer.
-    if (std::ranges::count(required_columns, column) == 0 &&
-        std::ranges::count(optional_columns, column) == 0 && !is_problem_field(column)) {
-      reject("the header has column {}, expected {}, {} or a field such as stride", quote(column),
-             fmt::join(required_columns, ", "), fmt::join(optional_columns, ", "));
-    }
+    if (column.empty() || is_read(column)) continue;
+    if (const std::string_view field = field_meant_by(column); !field.empty())
+      reject("the header has column {}, expected {} or a name that is unlike any field",
+             quote(column), field);
   }
+}
+
+// Pandas writes 3.0 once a column has a gap, and a tuple as (3, 3).
+std::string plain_value(std::string_view cell) {
+  std::string value = lower_case(cell);
+  if (value.size() > 2 && (value.starts_with('(') || value.starts_with('['))) {
+    value = value.substr(1, value.size() - (value[value.size() - 2] == ',' ? 3 : 2));
+    std::ranges::replace(value, ',', 'x');
+  }
+  std::erase(value, ' ');
+  const std::size_t point = value.find_first_of(".,");
+  const bool is_whole = point != std::string::npos && point > 0 &&
+                        value.find_first_not_of('0', point + 1) == std::string::npos;
+  return is_whole ? value.substr(0, point) : value;
 }
 
 Row read_row(const std::vector<std::string>& columns, const std::vector<std::string>& cells) {
   Row row;
   for (std::size_t index = 0; index < cells.size(); ++index) {
     if (cells[index].empty()) continue;
-    if (index >= columns.size() || columns[index].empty()) {
+    // Pandas and R leave their first column, which numbers the rows, without a name.
+    if (index >= columns.size() || (index > 0 && columns[index].empty())) {
       reject("cell {} holds {}, expected nothing where the header names no column", index + 1,
              quote(cells[index]));
     }
+    if (!is_read(columns[index])) continue;
     const bool is_label = columns[index] == "name" || columns[index] == "family";
-    row[columns[index]] = is_label ? cells[index] : lower_case(cells[index]);
+    row[columns[index]] = is_label ? cells[index] : plain_value(cells[index]);
   }
-  if (!row.empty() && cells.size() < columns.size() && !columns[cells.size()].empty()) {
+  const auto missing = columns.begin() + std::min(std::ssize(cells), std::ssize(columns));
+  if (!row.empty() && std::any_of(missing, columns.end(), is_read))
     reject("the row has {} cells, expected {} like the header", cells.size(), columns.size());
-  }
   return row;
 }
 
@@ -124,9 +199,14 @@ std::vector<LayerRecord> read_table(const std::vector<SourceLine>& lines) {
   const char separator = separator_of(header.text);
   std::vector<LayerRecord> records;
   for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
-    at_line(line->number, [&] {
-      Row row = read_row(columns, split_cells(line->text, separator));
-      if (!row.empty()) records.push_back(record_from(line->number, std::move(row)));
+    const std::size_t number = line->number;
+    at_line(number, [&] {
+      std::vector<std::string> cells(1);
+      for (bool is_open = false; (is_open = add_cells(line->text, separator, is_open, cells));) {
+        if (++line == lines.end()) reject("a cell starts with a quote, expected one at its end");
+      }
+      Row row = read_row(columns, cells);
+      if (!row.empty()) records.push_back(record_from(number, std::move(row)));
     });
   }
   return records;
