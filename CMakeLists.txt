@@ -5,6 +5,7 @@ option(FALTUNG_CUDA "Build the CUDA back end if the toolkit's headers are found"
 option(FALTUNG_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(FALTUNG_INSTALL "Build the shared library, and install it with the command" ${PROJECT_IS_TOP_LEVEL})
 option(FALTUNG_PYTHON "Build the Python extension, as pip does" OFF)
+option(FALTUNG_PORTABLE "Build a wheel for other machines, as scripts/build-wheels does" OFF)
 option(FALTUNG_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -21,7 +21,7 @@ demo: all
 
 test: configure
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	OMP_WAIT_POLICY=passive ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $$(nproc)
 
 test-huge: configure
 	cmake --build $(BUILD) --target faltung_tests

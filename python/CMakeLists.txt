@@ -12,14 +12,13 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
 faltung_join_by_folder(faltung_python)
-target_link_libraries(faltung_python PRIVATE faltung::faltung fmt::fmt)
+target_link_libraries(faltung_python PRIVATE faltung::faltung ${FALTUNG_FMT})
 target_compile_definitions(faltung_python PRIVATE FALTUNG_VERSION="${PROJECT_VERSION}")
 set_target_properties(faltung_python PROPERTIES OUTPUT_NAME _native)
 target_link_options(faltung_python PRIVATE LINKER:--exclude-libs,ALL)
 
-# The libraries that travel in the wheel, then those of NVIDIA's packages beside it.
-set_target_properties(faltung_python faltung_cli PROPERTIES
-  INSTALL_RPATH "$ORIGIN/libs;$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cudnn/lib")
+# The libraries that travel in the wheel.
+set_target_properties(faltung_python faltung_cli PROPERTIES INSTALL_RPATH "$ORIGIN/libs")
 install(TARGETS faltung_python faltung_cli DESTINATION faltung COMPONENT python)
 
 # A shared library from the system goes into the wheel under its soname, with its licence.
@@ -36,5 +35,16 @@ function(faltung_bundle target debian_package)
     DESTINATION faltung/libs RENAME ${debian_package}.copyright COMPONENT python)
 endfunction()
 
-faltung_bundle(hwy::hwy libhwy-dev)
-faltung_bundle(fmt::fmt libfmt-dev)
+if(NOT FALTUNG_PORTABLE)
+  faltung_bundle(hwy::hwy libhwy-dev)
+  faltung_bundle(fmt::fmt libfmt-dev)
+  return()
+endif()
+
+if(NOT FALTUNG_HAS_CUDA OR NOT FALTUNG_CUDNN_INCLUDE)
+  message(FATAL_ERROR "A portable wheel needs the headers of CUDA 12 or later and cuDNN 9 (set CUDA_HOME)")
+endif()
+# auditwheel adds the other libraries under new names. OpenMP keeps its own, to be shared with PyTorch.
+file(REAL_PATH ${OpenMP_gomp_LIBRARY} openmp)
+install(FILES ${openmp} DESTINATION faltung/libs RENAME libgomp.so.1 COMPONENT python)
+install(DIRECTORY ${FALTUNG_LICENSES} DESTINATION faltung/libs COMPONENT python)

@@ -11,7 +11,7 @@ target_link_libraries(faltung PUBLIC dlpack::dlpack)
 add_library(faltung_internals INTERFACE)
 target_include_directories(faltung_internals INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_internals INTERFACE
-  hwy::hwy fmt::fmt OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+  hwy::hwy ${FALTUNG_FMT} OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 # Register tiles are arrays of vectors, which vectors of unknown length cannot form.
 target_compile_definitions(faltung_internals INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3)")

@@ -43,9 +43,12 @@ typedef struct faltung_settings {
   /// The source of workspace: memory aligned to 256 bytes, or null when there is no room.
   void* (*allocate)(void* context, size_t bytes, DLDevice device, void* stream);
   void (*release)(void* context, void* memory, DLDevice device);
+  /// What that source holds unused. A budget that is a share counts it as free.
+  size_t (*cached_bytes)(void* context, DLDevice device);
 } faltung_settings;
 
-#define FALTUNG_SETTINGS_INIT {sizeof(faltung_settings), NULL, NULL, 0, NULL, NULL, NULL, NULL}
+#define FALTUNG_SETTINGS_INIT \
+  {sizeof(faltung_settings), NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL}
 
 enum { FALTUNG_UNSET = -1 };
 enum { FALTUNG_SELECT_HEURISTIC, FALTUNG_SELECT_TUNE, FALTUNG_SELECT_EXHAUSTIVE };

@@ -76,6 +76,8 @@ struct Allocator {
   /// Whether a device's blocks may instead be released as soon as their work is queued, as with
   /// cudaFreeAsync. Each run there then takes a block of its own, and none is held between runs.
   std::function<bool(Device)> is_stream_ordered = {};
+  /// What it holds unused and can hand out. A budget that is a share counts this as free.
+  std::function<std::size_t(Device)> cached_bytes = {};
 };
 
 struct StoreSettings {
@@ -102,11 +104,10 @@ struct Settings {
   std::size_t max_plans = 1024;
   /// Fills Statistics::computing_seconds, at the cost of two events for each run on a GPU.
   bool time_runs = false;
-  /// FALTUNG_LOG. Gets one line for each decision, one at a time. It must not call the engine, and
-  /// what it throws is dropped.
+  /// FALTUNG_LOG. Gets one line for each decision, one at a time. What it throws is dropped.
   std::function<void(std::string_view line)> log = {};
   /// Asked between candidates, on the thread that is choosing. On true, its call throws Interrupted
-  /// and the unfinished ranking is dropped. It must not call the engine.
+  /// and the unfinished ranking is dropped.
   std::function<bool()> interrupt = {};
 };
 

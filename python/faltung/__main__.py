@@ -13,7 +13,8 @@ def _prefer_nvidia_packages() -> None:
     """PyTorch does so too, and a stored ranking serves only the versions that it was timed with."""
     spec = importlib.util.find_spec("nvidia")
     roots = (spec.submodule_search_locations if spec else None) or []
-    folders = [Path(root, name, "lib") for root in roots for name in ("cudnn", "cu13")]
+    names = ("cudnn", "cu13", "cuda_nvrtc", "cublas", "cufft")
+    folders = [Path(root, name, "lib") for root in roots for name in names]
     if found := [str(folder) for folder in folders if folder.is_dir()]:
         others = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([*found, *others])

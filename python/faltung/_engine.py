@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
@@ -166,14 +165,10 @@ class Engine:
         self._native.reset()
 
 
-_default: Engine | None = None
-_making_default = threading.Lock()
+# setdefault needs no lock, which a fork or a signal handler could find held.
+_engines: dict[str, Engine] = {}
 
 
 def default_engine() -> Engine:
     """The engine of calls that name none. It reads the environment on first use."""
-    global _default
-    with _making_default:
-        if _default is None:
-            _default = Engine()
-        return _default
+    return _engines.get("default") or _engines.setdefault("default", Engine())

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from faltung import _native
+
 _CUDA_DEVICE_TYPES = (2, 13)
 # DLPack's stream numbers.
 _LEGACY_STREAM = 1
@@ -136,6 +138,14 @@ class _Tvm(Framework):
         import tvm_ffi
 
         return int(tvm_ffi.get_raw_stream(array.device))
+
+    def export(self, name: str, array: Any, stream: int | None, is_output: bool) -> object:
+        # A compiled module passes bare DLTensors, whose __dlpack__ would crash.
+        kind = array.dtype
+        dtype = (kind.type_code, kind.bits, kind.lanes)
+        return _native.view_at(
+            array.data_ptr(), array.shape, array.strides, dtype, array.__dlpack_device__()
+        )
 
 
 _BY_PACKAGE = {

@@ -1,5 +1,6 @@
 // Arrays in and out through DLPack.
 #include <fmt/core.h>
+#include <nanobind/stl/array.h>
 #include <sys/mman.h>
 
 #include <array>
@@ -77,6 +78,24 @@ nb::ndarray<nb::array_api> allocate_like(Engine& engine, const Array& like, cons
           nullptr, like.owner.dtype(), type,         device.index};
 }
 
+// For a tensor that cannot export itself. Whoever has it keeps the memory alive.
+nb::ndarray<nb::array_api> view_at(std::uintptr_t address, const std::vector<std::size_t>& shape,
+                                   const Integers& strides, const std::array<int, 3>& dtype,
+                                   std::pair<int, int> device) {
+  if (strides.size() != shape.size())
+    throw InvalidArgument("got strides of another length than the shape");
+  const nb::dlpack::dtype type{std::uint8_t(dtype[0]), std::uint8_t(dtype[1]),
+                               std::uint16_t(dtype[2])};
+  return {std::bit_cast<void*>(address),
+          shape.size(),
+          shape.data(),
+          nb::none(),
+          strides.data(),
+          type,
+          device.first,
+          device.second};
+}
+
 }  // namespace
 
 void prepare_to_fill(const Tensor& result) {
@@ -111,6 +130,7 @@ void bind_arrays(nb::module_& module) {
       .def("permuted", permuted);
   module.def("import_array", import_array);
   module.def("allocate_like", allocate_like);
+  module.def("view_at", view_at);
   module.def("prepare_to_fill", [](const Array& result) { prepare_to_fill(result.tensor); });
 }
 

@@ -1,6 +1,5 @@
 // What stands behind a PreparedFilter: a plan with its own filter for each problem that it has met.
 #include <deque>
-#include <mutex>
 
 #include "bindings.hpp"
 
@@ -34,26 +33,34 @@ class FilterPlans {
             : Problem(Pass::forward, operands, options);
     Tensors tensors{.bias = bias == nullptr ? nullptr : bias->tensor.data, .out = y.tensor.data};
     (output_padding ? tensors.dy : tensors.x) = x.tensor.data;
-    plan_for(engine, problem, w.tensor, stream_at(stream)).run(tensors, stream_at(stream));
+    std::optional<Plan> plan = plan_for(engine, problem, w.tensor, stream_at(stream));
+    without_gil([&] {
+      plan->run(tensors, stream_at(stream));
+      plan.reset();
+    });
   }
 
  private:
   // Each holds a filter.
   static constexpr std::size_t most_plans = 8;
 
+  // The GIL guards the list. A lock of its own would be held while signal handlers run.
   Plan plan_for(Engine& engine, const Problem& problem, const Tensor& w, Stream stream) {
-    const std::scoped_lock lock(mutex_);
     const auto known = std::ranges::find(plans_, problem, &Plan::problem);
     if (known != plans_.end()) {
       std::rotate(plans_.begin(), known, known + 1);
-    } else {
-      plans_.push_front(engine.plan(problem, w.device, stream).with_filter(w.data, stream));
-      if (plans_.size() > most_plans) plans_.pop_back();
+      return plans_.front();
     }
-    return plans_.front();
+    Plan plan = without_gil(
+        [&] { return engine.plan(problem, w.device, stream).with_filter(w.data, stream); });
+    plans_.push_front(plan);
+    if (plans_.size() <= most_plans) return plan;
+    std::optional<Plan> oldest = std::move(plans_.back());
+    plans_.pop_back();
+    without_gil([&] { oldest.reset(); });
+    return plan;
   }
 
-  std::mutex mutex_;
   // The most recently used first.
   std::deque<Plan> plans_;
 };
@@ -64,7 +71,7 @@ void bind_filter_plans(nb::module_& module) {
   nb::class_<FilterPlans>(module, "FilterPlans")
       .def(nb::init<>())
       .def("run", &FilterPlans::run, "engine"_a, "x"_a, "w"_a, "bias"_a.none(), "y"_a, "options"_a,
-           "output_padding"_a.none(), "stream"_a, WithoutGil());
+           "output_padding"_a.none(), "stream"_a);
 }
 
 }  // namespace faltung::python

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <cstring>
@@ -12,6 +11,7 @@
 #include "problem/text.hpp"
 #include "runtime/digest.hpp"
 #include "runtime/host_memory.hpp"
+#include "runtime/threads.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -34,15 +34,16 @@ class CpuBackend final : public Backend {
     return {Device::cpu(),
             name_,
             physical_memory(),
-            {{"threads", std::to_string(omp_get_max_threads())}, {"simd", gemm_kernel().target}}};
+            {{"threads", std::to_string(threads())}, {"simd", gemm_kernel().target}}};
   }
 
   std::string fingerprint() const override {
-    return fmt::format("{}; {} threads; {}; faltung {}", name_, omp_get_max_threads(),
-                       gemm_kernel().target, build_identity());
+    return fmt::format("{}; {} threads; {}; faltung {}", name_, threads(), gemm_kernel().target,
+                       build_identity());
   }
+  int threads() const override { return team_size(); }
   MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }
-  double bytes_per_second() const override { return 2e10 * omp_get_max_threads(); }
+  double bytes_per_second() const override { return 2e10 * threads(); }
 
   // Between the layers of a model a CPU's tensors do stay in its cache.
   std::size_t cache_bytes_to_defeat() const override { return 0; }

@@ -2,19 +2,29 @@
 
 #include <fmt/core.h>
 #include <omp.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 
+#include "runtime/threads.hpp"
+
 namespace faltung::cpu {
+namespace {
+
+// glibc has a function for it only from 2.30 on.
+pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
+}  // namespace
 
 RunQueueClock::RunQueueClock() {
-  if (omp_get_max_threads() > omp_get_num_procs()) return;
-  threads_.resize(omp_get_max_threads(), gettid());
+  const int team = team_size();
+  if (team > usable_cores()) return;
+  threads_.resize(team, thread_id());
   waits_.resize(threads_.size());
-#pragma omp parallel
-  threads_[omp_get_thread_num()] = gettid();
+#pragma omp parallel num_threads(team)
+  threads_[omp_get_thread_num()] = thread_id();
 }
 
 double RunQueueClock::lap() {

@@ -30,7 +30,7 @@ bool is_default(Stream stream) {
 
 double seconds_between(CUevent start, CUevent stop) {
   float milliseconds = 0;
-  check(driver().cuEventElapsedTime(&milliseconds, start, stop), "read its clock");
+  check(driver().elapsed_time(&milliseconds, start, stop), "read its clock");
   return milliseconds * 1e-3;
 }
 

@@ -11,6 +11,7 @@
 #include "cuda/driver.hpp"
 #include "cuda/jit.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/environment.hpp"
 
 namespace faltung::cuda {
 
@@ -25,7 +26,8 @@ class CudaBackend final : public Backend {
   DeviceInfo info() const override { return describe_device(context_.index()); }
   std::string fingerprint() const override;
   MemoryStatus memory_status() const override;
-  double bytes_per_second() const override { return rates_of(jit_.limits().multiprocessors).bytes; }
+  double bytes_per_second() const override { return jit_.limits().rates.bytes; }
+  bool allows_tf32() const override { return allows_tf32_; }
   std::size_t cache_bytes_to_defeat() const override;
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
@@ -53,6 +55,8 @@ class CudaBackend final : public Backend {
   std::shared_ptr<CUevent_st> stop_;
   /// Pages that were found to be a GPU's, each plus 1. Asking the driver would slow every call.
   mutable std::array<std::atomic<std::uintptr_t>, 1024> device_pages_{};
+  // NVIDIA's libraries heed it too.
+  bool allows_tf32_ = environment("NVIDIA_TF32_OVERRIDE") != "0";
   mutable std::once_flag described_;
   mutable std::string fingerprint_;
 };

@@ -43,7 +43,7 @@ struct CublasLt {
   enum OfWishes : std::uint8_t { most_workspace = 1, reductions = 3, first_alignment = 5 };
   static constexpr std::uint32_t reduces_in_compute_type = 2;
 
-  Library library = open_either("libcublasLt.so.13", "libcublasLt.so.12");
+  Library library = open_either("libcublasLt.so.12", "libcublasLt.so.13");
   std::size_t (*version)() = library.find<std::size_t()>("cublasLtGetVersion");
   int (*make_handle)(void**) = library.find<int(void**)>("cublasLtCreate");
   Destroy* destroy_handle = library.find<Destroy>("cublasLtDestroy");

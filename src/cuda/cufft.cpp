@@ -26,7 +26,7 @@ struct Cufft {
   };
   static constexpr int allocation_failed = 2;
 
-  Library library = open_either("libcufft.so.12", "libcufft.so.11");
+  Library library = open_either("libcufft.so.11", "libcufft.so.12");
   int (*create)(Handle*) = library.find<int(Handle*)>("cufftCreate");
   int (*destroy)(Handle) = library.find<int(Handle)>("cufftDestroy");
   int (*set_allocation)(Handle, int) = library.find<int(Handle, int)>("cufftSetAutoAllocation");

@@ -3,9 +3,12 @@
 
 #include <string>
 
+#include "cuda/limits.hpp"
 #include "faltung/device.hpp"
 
 namespace faltung::cuda {
+
+GpuLimits limits_of(int index);
 
 DeviceInfo describe_device(int index);
 /// See Backend::fingerprint.

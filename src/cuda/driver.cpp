@@ -3,9 +3,15 @@
 #include <fmt/core.h>
 
 #include "runtime/backend.hpp"
+#include "runtime/fork.hpp"
 
 namespace faltung::cuda {
 namespace {
+
+constexpr std::uint64_t no_process = ~std::uint64_t{0};
+constexpr const char* forked_too_late =
+    "CUDA cannot be used in a process that was forked after its parent had started it. Start the "
+    "process afresh, as multiprocessing's \"spawn\" does";
 
 void check_with(const Driver& api, CUresult result, std::string_view action) {
   if (result == CUDA_SUCCESS) return;
@@ -26,9 +32,17 @@ CUdevice device_at(int index) {
 }  // namespace
 
 const Driver& driver() {
+  // Noted before anything that another thread's fork could leave half done.
+  static constinit std::atomic<std::uint64_t> first_user = no_process;
+  std::uint64_t user = first_user.load(std::memory_order_relaxed);
+  if (user == no_process) first_user = user = fork_generation();
+  if (user != fork_generation()) throw Error(forked_too_late);
   static const Driver* const instance = [] {
     const Driver api;
-    check_with(api, api.cuInit(0), "start");
+    const CUresult result = api.cuInit(0);
+    // The parent has started it through another library.
+    if (result == CUDA_ERROR_NOT_INITIALIZED && fork_generation() > 0) throw Error(forked_too_late);
+    check_with(api, result, "start");
     // Never freed, since an engine with static lifetime needs it to the very end.
     return new Driver(api);
   }();

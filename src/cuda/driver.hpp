@@ -54,7 +54,9 @@ struct Driver {
   FALTUNG_IMPORT(cuEventRecordWithFlags);
   FALTUNG_IMPORT(cuEventQuery);
   FALTUNG_IMPORT(cuEventSynchronize);
-  FALTUNG_IMPORT(cuEventElapsedTime);
+  // The same: its newer name needs driver 12.8.
+  using ElapsedTime = CUresult(float* milliseconds, CUevent start, CUevent stop);
+  ElapsedTime* elapsed_time = library.find<ElapsedTime>("cuEventElapsedTime");
   FALTUNG_IMPORT(cuModuleLoadData);
   FALTUNG_IMPORT(cuModuleUnload);
   FALTUNG_IMPORT(cuModuleGetFunction);
@@ -62,7 +64,8 @@ struct Driver {
   FALTUNG_IMPORT(cuLaunchKernelEx);
 };
 
-/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU.
+/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU, and in the
+/// forked child of a process that has used them.
 const Driver& driver();
 
 /// Throws Error, or OutOfMemory, with what was being done.

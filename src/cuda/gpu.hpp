@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "cuda/kernels/tensor_map.hpp"
+#include "cuda/limits.hpp"
 #include "faltung/device.hpp"
 
 namespace faltung::cuda {
@@ -27,13 +28,6 @@ struct KernelSpec {
   int shared_bytes = 0;
   /// It follows a kernel of the same plan and waits for that one itself, so it may start early.
   bool starts_early = false;
-};
-
-struct GpuLimits {
-  /// Such as 90.
-  int architecture;
-  int multiprocessors;
-  int shared_bytes_per_block;
 };
 
 std::string source_of(const KernelSpec& spec);

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "cuda/description.hpp"
 #include "cuda/nvrtc.hpp"
 #include "cuda/tensor_map.hpp"
 #include "runtime/backend.hpp"
@@ -14,13 +15,6 @@ namespace {
 // After the template, so that profilers show which kernel ran.
 std::string entry_name(const KernelSpec& spec) {
   return "faltung_" + spec.function.substr(0, spec.function.find('<'));
-}
-
-GpuLimits limits_of(int index) {
-  return {10 * device_attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-              device_attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          device_attribute(index, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          device_attribute(index, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
 // Drivers before 12.3 cannot capture such a launch in a graph.
@@ -110,17 +104,17 @@ CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
       // A binary that does not load is a miss.
     }
   }
-  const std::string cubin = compile_to_cubin(key.source, limits_.architecture);
+  const std::string binary = compile_kernel(key.source, limits_.architecture);
   cache_.count_compilation();
-  cache_.keep(key, cubin);
-  return load_binary(cubin, spec);
+  cache_.keep(key, binary);
+  return load_binary(binary, spec);
 }
 
-CUfunction Jit::load_binary(const std::string& cubin, const KernelSpec& spec) {
+CUfunction Jit::load_binary(const std::string& binary, const KernelSpec& spec) {
   const Context::SideScope scope(context_);
   const std::scoped_lock loading(module_mutex());
   CUmodule module = nullptr;
-  check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
+  check(driver().cuModuleLoadData(&module, binary.data()), "load a kernel");
   {
     const std::scoped_lock lock(mutex_);
     modules_.push_back(module);

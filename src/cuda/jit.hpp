@@ -26,7 +26,7 @@ class Jit final : public Gpu {
 
  private:
   CUfunction build(const KernelKey& key, const KernelSpec& spec);
-  CUfunction load_binary(const std::string& cubin, const KernelSpec& spec);
+  CUfunction load_binary(const std::string& binary, const KernelSpec& spec);
 
   const Context& context_;
   KernelCache& cache_;

@@ -1,6 +1,7 @@
 // NVIDIA's libraries open at run time, so that one build serves machines with and without them.
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 namespace faltung::cuda {
@@ -8,9 +9,12 @@ namespace faltung::cuda {
 /// Stays loaded for the life of the process: these libraries do not survive being closed.
 class Library {
  public:
-  /// Looks by soname first, which finds a copy that a framework has loaded, then in the toolkit and
-  /// in NVIDIA's pip packages. Throws Error.
+  /// Takes a copy that the process has loaded, or one from the pip packages beside it, or else the
+  /// system's. Throws Error.
   explicit Library(std::string soname);
+
+  /// Where it was found.
+  std::filesystem::path folder() const;
 
   /// Throws Error.
   template <class Function>
@@ -25,8 +29,10 @@ class Library {
   void* handle_ = nullptr;
 };
 
-/// For a library whose functions are the same in two versions. Throws Error.
-Library open_either(std::string newer, std::string older);
+/// For a library whose functions are the same in CUDA 12 and 13. It takes the version that the
+/// process has loaded, of this library or else of another, and never one that the driver is too old
+/// for. Throws Error.
+Library open_either(const std::string& for_cuda_12, const std::string& for_cuda_13);
 
 }  // namespace faltung::cuda
 

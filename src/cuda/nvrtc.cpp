@@ -1,5 +1,6 @@
 #include "cuda/nvrtc.hpp"
 
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <nvrtc.h>
 
@@ -17,7 +18,7 @@ namespace faltung::cuda {
 namespace {
 
 struct Nvrtc {
-  Library library = open_either("libnvrtc.so.13", "libnvrtc.so.12");
+  Library library = open_either("libnvrtc.so.12", "libnvrtc.so.13");
   FALTUNG_IMPORT(nvrtcVersion);
   FALTUNG_IMPORT(nvrtcGetErrorString);
   FALTUNG_IMPORT(nvrtcCreateProgram);
@@ -27,6 +28,20 @@ struct Nvrtc {
   FALTUNG_IMPORT(nvrtcGetProgramLog);
   FALTUNG_IMPORT(nvrtcGetCUBINSize);
   FALTUNG_IMPORT(nvrtcGetCUBIN);
+  FALTUNG_IMPORT(nvrtcGetPTXSize);
+  FALTUNG_IMPORT(nvrtcGetPTX);
+  FALTUNG_IMPORT(nvrtcGetNumSupportedArchs);
+  FALTUNG_IMPORT(nvrtcGetSupportedArchs);
+
+  // NVRTC asks for its builtins by name alone, and some of pip's builds do not look beside
+  // themselves.
+  Nvrtc() {
+    int major = 0;
+    int minor = 0;
+    nvrtcVersion(&major, &minor);
+    const auto path = library.folder() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+    dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  }
 };
 
 const Nvrtc& nvrtc() {
@@ -46,10 +61,24 @@ std::string log_of(nvrtcProgram program) {
   return log.data();
 }
 
-std::array<std::string, 3> options_for(int architecture) {
+// A cubin also runs on later GPUs of its major version. For any other the driver compiles PTX.
+std::string target_for(int architecture) {
+  int count = 0;
+  check_nvrtc(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  check_nvrtc(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  std::erase_if(known, [&](int one) { return one > architecture; });
+  if (known.empty())
+    throw Error(fmt::format("the GPU is sm_{}, expected one that NVRTC {} knows", architecture,
+                            nvrtc_version()));
+  const int nearest = std::ranges::max(known);
   // The suffix admits the instructions that Hopper alone has.
-  const char* suffix = architecture == 90 ? "a" : "";
-  return {fmt::format("--gpu-architecture=sm_{}{}", architecture, suffix), "--std=c++20",
+  if (architecture == 90) return "sm_90a";
+  return fmt::format("{}_{}", nearest / 10 == architecture / 10 ? "sm" : "compute", nearest);
+}
+
+std::array<std::string, 3> options_for(int architecture) {
+  return {"--gpu-architecture=" + target_for(architecture), "--std=c++20",
           "--device-as-default-execution-space"};
 }
 
@@ -77,7 +106,7 @@ std::string describe_compiler(int architecture) {
                      fmt::join(options_for(architecture), " "), headers);
 }
 
-std::string compile_to_cubin(const std::string& source, int architecture) {
+std::string compile_kernel(const std::string& source, int architecture) {
   std::vector<const char*> paths;
   std::vector<const char*> texts;
   for (const EmbeddedHeader& header : embedded_headers()) {
@@ -100,11 +129,12 @@ std::string compile_to_cubin(const std::string& source, int architecture) {
   if (nvrtc().nvrtcCompileProgram(program, count, options.data()) != NVRTC_SUCCESS) {
     throw Error("NVRTC could not compile a kernel: " + log_of(program));
   }
+  const bool is_ptx = target_for(architecture).starts_with("compute");
   std::size_t size = 0;
-  check_nvrtc(nvrtc().nvrtcGetCUBINSize(program, &size));
-  std::string cubin(size, '\0');
-  check_nvrtc(nvrtc().nvrtcGetCUBIN(program, cubin.data()));
-  return cubin;
+  check_nvrtc((is_ptx ? nvrtc().nvrtcGetPTXSize : nvrtc().nvrtcGetCUBINSize)(program, &size));
+  std::string binary(size, '\0');
+  check_nvrtc((is_ptx ? nvrtc().nvrtcGetPTX : nvrtc().nvrtcGetCUBIN)(program, binary.data()));
+  return binary;
 }
 
 }  // namespace faltung::cuda

@@ -20,7 +20,8 @@ std::string nvrtc_version();
 /// All that a binary depends on but its own source: version, options and the embedded headers.
 std::string describe_compiler(int architecture);
 
-/// `architecture` is 90 for sm_90. Throws Error with the compiler's log.
-std::string compile_to_cubin(const std::string& source, int architecture);
+/// A cubin, or PTX for a GPU that is newer than NVRTC. `architecture` is 90 for sm_90. Throws Error
+/// with the compiler's log.
+std::string compile_kernel(const std::string& source, int architecture);
 
 }  // namespace faltung::cuda

@@ -36,7 +36,7 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_simple(gpu));
   add_rewrites(
       registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
-      rates_of(gpu.limits().multiprocessors).bytes / 2);
+      gpu.limits().rates.bytes / 2);
   return registry;
 }
 

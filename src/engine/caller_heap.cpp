@@ -1,5 +1,6 @@
 #include "engine/caller_heap.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include "problem/checked.hpp"
@@ -30,6 +31,11 @@ void* CallerHeap::allocate(std::size_t bytes, Stream stream) {
            std::uintptr_t{1} << std::countr_zero(bits), allocation_alignment);
   }
   return memory;
+}
+
+std::size_t CallerHeap::cached_bytes() const {
+  if (!allocator_.allocate || !allocator_.cached_bytes) return 0;
+  return std::min(allocator_.cached_bytes(backend_.device()), backend_.memory_status().total);
 }
 
 void CallerHeap::release(void* memory) noexcept {

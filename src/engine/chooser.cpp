@@ -63,7 +63,7 @@ Chooser::Chooser(const Site& site, Registry registry, Commons& commons)
 
 ChoicePtr Chooser::for_call(const Problem& problem, const PolicyPtr& policy,
                             const Occasion& occasion) {
-  const KeyView key{problem, policy};
+  const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
   if (!serves_call(choice, occasion)) return replace(key, choice, occasion, true);
   site_.telemetry.add(&Statistics::cache_hits);
@@ -72,7 +72,7 @@ ChoicePtr Chooser::for_call(const Problem& problem, const PolicyPtr& policy,
 
 ChoicePtr Chooser::for_plan(const Problem& problem, const PolicyPtr& policy,
                             const Occasion& occasion) {
-  const KeyView key{problem, policy};
+  const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
   if (!choice || (choice->calls_left && !occasion.is_capturing)) {
     return replace(key, choice, occasion, false);
@@ -102,6 +102,22 @@ ChoicePtr Chooser::for_prepared_filter(const ChoicePtr& choice, const Problem& p
   return select(problem, request, {stream}, nullptr);
 }
 
+ChoicePtr Chooser::for_present_threads(const Choice& choice, const Problem& problem) {
+  Request request = choice.request;
+  request.mode = Select::heuristic;
+  request.pin = to_string(choice.candidate);
+  request.strict = true;
+  const std::scoped_lock lock(planning_);
+  try {
+    const std::shared_ptr<Choice> again = select(problem, request, {}, nullptr);
+    again->request = choice.request;
+    again->claim = choice.claim;
+    return again;
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
 ChoicePtr Chooser::fallback_of(const Choice& choice, const Problem& problem,
                                const Occasion& occasion) {
   const auto known = [&] {
@@ -128,14 +144,14 @@ std::vector<Candidate> Chooser::list(const Problem& problem, const PolicyPtr& po
   const SelectionTimer timer(site_);
   const Request request = policy->request_for(problem.pass());
   auto [pick, candidates] = planner_.list(problem, request);
-  remember({problem, policy}, choice_of(problem, request, pick));
+  remember(key_of(problem, policy), choice_of(problem, request, pick));
   return std::move(candidates);
 }
 
 void Chooser::compile(std::span<const Problem> problems, const PolicyPtr& policy) {
   std::vector<std::pair<Problem, Request>> tasks;
   for (const Problem& problem : problems) {
-    if (!cached({problem, policy}))
+    if (!cached(key_of(problem, policy)))
       tasks.emplace_back(problem, policy->request_for(problem.pass()));
   }
   if (tasks.empty()) return;
@@ -162,7 +178,7 @@ ChoicePtr Chooser::cached(KeyView key) {
 void Chooser::remember(KeyView key, ChoicePtr choice) {
   if (choice->is_fallback) site_.telemetry.add(&Statistics::fallbacks);
   const std::scoped_lock lock(mutex_);
-  choices_[{key.problem, key.policy}] = std::move(choice);
+  choices_[{key.problem, key.policy, key.threads}] = std::move(choice);
 }
 
 ChoicePtr Chooser::replace(KeyView key, const ChoicePtr& stale, const Occasion& occasion,

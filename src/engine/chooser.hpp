@@ -50,6 +50,8 @@ class Chooser {
   ChoicePtr for_candidate(const Problem& problem, const Policy& policy, const Candidate& candidate);
   /// The same choice made again, for runs whose filter is prepared. A named candidate stays.
   ChoicePtr for_prepared_filter(const ChoicePtr& choice, const Problem& problem, Stream stream);
+  /// The same candidate for the caller's present threads, with no timing. Null if it cannot be had.
+  ChoicePtr for_present_threads(const Choice& choice, const Problem& problem);
   /// The next in the ranking that needs less workspace.
   ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const Occasion& occasion);
   std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);
@@ -68,14 +70,17 @@ class Chooser {
   struct KeyView {
     const Problem& problem;
     const PolicyPtr& policy;
+    int threads;
   };
   struct Key {
     Problem problem;
     PolicyPtr policy;
-    operator KeyView() const { return {problem, policy}; }
+    int threads;
+    operator KeyView() const { return {problem, policy, threads}; }
     bool operator==(const Key& other) const { return *this == KeyView(other); }
     bool operator==(KeyView other) const {
-      return problem == other.problem && (policy == other.policy || *policy == *other.policy);
+      return threads == other.threads && problem == other.problem &&
+             (policy == other.policy || *policy == *other.policy);
     }
   };
   struct KeyHash {
@@ -83,6 +88,9 @@ class Chooser {
     std::size_t operator()(KeyView key) const { return key.problem.hash() ^ key.policy->hash; }
   };
 
+  KeyView key_of(const Problem& problem, const PolicyPtr& policy) const {
+    return {problem, policy, site_.backend.threads()};
+  }
   ChoicePtr cached(KeyView key);
   void remember(KeyView key, ChoicePtr choice);
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const Occasion& occasion,

@@ -10,10 +10,16 @@ namespace faltung {
 /// Fills what is unset from the environment. Throws InvalidArgument.
 Settings complete(Settings settings);
 
-struct Commons {
-  explicit Commons(const Settings& given)
-      : settings(complete(given)), telemetry(settings.log), archive(settings.store, telemetry) {}
+/// 0, or inside one of the caller's callbacks, one more than the depth of the Commons that called
+/// it.
+int callback_depth() noexcept;
 
+struct Commons {
+  explicit Commons(const Settings& given, int depth = 0);
+
+  /// A callback comes while locks are held. So the calls that it makes itself, as a Python signal
+  /// handler may, are served one level deeper, by parts that share nothing but the store.
+  const int depth;
   const Settings settings;
   Telemetry telemetry;
   Archive archive;

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <thread>
 
+#include "cpu/cpu.hpp"
+#include "cuda/cuda.hpp"
 #include "engine/own_filter.hpp"
 #include "problem/checked.hpp"
 #include "problem/names.hpp"
@@ -21,8 +23,8 @@ class Retired {
  public:
   static Retired& instance() {
     // Never freed, since graphs may run to the very end.
-    static auto* const retired = new Retired();
-    return *retired;
+    static auto* const retired = new PerProcess<Retired>();
+    return retired->get();
   }
 
   void add(std::unique_ptr<DeviceState> device) {
@@ -59,7 +61,30 @@ void close(DeviceState* closing) {
 std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons,
                                                std::unique_ptr<Backend> backend,
                                                Registry registry) {
-  return {new DeviceState(std::move(commons), std::move(backend), std::move(registry)), close};
+  return {new DeviceState(std::move(commons), std::move(backend), std::move(registry)),
+          [](DeviceState* device) {
+            if (device->generation_ == fork_generation()) close(device);
+          }};
+}
+
+std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons, Device device) {
+  if (device.kind == Device::Kind::cuda) {
+    auto [backend, registry] = cuda::open_device(device.index, commons->archive);
+    return open(std::move(commons), std::move(backend), std::move(registry));
+  }
+  if (device != Device::cpu()) reject("the CPU has index {}, expected 0", device.index);
+  return open(std::move(commons), cpu::make_backend(), cpu::make_registry());
+}
+
+const std::shared_ptr<DeviceState>& DeviceState::for_caller(
+    const std::shared_ptr<DeviceState>& device) {
+  const bool is_inherited = device->generation_ != fork_generation();
+  const Commons& commons = *device->commons;
+  if (!is_inherited && callback_depth() <= commons.depth) return device;
+  return for_caller(device->stand_in_.get([&] {
+    const int depth = commons.depth + (is_inherited ? 0 : 1);
+    return open(std::make_shared<Commons>(commons.settings, depth), device->backend->device());
+  }));
 }
 
 DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened,
@@ -69,7 +94,7 @@ DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backen
       heap(*backend, commons->settings.allocator),
       chooser({*backend, heap, workspace, commons->telemetry, commons->settings.interrupt},
               std::move(registry), *commons),
-      workspace(*backend, heap, commons->settings.workspace_limit.value_or(WorkspaceLimit())) {}
+      workspace(*backend, heap, commons->settings.workspace_limit) {}
 
 void DeviceState::check_reach(std::string_view name, const void* address, Stream stream) const {
   if (address == nullptr || backend->can_reach(address, stream)) return;

@@ -7,6 +7,7 @@
 #include "engine/chooser.hpp"
 #include "engine/run_clock.hpp"
 #include "faltung/engine.hpp"
+#include "runtime/fork.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/workspace.hpp"
 
@@ -16,6 +17,11 @@ struct DeviceState {
   /// It stays alive for as long as a captured graph needs its workspace or its kernels.
   static std::shared_ptr<DeviceState> open(std::shared_ptr<Commons> commons,
                                            std::unique_ptr<Backend> backend, Registry registry);
+
+  static std::shared_ptr<DeviceState> open(std::shared_ptr<Commons> commons, Device device);
+  /// The same, or its stand-in for a forked child or a call from a callback. Throws Error for a GPU
+  /// in a child.
+  static const std::shared_ptr<DeviceState>& for_caller(const std::shared_ptr<DeviceState>& device);
 
   DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened, Registry registry);
 
@@ -48,16 +54,9 @@ struct DeviceState {
                         Stream stream, std::optional<GraphId> graph, const BiasGradient& bias = {});
   bool launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
               bool is_captured, const BiasGradient& bias = {});
-};
 
-struct Plan::State {
-  std::shared_ptr<DeviceState> device;
-  Problem problem;
-  ChoicePtr choice;
-  /// What runs, if the plan has a filter of its own. Benchmarks and checks bring theirs.
-  ChoicePtr with_own_filter = {};
-
-  const Choice& running() const { return with_own_filter ? *with_own_filter : *choice; }
+  std::uint64_t generation_ = fork_generation();
+  PerProcess<std::shared_ptr<DeviceState>> stand_in_;
 };
 
 struct Buffer::State {

@@ -1,38 +1,44 @@
 // The engine's devices and plans. Its one-call convolutions are in calls.cpp.
-#include "cpu/cpu.hpp"
+#include <algorithm>
+
 #include "cuda/cuda.hpp"
+#include "engine/algorithm_names.hpp"
 #include "engine/engine_state.hpp"
-#include "problem/checked.hpp"
+#include "engine/plan_state.hpp"
 
 namespace faltung {
 
+Engine::State::Devices& Engine::State::devices() {
+  return own_devices.get([&] { return Devices{std::make_shared<Commons>(settings)}; });
+}
+
 const std::shared_ptr<DeviceState>& Engine::State::open(Device device) {
-  const std::scoped_lock lock(mutex);
-  for (const auto& state : devices) {
-    if (state->backend->device() == device) return state;
-  }
-  if (device.kind == Device::Kind::cuda) {
-    auto [backend, registry] = cuda::open_device(device.index, commons->archive);
-    return devices.emplace_back(
-        DeviceState::open(commons, std::move(backend), std::move(registry)));
-  }
-  if (device != Device::cpu()) reject("the CPU has index {}, expected 0", device.index);
-  return devices.emplace_back(
-      DeviceState::open(commons, cpu::make_backend(), cpu::make_registry()));
+  auto& [commons, mutex, list] = devices();
+  std::unique_lock lock(mutex);
+  const auto known =
+      std::ranges::find(list, device, [](auto& one) { return one->backend->device(); });
+  const auto& state =
+      known != list.end() ? *known : list.emplace_back(DeviceState::open(commons, device));
+  lock.unlock();
+  return DeviceState::for_caller(state);
 }
 
 std::vector<std::shared_ptr<DeviceState>> Engine::State::opened() {
-  const std::scoped_lock lock(mutex);
-  return {devices.begin(), devices.end()};
+  Devices& own = devices();
+  const std::scoped_lock lock(own.mutex);
+  return {own.list.begin(), own.list.end()};
 }
 
 Engine::Engine() : Engine(Settings()) {}
 
 Engine::Engine(const Settings& settings)
     : state_(std::make_shared<State>(settings)),
-      policy_(overlay(state_->commons->settings.selection)) {}
+      policy_(overlay(state_->devices().commons->settings.selection)) {
+  check_algorithm_names(settings.selection.pins);
+}
 
 Engine Engine::with(const Selection& selection) const {
+  check_algorithm_names(selection.pins);
   Engine engine = *this;
   engine.policy_ = overlay(selection, *policy_);
   return engine;
@@ -71,7 +77,7 @@ Support Engine::supports(const Problem& problem, Device device, std::string_view
 }
 
 Statistics Engine::statistics() const {
-  Statistics totals = state_->commons->telemetry.totals();
+  Statistics totals = state_->devices().commons->telemetry.totals();
   for (const auto& device : state_->opened()) {
     const Workspace::Usage usage = device->workspace.usage();
     totals.workspace_bytes += usage.held;
@@ -82,6 +88,7 @@ Statistics Engine::statistics() const {
 }
 
 void Engine::reset() {
+  if (callback_depth() > 0) throw Error("a callback or a signal handler cannot reset the engine");
   for (const auto& device : state_->opened()) device->reset();
 }
 
@@ -96,8 +103,8 @@ std::vector<DeviceInfo> Engine::devices() {
 Buffer Engine::allocate(std::size_t bytes, Device device) {
   auto state = state_->open(device);
   Memory memory(*state->backend, bytes);
-  return Buffer(
-      std::make_shared<Buffer::State>(Buffer::State{std::move(state), std::move(memory)}));
+  return Buffer(share_in_process(
+      std::make_unique<Buffer::State>(Buffer::State{std::move(state), std::move(memory)})));
 }
 
 }  // namespace faltung

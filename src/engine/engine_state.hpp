@@ -12,15 +12,21 @@
 namespace faltung {
 
 struct Engine::State {
-  explicit State(const Settings& settings) : commons(std::make_shared<Commons>(settings)) {}
+  struct Devices {
+    std::shared_ptr<Commons> commons;
+    std::mutex mutex = {};
+    /// Only grows, and never moves its elements.
+    std::deque<std::shared_ptr<DeviceState>> list = {};
+  };
 
+  explicit State(const Settings& given) : settings(complete(given)) {}
+
+  Devices& devices();
   const std::shared_ptr<DeviceState>& open(Device device);
   std::vector<std::shared_ptr<DeviceState>> opened();
 
-  std::shared_ptr<Commons> commons;
-  std::mutex mutex;
-  /// Only grows, and never moves its elements.
-  std::deque<std::shared_ptr<DeviceState>> devices;
+  const Settings settings;
+  PerProcess<Devices> own_devices;
 };
 
 }  // namespace faltung

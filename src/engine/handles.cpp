@@ -1,12 +1,13 @@
 // Plan and Buffer: the handles that an engine gives out.
 #include <bit>
 
-#include "engine/device_state.hpp"
+#include "engine/plan_state.hpp"
 #include "problem/checked.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
 #include "problem/overlap.hpp"
 #include "problem/validation.hpp"
+#include "runtime/threads.hpp"
 
 namespace faltung {
 namespace {
@@ -41,7 +42,7 @@ void check_workspace(const Problem& problem, const Tensors& tensors, const void*
 
 }  // namespace
 
-Plan::Plan(State state) : state_(std::make_shared<const State>(std::move(state))) {}
+Plan::Plan(State state) : state_(share_in_process(std::make_unique<State>(std::move(state)))) {}
 
 const Problem& Plan::problem() const { return state_->problem; }
 
@@ -49,18 +50,24 @@ const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
 void Plan::run(const Tensors& tensors, Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
-  state_->device->check_reach(problem(), tensors, stream);
-  state_->device->run(problem(), state_->running(), tensors, stream);
+  DeviceState& device = *DeviceState::for_caller(state_->device);
+  device.check_reach(problem(), tensors, stream);
+  device.run(problem(), *state_->running(device), tensors, stream);
 }
 
 void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& tensors,
                   Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
-  check_workspace(problem(), tensors, workspace, workspace_bytes, candidate().workspace_bytes);
-  state_->device->check_reach(problem(), tensors, stream);
-  if (candidate().workspace_bytes > 0)
-    state_->device->check_reach("the workspace", workspace, stream);
-  state_->device->run_in(workspace, state_->running(), tensors, stream);
+  DeviceState& device = *DeviceState::for_caller(state_->device);
+  ChoicePtr running = state_->running(device);
+  // More threads need more workspace than candidate() has asked for.
+  if (running->candidate.workspace_bytes > workspace_bytes)
+    running = state_->with_own_filter ? state_->with_own_filter : state_->choice;
+  const std::size_t needed = running->candidate.workspace_bytes;
+  check_workspace(problem(), tensors, workspace, workspace_bytes, needed);
+  device.check_reach(problem(), tensors, stream);
+  if (needed > 0) device.check_reach("the workspace", workspace, stream);
+  device.run_in(workspace, *running, tensors, stream);
 }
 
 Plan Plan::with_filter(const void* w, Stream stream) const {
@@ -68,23 +75,28 @@ Plan Plan::with_filter(const void* w, Stream stream) const {
     reject("the pass is {}, expected one that reads the filter", to_string(problem().pass()));
   }
   check_address("w", w, problem().w());
-  if (problem().w().element_count() > 0) state_->device->check_reach("w", w, stream);
-  State state = *state_;
-  if (state.device->backend->capture_on(stream)) {
+  State state{DeviceState::for_caller(state_->device), problem(), state_->choice};
+  DeviceState& device = *state.device;
+  if (problem().w().element_count() > 0) device.check_reach("w", w, stream);
+  if (device.backend->capture_on(stream)) {
     reject("the stream is capturing a graph, expected the filter to be prepared before that");
   }
-  state.choice = state.device->chooser.for_prepared_filter(state.choice, problem(), stream);
-  state.with_own_filter = state.device->with_filter(problem(), *state.choice, w, stream);
+  if (state.choice->is_named) state.threads = state_->threads;
+  state.choice = device.chooser.for_prepared_filter(state.choice, problem(), stream);
+  state.with_own_filter = device.with_filter(problem(), *state.choice, w, stream);
+  if (device.backend->device() == Device::cpu() && state.threads < usable_cores())
+    state.plain_filter = std::make_shared<FilterCopy>(*device.backend, problem().w(), w, stream);
   return Plan(std::move(state));
 }
 
 double Plan::benchmark() const {
-  return state_->device->chooser.with_planner(
-      [&](const Planner& planner) { return planner.benchmark(problem(), *state_->choice->plan); });
+  return DeviceState::for_caller(state_->device)->chooser.with_planner([&](const Planner& planner) {
+    return planner.benchmark(problem(), *state_->choice->plan);
+  });
 }
 
 Verdict Plan::verify(std::uint64_t seed) const {
-  return state_->device->chooser.with_planner([&](const Planner& planner) {
+  return DeviceState::for_caller(state_->device)->chooser.with_planner([&](const Planner& planner) {
     return planner.verify(problem(), *state_->choice->plan, seed);
   });
 }

@@ -1,10 +1,24 @@
 // A plan together with its own filter, in the form that it reads fastest.
 #pragma once
 
+#include <optional>
+
 #include "algorithm/algorithm.hpp"
 #include "runtime/memory.hpp"
 
 namespace faltung {
+
+/// It keeps the strides, which may be negative.
+class FilterCopy {
+ public:
+  FilterCopy(Backend& backend, const TensorDesc& desc, const void* w, Stream stream);
+
+  const void* data() const { return memory_.data() + origin_; }
+
+ private:
+  Memory memory_;
+  std::int64_t origin_ = 0;
+};
 
 class OwnFilter final : public Executable {
  public:
@@ -18,8 +32,8 @@ class OwnFilter final : public Executable {
 
  private:
   ExecutablePtr plan_;
-  Memory memory_;
-  std::int64_t origin_ = 0;
+  Memory prepared_;
+  std::optional<FilterCopy> copy_;
 };
 
 }  // namespace faltung

@@ -1,12 +1,12 @@
 #include "planner/compiler_pool.hpp"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <system_error>
 #include <thread>
 #include <unordered_set>
+
+#include "runtime/threads.hpp"
 
 namespace faltung {
 namespace {
@@ -31,8 +31,8 @@ void compile_all(const Site& site, std::vector<Compilation> compilations) {
     return true;
   };
   // Not OpenMP's team, which launchers such as torchrun cut to one thread.
-  const std::size_t threads = std::min(
-      {compilations.size(), most_compilers, static_cast<std::size_t>(omp_get_num_procs())});
+  const std::size_t threads =
+      std::min({compilations.size(), most_compilers, static_cast<std::size_t>(usable_cores())});
   std::vector<std::jthread> helpers;
   try {
     while (helpers.size() + 1 < threads) {

@@ -10,6 +10,7 @@
 #include "planner/timing.hpp"
 #include "planner/window_probe.hpp"
 #include "problem/checked.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
 
@@ -56,7 +57,17 @@ auto Planner::keeping_pin_if_possible(const Problem& problem, Request& request, 
   return step(request);
 }
 
-Pick Planner::choose(const Problem& problem, const Request& request) {
+Problem Planner::as_allowed(const Problem& problem) const {
+  if (site_.backend.allows_tf32() || !problem.options().math.allow_tf32) return problem;
+  Options options = problem.options();
+  options.math.allow_tf32 = false;
+  return problem.pass() == Pass::backward_bias
+             ? Problem::backward_bias(problem.y(), problem.output(), options)
+             : Problem(problem.pass(), operands_of(problem), options);
+}
+
+Pick Planner::choose(const Problem& given, const Request& request) {
+  const Problem problem = as_allowed(given);
   Request met = request;
   Pick pick = keeping_pin_if_possible(problem, met, [&](const Request& kept) {
     return Search(site_, roster_, rankings_, problem, kept).decide();
@@ -65,8 +76,9 @@ Pick Planner::choose(const Problem& problem, const Request& request) {
   return announce(problem, std::move(pick));
 }
 
-std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& problem,
+std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& given,
                                                       const Request& request) {
+  const Problem problem = as_allowed(given);
   Request met = request;
   auto [pick, ranking] = keeping_pin_if_possible(problem, met, [&](Request kept) {
     if (kept.mode != Select::heuristic) kept.retune = Retune::always;
@@ -87,8 +99,9 @@ std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& problem,
   return {announce(problem, std::move(pick)), std::move(candidates)};
 }
 
-Pick Planner::plan_candidate(const Problem& problem, const Request& request,
+Pick Planner::plan_candidate(const Problem& given, const Request& request,
                              const Candidate& candidate) {
+  const Problem problem = as_allowed(given);
   const std::string name = to_string(candidate);
   Request met = request;
   const RankingPtr ranking = keeping_pin_if_possible(problem, met, [&](const Request& kept) {
@@ -124,6 +137,7 @@ void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
   std::map<std::string, std::vector<std::vector<std::int64_t>>> sizes_by_layer;
   for (auto [problem, request] : tasks) {
     site_.stop_if_asked();
+    problem = as_allowed(problem);
     auto& earlier = sizes_by_layer[layer_text(problem)];
     const std::vector<std::int64_t> sizes = sizes_of(problem);
     const bool will_borrow =
@@ -142,7 +156,7 @@ void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
 }
 
 Support Planner::supports(const Problem& problem, std::string_view name) const {
-  return roster_.supports(problem, Pin(name));
+  return roster_.supports(as_allowed(problem), Pin(name));
 }
 
 double Planner::benchmark(const Problem& problem, const Executable& plan) const {

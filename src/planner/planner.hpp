@@ -37,6 +37,7 @@ class Planner {
  private:
   template <class Step>
   auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
+  Problem as_allowed(const Problem& problem) const;
   void hold_to_budget(const Problem& problem, Request& request) const;
   Pick announce(const Problem& problem, Pick pick);
 

@@ -60,6 +60,8 @@ class Heap {
   virtual void release(void* memory) noexcept = 0;
   /// Whether release() leaves that work to the order of its stream, and so need not wait for it.
   virtual bool is_stream_ordered() const { return false; }
+  /// What it can hand out although the device counts it as used.
+  virtual std::size_t cached_bytes() const { return 0; }
 };
 
 /// Safe to share between threads, except that one thread at a time uses own_stream() and record().
@@ -69,7 +71,11 @@ class Backend : public Heap {
   virtual DeviceInfo info() const = 0;
   /// The model, then "; " and each further thing that a timing depends on.
   virtual std::string fingerprint() const = 0;
+  /// The host threads that a plan would be made for now.
+  virtual int threads() const { return 1; }
   virtual MemoryStatus memory_status() const = 0;
+  /// False if the user has forbidden TF32 for the whole process.
+  virtual bool allows_tf32() const { return true; }
   /// Roughly, and on the high side.
   virtual double bytes_per_second() const = 0;
   /// A benchmark rotates over more data than this, to keep its tensors out of the cache.

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "runtime/backend.hpp"
+#include "runtime/cgroups.hpp"
 
 namespace faltung {
 namespace {
@@ -27,34 +28,20 @@ std::optional<std::size_t> number_in(const fs::path& path, std::string_view afte
 }
 
 struct GroupFiles {
-  /// In /proc/self/cgroup, before the group's path.
-  std::string_view controller;
-  const char* mount;
   const char* limit;
   const char* usage;
   std::string_view cache_prefix;
 };
 
-std::size_t room_in_groups(const fs::path& root, const GroupFiles& files, std::size_t room) {
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::size_t at = line.find(files.controller);
-    if (at == std::string::npos) continue;
-    // Any group above ours may set the limit.
-    for (fs::path group = line.substr(at + files.controller.size());; group = group.parent_path()) {
-      const fs::path folder = root / files.mount / group.relative_path();
-      if (const auto limit = number_in(folder / files.limit)) {
-        std::size_t used = number_in(folder / files.usage).value_or(0);
-        for (const char* cache : {"active_file", "inactive_file"}) {
-          const std::string name = std::string(files.cache_prefix) + cache;
-          used -= std::min(used, number_in(folder / "memory.stat", name).value_or(0));
-        }
-        room = std::min(room, *limit - std::min(*limit, used));
-      }
-      if (!group.has_relative_path()) break;
-    }
+std::optional<std::size_t> room_in_group(const fs::path& folder, const GroupFiles& files) {
+  const auto limit = number_in(folder / files.limit);
+  if (!limit) return std::nullopt;
+  std::size_t used = number_in(folder / files.usage).value_or(0);
+  for (const char* cache : {"active_file", "inactive_file"}) {
+    const std::string name = std::string(files.cache_prefix) + cache;
+    used -= std::min(used, number_in(folder / "memory.stat", name).value_or(0));
   }
-  return room;
+  return *limit - std::min(*limit, used);
 }
 
 }  // namespace
@@ -66,11 +53,11 @@ std::size_t physical_memory() {
 std::size_t available_memory(const fs::path& root) {
   const auto kibibytes = number_in(root / "proc/meminfo", "MemAvailable:");
   std::size_t room = kibibytes ? *kibibytes * 1024 : physical_memory();
-  for (const GroupFiles& version :
-       {GroupFiles{"0::", "sys/fs/cgroup", "memory.max", "memory.current", ""},
-        GroupFiles{":memory:", "sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                   "memory.usage_in_bytes", "total_"}}) {
-    room = room_in_groups(root, version, room);
+  for (const fs::path& group : control_groups(root, "memory")) {
+    for (const GroupFiles& version :
+         {GroupFiles{"memory.max", "memory.current", ""},
+          GroupFiles{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}})
+      room = std::min(room, room_in_group(group, version).value_or(room));
   }
   return room;
 }

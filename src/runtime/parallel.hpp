@@ -5,6 +5,8 @@
 #include <exception>
 #include <mutex>
 
+#include "runtime/threads.hpp"
+
 namespace faltung {
 
 /// Runs every index, then rethrows one of the exceptions, if there were any.
@@ -12,7 +14,7 @@ template <class Body>
 void for_each_in_parallel(std::size_t count, const Body& body) {
   std::exception_ptr failure;
   std::mutex mutex;
-#pragma omp parallel for schedule(dynamic) if (count > 1)
+#pragma omp parallel for schedule(dynamic) num_threads(count > 1 ? team_size() : 1)
   for (std::size_t index = 0; index < count; ++index) {
     try {
       body(index);

@@ -11,6 +11,8 @@ namespace {
 // No stream has these identities. Their buffers serve one lease each.
 constexpr std::uintptr_t borrowers_queue = std::numeric_limits<std::uintptr_t>::max();
 constexpr std::uintptr_t single_runs_queue = borrowers_queue - 1;
+// The default budget takes this much even from the reserve. It holds most packed filters.
+constexpr std::size_t least_default_bytes = std::size_t{32} << 20U;
 
 bool fits(std::size_t held, std::size_t more, std::size_t budget) {
   return more <= budget && held <= budget - more;
@@ -21,11 +23,6 @@ bool fits(std::size_t held, std::size_t more, std::size_t budget) {
 std::size_t Workspace::budget(Claim claim) const {
   const std::scoped_lock lock(mutex_);
   return budget_locked(claim);
-}
-
-Workspace::Usage Workspace::usage() const {
-  const std::scoped_lock lock(mutex_);
-  return usage_;
 }
 
 std::optional<Workspace::Lease> Workspace::lease(Stream stream, std::size_t bytes, Claim claim) {
@@ -60,7 +57,7 @@ std::optional<Workspace::Lease> Workspace::lease_for_graph(GraphId id, Stream st
   const std::size_t doubled = graph.slots.empty() ? 0 : 2 * graph.slots.back().memory.size();
   const std::size_t budget = budget_locked(claim);
   for (const std::size_t size : {std::max(bytes, doubled), bytes}) {
-    if (!fits(usage_.held, size, budget)) continue;
+    if (!fits(held_, size, budget)) continue;
     if (Slot* slot = allocate(graph.slots, queue, stream, size)) return take(*slot);
   }
   return std::nullopt;
@@ -81,9 +78,15 @@ bool Workspace::serves_graphs() const {
 std::size_t Workspace::budget_locked(Claim claim) const {
   if (limit_.bytes) return *limit_.bytes;
   const MemoryStatus status = backend_.memory_status();
-  const std::size_t base = claim == Claim::repeatable ? status.total : status.free + usage_.held;
-  return static_cast<std::size_t>(limit_.share_of_free *
-                                  static_cast<double>(base - std::min(base, limit_.reserve_bytes)));
+  const bool is_repeatable = claim == Claim::repeatable;
+  const std::size_t free = is_repeatable ? status.total : status.free + held_;
+  // The reserve is for what else needs the device's own memory, and so takes nothing from a cache.
+  const std::size_t cached = is_repeatable ? 0 : heap_.cached_bytes();
+  const auto share_of = [&](std::size_t bytes) {
+    return static_cast<std::size_t>(limit_.share_of_free * static_cast<double>(bytes + cached));
+  };
+  const std::size_t least = has_default_limit_ ? std::min(least_default_bytes, share_of(free)) : 0;
+  return std::max(least, share_of(free - std::min(free, limit_.reserve_bytes)));
 }
 
 Workspace::Slot* Workspace::find_idle(std::list<Slot>& slots, std::uintptr_t queue,
@@ -146,9 +149,9 @@ std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream 
     if (may_ask && make_room(queue, bytes, budget, claim)) {
       if (Slot* slot = allocate(slots_, queue, stream, bytes)) return take(*slot);
       // The budget has room but the device has none, unless other streams give theirs up.
-      const std::size_t before = usage_.held;
+      const std::size_t before = held_;
       if (claim != Claim::modest) free_slots([](const Slot&) { return true; });
-      if (usage_.held < before) continue;
+      if (held_ < before) continue;
     }
     const bool is_worth_waiting = std::ranges::any_of(slots_, [&](const Slot& slot) {
       const bool would_serve = slot.queue == queue && slot.memory.size() >= bytes;
@@ -172,11 +175,11 @@ bool Workspace::make_room(std::uintptr_t queue, std::size_t bytes, std::size_t b
   const auto may_go = [&](const Slot& slot) {
     return slot.queue == queue || claim != Claim::modest || leases_ - slot.last_lease > patience;
   };
-  std::size_t staying = usage_.held;
+  std::size_t staying = held_;
   for (const Slot& slot : slots_) staying -= !slot.taken && may_go(slot) ? slot.memory.size() : 0;
   if (!fits(staying, bytes, budget)) return false;
   free_slots([&](const Slot& slot) { return slot.queue == queue; });
-  free_slots([&](const Slot& slot) { return may_go(slot) && !fits(usage_.held, bytes, budget); });
+  free_slots([&](const Slot& slot) { return may_go(slot) && !fits(held_, bytes, budget); });
   return true;
 }
 
@@ -187,8 +190,8 @@ Workspace::Slot* Workspace::allocate(std::list<Slot>& slots, std::uintptr_t queu
   } catch (const OutOfMemory&) {
     return nullptr;
   }
-  usage_.held += bytes;
-  usage_.peak = std::max(usage_.peak, usage_.held);
+  held_ += bytes;
+  peak_ = std::max(peak_.load(), held_.load());
   return &slots.back();
 }
 
@@ -196,7 +199,7 @@ template <class Predicate>
 void Workspace::free_slots(const Predicate& should_go) {
   std::erase_if(slots_, [&](const Slot& slot) {
     const bool goes = !slot.taken && should_go(slot);
-    if (goes) usage_.held -= slot.memory.size();
+    if (goes) held_ -= slot.memory.size();
     return goes;
   });
 }
@@ -204,7 +207,7 @@ void Workspace::free_slots(const Predicate& should_go) {
 void Workspace::free_dead_graphs() {
   std::erase_if(graphs_, [&](const Graph& graph) {
     if (!graph.life.expired() || std::ranges::any_of(graph.slots, &Slot::taken)) return false;
-    for (const Slot& slot : graph.slots) usage_.held -= slot.memory.size();
+    for (const Slot& slot : graph.slots) held_ -= slot.memory.size();
     return true;
   });
 }

@@ -3,6 +3,7 @@
 // block. Safe to share between threads, each of which holds one lease at a time.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -59,11 +60,14 @@ class Workspace {
     std::size_t peak = 0;
   };
 
-  Workspace(Backend& backend, Heap& heap, const WorkspaceLimit& limit)
-      : backend_(backend), heap_(heap), limit_(limit) {}
+  Workspace(Backend& backend, Heap& heap, const std::optional<WorkspaceLimit>& limit)
+      : backend_(backend),
+        heap_(heap),
+        limit_(limit.value_or(WorkspaceLimit())),
+        has_default_limit_(!limit) {}
 
   std::size_t budget(Claim claim) const;
-  Usage usage() const;
+  Usage usage() const { return {held_, peak_}; }
 
   /// Absent when the budget or the memory does not allow it. Threads that use one stream at the
   /// same moment get a buffer each if there is room, and otherwise take turns.
@@ -107,11 +111,14 @@ class Workspace {
   Backend& backend_;
   Heap& heap_;
   WorkspaceLimit limit_;
+  bool has_default_limit_;
   mutable std::mutex mutex_;
   std::condition_variable returned_;
   std::list<Slot> slots_;
   std::list<Graph> graphs_;
-  Usage usage_;
+  /// Changed under the lock, and read without it.
+  std::atomic<std::size_t> held_ = 0;
+  std::atomic<std::size_t> peak_ = 0;
   std::uint64_t leases_ = 0;
   /// Asking the device costs far more than a launch, so a refusal stands for a while.
   std::size_t refused_bytes_ = 0;

@@ -173,10 +173,16 @@ static void release(void* ledger, void* memory, DLDevice device) {
   free(((char**)memory)[-1]);
 }
 
+// The whole budget comes from here, since the reserve is larger than any memory.
+static size_t cached_bytes(void* ledger, DLDevice device) {
+  (void)ledger;
+  return device.device_type == kDLCPU ? (size_t)1 << 30U : 0;
+}
+
 static void test_plans_pins_and_callbacks(void) {
   Ledger ledger = {0, 0, 0};
-  const faltung_settings settings = {sizeof(settings), "none",     "1G",     0,
-                                     &ledger,          count_line, allocate, release};
+  const faltung_settings settings = {sizeof(settings), "none",   "1%-1000T", 0,           &ledger,
+                                     count_line,       allocate, release,    cached_bytes};
   faltung_selection selection = FALTUNG_SELECTION_INIT;
   selection.pins[FALTUNG_FORWARD] = "implicit_gemm";
   faltung_engine* engine = NULL;

@@ -30,8 +30,8 @@ def test_the_log_is_a_file_that_explain_accepts(faltung, device, tmp_path, monke
     (line,) = faltung("tune", LAYER, "--device", device).stderr.splitlines()
     assert line.startswith(f"{LAYER} # faltung {device}")
     monkeypatch.setenv("FALTUNG_LOG", "log.txt")
-    faltung("tune", LAYER, "--device", device, "--algorithm", "magic")
-    assert "falling back from the pinned magic" in (tmp_path / "log.txt").read_text()
+    faltung("tune", LAYER, "--device", device, "--algorithm", "cudnn:magic")
+    assert "falling back from the pinned cudnn:magic" in (tmp_path / "log.txt").read_text()
     monkeypatch.delenv("FALTUNG_LOG")
     for source in (line, "log.txt", f"{LAYER} # see /a/path"):
         result = faltung.json("explain", source, "--device", device)["results"][0]
@@ -45,7 +45,7 @@ def test_flags_reach_the_engine(faltung):
     assert pick("--select", "heuristic")["estimated"]
     assert pick("--workspace-limit", "0")["algorithm"] == "simple"
     assert pick("--algorithm", "implicit_gemm:lanes=patches")["config"] == "lanes=patches"
-    assert "magic" in faltung("tune", LAYER, "--algorithm", "magic", "--strict", status=1).stdout
+    assert "magic" in faltung("tune", LAYER, "--algorithm=cudnn:magic", "--strict", status=1).stdout
     assert not pick()["estimated"]
     wider = LAYER.replace("12x12", "12x13")
     assert faltung.json("tune", wider, *CPU, "--retune", "when_far")["results"][0]["estimated"]

@@ -29,11 +29,17 @@ class Architecture : public testing::TestWithParam<int> {
   }
 };
 
-TEST_P(Architecture, EveryKernelCompilesForEveryType) {
+TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
   CollectingGpu gpu{GetParam()};
   const Registry registry = gpu.algorithms();
   std::map<std::string_view, int> plans;
-  for (const std::string dtype : {"f64", "f32", "f16", "bf16"}) {
+  // The types share most of their code, so Hopper takes them all and the others one each.
+  const std::map<int, std::vector<std::string>> types{{80, {"f32"}},
+                                                      {89, {"bf16"}},
+                                                      {90, {"f64", "f32", "f16", "bf16"}},
+                                                      {100, {"f16"}},
+                                                      {120, {"bf16"}}};
+  for (const std::string& dtype : types.at(GetParam())) {
     for (const char* text : {
              "forward x=2x8x9x9 w=8x1x3x3 groups=8 layout=nhwc bias=1 activation=gelu beta=1",
              "forward x=2x8x9x9 w=8x1x8x8 groups=8 layout=nhwc",
@@ -84,8 +90,9 @@ TEST_P(Architecture, EveryKernelCompilesForEveryType) {
     EXPECT_EQ(gpu.headers.contains(file), is_due(file)) << path;
   }
   EXPECT_EQ(kernel_files, gpu.headers.size());
+  EXPECT_LE(gpu.most_shared_bytes, gpu.limits().shared_bytes_per_block);
   for (const std::string& source : gpu.sources) {
-    EXPECT_FALSE(compile_to_cubin(source, GetParam()).empty()) << source;
+    EXPECT_FALSE(compile_kernel(source, GetParam()).empty()) << source;
   }
 }
 
@@ -119,15 +126,21 @@ TEST(GpuCompileShare, OfAllOfferedConfigs) {
     EXPECT_EQ(planned, 2) << name;
   }
   for (const std::string& source : gpu.sources)
-    EXPECT_FALSE(compile_to_cubin(source, 90).empty()) << source;
+    EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;
+}
+
+TEST_P(Architecture, ALaterGpuThanNvrtcKnowsGetsACubinOfItsFamilyOrPtx) {
+  const std::string source = R"(extern "C" __global__ void kernel() {})";
+  EXPECT_THAT(compile_kernel(source, GetParam() / 10 * 10 + 8), testing::StartsWith("\177ELF"));
+  EXPECT_THAT(compile_kernel(source, 500 + GetParam()), testing::HasSubstr(".entry kernel"));
 }
 
 TEST_P(Architecture, ABrokenKernelGivesTheCompilersLog) {
-  EXPECT_THAT([] { compile_to_cubin("__global__ void broken() { undeclared(); }", GetParam()); },
+  EXPECT_THAT([] { compile_kernel("__global__ void broken() { undeclared(); }", GetParam()); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("undeclared")));
 }
 
-INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 90),
+INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 89, 90, 100, 120),
                          [](const auto& one) { return "sm_" + std::to_string(one.param); });
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "cuda/algorithms/correlation.hpp"
 #include "cuda/collecting_gpu.hpp"
+#include "engine/algorithm_names.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
 
@@ -50,16 +51,48 @@ void for_each_tiled_layer(const Check& check) {
 }
 
 TEST(CudaOffers, AFewConfigsFitASmallSharedMemory) {
-  CollectingGpu gpu(86, 99 * 1024);
+  CollectingGpu gpu(89);
   const Registry registry = gpu.algorithms();
   for_each_tiled_layer([&](const char* name, const auto& at) {
     if (name == std::string_view("dense") || name == std::string_view("pointwise")) return;
     const Problem problem = at("32x64x56x56");
     const Offer offer = named(registry, name).offer(problem);
-    EXPECT_THAT(offer.configs.size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
+    EXPECT_THAT(offer.configs.size(), testing::AllOf(testing::Ge(1), testing::Le(7)));
     for (const Config& config : offer.configs) named(registry, name).plan(problem, config, {});
   });
   EXPECT_THAT(gpu.most_shared_bytes, testing::AllOf(testing::Gt(0), testing::Le(99 * 1024)));
+}
+
+TEST(CudaOffers, DenseLayersHaveAConfigWithoutWorkspace) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  const Algorithm& gemm = named(registry, "implicit_gemm");
+  for (const std::string pass : {"forward", "backward_data", "backward_filter"}) {
+    const Problem problem = Problem::parse(pass + " x=1x512x7x7 w=512x512x3x3 pad=1 dtype=bf16");
+    EXPECT_TRUE(std::ranges::any_of(gemm.offer(problem).configs, [&](const Config& config) {
+      return gemm.plan(problem, config, {})->workspace_bytes() == 0;
+    })) << pass;
+  }
+}
+
+TEST(CudaOffers, EstimatesFollowTheDevice) {
+  const auto seconds_on = [](int architecture, const char* name, const char* text) {
+    CollectingGpu gpu(architecture);
+    return named(gpu.algorithms(), name).offer(Problem::parse(text)).configs.at(0).likely_seconds;
+  };
+  // An RTX 4090 has a fifth of an H200's bandwidth, a little more f32 and hardly any f64.
+  const char* streaming = "x=8x4096x2048 w=4096x1x4 groups=4096";
+  EXPECT_GT(seconds_on(89, "depthwise", streaming), 2 * seconds_on(90, "depthwise", streaming));
+  const char* dense = "x=32x256x28x28 w=256x256x3x3";
+  EXPECT_LT(seconds_on(89, "implicit_gemm", dense), 1.5 * seconds_on(90, "implicit_gemm", dense));
+  const char* wide = "x=32x256x28x28 w=256x256x3x3 dtype=f64";
+  EXPECT_GT(seconds_on(89, "implicit_gemm", wide), 10 * seconds_on(90, "implicit_gemm", wide));
+}
+
+TEST(CudaOffers, EveryAlgorithmCanBePinned) {
+  CollectingGpu gpu;
+  for (const auto& algorithm : gpu.algorithms())
+    EXPECT_THAT(algorithm_names, testing::Contains(algorithm->name()));
 }
 
 TEST(CudaOffers, CompilationsLeaveNothingForPlanningToCompile) {

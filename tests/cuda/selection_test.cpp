@@ -46,7 +46,7 @@ TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
 TEST(GpuSelection, TheDriversRefusalIsOutOfMemoryAndHarmless) {
   FALTUNG_SKIP_WITHOUT_GPU();
   CudaBackend caller(0, test::storeless().archive);
-  Workspace workspace(caller, caller, {.bytes = std::size_t{1} << 50U});
+  Workspace workspace(caller, caller, WorkspaceLimit{.bytes = std::size_t{1} << 50U});
   EXPECT_FALSE(workspace.lease({}, std::size_t{1} << 45U, Claim::firm));
   EXPECT_TRUE(workspace.lease({}, 1000, Claim::firm));
 }
@@ -71,6 +71,17 @@ TEST(GpuSelection, HostMemoryIsNoGpuTensor) {
       is_refused);
   plan.run(ones.tensors());
   EXPECT_THAT(ones.result(), Each(3));
+}
+
+TEST(GpuSelection, NvidiasOverrideForbidsTf32) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  const Problem problem = Problem::parse("x=2x32x16x16 w=32x32x3x3 allow_tf32=1");
+  EXPECT_TRUE(Engine().supports(problem, gpu, "grouped"));
+  setenv("NVIDIA_TF32_OVERRIDE", "0", 1);
+  Engine engine({.selection = {.mode = Select::heuristic}});
+  EXPECT_FALSE(engine.supports(problem, gpu, "grouped"));
+  EXPECT_LT(engine.plan(problem, gpu).verify().error, 1e-5);
+  unsetenv("NVIDIA_TF32_OVERRIDE");
 }
 
 TEST(GpuSelection, BothAccumulationsRaceAndTheOutcomeIsStored) {

@@ -112,6 +112,16 @@ def test_a_cuda_graph_replays_both_directions(torch_engine, models, has_run):
     torch.testing.assert_close(replayed, gradients(plain, x))
 
 
+def test_memory_that_pytorch_has_cached_counts_as_free():
+    x, w = needing_workspace(batch=16)
+    lines = []
+    faltung.torch.configure(store="none", log=lines.append, workspace_limit="25%-1000G")
+    torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
+    faltung.torch.conv2d(x, w)
+    assert not any(word in line for line in lines for word in ("picked simple", "the limit is"))
+    assert faltung.torch.engine().statistics().peak_workspace_bytes > 0
+
+
 def test_compiled_cuda_graphs(torch_engine, models):
     plain, converted = models
     compiled = torch.compile(converted, mode="reduce-overhead", fullgraph=True)

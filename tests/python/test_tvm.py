@@ -108,3 +108,27 @@ def test_bad_arguments_are_named(layer):
         call("conv2d.forward", 1, 0, 0, *GEOMETRY, *layer[:3], "int32", 2)
     with pytest.raises(TypeError, match="13 arguments, expected 14"):
         call("conv2d.forward", 1, 0, 0, *GEOMETRY, *layer[:3], "float32")
+
+
+@pytest.mark.parametrize("tensor_format", [0, 1])
+def test_modules_that_tvm_has_compiled(whole, tensor_format):
+    tvm = pytest.importorskip("tvm")
+    cudnn = pytest.importorskip("tvm.contrib.cudnn")
+    x, w = (
+        torch.tensor(whole(*shape), requires_grad=True) for shape in [(2, 4, 7, 8), (6, 4, 3, 3)]
+    )
+    y = torch.conv2d(x, w, None, 1, 1)
+    dy = torch.tensor(whole(*y.shape))
+    tensors = [one.detach() for one in (x, w, y, dy, *torch.autograd.grad(y, (x, w), dy))]
+    x, w, y, dy, dx, dw = in_format(tensors, tensor_format)
+    layer = ((1, 1), (1, 1), (1, 1), CROSS_CORRELATION, tensor_format)
+    for describe, first, second, expected in [
+        (lambda a, b: cudnn.conv_forward(a, b, *layer, -1, "float32"), x, w, y),
+        (lambda a, b: cudnn.conv_backward_data(a, b, *layer, "float32"), dy, w, dx),
+        (lambda a, b: cudnn.conv_backward_filter(a, b, (3, 3), *layer, "float32"), dy, x, dw),
+    ]:
+        inputs = [tvm.te.placeholder(tuple(one.shape), "float32") for one in (first, second)]
+        module = tvm.compile(tvm.te.create_prim_func([*inputs, describe(*inputs)]), "llvm")
+        out = torch.empty_like(expected)
+        module(*map(tvm_ffi.from_dlpack, (first.clone(), second.clone(), out)))
+        assert torch.equal(out, expected)

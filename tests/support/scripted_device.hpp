@@ -34,6 +34,7 @@ class ScriptedBackend final : public Backend {
   /// Larger allocations fail although the memory seems free.
   std::atomic<std::size_t> largest_block = std::numeric_limits<std::size_t>::max();
   std::size_t cache_bytes = 0;
+  bool forbids_tf32 = false;
   std::atomic<int> allocations = 0;
   /// Copies, frees, replays and explicit waits.
   std::atomic<int> waits = 0;
@@ -42,6 +43,7 @@ class ScriptedBackend final : public Backend {
   DeviceInfo info() const override { return {device(), model, capacity, {}}; }
   std::string fingerprint() const override { return model + "; version 1"; }
   MemoryStatus memory_status() const override;
+  bool allows_tf32() const override { return !forbids_tf32; }
   double bytes_per_second() const override { return 1e12; }
   std::size_t cache_bytes_to_defeat() const override { return cache_bytes; }
   void* allocate(std::size_t bytes, Stream stream) override;

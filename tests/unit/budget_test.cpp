@@ -61,6 +61,27 @@ TEST_F(BudgetTest, AShareIsOfFreeMemoryLessTheReserve) {
   EXPECT_EQ(call(), "large");
 }
 
+TEST_F(BudgetTest, TheDefaultLeavesALittleWhenMemoryIsBelowTheReserve) {
+  start();
+  backend->capacity = 16 * mebibyte;
+  EXPECT_EQ(call(), "small");
+}
+
+TEST_F(BudgetTest, AShareCountsWhatTheCallersAllocatorHasCached) {
+  ScriptedBackend cache;
+  settings.allocator = {
+      [&](std::size_t bytes, Device, Stream on) { return cache.allocate(bytes, on); },
+      [&](void* memory, Device) { cache.release(memory); }};
+  start();
+  backend->capacity = 0;
+  EXPECT_EQ(call(), "none");
+  settings.allocator.cached_bytes = [](Device) { return 100 * mebibyte; };
+  start();
+  backend->capacity = 0;
+  EXPECT_EQ(call(), "large");
+  device.reset();
+}
+
 TEST_F(BudgetTest, IsOneOverAllStreams) {
   start_with(11 * mebibyte);
   EXPECT_EQ(call(shape(8), {}, stream_number(0)), "large");
@@ -141,7 +162,7 @@ TEST_F(BudgetTest, ADeterministicCallTakesAnotherStreamsBufferButNeverFallsBack)
 TEST_F(BudgetTest, ADeterministicPickDoesNotDependOnFreeMemory) {
   start();
   backend->capacity = 9 * mebibyte;
-  EXPECT_EQ(call(), "none");
+  EXPECT_EQ(call(), "small");
   EXPECT_EQ(call(shape(8, "deterministic=1")), "large");
 }
 

@@ -176,10 +176,10 @@ TEST_F(CheckerTest, AWinnerWithFewOutputsCannotPassByOneLuckyDraw) {
       if (++runs == draw) out[0] += 1;
     });
   };
-  // Twelve values a draw come to 128 in the eleventh. Two probes follow.
+  // Twelve values a draw come to 128 in the eleventh. Three probes follow.
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(2)));
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(11)));
-  EXPECT_FALSE(bench.bars(few, wrong_on_draw(14)));
+  EXPECT_FALSE(bench.bars(few, wrong_on_draw(15)));
 }
 
 TEST_F(CheckerTest, AWinnersDrawsAreFewerTheMoreOutputsItHas) {

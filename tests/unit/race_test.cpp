@@ -242,6 +242,15 @@ TEST_F(RaceTest, AWrongCandidateIsLoggedAndBarredInEveryMode) {
   }
 }
 
+TEST_F(RaceTest, ADeviceThatForbidsTf32RunsAsIfItWereNotAllowed) {
+  script = {{.name = "tf32", .takes = [](const Problem& p) { return p.options().math.allow_tf32; }},
+            {"f32", 30}};
+  EXPECT_EQ(call(shape(8, "allow_tf32=1")), "tf32");
+  start();
+  backend->forbids_tf32 = true;
+  EXPECT_EQ(call(shape(8, "allow_tf32=1")), "f32");
+}
+
 TEST_F(RaceTest, NoRightCandidateIsAnError) {
   script = {{.name = "wrong", .is_wrong = always}};
   EXPECT_THAT([&] { call(); }, testing::ThrowsMessage<Error>(HasSubstr("wrong: failed the check")));

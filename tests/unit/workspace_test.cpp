@@ -16,7 +16,7 @@ class WorkspaceTest : public testing::Test {
   }
 
   ScriptedBackend backend;
-  Workspace workspace{backend, backend, {.bytes = 1000}};
+  Workspace workspace{backend, backend, WorkspaceLimit{.bytes = 1000}};
 };
 
 TEST_F(WorkspaceTest, AStreamsBufferOnlyGrowsAndNeverCountsTwice) {

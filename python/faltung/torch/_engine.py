@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,29 +31,23 @@ class Engine(faltung.Engine):
         return Statistics(**dataclasses.asdict(super().statistics()), delegated=self._delegated[0])
 
 
-_current: Engine | None = None
-_lock = threading.RLock()
+# setdefault needs no lock, which a fork could find held.
+_engines: dict[str, Engine] = {}
 
 
 def configure(**settings: Any) -> Engine:
     """Gives faltung.torch a new engine, with the settings that faltung.Engine takes."""
-    global _current
-    with _lock:
-        _current = Engine(**settings)
-        return _current
+    made = _engines["current"] = Engine(**settings)
+    return made
 
 
 def engine() -> Engine:
     """The engine in use, for its statistics, `find` and `reset`."""
-    if _current is not None:
-        return _current
-    with _lock:
-        return _current or configure()
+    return _engines.get("current") or _engines.setdefault("current", Engine())
 
 
 def count_delegation() -> None:
-    with _lock:
-        engine()._delegated[0] += 1
+    engine()._delegated[0] += 1
 
 
 class _Rehearsal(NamedTuple):
@@ -84,6 +77,6 @@ def compile_ahead(problems: list[str], device: str) -> None:
 
 def engine_for(device_and_problem: tuple[str, str]) -> _native.Engine:
     if (rehearsal := _rehearsal) is None:
-        return (_current or engine())._native
+        return engine()._native
     rehearsal.problems[device_and_problem] = None
     return rehearsal.engine

@@ -1,5 +1,7 @@
 #include "allocator.hpp"
 
+#include <pthread.h>
+
 #include <mutex>
 #include <unordered_map>
 
@@ -7,6 +9,27 @@
 
 namespace faltung::python {
 namespace {
+
+// One for all engines, so that a fork can wait until no other thread holds it.
+constinit std::mutex blocks_mutex;
+[[maybe_unused]] const int guards_blocks = pthread_atfork(
+    [] { blocks_mutex.lock(); }, [] { blocks_mutex.unlock(); }, [] { blocks_mutex.unlock(); });
+
+std::size_t bytes_in_cache(Device device) {
+  std::size_t bytes = 0;
+  if (device == Device::cpu()) return bytes;
+  // Not torch.cuda's functions, whose Python code could swallow what a signal handler raises.
+  call_python("Faltung's allocator", [&] {
+    if (!nb::cast<bool>(nb::module_::import_("torch.cuda").attr("_initialized"))) return;
+    const nb::object totals =
+        nb::module_::import_("torch._C").attr("_cuda_memoryStats")(device.index);
+    const auto read = [&](const char* name) {
+      return nb::cast<std::size_t>(totals[name]["all"]["current"]);
+    };
+    bytes = read("reserved_bytes") - read("allocated_bytes");
+  });
+  return bytes;
+}
 
 class Blocks {
  public:
@@ -22,13 +45,13 @@ class Blocks {
     block.is_for_other_stream =
         is_on_gpu && stream.handle != exchange_.current_stream(device).handle;
     if (block.is_for_other_stream) synchronize(device);
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(blocks_mutex);
     blocks_.emplace(address, std::move(block));
     return address;
   }
 
   void release(void* address, Device device) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(blocks_mutex);
     const auto entry = blocks_.extract(address);
     lock.unlock();
     if (entry.mapped().is_for_other_stream) synchronize(device);
@@ -54,7 +77,6 @@ class Blocks {
   }
 
   Exchange exchange_;
-  std::mutex mutex_;
   std::unordered_map<void*, Block> blocks_;
 };
 
@@ -65,7 +87,8 @@ Allocator allocator_of(const PyTorch& torch) {
   return {.allocate = std::bind_front(&Blocks::allocate, blocks),
           .release = std::bind_front(&Blocks::release, blocks),
           // The CPU's allocator caches nothing, so each run would fault its pages in again.
-          .is_stream_ordered = [](Device device) { return device != Device::cpu(); }};
+          .is_stream_ordered = [](Device device) { return device != Device::cpu(); },
+          .cached_bytes = bytes_in_cache};
 }
 
 }  // namespace faltung::python

@@ -1,10 +1,9 @@
 // Accepts every problem and needs no workspace, so that there is always an answer.
-#include <omp.h>
-
 #include "algorithm/direct_sums.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/kernels/activation.hpp"
 #include "problem/element.hpp"
+#include "runtime/threads.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -36,7 +35,7 @@ class SimplePlan final : public Executable {
     };
     // With an `if` clause, OpenMP would still allocate a team.
     if (parallel_) {
-#pragma omp parallel for schedule(static)
+#pragma omp parallel for schedule(static) num_threads(team_size())
       for (Index number = 0; number < walk_.count; ++number) compute(number);
     } else {
       for (Index number = 0; number < walk_.count; ++number) compute(number);
@@ -65,7 +64,7 @@ class Simple final : public Algorithm {
   std::string_view name() const override { return "simple"; }
 
   Offer offer(const Problem& problem) const override {
-    const double least = problem.flops() / flops_per_thread / omp_get_max_threads();
+    const double least = problem.flops() / flops_per_thread / team_size();
     return {{{.likely_seconds = 4 * least, .least_seconds = least}}};
   }
 

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "faltung/device.hpp"
+#include "runtime/threads.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels/peak.cpp"
@@ -58,7 +59,7 @@ double measure_cpu_peak() {
   for (int sample = 0; sample < 20; ++sample) {
     double flops = 0;
     const auto start = std::chrono::steady_clock::now();
-#pragma omp parallel reduction(+ : flops)
+#pragma omp parallel reduction(+ : flops) num_threads(team_size())
     flops += cpu::spin();
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, flops / seconds.count());

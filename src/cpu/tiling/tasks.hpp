@@ -9,6 +9,7 @@
 #include "cpu/kernels/loops.hpp"
 #include "faltung/problem.hpp"
 #include "problem/checked.hpp"
+#include "runtime/threads.hpp"
 
 namespace faltung::cpu {
 
@@ -16,7 +17,7 @@ namespace faltung::cpu {
 inline int threads_for(const Problem& problem) {
   constexpr double least_flops_per_thread = 2e5;
   return static_cast<int>(
-      std::clamp(problem.flops() / least_flops_per_thread, 1.0, double(omp_get_max_threads())));
+      std::clamp(problem.flops() / least_flops_per_thread, 1.0, double(team_size())));
 }
 
 /// Hands out parts of a buffer that does not exist yet, each aligned for any vector.
@@ -61,7 +62,7 @@ struct Team {
   void for_each_task(Index tasks, void* workspace, const Run& run) const {
     std::byte* const scratch = static_cast<std::byte*>(workspace) + shared.bytes();
     // The caller may have asked OpenMP for fewer threads since the plan was made.
-    const int running = tasks == 1 ? 1 : std::min(threads, omp_get_max_threads());
+    const int running = tasks == 1 ? 1 : std::min(threads, team_size());
     // OpenMP allocates for each team of one, even under an `if` clause.
     if (running == 1) {
       for (Index number = 0; number < tasks; ++number) run(number, scratch);

@@ -88,6 +88,12 @@ class Depthwise final : public DraftingMethod<Draft<DepthwiseShape>> {
     return all;
   }
 
+  std::vector<Knobs> candidates_without_workspace() const override {
+    std::vector<Knobs> all = c_.is_gradient() ? std::vector<Knobs>() : candidates();
+    std::erase_if(all, [](const Knobs& knobs) { return knobs[5] == 0; });
+    return all;
+  }
+
  private:
   int widest_vector() const {
     if (is_planar_) return 1;

@@ -11,19 +11,17 @@
 namespace faltung::cuda {
 namespace {
 
-constexpr double cycles_per_second = 1.75e9;
 constexpr int registers_per_multiprocessor = 65536;
 constexpr int most_registers = 255;
 constexpr int threads_per_multiprocessor = 1536;
 constexpr int most_resident_blocks = 12;
 constexpr int reserved_shared_bytes = 1024;
-constexpr double instructions_per_cycle = 3.4;
 constexpr double l2_bytes_per_cycle = 28;
 // For a warp that has the multiprocessor to itself.
 constexpr double cycles_per_trip = 900;
 constexpr double cycles_per_instruction = 2.5;
 // Shares that outgrow the L2 cache cost more than the blocks that they add can gain.
-constexpr double most_share_bytes = 32e6;
+constexpr double most_shares_of_l2 = 0.51;
 
 // Few threads add to each sum, one share after another.
 constexpr double seconds_per_split = 4e-9;
@@ -52,9 +50,10 @@ double waiting_trips(const Cost& cost) {
          (cost.instructions * cycles_per_instruction + 4 * cost.tensor_cycles) / cycles_per_trip;
 }
 
-Cost in_turns(const Cost& cost, int warps) {
+Cost in_turns(const Cost& cost, int warps, const GpuLimits& limits) {
   const double computing =
-      std::max({cost.instructions / instructions_per_cycle, cost.cache_cycles, cost.tensor_cycles});
+      std::max({cost.instructions / limits.instructions_per_cycle, cost.cache_cycles,
+                cost.tensor_cycles * limits.tensor_slowdown});
   return cost +
          Cost{.trips = warps * (cost.bytes / l2_bytes_per_cycle + computing) / cycles_per_trip};
 }
@@ -76,17 +75,18 @@ double seconds_of(const Effort& effort, double bytes, const GpuLimits& limits) {
   const double waves = std::max(1.0, blocks / resident_blocks(effort.block, limits));
   const double alone = waiting_trips(cost) * cycles_per_trip;
   const double cycles =
-      blend({warps * cost.instructions / instructions_per_cycle, warps * cost.cache_cycles,
-             warps * cost.tensor_cycles, warps * cost.bytes / l2_bytes_per_cycle,
-             (waves + std::ceil(waves)) / 2 * alone,
-             bytes / rates_of(limits.multiprocessors).bytes * cycles_per_second});
-  return launch_seconds + cycles / cycles_per_second + effort.other_seconds;
+      blend({warps * cost.instructions / limits.instructions_per_cycle, warps * cost.cache_cycles,
+             warps * cost.tensor_cycles * limits.tensor_slowdown,
+             warps * cost.bytes / l2_bytes_per_cycle, (waves + std::ceil(waves)) / 2 * alone,
+             bytes / limits.rates.bytes * limits.cycles_per_second});
+  return launch_seconds + cycles / limits.cycles_per_second + effort.other_seconds;
 }
 
 Effort split(const LongSum& sum, const GpuLimits& limits) {
   const Index slots = Index{resident_blocks(sum.block, limits)} * limits.multiprocessors;
   const Index most =
-      std::clamp(static_cast<Index>(most_share_bytes / sum.share_bytes), Index{1}, sum.rounds);
+      std::clamp(static_cast<Index>(most_shares_of_l2 * limits.l2_bytes / sum.share_bytes),
+                 Index{1}, sum.rounds);
   const Index least = std::min(most, (sum.rounds - 1) / sum.most_rounds + 1);
   Effort best{};
   double best_seconds = std::numeric_limits<double>::infinity();
@@ -110,7 +110,7 @@ Effort split(const LongSum& sum, const GpuLimits& limits) {
 
 double packing_seconds(double bytes, const GpuLimits& limits) {
   // Its launch overlaps the other kernel.
-  return launch_seconds / 2 + 3 * bytes / rates_of(limits.multiprocessors).bytes;
+  return launch_seconds / 2 + 3 * bytes / limits.rates.bytes;
 }
 
 }  // namespace faltung::cuda

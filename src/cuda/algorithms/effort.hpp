@@ -1,5 +1,5 @@
 // Predicts a kernel's time from what its warps do. It only has to bring the best configs into the
-// first few, so its rates are those of Hopper on every GPU.
+// first few.
 #pragma once
 
 #include <limits>
@@ -30,7 +30,7 @@ double waiting_trips(const Cost& cost);
 /// For a block that loads, computes and stores in turn. Unless other blocks share its
 /// multiprocessor, nothing overlaps, so each warp also waits while the others use memory and the
 /// cores.
-Cost in_turns(const Cost& cost, int warps);
+Cost in_turns(const Cost& cost, int warps, const GpuLimits& limits);
 
 /// One product of the tensor cores that is one chunk deep.
 inline constexpr double cycles_per_chunk = 0.8;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cuda/algorithms/fft_plan.hpp"
 #include "cuda/algorithms/method.hpp"
@@ -75,11 +76,14 @@ class FftMethod final : public DraftingMethod<FftDraft> {
     draft.tiles = static_cast<Index>(tiles);
 
     // Each real passes through memory as a patch and as a spectrum, and again for each axis.
-    const Rates rates = rates_of(limits_.multiprocessors);
+    const Rates rates = limits_.rates;
     const double moving =
         (filters + images) * length * 8 * (10 + 4 * transformed_axes) / rates.bytes;
-    const double multiplying = 32 * tiles * filters * length / rates.plain_flops;
-    draft.effort = {1, {warp_size, 32}, {}, 14 * launch_seconds + moving + multiplying};
+    const double multiplying = 16 * tiles * filters * length / rates.double_flops;
+    const double transforming =
+        2.5 * (filters + images) * length * std::log2(length) / rates.double_flops;
+    draft.effort = {
+        1, {warp_size, 32}, {}, 14 * launch_seconds + std::max(moving, transforming) + multiplying};
     return draft;
   }
 

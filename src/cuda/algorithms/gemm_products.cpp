@@ -93,12 +93,13 @@ std::vector<GemmArguments> products_of(const Correlation& c) {
   return products;
 }
 
-int count_padded_axes(const std::vector<GemmArguments>& products) {
+int count_padded_axes(const Correlation& c, const std::vector<GemmArguments>& products) {
   for (int axis = 0; axis < 3; ++axis) {
     const auto is_padded = [&](const GemmArguments& one) {
       return one.terms.count > 0 && meets_padding(one, axis);
     };
-    if (std::ranges::any_of(products, is_padded)) return 3 - axis;
+    // The first test keeps one kernel for all image sizes.
+    if (c.pads.at(axis) > 0 || std::ranges::any_of(products, is_padded)) return 3 - axis;
   }
   return 0;
 }

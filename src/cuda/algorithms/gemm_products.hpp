@@ -13,7 +13,7 @@ namespace faltung::cuda {
 std::vector<GemmArguments> products_of(const Correlation& c);
 
 /// How many of the last axes have to be tested for padding.
-int count_padded_axes(const std::vector<GemmArguments>& products);
+int count_padded_axes(const Correlation& c, const std::vector<GemmArguments>& products);
 
 /// The offset of one row or term, from that of the first.
 unsigned offset_in(const GemmIndex& index, unsigned number, unsigned GemmPlace::* tensor);

@@ -130,13 +130,19 @@ class GemmMethod final : public DraftingMethod<GemmDraft> {
     return all;
   }
 
+  std::vector<Knobs> candidates_without_workspace() const override {
+    std::vector<Knobs> all = candidates();
+    for (Knobs& knobs : all) knobs[2] = 1;
+    return all;
+  }
+
  private:
   static constexpr std::array<std::pair<int, int>, 5> tiles{
       {{128, 128}, {256, 64}, {128, 64}, {64, 64}, {128, 32}}};
 
   std::optional<GemmDraft> draft_of(const Knobs& knobs) const override {
     if (std::ranges::count(tiles, std::pair(knobs[0], knobs[1])) == 0) return std::nullopt;
-    const GemmShape shape{knobs[0], knobs[1], count_padded_axes(products_),
+    const GemmShape shape{knobs[0], knobs[1], count_padded_axes(c_, products_),
                           image_.is_along_terms ? 1 : 0, second_.is_along_terms ? 1 : 0};
     const int real_bytes = std::max(c_.element_bytes(), 4);
     const int threads = shape.threads();
@@ -148,8 +154,8 @@ class GemmMethod final : public DraftingMethod<GemmDraft> {
     const double second_loads = double(shape.columns) * gemm_depth / threads;
     const double sectors = image_loads * image_.sectors + second_loads * second_.sectors;
     const Cost per_round{
-        .instructions =
-            64.0 * gemm_depth * real_bytes / 4 + 80 + 11 * image_loads + 6 * second_loads,
+        .instructions = 64.0 * gemm_depth * (real_bytes == 8 ? limits_.f64_ratio : 1) + 80 +
+                        11 * image_loads + 6 * second_loads,
         .cache_cycles = 16.0 * real_bytes + 3 * (image_loads + second_loads) + sectors / 2,
         .bytes = (image_loads + second_loads) * warp_size * c_.element_bytes() +
                  sectors * sector_bytes / 4,

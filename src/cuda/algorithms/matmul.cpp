@@ -119,7 +119,7 @@ class Matmuls final : public Algorithm {
   Offer offer(const Problem& problem) const override {
     if (std::string reason = matmul_refusal(problem); !reason.empty()) return refuse(reason);
     const Factoring factoring = factor(problem);
-    const Rates rates = rates_of(gpu_.limits().multiprocessors);
+    const Rates rates = gpu_.limits().rates;
     const auto bytes = double(size_of(problem.dtype()));
     const bool is_plain = bytes > 2 && !factoring.spec.allows_tf32;
     double floor = floor_seconds(problem, rates,

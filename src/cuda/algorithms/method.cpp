@@ -72,21 +72,29 @@ Offer RankedAlgorithm::offer(const Problem& problem) const {
   const MethodOffer offered = method_for_(problem, limits);
   if (const auto* reason = std::get_if<std::string>(&offered)) return refuse(*reason);
   const Method& method = *std::get<0>(offered);
-  const double bytes = operand_bytes(problem);
-  std::vector<std::pair<double, Knobs>> ranked;
-  for (const Knobs& knobs : method.candidates()) {
-    const std::optional<Effort> effort = method.effort_of(knobs);
-    if (effort && std::ranges::max(knobs) <= most_knob)
-      ranked.emplace_back(seconds_of(*effort, bytes, limits), knobs);
-  }
+  const auto rank = [&, bytes = operand_bytes(problem)](const std::vector<Knobs>& candidates) {
+    std::vector<std::pair<double, Knobs>> all;
+    for (const Knobs& knobs : candidates) {
+      const std::optional<Effort> effort = method.effort_of(knobs);
+      if (effort && std::ranges::max(knobs) <= most_knob)
+        all.emplace_back(seconds_of(*effort, bytes, limits), knobs);
+    }
+    std::ranges::sort(all);
+    all.erase(std::ranges::unique(all).begin(), all.end());
+    return all;
+  };
+  const auto ranked = rank(method.candidates());
   if (ranked.empty()) return refuse("none of its tiles fits the problem");
-  std::ranges::sort(ranked);
-  ranked.erase(std::ranges::unique(ranked).begin(), ranked.end());
   Offer offer;
   for (const auto& [seconds, knobs] : ranked) {
     if (offer.configs.size() == most_offered || seconds > most_ratio_to_first * ranked[0].first)
       break;
     offer.configs.push_back(config_of(method, knobs, seconds));
+  }
+  if (const auto lean = rank(method.candidates_without_workspace()); !lean.empty()) {
+    Config config = config_of(method, lean[0].second, lean[0].first);
+    if (std::ranges::count(offer.configs, config.name, &Config::name) == 0)
+      offer.configs.push_back(std::move(config));
   }
   return offer;
 }

@@ -36,6 +36,8 @@ class Method {
   virtual bool has_kernels_per_config() const { return true; }
   /// Those worth a prediction. Not all of them need to run.
   virtual std::vector<Knobs> candidates() const = 0;
+  /// The best of these is offered too, however far behind, for when memory is short.
+  virtual std::vector<Knobs> candidates_without_workspace() const { return {}; }
   /// Nothing if they cannot run. They may come from a pin, and so be anything.
   virtual std::optional<Effort> effort_of(const Knobs& knobs) const = 0;
   /// For knobs that can run.

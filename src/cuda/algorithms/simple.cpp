@@ -8,7 +8,8 @@
 namespace faltung::cuda {
 namespace {
 
-constexpr double flops_per_multiprocessor = 1e10;
+// Most of its instructions work out addresses.
+constexpr double share_of_peak = 0.02;
 
 bool writes_image(Pass pass) { return pass == Pass::forward || pass == Pass::backward_data; }
 
@@ -68,8 +69,11 @@ class Simple final : public Algorithm {
         writes_image(problem.pass()) ? Gpu::most_blocks : problem.output().element_count();
     const auto busy =
         static_cast<double>(std::clamp<std::int64_t>(blocks, 1, gpu_.limits().multiprocessors));
-    const double least = problem.flops() / flops_per_multiprocessor / busy;
-    const double moving = operand_bytes(problem) / rates_of(gpu_.limits().multiprocessors).bytes;
+    const GpuLimits limits = gpu_.limits();
+    const double flops =
+        std::min(share_of_peak * limits.rates.plain_flops, limits.rates.double_flops);
+    const double least = problem.flops() / flops * limits.multiprocessors / busy;
+    const double moving = operand_bytes(problem) / limits.rates.bytes;
     return {{{.likely_seconds = launch_seconds + 4 * least + 16 * moving, .least_seconds = least}}};
   }
 

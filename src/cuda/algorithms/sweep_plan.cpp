@@ -11,10 +11,11 @@ constexpr int packing_threads = 128;
 
 // Further ahead, the L2 cache would drop what it has fetched before a block comes for it.
 constexpr double waves_ahead = 0.6;
-constexpr double most_bytes_ahead = 4.5e6;
+constexpr double most_of_l2_ahead = 0.0715;
 
 Lookahead lookahead_of(const ImageLayout& in, const Effort& effort, const GpuLimits& limits) {
   constexpr Index unit = 16;
+  const double most_bytes_ahead = most_of_l2_ahead * limits.l2_bytes;
   const double bytes = double(in.dense_bytes) / effort.blocks;
   if (in.alignment < unit || bytes < unit || bytes > most_bytes_ahead) return {0, 1, 0};
   const double wave = bytes * resident_blocks(effort.block, limits) * limits.multiprocessors;

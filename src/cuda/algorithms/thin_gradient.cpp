@@ -69,7 +69,7 @@ class ThinGradient final : public Thin {
         slices(shape),
         block,
         tiling->count,
-        overlaps ? round : in_turns(round, shape.stage.warps),
+        overlaps ? round : in_turns(round, shape.stage.warps, limits()),
         {200 + sums * (3 + 50.0 / crews), 3 * sums, 0, 128 * sums / crews, 1 + 0.3 * crews},
         share_bytes_of(c)};
     return {{shape, *tiling, split(sum, limits())}};

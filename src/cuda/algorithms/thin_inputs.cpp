@@ -48,7 +48,7 @@ class ThinInputs final : public Thin {
     const Effort effort{
         double(tiling->count), block,
         in_turns(staging_cost(c, shape.stage) + Cost{50} + passes * pass_cost(shape),
-                 shape.stage.warps),
+                 shape.stage.warps, limits()),
         packing_seconds(4 * double(packed_words(shape)), limits())};
     return {{shape, *tiling, effort}};
   }

@@ -70,7 +70,8 @@ class ThinOutputs final : public Thin {
         packed_words(shape) >= most_position) {
       return std::nullopt;
     }
-    const Effort effort{double(tiling->count), block, in_turns(tile_cost(shape), shape.stage.warps),
+    const Effort effort{double(tiling->count), block,
+                        in_turns(tile_cost(shape), shape.stage.warps, limits()),
                         packing_seconds(4 * double(packed_words(shape)), limits())};
     return {{shape, *tiling, effort}};
   }

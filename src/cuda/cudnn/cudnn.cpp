@@ -60,8 +60,7 @@ class Cudnn final : public Algorithm {
  public:
   Cudnn(const Context& context, KernelCache& kernels)
       : device_index_(context.index()),
-        rates_(
-            rates_of(device_attribute(context.index(), CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))),
+        rates_(limits_of(context.index()).rates),
         kernels_(kernels),
         handles_(context) {}
 

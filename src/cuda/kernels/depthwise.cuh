@@ -173,6 +173,12 @@ void depthwise(const SweepArguments& arguments) {
   DepthwiseTile<Element, Shape> tile;
   DepthwiseTile<Element, Shape> totals;
   int blocks = 0;
+  const auto count_block = [&] {
+    constexpr int most_blocks = Shape.blocks_per_chain;
+    if (most_blocks == 0 || ++blocks != most_blocks) return;
+    tile.set_aside(totals);
+    blocks = 0;
+  };
   Place in{out.image};
   const auto finds = [&]<int Axis>(int tap) {
     const bool meets = locate<Shape.axes[Axis]>(out.space[Axis], tap, tiling.pad[Axis],
@@ -195,10 +201,7 @@ void depthwise(const SweepArguments& arguments) {
           if (!finds.template operator()<2>(kw)) continue;
           const int first = (kd * height.taps + kh) * width.taps + kw;
           tile.add_block(image, in, [&](int tap) { return weights.at(i, first, tap); });
-          if (++blocks == shape.blocks_per_chain && shape.blocks_per_chain > 0) {
-            tile.set_aside(totals);
-            blocks = 0;
-          }
+          count_block();
         }
       }
     }

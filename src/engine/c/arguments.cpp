@@ -155,6 +155,11 @@ Settings settings_from(const faltung_settings* given) {
       return read.allocate(read.context, bytes, to_dlpack(device), stream.handle);
     };
   }
+  if (read.cached_bytes != nullptr) {
+    settings.allocator.cached_bytes = [read](Device device) {
+      return read.cached_bytes(read.context, to_dlpack(device));
+    };
+  }
   if (read.release != nullptr) {
     settings.allocator.release = [read](void* memory, Device device) {
       read.release(read.context, memory, to_dlpack(device));

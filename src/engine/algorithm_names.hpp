@@ -1,0 +1,20 @@
+// The names that a pin may use. A name of another device or build is no mistake, so the registries
+// at hand cannot tell.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "faltung/settings.hpp"
+
+namespace faltung {
+
+inline constexpr auto algorithm_names = std::to_array<std::string_view>(
+    {"channel_sums", "cublaslt", "cudnn", "dense", "depthwise", "direct", "fft", "grouped",
+     "implicit_gemm", "pad", "pointwise", "relayout", "repack", "simple", "split_epilogue", "thin",
+     "toeplitz", "winograd"});
+
+/// Throws InvalidArgument.
+void check_algorithm_names(const Pins& pins);
+
+}  // namespace faltung
