@@ -63,7 +63,10 @@ std::string format_bytes(std::size_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
   double value = static_cast<double>(bytes) / 1024;
   std::string_view prefixes = "KMGT";
-  for (; value >= 1024 && prefixes.size() > 1; value /= 1024) prefixes.remove_prefix(1);
+  while (value >= 1024 && prefixes.size() > 1) {
+    value /= 1024;
+    prefixes.remove_prefix(1);
+  }
   return fmt::format("{:.1f} {}iB", value, prefixes.front());
 }
 

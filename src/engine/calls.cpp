@@ -149,8 +149,8 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   }
   if (gradients.db) calls[2] = bias_call(dy, *gradients.db, options);
   for (const auto& call : calls) {
-    for (const auto& other : calls) check_apart(call, other);
     if (call) state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
+    for (const auto& other : calls) check_apart(call, other);
   }
   const auto& [data, filter, bias] = calls;
   if (data) state_->open(data->device)->call(data->problem, policy_, data->tensors, stream);

@@ -80,6 +80,7 @@ const std::shared_ptr<DeviceState>& DeviceState::for_caller(
     const std::shared_ptr<DeviceState>& device) {
   const bool is_inherited = device->generation_ != fork_generation();
   const Commons& commons = *device->commons;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): a copy would cost every call.
   if (!is_inherited && callback_depth() <= commons.depth) return device;
   return for_caller(device->stand_in_.get([&] {
     const int depth = commons.depth + (is_inherited ? 0 : 1);

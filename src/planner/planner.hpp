@@ -21,11 +21,11 @@ class Planner {
       : site_(site), roster_(std::move(registry)), rankings_(site, archive, most_layers) {}
 
   /// Throws Error when no candidate gives right results, or a strict pin cannot be kept.
-  Pick choose(const Problem& problem, const Request& request);
+  Pick choose(const Problem& given, const Request& request);
   /// Returns the pick too, which is the first of the candidates.
-  std::pair<Pick, std::vector<Candidate>> list(const Problem& problem, const Request& request);
+  std::pair<Pick, std::vector<Candidate>> list(const Problem& given, const Request& request);
   /// One of the candidates that list() gives a time. Throws InvalidArgument for any other.
-  Pick plan_candidate(const Problem& problem, const Request& request, const Candidate& candidate);
+  Pick plan_candidate(const Problem& given, const Request& request, const Candidate& candidate);
   /// What choosing for each of them, in this order, is likely to compile.
   void compile(std::span<const std::pair<Problem, Request>> tasks);
   Support supports(const Problem& problem, std::string_view name) const;

@@ -53,7 +53,7 @@ class Trial {
   /// with its margins.
   std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
   /// Makes one element of an input NaN, until the next redraw.
-  void spoil(Operand operand, const Dims& index);
+  void spoil(Operand which, const Dims& index);
 
  private:
   Backend& backend_;

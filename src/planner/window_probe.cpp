@@ -78,7 +78,7 @@ std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::ui
   std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_nans, shape[1]) : most_nans,
                            shape);
   std::mt19937_64 generator(seed);
-  for (std::int64_t number = 0; Dims & place : places) {
+  for (std::int64_t number = 0; Dims& place : places) {
     for (int axis = 0; axis < shape.size(); ++axis) {
       const auto anywhere = static_cast<std::int64_t>(generator() % shape[axis]);
       place[axis] = number == 0 ? shape[axis] - 1 : (number == 1 ? 0 : anywhere);

@@ -24,7 +24,7 @@ bool is_exact_on_integers(const Problem& problem) {
   const Options& options = problem.options();
   return options.activation <= Activation::relu && options.alpha == std::round(options.alpha) &&
          options.beta == std::round(options.beta) &&
-         !(problem.dtype() == DType::f16 && options.math.allow_half_accumulation);
+         (problem.dtype() != DType::f16 || !options.math.allow_half_accumulation);
 }
 
 double norm(const Values& values) {

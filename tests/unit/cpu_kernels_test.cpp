@@ -29,7 +29,7 @@ template <class Half>
 void expect_scalar_conversions(DType dtype) {
   const cpu::MoveKernels kernels = cpu::move_kernels(dtype, dtype);
   std::vector<Half> halves(1 << 16);
-  for (std::uint16_t bits = 0; Half & half : halves) half.bits = bits++;
+  for (std::uint16_t bits = 0; Half& half : halves) half.bits = bits++;
   std::vector<float> floats(halves.size());
   kernels.load(pointer_to(halves), pointer_to(floats), {{{}, {}, {std::ssize(halves), 1, 1}}});
   ASSERT_TRUE(std::ranges::equal(halves, floats, is_same_value));
@@ -50,6 +50,19 @@ void expect_scalar_conversions(DType dtype) {
 TEST_P(CpuKernels, VectorsConvertAsScalarsDo) {
   expect_scalar_conversions<Float16>(DType::f16);
   expect_scalar_conversions<BFloat16>(DType::bf16);
+}
+
+TEST_P(CpuKernels, DoublesPastTheRangeOfAFloatBecomeInfinite) {
+  std::vector<double> doubles;
+  std::vector<float> expected;
+  for (int copy = 0; copy < 8; ++copy) {
+    doubles.insert(doubles.end(), {INFINITY, -INFINITY, 1e300, -4e38, NAN, 0.5});
+    expected.insert(expected.end(), {INFINITY, -INFINITY, INFINITY, -INFINITY, NAN, 0.5F});
+  }
+  std::vector<float> floats(doubles.size());
+  cpu::move_kernels(DType::f32, DType::f64)
+      .store(pointer_to(doubles), pointer_to(floats), {{{}, {}, {std::ssize(doubles), 1, 1}}});
+  EXPECT_TRUE(std::ranges::equal(floats, expected, is_same_value));
 }
 
 TEST_P(CpuKernels, ActivationsHoldOverTheWholeRange) {

@@ -145,12 +145,12 @@ TEST_F(ThreadCount, ACallFollowsIt) {
 }
 
 TEST_F(ThreadCount, APlanFollowsIt) {
-  std::optional<Plan> plan;
-  inside_a_region([&] { plan = engine.plan(problem, host); });
-  expect_growth_with([&] { plan.value().run(ones.tensors()); });
+  std::unique_ptr<Plan> plan;
+  inside_a_region([&] { plan = std::make_unique<Plan>(engine.plan(problem, host)); });
+  expect_growth_with([&] { plan->run(ones.tensors()); });
   // The workspace that the plan has asked for still does.
-  const Buffer workspace = engine.allocate(plan.value().candidate().workspace_bytes, host);
-  plan.value().run_in(workspace.data(), workspace.size(), ones.tensors());
+  const Buffer workspace = engine.allocate(plan->candidate().workspace_bytes, host);
+  plan->run_in(workspace.data(), workspace.size(), ones.tensors());
   EXPECT_TRUE(holds_sums(ones));
 }
 

@@ -26,7 +26,7 @@ def _load(path: str) -> Any:
 def read_example(model: Any, words: Sequence[str]) -> dict[str, Any]:
     """An array for each input, from such words as all.npz, ids=ids.npy or a lone input.npy."""
     inputs = {value.name: value for value in inputs_of(model)}
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for word in words:
         name, _, path = word.partition("=")
         if name not in inputs:

@@ -93,7 +93,7 @@ class StagedPlan final : public Executable {
     if (starts_from_bias_) {
       TensorDesc spread = inner.output();
       spread.alignment = outer.bias().value_or(spread).alignment;
-      for (int axis = 0; axis < spread.strides.size(); ++axis) spread.strides[axis] = 0;
+      for (int axis = 0; axis < spread.shape.size(); ++axis) spread.strides[axis] = 0;
       spread.strides[1] = std::exchange(bias_stride, std::nullopt).value_or(0);
       start_ = plan_copy({spread, inner.output(), shift_between(outer, inner, output)});
     } else if (output_offset_ && inner_has_beta) {

@@ -163,7 +163,7 @@ class ImplicitGemm final : public Algorithm {
     if (!offsets_fit(problem)) return refuse("offsets into the padding would not fit 64 bits");
     Offer offer{{{"lanes=channels", {0}}, {"lanes=patches", {1}}}};
     if (nearest_layout(problem.y()) == Layout::nchw) std::swap(offer.configs[0], offer.configs[1]);
-    for (double handicap = 1; Config & config : offer.configs) {
+    for (double handicap = 1; Config& config : offer.configs) {
       config = estimated(config, handicap * likely_cycles(problem, config.parameters[0] != 0));
       handicap = 1.1;
     }

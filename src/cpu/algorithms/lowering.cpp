@@ -123,7 +123,7 @@ std::vector<Product> lower_to_products(const Problem& problem) {
       nearest_layout(correlation.from_dy ? problem.y() : problem.x()) == Layout::nhwc;
   const std::optional<Volume>& bias = correlation.shapes.bias;
   std::vector<Product> products(correlation.phase_count());
-  for (Index number = 0; Product & product : products) {
+  for (Index number = 0; Product& product : products) {
     const PhaseViews views(correlation, number++, channels_last);
     product = {views.patches(),          views.filter(), views.result(),
                problem.options().groups, false,          bias ? bias->stride[channel_axis] : 0,

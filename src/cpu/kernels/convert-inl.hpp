@@ -24,6 +24,8 @@ constexpr auto lanes_of = static_cast<Index>(hn::MaxLanes(Tag()));
 
 constexpr bool converts_f16_in_hardware =
     HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX2 : HWY_ARCH_ARM_A64 && HWY_TARGET < HWY_EMU128;
+// Highway's emulation turns an infinite double into the largest float.
+constexpr bool converts_f64_in_hardware = HWY_TARGET < HWY_EMU128;
 
 template <class Tag, class Element>
 HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const Element* from) {
@@ -48,7 +50,7 @@ template <class Tag, class Element>
 HWY_INLINE void store_narrowed(hn::Vec<Tag> values, Tag tag, Element* to) {
   if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
     hn::StoreU(values, tag, to);
-  } else if constexpr (std::is_same_v<Element, float>) {
+  } else if constexpr (std::is_same_v<Element, float> && converts_f64_in_hardware) {
     const hn::Rebind<float, Tag> floats;
     hn::StoreU(hn::DemoteTo(floats, values), floats, to);
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
@@ -61,12 +63,12 @@ HWY_INLINE void store_narrowed(hn::Vec<Tag> values, Tag tag, Element* to) {
                                         hn::Add(wide, hn::Add(is_odd, hn::Set(words, 0x7fff))));
     const auto upper = hn::BitCast(hn::RebindToSigned<Tag>(), hn::ShiftRight<16>(rounded));
     hn::StoreU(hn::DemoteTo(halves, upper), halves, &to->bits);
-  } else if constexpr (converts_f16_in_hardware) {
+  } else if constexpr (std::is_same_v<Element, Float16> && converts_f16_in_hardware) {
     const hn::Rebind<std::uint16_t, Tag> halves;
     const auto narrow = hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag>(), values);
     hn::StoreU(hn::BitCast(halves, narrow), halves, &to->bits);
   } else {
-    float wide[lanes_of<Tag>];
+    hn::TFromD<Tag> wide[lanes_of<Tag>];
     hn::StoreU(values, tag, wide);
     for (Index lane = 0; lane < lanes_of<Tag>; ++lane) to[lane] = Element(wide[lane]);
   }

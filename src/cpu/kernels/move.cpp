@@ -139,7 +139,7 @@ template <class From, class To, Index Loop::* TensorSide>
 void move_slab(Pointer from, Pointer to, const Slab& slab) {
   const hn::ScalableTag<std::conditional_t<(sizeof(From) > sizeof(To)), From, To>> tag;
   // Half types meet f64 too seldom to repay vector code.
-  if constexpr (sizeof(From) * sizeof(To) != 2 * sizeof(double) || sizeof(From) == sizeof(To)) {
+  if constexpr (sizeof(From) + sizeof(To) != 2 + sizeof(double)) {
     if (slab[2].to == 1 && move_vectors(tag, from.as<From>(), to.as<To>(), slab, TensorSide))
       return;
   }

@@ -130,7 +130,7 @@ class FftPlan final : public PreparingPlan {
  private:
   template <class Value = void>
   static Value* at(void* memory, Index offset) {
-    return static_cast<Value*>(static_cast<void*>(static_cast<std::byte*>(memory) + offset));
+    return reinterpret_cast<Value*>(static_cast<std::byte*>(memory) + offset);
   }
 
   static Index blocks_for_warps(Index warps) { return ceil_div<Index>(warps, warps_per_block); }

@@ -126,6 +126,7 @@ class GemmMethod final : public DraftingMethod<GemmDraft> {
 
   std::vector<Knobs> candidates() const override {
     std::vector<Knobs> all;
+    all.reserve(std::size(tiles));
     for (const auto& [rows, columns] : tiles) all.push_back({rows, columns});
     return all;
   }

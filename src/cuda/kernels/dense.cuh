@@ -69,7 +69,7 @@ class DenseSweep {
     constexpr int pitch = Shape.out.pitches[2];
     constexpr bool has_beta = Shape.ending.has_beta != 0;
     const int lane = lane_number();
-    const auto finish_eight = [&](const float(&sums)[4], Element* eight) {
+    const auto finish_eight = [&](const float (&sums)[4], Element* eight) {
       const auto own = [&](int i) {
         return eight + (lane % 4 * 2 + i % 2) * pitch + lane / 4 + i / 2 * 8;
       };

@@ -249,8 +249,9 @@ void dense_gradient(const GradientArguments& arguments) {
       relay.drain([&](const Element* buffer) { gradient.add_tile(buffer, buffer + x_size, left); });
     }
     admit_next_kernel();
+    constexpr int barrier_floats = barrier_bytes / sizeof(float);
     gradient.leave(arguments.shares, Slices<Shape>(arguments),
-                   shared_memory<float>() + barrier_bytes / sizeof(float));
+                   shared_memory<float>() + barrier_floats);
   };
   BoxRelay::run(load, compute);
 }

@@ -66,6 +66,14 @@ struct DepthwiseTile {
     }
   }
 
+  /// Ends the chain of additions once it is long enough.
+  __forceinline__ void count_block(int& blocks, DepthwiseTile& totals) {
+    constexpr int most_blocks = Shape.blocks_per_chain;
+    if (most_blocks == 0 || ++blocks != most_blocks) return;
+    set_aside(totals);
+    blocks = 0;
+  }
+
   __forceinline__ void store(const SweepArguments& arguments, const Place& corner) const {
     const Image& out = arguments.out;
     const Finisher<Element, Shape.ending> finisher(arguments);
@@ -173,12 +181,6 @@ void depthwise(const SweepArguments& arguments) {
   DepthwiseTile<Element, Shape> tile;
   DepthwiseTile<Element, Shape> totals;
   int blocks = 0;
-  const auto count_block = [&] {
-    constexpr int most_blocks = Shape.blocks_per_chain;
-    if (most_blocks == 0 || ++blocks != most_blocks) return;
-    tile.set_aside(totals);
-    blocks = 0;
-  };
   Place in{out.image};
   const auto finds = [&]<int Axis>(int tap) {
     const bool meets = locate<Shape.axes[Axis]>(out.space[Axis], tap, tiling.pad[Axis],
@@ -201,7 +203,7 @@ void depthwise(const SweepArguments& arguments) {
           if (!finds.template operator()<2>(kw)) continue;
           const int first = (kd * height.taps + kh) * width.taps + kw;
           tile.add_block(image, in, [&](int tap) { return weights.at(i, first, tap); });
-          count_block();
+          tile.count_block(blocks, totals);
         }
       }
     }

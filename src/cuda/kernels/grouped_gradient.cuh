@@ -38,7 +38,7 @@ struct GroupedGradient {
 #pragma unroll
     for (int column = 0; column < column_tiles; column += 2)
       b[column / 2] = outputs.load(8 * column, 8 * smaller(column + 1, column_tiles - 1));
-    const auto add = [&](const Words<unsigned, 4>& a, float(&row_sums)[column_tiles][4]) {
+    const auto add = [&](const Words<unsigned, 4>& a, float (&row_sums)[column_tiles][4]) {
 #pragma unroll
       for (int column = 0; column < column_tiles; ++column)
         multiply<Element, 2>(row_sums[column], a.at, b[column / 2].at + column % 2 * 2);

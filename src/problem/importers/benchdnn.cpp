@@ -132,7 +132,8 @@ class BenchdnnReader {
     std::error_code error;
     const std::uintmax_t size = std::filesystem::file_size(path, error);
     if (error) reject("cannot read {}: {}", quote(path.string()), error.message());
-    if ((included_bytes_ += size) > most_layer_list_bytes)
+    included_bytes_ += size;
+    if (included_bytes_ > most_layer_list_bytes)
       reject("the lists are longer than {} MiB, expected at most that",
              most_layer_list_bytes >> 20U);
     std::string contents(size, '\0');

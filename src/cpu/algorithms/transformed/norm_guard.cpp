@@ -13,7 +13,7 @@ namespace {
 
 // The bound is at most a fifth of S, unless the image lies on a tap's smallest weights alone. So
 // this many standard deviations of the error in the bound are fifteen or more in S.
-constexpr double deviations = 3;
+constexpr double norm_deviations = 3;
 constexpr double coherent_share = 0.5;
 
 class NormGuard final : public SweepGuard {
@@ -28,7 +28,7 @@ class NormGuard final : public SweepGuard {
     list_offsets(taps_.data(), {{filter[y_axis], pitch_}, {filter[x_axis], 1}});
     const double bound = summation_bound(tiler.problem);
     for (Index at = 0; at < height * width; ++at) {
-      limits_.push_back(deviations * tiler.rounding_error(sizes.stage_channels) / bound *
+      limits_.push_back(norm_deviations * tiler.rounding_error(sizes.stage_channels) / bound *
                         tiler.transform.gain(0, at / width, height) *
                         tiler.transform.gain(1, at % width, width));
     }

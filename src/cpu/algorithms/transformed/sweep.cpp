@@ -127,7 +127,8 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     row_table_ = own.reserve_table(double(tiles));
     column_table_ = own.reserve_table(double(strip));
     step_table_ = own.reserve_table(double(stage));
-    wave_ = std::min(blocks.tasks(), std::max<Index>(16 * threads, most_flags / task_pixels()));
+    wave_ =
+        std::min(blocks.tasks(), std::max<Index>(Index{16} * threads, most_flags / task_pixels()));
     weak_ = shared.reserve(double(wave_) * double(task_pixels()), 1);
     if (correlation.epilogue.beta != 0) {
       old_ = shared.reserve(
