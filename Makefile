@@ -29,23 +29,24 @@ test-huge: configure
 
 # AddressSanitizer and UBSan. The build is not optimised, so the tests that are slowest there are
 # left to `make test PRESET=sanitize`. LLVM's OpenMP leaks when a team grows, so it gets two threads.
-LONG := CpuConformance.*Threads:*.Rewrites:*CrossCacheBlocks*:*SmallProblems*:*LongSums*:*OneInputChannel*:*ASampledCheck*:HeapUse.*
+LONG := *SimdTarget*:*Threads:*.Rewrites:*LongSums*:*HugeSteps*:On/HardShapes*:On/SettingsTest*
+LONG := $(LONG):*ASampledCheck*:*AcceptsRightResults*:*TimedRunsRotate*:*ADetour*:HeapUse.*:ThreadCount.*
 test-memory:
 	@scripts/install-packages build
 	@scripts/install-packages sanitizers
 	cmake --preset memory
 	cmake --build build/memory --target faltung_tests faltung_c_tests
-	OMP_NUM_THREADS=2 build/memory/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(LONG)'
+	OMP_NUM_THREADS=2 build/memory/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:Huge/*:$(LONG)'
 	OMP_NUM_THREADS=2 FALTUNG_STORE=none build/memory/faltung_c_tests
 
 # ThreadSanitizer cannot see inside OpenMP's runtime, so that gets one thread. The build is not
 # optimised, so the long tests that start no thread are left out.
-ONE_THREAD := *Conformance*:On/SettingsTest*:On/HardShapes*:CheckerTest*:Each/Parsers*:*TimedRunsRotate*:HeapUse.*
+ONE_THREAD := *Conformance*:CheckerTest*:Each/Parsers*
 test-threads:
 	@scripts/install-packages build
 	cmake --preset threads
 	cmake --build build/threads --target faltung_tests
-	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:$(ONE_THREAD)'
+	OMP_NUM_THREADS=1 build/threads/faltung_tests --gtest_brief=1 --gtest_filter='-*Gpu*:Huge/*:$(ONE_THREAD):$(LONG)'
 
 test-python:
 	@scripts/install-packages build

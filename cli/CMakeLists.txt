@@ -2,7 +2,7 @@ add_library(faltung_commands STATIC
   bench.cpp devices.cpp explain.cpp files.cpp jobs.cpp npy.cpp onnx.cpp options.cpp
   progress.cpp report.cpp run.cpp store.cpp terminal.cpp tune.cpp verify.cpp
   page/page.cpp page/roofline.cpp page/roofs.cpp)
-faltung_join_by_folder(faltung_commands)
+faltung_share_headers(faltung_commands)
 target_include_directories(faltung_commands PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(faltung_commands
   PUBLIC faltung::faltung CLI11::CLI11 ${FALTUNG_FMT} nlohmann_json::nlohmann_json)

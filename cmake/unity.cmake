@@ -1,12 +1,16 @@
-# Most of the time of clang-tidy, and of an unoptimised build, goes into reading the same headers for
-# each file. FALTUNG_UNITY=ON joins the sources of each folder into one translation unit. COARSE is for
-# checks: it also takes in subfolders and the Highway kernels, for the baseline SIMD target alone.
+# Most of a build's time goes into reading the same headers for each file. By default each source is a
+# translation unit, and the standard library's largest headers are precompiled. FALTUNG_UNITY=ON joins
+# the sources of each folder instead. COARSE is for checks: it also takes in subfolders and the Highway
+# kernels, for the baseline SIMD target alone.
 if(FALTUNG_UNITY STREQUAL COARSE)
   add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 endif()
 
-function(faltung_join_by_folder target)
+# Further arguments are more headers to precompile.
+function(faltung_share_headers target)
   if(NOT FALTUNG_UNITY)
+    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <filesystem> <functional>
+      <memory> <mutex> <optional> <string> <vector> ${ARGN})
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

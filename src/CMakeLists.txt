@@ -28,7 +28,7 @@ target_sources(faltung PRIVATE ${identity})
 
 if(NOT FALTUNG_HAS_CUDA)
   target_sources(faltung PRIVATE cuda/absent.cpp)
-  faltung_join_by_folder(faltung)
+  faltung_share_headers(faltung)
   return()
 endif()
 
@@ -53,4 +53,4 @@ add_custom_command(OUTPUT ${embedded}
   DEPENDS ${device_headers} ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake
   VERBATIM)
 target_sources(faltung PRIVATE ${cuda_sources} ${cudnn_sources} ${embedded})
-faltung_join_by_folder(faltung)
+faltung_share_headers(faltung)

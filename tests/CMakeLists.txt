@@ -19,12 +19,12 @@ target_link_libraries(faltung_fuzz PRIVATE faltung_parsers -fsanitize=fuzzer)
 
 # Tests are long to optimise and spend little time in their own code. The reference is the opposite.
 add_library(faltung_test_support OBJECT ${support_sources})
-faltung_join_by_folder(faltung_test_support)
+faltung_share_headers(faltung_test_support)
 target_link_libraries(faltung_test_support PUBLIC faltung_parsers GTest::gmock)
 target_compile_options(faltung_test_support PRIVATE -O1)
 
 add_executable(faltung_tests ${sources})
-faltung_join_by_folder(faltung_tests)
+faltung_share_headers(faltung_tests <gmock/gmock.h>)
 target_link_libraries(faltung_tests PRIVATE faltung_test_support GTest::gtest_main)
 target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_compile_options(faltung_tests PRIVATE -O0)

@@ -31,12 +31,14 @@ void expect_all_ran(Harness& harness) {
 
 class SimdTarget : public OnSimdTarget {
  protected:
+  // The targets share their source, so the machine's best takes three times the others' problems.
+  const int scale = GetParam() == hwy::SupportedAndGeneratedTargets().front() ? 3 : 1;
   std::unique_ptr<Backend> backend = cpu::make_backend();
   Harness harness{*backend, cpu::make_registry()};
 };
 
 TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
-  check_problems(harness, Flavour::anything, 0, 600);
+  check_problems(harness, Flavour::anything, 0, 200 * scale);
   check_problems(harness, Flavour::depthwise, 0, 30);
   check_problems(harness, Flavour::narrow, 0, 60);
   check_problems(harness, Flavour::transformable, 0, 100);
@@ -44,7 +46,7 @@ TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
 }
 
 TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
-  check_problems(harness, Flavour::large, 0, 60);
+  check_problems(harness, Flavour::large, 0, 20 * scale);
   for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
@@ -59,6 +61,17 @@ TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
 }
 
 INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget, OnSimdTarget::all(), OnSimdTarget::name_of);
+
+// Few enough for an unoptimised build with sanitizers.
+TEST(CpuConformance, AFewProblemsOfEachKind) {
+  const auto backend = cpu::make_backend();
+  Harness harness(*backend, cpu::make_registry(2048));
+  for (const Flavour flavour :
+       {Flavour::anything, Flavour::depthwise, Flavour::narrow, Flavour::transformable}) {
+    check_problems(harness, flavour, 3000, 3);
+  }
+  EXPECT_EQ(harness.runs_of("simple"), 12);
+}
 
 TEST(CpuConformance, AnyNumberOfThreads) {
   const int usual = omp_get_max_threads();
