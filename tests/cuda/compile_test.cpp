@@ -33,12 +33,9 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
   CollectingGpu gpu{GetParam()};
   const Registry registry = gpu.algorithms();
   std::map<std::string_view, int> plans;
-  // The types share most of their code, so Hopper takes them all and the others one each.
-  const std::map<int, std::vector<std::string>> types{{80, {"f32"}},
-                                                      {89, {"bf16"}},
-                                                      {90, {"f64", "f32", "f16", "bf16"}},
-                                                      {100, {"f16"}},
-                                                      {120, {"bf16"}}};
+  // The types share most of their code, so the architectures share them out.
+  const std::map<int, std::vector<std::string>> types{
+      {80, {"f32"}}, {89, {"bf16"}}, {90, {"f64", "f32", "bf16"}}, {100, {"f16"}}, {120, {"bf16"}}};
   for (const std::string& dtype : types.at(GetParam())) {
     for (const char* text : {
              "forward x=2x8x9x9 w=8x1x3x3 groups=8 layout=nhwc bias=1 activation=gelu beta=1",

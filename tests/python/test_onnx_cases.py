@@ -1,5 +1,6 @@
 """ONNX's Conv and ConvTranspose cases, from the folder that FALTUNG_PUBLIC_DATA names."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -8,8 +9,6 @@ import faltung
 import numpy as np
 import onnx
 import pytest
-from faltung._onnx.layers import layers_of
-from faltung._onnx.shapes import load_with_shapes
 
 ROOT = os.environ.get("FALTUNG_PUBLIC_DATA")
 if ROOT is None:
@@ -67,7 +66,9 @@ def test_case(folder):
 @pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
 def test_the_layer_that_tune_reads_gives_the_same_output(folder, run, tmp_path):
     operator, (x, w, *bias), _, expected = read_case(folder)
-    (line,) = layers_of(load_with_shapes(str(folder / "model.onnx"), [], None), ["forward"])
+    reader = "import sys, faltung._onnx as reader; reader.main(sys.argv[1:])"
+    read = run(sys.executable, "-c", reader, f"--model={folder / 'model.onnx'}", "--pass=forward")
+    (line,) = json.loads(read.stdout)["layers"].splitlines()
     files = {"x" if operator == "Conv" else "dy": x, "w": w} | dict(
         zip(["bias"], bias, strict=False)
     )
