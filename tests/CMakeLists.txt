@@ -28,7 +28,12 @@ faltung_share_headers(faltung_tests <gmock/gmock.h>)
 target_link_libraries(faltung_tests PRIVATE faltung_test_support GTest::gtest_main)
 target_compile_definitions(faltung_tests PRIVATE FALTUNG_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_compile_options(faltung_tests PRIVATE -O0)
-gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER -Huge/*)
+# These expect final rankings, which a GPU that other tests keep busy does not give.
+set(tuning_on_gpu GpuSelection.*:GpuGraph.*:On/SettingsTest.*/Gpu:On/EngineTest.*/Gpu)
+gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+  TEST_FILTER -Huge/*:${tuning_on_gpu})
+gtest_discover_tests(faltung_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+  TEST_FILTER ${tuning_on_gpu} PROPERTIES RUN_SERIAL ON)
 add_test(NAME Huge CONFIGURATIONS huge
   COMMAND faltung_tests --gtest_also_run_disabled_tests --gtest_filter=Huge/*)
 set_tests_properties(Huge PROPERTIES LABELS huge TIMEOUT 14400)

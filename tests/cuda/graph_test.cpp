@@ -41,8 +41,7 @@ class GpuGraph : public testing::Test {
   }
 
   const Device gpu = Device::cuda();
-  // The first needs workspace, for a padded copy. The second runs on a kernel of ours.
-  const Problem dense = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
+  const Problem dense = test::needing_workspace();
   const Problem depthwise =
       Problem::parse("x=4x32x40x40 w=32x1x8x8 groups=32 layout=nhwc allow_transforms=0");
   std::unique_ptr<CudaBackend> caller;
@@ -62,7 +61,7 @@ TEST_F(GpuGraph, NewProblemsAreCapturedWithoutTimingAndTunedLater) {
   EXPECT_THAT(second.result(), Each(testing::IsNan()));
   replay(graph);
   EXPECT_THAT(first.result(), Each(64));
-  EXPECT_THAT(second.result(), Each(288));
+  EXPECT_THAT(second.result(), Each(test::long_sum));
   first.forward(engine, stream);
   EXPECT_GT(engine.statistics().candidates_timed, 0U);
 }
@@ -88,7 +87,7 @@ TEST_F(GpuGraph, ItsWorkspaceAndKernelsOutliveResetAndTheEngine) {
   second.result();
   replay(graph);
   EXPECT_THAT(first.result(), Each(64));
-  EXPECT_THAT(second.result(), Each(288));
+  EXPECT_THAT(second.result(), Each(test::long_sum));
 }
 
 TEST_F(GpuGraph, ItsWorkspaceGoesAfterIt) {

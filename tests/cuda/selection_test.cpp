@@ -16,12 +16,11 @@ using test::Ones;
 using testing::Each;
 
 constexpr Device gpu = Device::cuda();
-constexpr const char* needs_workspace = "x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0";
 
 TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
   FALTUNG_SKIP_WITHOUT_GPU();
   CudaBackend caller(0, test::storeless().archive);
-  const Problem dense = Problem::parse(needs_workspace);
+  const Problem dense = test::needing_workspace();
   bool has_room = true;
   int live = 0;
   {
@@ -37,7 +36,7 @@ TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
     const Plan plan = engine.plan(dense, gpu);
     has_room = false;
     plan.run(ones.tensors());
-    EXPECT_THAT(ones.result(), Each(288));
+    EXPECT_THAT(ones.result(), Each(test::long_sum));
     EXPECT_EQ(engine.statistics().fallbacks, 1U);
   }
   EXPECT_EQ(live, 0);
@@ -117,9 +116,9 @@ TEST(GpuSelection, UnderAPinCudnnsFusedEnginesRaceItsPlainOnes) {
 
 TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  // Enough for two streams' padded copies, but not for four.
-  constexpr std::size_t budget = 2'000'000;
-  const Problem problem = Problem::parse(needs_workspace);
+  const Problem problem = test::needing_workspace();
+  // Enough for two streams, but not for four.
+  const std::size_t budget = Engine().plan(problem, gpu).candidate().workspace_bytes * 5 / 2;
   Engine engine({.workspace_limit = WorkspaceLimit{budget}});
   {
     std::array<std::jthread, 5> threads;
@@ -130,14 +129,14 @@ TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {
         for (int round = 0; round < 20; ++round) {
           ones.forward(engine, caller.own_stream());
           caller.synchronize(caller.own_stream());
-          ASSERT_THAT(ones.result(), Each(288));
+          ASSERT_THAT(ones.result(), Each(test::long_sum));
         }
       });
     }
   }
   EXPECT_LE(engine.statistics().peak_workspace_bytes, 2 * budget);
-  // The CPU's, the GPU's, and the one for the padded copy.
-  EXPECT_EQ(engine.statistics().tunings, 3U);
+  // The CPU's and the GPU's.
+  EXPECT_EQ(engine.statistics().tunings, 2U);
 }
 
 }  // namespace

@@ -30,10 +30,10 @@ def test_the_memory_that_tuning_frees_serves_the_model():
     assert torch.cuda.memory_reserved() == reserved
 
 
-def needing_workspace(batch=4):
-    """The filter is copied to the input's layout. Each output is 288."""
-    x = torch.ones(batch, 32, 16, 16, device="cuda").to(memory_format=torch.channels_last)
-    return x, torch.ones(32, 32, 3, 3, device="cuda")
+def needing_workspace():
+    """Few outputs, whose long sums every quick algorithm splits. Each is 9,216."""
+    x = torch.ones(4, 1024, 6, 6, device="cuda").to(memory_format=torch.channels_last)
+    return x, torch.ones(32, 1024, 3, 3, device="cuda")
 
 
 def test_workspace_goes_back_to_pytorch_after_each_call(torch_engine):
@@ -43,7 +43,7 @@ def test_workspace_goes_back_to_pytorch_after_each_call(torch_engine):
     torch.cuda.reset_peak_memory_stats()
     y = faltung.torch.conv2d(x, w)
     assert torch.cuda.memory_allocated() == before + y.nbytes
-    assert torch.cuda.max_memory_allocated() >= before + y.nbytes + w.nbytes
+    assert torch.cuda.max_memory_allocated() > before + y.nbytes
     assert torch_engine.statistics().workspace_bytes == 0
 
 
@@ -56,12 +56,14 @@ def test_workspace_on_another_librarys_stream_is_not_reused_early(torch_engine):
             torch.cuda._sleep(10**8)
         y = faltung.forward(x, w, engine=torch_engine)
         assert stream.done
-        assert cupy.allclose(y, 288)
+        assert cupy.allclose(y, 9216)
 
 
-def test_a_leaner_algorithm_runs_when_pytorch_is_out_of_memory(torch_engine):
-    # Without TF32 the pick is cuDNN, which needs a copy of this view.
-    x, w = torch.ones(64, 32, 64, 128, device="cuda")[..., ::2], needing_workspace()[1]
+def test_a_leaner_algorithm_runs_when_pytorch_is_out_of_memory():
+    # cuDNN needs a copy of this view.
+    torch_engine = faltung.torch.configure(algorithm="cudnn")
+    x = torch.ones(64, 32, 64, 128, device="cuda")[..., ::2]
+    w = torch.ones(32, 32, 3, 3, device="cuda")
     y = faltung.forward(x, w, engine=torch_engine)
     torch.cuda.empty_cache()
     # Blocks that the cache cannot give up would serve as workspace.
@@ -113,7 +115,7 @@ def test_a_cuda_graph_replays_both_directions(torch_engine, models, has_run):
 
 
 def test_memory_that_pytorch_has_cached_counts_as_free():
-    x, w = needing_workspace(batch=16)
+    x, w = needing_workspace()
     lines = []
     faltung.torch.configure(store="none", log=lines.append, workspace_limit="25%-1000G")
     torch.empty(2 << 30, dtype=torch.uint8, device="cuda")

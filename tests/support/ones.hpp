@@ -8,6 +8,12 @@
 
 namespace faltung::test {
 
+/// Few outputs with long sums: every quick algorithm needs workspace, on a GPU to split the sums.
+inline Problem needing_workspace() {
+  return Problem::parse("x=4x1024x6x6 w=32x1024x3x3 allow_transforms=0");
+}
+constexpr float long_sum = 1024 * 3 * 3;
+
 class Ones {
  public:
   Ones(Engine& engine, const Problem& problem, Device device)

@@ -25,8 +25,7 @@ class SettingsTest : public OnEachDevice {
 
   const int threads = omp_get_max_threads();
   const Device device = GetParam();
-  // Every algorithm but the simple one needs workspace for it.
-  const Problem problem = Problem::parse("x=4x32x40x40 w=32x32x3x3 pad=0:-1 allow_transforms=0");
+  const Problem problem = needing_workspace();
   const ScratchFolder folder;
   const Settings stored{.store = {.folder = folder.path()}};
 };
@@ -54,7 +53,7 @@ TEST_P(SettingsTest, ANearShapeIsRightWithoutTuningAndFindStillTimesIt) {
   Engine engine;
   engine.plan(problem, device);
   const std::uint64_t tunings = engine.statistics().tunings;
-  const Problem near = Problem::parse("x=5x32x37x43 w=32x32x3x3 pad=0:-1 allow_transforms=0");
+  const Problem near = Problem::parse("x=5x1024x7x6 w=32x1024x3x3 allow_transforms=0");
   const Plan plan = engine.plan(near, device);
   EXPECT_TRUE(plan.candidate().estimated);
   EXPECT_EQ(plan.verify().reason, "");
@@ -70,7 +69,7 @@ TEST_P(SettingsTest, ABudgetHoldsAndZeroGivesAnAnswer) {
     Engine engine({.workspace_limit = WorkspaceLimit{budget}});
     const Ones ones(engine, problem, device);
     ones.forward(engine);
-    EXPECT_THAT(ones.result(), Each(288));
+    EXPECT_THAT(ones.result(), Each(long_sum));
     EXPECT_LE(engine.statistics().peak_workspace_bytes, budget);
   }
 }
@@ -80,7 +79,7 @@ TEST_P(SettingsTest, WithChangesOneCallAndSharesTheRest) {
   const Ones ones(engine, problem, device);
   Engine pinned = engine.with({.pins = {.forward = "simple"}});
   ones.forward(pinned);
-  EXPECT_THAT(ones.result(), Each(288));
+  EXPECT_THAT(ones.result(), Each(long_sum));
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
   EXPECT_GT(engine.statistics().computing_seconds, 20e-6);
   ones.forward(engine);
@@ -109,7 +108,7 @@ TEST_P(SettingsTest, APlanRunsInTheCallersWorkspace) {
   const std::size_t bytes = plan.candidate().workspace_bytes;
   const Buffer scratch = engine.allocate(bytes, device);
   plan.run_in(scratch.data(), bytes, ones.tensors());
-  EXPECT_THAT(ones.result(), Each(288));
+  EXPECT_THAT(ones.result(), Each(long_sum));
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
   EXPECT_THAT([&] { plan.run_in(scratch.data(), bytes - 1, ones.tensors()); },
               is_rejected_with("expected at least"));
