@@ -10,7 +10,7 @@
 
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
-#include "engine/commons.hpp"
+#include "engine/engine_context.hpp"
 #include "faltung/faltung.hpp"
 #include "runtime/memory.hpp"
 
@@ -120,7 +120,7 @@ bool measure(cuda::OpenDevice& bare, const std::string& algorithm, const Problem
 }
 
 bool measure_all() {
-  Commons commons({.store = {.folder = ""}});
+  EngineContext engine_context({.store = {.folder = ""}});
   cuda::OpenDevice host{cpu::make_backend(), cpu::make_registry()};
   bool passed = measure(host, "fft", Problem::parse("x=1x2x8 w=2x2x7"));
   passed &= measure(host, "winograd", Problem::parse("x=1x8x3x3 w=8x8x3x3"));
@@ -128,7 +128,7 @@ bool measure_all() {
     passed &= measure(host, algorithm, Problem::parse("x=1x2x3x3 w=2x1x3x3 groups=2"));
   }
   if (cuda::find_devices().devices.empty()) return passed;
-  cuda::OpenDevice gpu = cuda::open_device(0, commons.archive);
+  cuda::OpenDevice gpu = cuda::open_device(0, engine_context.store_cache);
   const std::string image = "x=2x64x14x14 pad=1 dtype=bf16 layout=nhwc ";
   passed &= measure(gpu, "depthwise", Problem::parse(image + "w=64x1x3x3 groups=64"));
   const Problem dense = Problem::parse(image + "w=64x64x3x3");

@@ -10,10 +10,10 @@
 
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
-#include "engine/commons.hpp"
+#include "engine/engine_context.hpp"
 #include "jobs.hpp"
 #include "options.hpp"
-#include "planner/rotation.hpp"
+#include "planner/tune/rotation.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
@@ -49,7 +49,7 @@ const std::map<std::string, Data> kinds{
       [](double normal, std::size_t) { return std::round(3 * normal); }}}};
 
 // A block of a million values repeats through each input.
-void fill(Backend& backend, const Trial& trial, const Data& data) {
+void fill(Backend& backend, const TestTensors& test_tensors, const Data& data) {
   static const std::vector<double> normals = [] {
     std::vector<double> values(1'080'007);
     std::ranges::generate(
@@ -59,8 +59,8 @@ void fill(Backend& backend, const Trial& trial, const Data& data) {
     return values;
   }();
   for (const Operand operand : all_operands) {
-    if (!reads(trial.problem(), operand)) continue;
-    const TrialTensor& tensor = trial.operand(operand);
+    if (!reads(test_tensors.problem(), operand)) continue;
+    const TestTensor& tensor = test_tensors.operand(operand);
     const auto count = static_cast<std::size_t>(reach_of(tensor.desc).end);
     const auto number = static_cast<std::size_t>(operand);
     visit_element(tensor.desc.dtype, [&]<class Element>(Element) {
@@ -77,9 +77,10 @@ void fill(Backend& backend, const Trial& trial, const Data& data) {
 }
 
 // The least of at least five samples, since all that disturbs them adds time.
-double microseconds_of(Backend& backend, const Trial& trial, const Plan& plan, const Data& data) {
-  fill(backend, trial, data);
-  Rotation rotation(backend, backend, trial);
+double microseconds_of(Backend& backend, const TestTensors& test_tensors, const Plan& plan,
+                       const Data& data) {
+  fill(backend, test_tensors, data);
+  Rotation rotation(backend, backend, test_tensors);
   rotation.outgrow_cache(16);
   const Memory workspace(backend, plan.candidate().workspace_bytes);
   const std::size_t runs = rotation.size() * (backend.device() == Device::cpu() ? 1 : 2);
@@ -115,10 +116,10 @@ int run(int argc, char** argv) {
                "Only compile into the store, as several processes can at once");
   CLI11_PARSE(app, argc, argv);
 
-  Commons commons({.store = {.folder = ""}});
+  EngineContext engine_context({.store = {.folder = ""}});
   const cuda::OpenDevice opened = common.device.value_or("cpu") == "cpu"
                                       ? cuda::OpenDevice{cpu::make_backend(), {}}
-                                      : cuda::open_device(0, commons.archive);
+                                      : cuda::open_device(0, engine_context.store_cache);
   Backend& backend = *opened.backend;
   common.retune = common.retune.value_or("always");
   Engine engine(cli::settings_of(common));
@@ -133,13 +134,14 @@ int run(int argc, char** argv) {
   fmt::print("layer\tfamily\t{}{}\tpick\n", fmt::join(names, "\t"), has_plain ? "\tplain" : "");
   for (const Layer& layer : layers) {
     const Plan plan = engine.plan(layer.problem, backend.device());
-    const Trial trial(backend, backend, layer.problem, 0);
+    const TestTensors test_tensors(backend, backend, layer.problem, 0);
     std::string row = cli::label_of(layer) + "\t" + layer.family;
     for (const std::string& name : names)
-      row += fmt::format("\t{:.1f}", microseconds_of(backend, trial, plan, kinds.at(name)));
+      row += fmt::format("\t{:.1f}", microseconds_of(backend, test_tensors, plan, kinds.at(name)));
     if (has_plain) {
       const Plan plain = engine.plan(without_transforms(layer.problem), backend.device());
-      row += fmt::format("\t{:.1f}", microseconds_of(backend, trial, plain, kinds.at("gaussian")));
+      row += fmt::format("\t{:.1f}",
+                         microseconds_of(backend, test_tensors, plain, kinds.at("gaussian")));
     }
     fmt::print("{}\t{}\n", row, to_string(plan.candidate()));
     std::fflush(stdout);

@@ -11,7 +11,7 @@
 #include "cpu/cpu.hpp"
 #include "jobs.hpp"
 #include "options.hpp"
-#include "planner/trial.hpp"
+#include "planner/verify/test_tensors.hpp"
 #include "report.hpp"
 
 namespace faltung::bench {
@@ -25,15 +25,15 @@ class Runner {
  public:
   explicit Runner(const Problem& problem)
       : plan_(Engine({.store = {.folder = ""}}).plan(problem, Device::cpu())),
-        trial_(*backend_, *backend_, problem, 0) {}
+        test_tensors_(*backend_, *backend_, problem, 0) {}
 
-  void operator()() const { plan_.run(trial_.tensors()); }
+  void operator()() const { plan_.run(test_tensors_.tensors()); }
   std::string pick() const { return to_string(plan_.candidate()); }
 
  private:
   std::unique_ptr<Backend> backend_ = cpu::make_backend();
   Plan plan_;
-  Trial trial_;
+  TestTensors test_tensors_;
 };
 
 // The first run wakes the threads and refills the caches that the other side emptied.

@@ -17,14 +17,20 @@ target_compile_definitions(faltung_internals INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3)")
 target_link_libraries(faltung PRIVATE faltung_internals nlohmann_json::nlohmann_json)
 
-file(GLOB_RECURSE timed_sources CONFIGURE_DEPENDS algorithm/* cpu/* cuda/* problem/geometry.*)
-set(identity ${CMAKE_CURRENT_BINARY_DIR}/build_identity.cpp)
-add_custom_command(OUTPUT ${identity}
-  COMMAND ${CMAKE_COMMAND} -DVERSION=${PROJECT_VERSION} "-DSOURCES=${timed_sources}"
-          -DOUTPUT=${identity} -P ${PROJECT_SOURCE_DIR}/cmake/build_identity.cmake
-  DEPENDS ${timed_sources} ${PROJECT_SOURCE_DIR}/cmake/build_identity.cmake
-  VERBATIM)
-target_sources(faltung PRIVATE ${identity})
+file(GLOB_RECURSE algorithm_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  algorithm/*.?pp cpu/*.?pp cuda/*.?pp cuda/*.cuh problem/geometry.?pp)
+# Runs cmake/SCRIPT.cmake, with the definition that follows, to write one more source of the library.
+function(faltung_generate script)
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${script}.cpp)
+  set(scripts ${PROJECT_SOURCE_DIR}/cmake)
+  add_custom_command(OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${output} "${ARGV1}"
+            -P ${scripts}/${script}.cmake
+    DEPENDS ${algorithm_sources} ${scripts}/${script}.cmake ${scripts}/source_text.cmake
+    VERBATIM)
+  target_sources(faltung PRIVATE ${output})
+endfunction()
+faltung_generate(digest_sources "-DSOURCES=${algorithm_sources}")
 
 if(NOT FALTUNG_HAS_CUDA)
   target_sources(faltung PRIVATE cuda/absent.cpp)
@@ -32,25 +38,18 @@ if(NOT FALTUNG_HAS_CUDA)
   return()
 endif()
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/algorithms/*.cpp)
-file(GLOB cudnn_sources CONFIGURE_DEPENDS cuda/cudnn/*.cpp)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
 list(FILTER cuda_sources EXCLUDE REGEX "/absent\\.cpp$")
 target_include_directories(faltung_internals SYSTEM INTERFACE ${FALTUNG_CUDA_INCLUDE})
 if(FALTUNG_CUDNN_INCLUDE)
-  list(FILTER cudnn_sources EXCLUDE REGEX "/absent\\.cpp$")
   target_include_directories(faltung_internals SYSTEM INTERFACE ${FALTUNG_CUDNN_INCLUDE})
 else()
-  set(cudnn_sources cuda/cudnn/absent.cpp)
+  list(FILTER cuda_sources EXCLUDE REGEX "/vendor/cudnn/[^/]+$")
+  list(APPEND cuda_sources cuda/vendor/cudnn/absent.cpp)
 endif()
+target_sources(faltung PRIVATE ${cuda_sources})
 
-file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-  cuda/kernels/*.cuh cuda/kernels/*.hpp)
-list(APPEND device_headers problem/geometry.hpp algorithm/direct_sums.hpp)
-set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
-add_custom_command(OUTPUT ${embedded}
-  COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} "-DHEADERS=${device_headers}"
-          -DOUTPUT=${embedded} -P ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake
-  DEPENDS ${device_headers} ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake
-  VERBATIM)
-target_sources(faltung PRIVATE ${cuda_sources} ${cudnn_sources} ${embedded})
+set(device_headers ${algorithm_sources})
+list(FILTER device_headers INCLUDE REGEX "\\.cuh$")
+faltung_generate(embed_headers "-DHEADERS=${device_headers}")
 faltung_share_headers(faltung)

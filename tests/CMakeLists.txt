@@ -43,6 +43,9 @@ set_target_properties(faltung_c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(faltung_c_tests PRIVATE faltung::faltung)
 add_test(NAME CInterface COMMAND ${CMAKE_COMMAND} -E env FALTUNG_STORE=none $<TARGET_FILE:faltung_c_tests>)
 
+add_test(NAME KernelKeysFollowTheCode COMMAND ${CMAKE_COMMAND}
+  -DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/digests -P ${CMAKE_CURRENT_SOURCE_DIR}/cmake/digests.cmake)
+
 # A sanitizer's library does not link into a plain program.
 if(FALTUNG_INSTALL AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_test(NAME Install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR})

@@ -13,7 +13,7 @@ _ShapeAndStrides = tuple[Sequence[int], Sequence[int]]
 class PyTorch:
     def allocator(self) -> Allocator: ...
 
-class Prepared:
+class EagerCall:
     def __init__(
         self,
         torch: PyTorch,
@@ -27,11 +27,11 @@ class Prepared:
     ) -> None: ...
     def problem(self) -> str: ...
 
-class Shortcut:
+class EagerCallCache:
     def __init__(
         self,
         torch: PyTorch,
-        describe: Callable[[Any, Any, Any, Any, bool, bool], tuple[Prepared, Any] | None],
+        describe: Callable[[Any, Any, Any, Any, bool, bool], tuple[EagerCall, Any] | None],
         record: Callable[..., object],
         /,
     ) -> None: ...
@@ -40,7 +40,7 @@ class Shortcut:
 
 class Node:
     def __init__(
-        self, torch: PyTorch, passes: Shortcut, gradients: Callable[..., object], /
+        self, torch: PyTorch, passes: EagerCallCache, gradients: Callable[..., object], /
     ) -> None: ...
     def forward(
         self, context: object, first: object, second: object, bias: object, description: object

@@ -102,6 +102,8 @@ class Algorithm {
  public:
   virtual ~Algorithm() = default;
   virtual std::string_view name() const = 0;
+  /// Stored times and verdicts hold for this version alone. See source_version().
+  virtual std::string version() const = 0;
   /// A vendor's kernels may be wrong, so they run only after the planner's check. The conformance
   /// tests cover what any other algorithm offers.
   virtual bool is_vendors() const { return false; }

@@ -9,7 +9,6 @@
 #include "cpu/kernels/gemm.hpp"
 #include "cpu/run_queue.hpp"
 #include "problem/text.hpp"
-#include "runtime/digest.hpp"
 #include "runtime/host_memory.hpp"
 #include "runtime/threads.hpp"
 
@@ -38,8 +37,7 @@ class CpuBackend final : public Backend {
   }
 
   std::string fingerprint() const override {
-    return fmt::format("{}; {} threads; {}; faltung {}", name_, threads(), gemm_kernel().target,
-                       build_identity());
+    return fmt::format("{}; {} threads; {}", name_, threads(), gemm_kernel().target);
   }
   int threads() const override { return team_size(); }
   MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }

@@ -1,8 +1,8 @@
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cuda/algorithms/algorithms.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/cuda.hpp"
-#include "cuda/cudnn/cudnn.hpp"
+#include "cuda/runtime/backend.hpp"
+#include "cuda/vendor/cudnn/cudnn.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung::cuda {
@@ -36,7 +36,7 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_simple(gpu));
   add_rewrites(
       registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
-      gpu.limits().rates.bytes / 2);
+      gpu.limits().rates.bytes / 2, version_with({}));
   return registry;
 }
 

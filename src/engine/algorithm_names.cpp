@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "planner/pin.hpp"
+#include "planner/select/pin.hpp"
 #include "problem/checked.hpp"
 #include "problem/text.hpp"
 

@@ -58,44 +58,47 @@ void close(DeviceState* closing) {
 
 }  // namespace
 
-std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons,
+std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<EngineContext> engine_context,
                                                std::unique_ptr<Backend> backend,
                                                Registry registry) {
-  return {new DeviceState(std::move(commons), std::move(backend), std::move(registry)),
+  return {new DeviceState(std::move(engine_context), std::move(backend), std::move(registry)),
           [](DeviceState* device) {
             if (device->generation_ == fork_generation()) close(device);
           }};
 }
 
-std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<Commons> commons, Device device) {
+std::shared_ptr<DeviceState> DeviceState::open(std::shared_ptr<EngineContext> engine_context,
+                                               Device device) {
   if (device.kind == Device::Kind::cuda) {
-    auto [backend, registry] = cuda::open_device(device.index, commons->archive);
-    return open(std::move(commons), std::move(backend), std::move(registry));
+    auto [backend, registry] = cuda::open_device(device.index, engine_context->store_cache);
+    return open(std::move(engine_context), std::move(backend), std::move(registry));
   }
   if (device != Device::cpu()) reject("the CPU has index {}, expected 0", device.index);
-  return open(std::move(commons), cpu::make_backend(), cpu::make_registry());
+  return open(std::move(engine_context), cpu::make_backend(), cpu::make_registry());
 }
 
 const std::shared_ptr<DeviceState>& DeviceState::for_caller(
     const std::shared_ptr<DeviceState>& device) {
   const bool is_inherited = device->generation_ != fork_generation();
-  const Commons& commons = *device->commons;
+  const EngineContext& engine_context = *device->engine_context;
   // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): a copy would cost every call.
-  if (!is_inherited && callback_depth() <= commons.depth) return device;
+  if (!is_inherited && callback_depth() <= engine_context.depth) return device;
   return for_caller(device->stand_in_.get([&] {
-    const int depth = commons.depth + (is_inherited ? 0 : 1);
-    return open(std::make_shared<Commons>(commons.settings, depth), device->backend->device());
+    const int depth = engine_context.depth + (is_inherited ? 0 : 1);
+    return open(std::make_shared<EngineContext>(engine_context.settings, depth),
+                device->backend->device());
   }));
 }
 
-DeviceState::DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened,
+DeviceState::DeviceState(std::shared_ptr<EngineContext> shared, std::unique_ptr<Backend> opened,
                          Registry registry)
-    : commons(std::move(shared)),
+    : engine_context(std::move(shared)),
       backend(std::move(opened)),
-      heap(*backend, commons->settings.allocator),
-      chooser({*backend, heap, workspace, commons->telemetry, commons->settings.interrupt},
-              std::move(registry), *commons),
-      workspace(*backend, heap, commons->settings.workspace_limit) {}
+      heap(*backend, engine_context->settings.allocator),
+      plan_cache({*backend, heap, workspace, engine_context->telemetry,
+                  engine_context->settings.interrupt},
+                 std::move(registry), *engine_context),
+      workspace(*backend, heap, engine_context->settings.workspace_limit) {}
 
 void DeviceState::check_reach(std::string_view name, const void* address, Stream stream) const {
   if (address == nullptr || backend->can_reach(address, stream)) return;
@@ -115,7 +118,7 @@ void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, St
 bool DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
                        Stream stream, const BiasGradient& bias) {
   const std::optional<GraphId> graph = backend->capture_on(stream);
-  const ChoicePtr choice = chooser.for_call(problem, policy, {stream, graph.has_value()});
+  const ChoicePtr choice = plan_cache.for_call(problem, policy, {stream, graph.has_value()});
   return run_or_fall_back(problem, *choice, tensors, stream, graph, bias);
 }
 
@@ -147,7 +150,7 @@ ChoicePtr DeviceState::with_filter(const Problem& problem, const Choice& choice,
 }
 
 void DeviceState::reset() {
-  chooser.forget();
+  plan_cache.forget();
   workspace.trim();
 }
 
@@ -162,7 +165,7 @@ bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
         graph ? workspace.lease_for_graph(*graph, stream, bytes, choice->claim, choice->plan)
               : workspace.lease(stream, bytes, choice->claim);
     if (lease) {
-      if (fallback) commons->telemetry.add(&Statistics::fallbacks);
+      if (fallback) engine_context->telemetry.add(&Statistics::fallbacks);
       return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value(), bias);
     }
     if (choice->claim != Claim::modest) {
@@ -173,7 +176,7 @@ bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
           bytes, to_string(choice->candidate), to_string(problem),
           workspace.budget(choice->claim)));
     }
-    fallback = chooser.fallback_of(*choice, problem, {stream, graph.has_value()});
+    fallback = plan_cache.fallback_of(*choice, problem, {stream, graph.has_value()});
   }
 }
 
@@ -187,7 +190,7 @@ bool DeviceState::launch(const Executable& plan, const Tensors& tensors, void* s
       plan.run(tensors, scratch, on);
     }
   };
-  if (commons->settings.time_runs && !is_captured) {
+  if (engine_context->settings.time_runs && !is_captured) {
     clock.add(backend->run_timed(work, stream));
   } else {
     work(stream);

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "engine/caller_heap.hpp"
-#include "engine/chooser.hpp"
+#include "engine/plan_cache.hpp"
 #include "engine/run_clock.hpp"
 #include "faltung/engine.hpp"
 #include "runtime/fork.hpp"
@@ -15,15 +15,17 @@ namespace faltung {
 
 struct DeviceState {
   /// It stays alive for as long as a captured graph needs its workspace or its kernels.
-  static std::shared_ptr<DeviceState> open(std::shared_ptr<Commons> commons,
+  static std::shared_ptr<DeviceState> open(std::shared_ptr<EngineContext> engine_context,
                                            std::unique_ptr<Backend> backend, Registry registry);
 
-  static std::shared_ptr<DeviceState> open(std::shared_ptr<Commons> commons, Device device);
+  static std::shared_ptr<DeviceState> open(std::shared_ptr<EngineContext> engine_context,
+                                           Device device);
   /// The same, or its stand-in for a forked child or a call from a callback. Throws Error for a GPU
   /// in a child.
   static const std::shared_ptr<DeviceState>& for_caller(const std::shared_ptr<DeviceState>& device);
 
-  DeviceState(std::shared_ptr<Commons> shared, std::unique_ptr<Backend> opened, Registry registry);
+  DeviceState(std::shared_ptr<EngineContext> shared, std::unique_ptr<Backend> opened,
+              Registry registry);
 
   /// Both throw InvalidArgument for an address that is not on the device.
   void check_reach(std::string_view name, const void* address, Stream stream) const;
@@ -41,11 +43,12 @@ struct DeviceState {
 
   void reset();
 
-  std::shared_ptr<Commons> commons;
+  std::shared_ptr<EngineContext> engine_context;
   std::unique_ptr<Backend> backend;
   CallerHeap heap;
-  Chooser chooser;
-  /// After the chooser, since the plans that it holds for graphs must go before their algorithms.
+  PlanCache plan_cache;
+  /// After the plan cache, since the plans that it holds for graphs must go before their
+  /// algorithms.
   Workspace workspace;
   RunClock clock;
 

@@ -9,16 +9,16 @@
 namespace faltung {
 
 Engine::State::Devices& Engine::State::devices() {
-  return own_devices.get([&] { return Devices{std::make_shared<Commons>(settings)}; });
+  return own_devices.get([&] { return Devices{std::make_shared<EngineContext>(settings)}; });
 }
 
 const std::shared_ptr<DeviceState>& Engine::State::open(Device device) {
-  auto& [commons, mutex, list] = devices();
+  auto& [engine_context, mutex, list] = devices();
   std::unique_lock lock(mutex);
   const auto known =
       std::ranges::find(list, device, [](auto& one) { return one->backend->device(); });
   const auto& state =
-      known != list.end() ? *known : list.emplace_back(DeviceState::open(commons, device));
+      known != list.end() ? *known : list.emplace_back(DeviceState::open(engine_context, device));
   lock.unlock();
   return DeviceState::for_caller(state);
 }
@@ -33,7 +33,7 @@ Engine::Engine() : Engine(Settings()) {}
 
 Engine::Engine(const Settings& settings)
     : state_(std::make_shared<State>(settings)),
-      policy_(overlay(state_->devices().commons->settings.selection)) {
+      policy_(overlay(state_->devices().engine_context->settings.selection)) {
   check_algorithm_names(settings.selection.pins);
 }
 
@@ -46,38 +46,37 @@ Engine Engine::with(const Selection& selection) const {
 
 Plan Engine::plan(const Problem& problem, Device device) {
   auto state = state_->open(device);
-  ChoicePtr choice = state->chooser.for_plan(problem, policy_, {});
+  ChoicePtr choice = state->plan_cache.for_plan(problem, policy_, {});
   return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
 Plan Engine::plan(const Problem& problem, Device device, Stream stream) {
   auto state = state_->open(device);
-  const Occasion occasion{stream, state->backend->capture_on(stream).has_value()};
-  ChoicePtr choice = state->chooser.for_plan(problem, policy_, occasion);
+  const CallerStream caller{stream, state->backend->capture_on(stream).has_value()};
+  ChoicePtr choice = state->plan_cache.for_plan(problem, policy_, caller);
   return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
 Plan Engine::plan(const Problem& problem, Device device, const Candidate& candidate) {
   auto state = state_->open(device);
-  ChoicePtr choice = state->chooser.for_candidate(problem, *policy_, candidate);
+  ChoicePtr choice = state->plan_cache.for_candidate(problem, *policy_, candidate);
   return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
 std::vector<Candidate> Engine::find(const Problem& problem, Device device) {
-  return state_->open(device)->chooser.list(problem, policy_);
+  return state_->open(device)->plan_cache.list(problem, policy_);
 }
 
 void Engine::compile(const std::vector<Problem>& problems, Device device) {
-  state_->open(device)->chooser.compile(problems, policy_);
+  state_->open(device)->plan_cache.compile(problems, policy_);
 }
 
 Support Engine::supports(const Problem& problem, Device device, std::string_view algorithm) {
-  return state_->open(device)->chooser.with_planner(
-      [&](const Planner& planner) { return planner.supports(problem, algorithm); });
+  return state_->open(device)->plan_cache.planner().supports(problem, algorithm);
 }
 
 Statistics Engine::statistics() const {
-  Statistics totals = state_->devices().commons->telemetry.totals();
+  Statistics totals = state_->devices().engine_context->telemetry.totals();
   for (const auto& device : state_->opened()) {
     const Workspace::Usage usage = device->workspace.usage();
     totals.workspace_bytes += usage.held;

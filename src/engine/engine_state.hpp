@@ -13,7 +13,7 @@ namespace faltung {
 
 struct Engine::State {
   struct Devices {
-    std::shared_ptr<Commons> commons;
+    std::shared_ptr<EngineContext> engine_context;
     std::mutex mutex = {};
     /// Only grows, and never moves its elements.
     std::deque<std::shared_ptr<DeviceState>> list = {};

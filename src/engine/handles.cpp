@@ -82,7 +82,7 @@ Plan Plan::with_filter(const void* w, Stream stream) const {
     reject("the stream is capturing a graph, expected the filter to be prepared before that");
   }
   if (state.choice->is_named) state.threads = state_->threads;
-  state.choice = device.chooser.for_prepared_filter(state.choice, problem(), stream);
+  state.choice = device.plan_cache.for_prepared_filter(state.choice, problem(), stream);
   state.with_own_filter = device.with_filter(problem(), *state.choice, w, stream);
   if (device.backend->device() == Device::cpu() && state.threads < usable_cores())
     state.plain_filter = std::make_shared<FilterCopy>(*device.backend, problem().w(), w, stream);
@@ -90,15 +90,15 @@ Plan Plan::with_filter(const void* w, Stream stream) const {
 }
 
 double Plan::benchmark() const {
-  return DeviceState::for_caller(state_->device)->chooser.with_planner([&](const Planner& planner) {
-    return planner.benchmark(problem(), *state_->choice->plan);
-  });
+  return DeviceState::for_caller(state_->device)
+      ->plan_cache.planner()
+      .benchmark(problem(), *state_->choice->plan);
 }
 
 Verdict Plan::verify(std::uint64_t seed) const {
-  return DeviceState::for_caller(state_->device)->chooser.with_planner([&](const Planner& planner) {
-    return planner.verify(problem(), *state_->choice->plan, seed);
-  });
+  return DeviceState::for_caller(state_->device)
+      ->plan_cache.planner()
+      .verify(problem(), *state_->choice->plan, seed);
 }
 
 Buffer::Buffer(std::shared_ptr<State> state) : state_(std::move(state)) {}

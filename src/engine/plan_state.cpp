@@ -10,7 +10,7 @@ ChoicePtr Plan::State::running(DeviceState& serving) const {
   std::unique_lock lock(mutex);
   if (present <= known.threads) return known.choice;
   lock.unlock();
-  ChoicePtr wider = serving.chooser.for_present_threads(*choice, problem);
+  ChoicePtr wider = serving.plan_cache.for_present_threads(*choice, problem);
   try {
     if (wider && plain_filter)
       wider = serving.with_filter(problem, *wider, plain_filter->data(), {});

@@ -1,6 +1,6 @@
 #include "engine/policy.hpp"
 
-#include "planner/pin.hpp"
+#include "planner/select/pin.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <system_error>
 
-#include "engine/commons.hpp"
+#include "engine/engine_context.hpp"
 #include "problem/checked.hpp"
 #include "problem/text.hpp"
 #include "runtime/environment.hpp"

@@ -6,19 +6,22 @@
 #include <vector>
 
 #include "faltung/engine.hpp"
-#include "planner/rankings.hpp"
 #include "planner/request.hpp"
-#include "planner/roster.hpp"
+#include "planner/select/candidate_source.hpp"
+#include "planner/select/rankings.hpp"
 
 namespace faltung {
 
-Candidate candidate_of(const Standing& standing, bool is_estimated);
+Candidate candidate_of(const CandidateRecord& record, bool is_estimated);
 
-/// One thread at a time, which also keeps the timings clean.
+/// Safe to share between threads. They compile side by side, and take turns to time and check.
 class Planner {
  public:
-  Planner(const Site& site, Registry registry, Archive& archive, std::size_t most_layers)
-      : site_(site), roster_(std::move(registry)), rankings_(site, archive, most_layers) {}
+  Planner(const DeviceContext& context, Registry registry, StoreCache& store_cache,
+          std::size_t most_layers)
+      : context_(context),
+        rankings_(context, registry, store_cache, most_layers),
+        source_(std::move(registry)) {}
 
   /// Throws Error when no candidate gives right results, or a strict pin cannot be kept.
   Pick choose(const Problem& given, const Request& request);
@@ -41,9 +44,9 @@ class Planner {
   void hold_to_budget(const Problem& problem, Request& request) const;
   Pick announce(const Problem& problem, Pick pick);
 
-  Site site_;
-  Roster roster_;
+  DeviceContext context_;
   Rankings rankings_;
+  CandidateSource source_;
 };
 
 }  // namespace faltung

@@ -27,7 +27,7 @@ struct Request {
 };
 
 struct Pick {
-  Standing standing;
+  CandidateRecord record;
   ExecutablePtr plan;
   /// Its time is not one that was measured on this problem.
   bool is_estimated = false;
@@ -35,7 +35,7 @@ struct Pick {
   std::string origin = {};
   /// It could not be checked, memory ran short or timing was disturbed: choosing again later may do
   /// better.
-  bool is_makeshift = false;
+  bool is_provisional = false;
   /// It breaks the pin, or a faster one was too large.
   bool is_fallback = false;
 };

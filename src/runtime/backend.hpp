@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -64,7 +65,8 @@ class Heap {
   virtual std::size_t cached_bytes() const { return 0; }
 };
 
-/// Safe to share between threads, except that one thread at a time uses own_stream() and record().
+/// Safe to share between threads, except that work on own_stream() and record() need
+/// own_stream_mutex().
 class Backend : public Heap {
  public:
   virtual Device device() const = 0;
@@ -89,6 +91,8 @@ class Backend : public Heap {
 
   /// For tuning, apart from the caller's streams.
   virtual Stream own_stream() = 0;
+  /// Holding it also keeps the timings of other threads from disturbing this one's.
+  std::mutex& own_stream_mutex() { return own_stream_mutex_; }
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize_all() noexcept = 0;
   /// Work queued under one identity runs in order, and so can share scratch memory.
@@ -108,6 +112,9 @@ class Backend : public Heap {
   virtual Replay record(const Work& work) = 0;
   /// Queues work once, and waits for nothing.
   virtual Stopwatch run_timed(const Work& work, Stream stream) = 0;
+
+ private:
+  std::mutex own_stream_mutex_;
 };
 
 }  // namespace faltung

@@ -21,7 +21,4 @@ inline std::string hex_digest_of(std::string_view text) {
   return fmt::format("{:016x}", digest_of(text));
 }
 
-/// The version, and a digest of the sources of all algorithms. The build generates this function.
-std::string_view build_identity();
-
 }  // namespace faltung

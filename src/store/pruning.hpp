@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "store/shelf.hpp"
+#include "store/tier.hpp"
 
 namespace faltung {
 
@@ -14,7 +14,7 @@ std::uint64_t footprint_of(std::uint64_t bytes);
 
 /// Removes those of `items` that dead writers left, and then the records unused longest until the
 /// rest take at most `max_bytes`. Returns how many records went. Throws Error.
-std::size_t prune_to_size(const Shelf& shelf, std::vector<Shelf::Item> items,
+std::size_t prune_to_size(const StoreTier& tier, std::vector<StoreTier::Item> items,
                           std::uint64_t max_bytes);
 
 }  // namespace faltung

@@ -47,19 +47,20 @@ std::string seal(std::string_view kind, Json fields) {
 }
 
 // Times are integers, so that the checksum does not depend on how a real number is printed.
-Json json_of(const Standing& standing) {
-  Json json{{"algorithm", standing.algorithm},
-            {"config", standing.config},
-            {"parts", standing.parts},
-            {"outcome", outcome_names[static_cast<std::size_t>(standing.outcome)]},
-            {"nanoseconds", std::llround(standing.seconds * 1e9)},
-            {"workspace_bytes", standing.workspace_bytes},
-            {"deterministic", standing.deterministic},
-            {"half_accumulation", standing.half_accumulation},
-            {"checked", standing.checked_by > 0},
-            {"reason", standing.reason}};
-  if (standing.checked_by > 1) json["checker"] = standing.checked_by;
-  if (standing.is_disturbed) json["disturbed"] = true;
+Json json_of(const CandidateRecord& record) {
+  Json json{{"algorithm", record.algorithm},
+            {"config", record.config},
+            {"parts", record.parts},
+            {"outcome", outcome_names[static_cast<std::size_t>(record.outcome)]},
+            {"nanoseconds", std::llround(record.seconds * 1e9)},
+            {"workspace_bytes", record.workspace_bytes},
+            {"deterministic", record.deterministic},
+            {"half_accumulation", record.half_accumulation},
+            {"checked", record.checked_by > 0},
+            {"reason", record.reason}};
+  if (record.checked_by > 1) json["checker"] = record.checked_by;
+  if (record.is_disturbed) json["disturbed"] = true;
+  if (!record.version.empty()) json["version"] = record.version;
   return json;
 }
 
@@ -68,7 +69,7 @@ std::uint64_t count_at(const Json& json, const char* field) {
   return json.at(field);
 }
 
-Standing standing_of(const Json& json) {
+CandidateRecord candidate_of(const Json& json) {
   const std::uint64_t checker = json.contains("checker") ? count_at(json, "checker") : 1;
   return {json.at("algorithm"),
           json.at("config"),
@@ -80,7 +81,8 @@ Standing standing_of(const Json& json) {
           json.at("half_accumulation"),
           json.at("checked").get<bool>() ? checker : 0,
           json.at("reason"),
-          json.value("disturbed", false)};
+          json.value("disturbed", false),
+          json.value("version", "")};
 }
 
 Ranking ranking_of(const Json& json) {
@@ -91,7 +93,7 @@ Ranking ranking_of(const Json& json) {
     ranking.key.sizes.push_back(size);
   }
   for (const Json& candidate : json.at("candidates")) {
-    ranking.standings.push_back(standing_of(candidate));
+    ranking.candidates.push_back(candidate_of(candidate));
   }
   return ranking;
 }
@@ -107,7 +109,7 @@ std::string join_name(std::string_view algorithm, std::string_view config) {
 
 std::string encode(const Ranking& ranking) {
   Json candidates = Json::array();
-  for (const Standing& standing : ranking.standings) candidates.push_back(json_of(standing));
+  for (const CandidateRecord& record : ranking.candidates) candidates.push_back(json_of(record));
   const RankingKey& key = ranking.key;
   return seal("ranking", {{"device", key.layer.device},
                           {"layer", key.layer.layer},

@@ -47,7 +47,7 @@ enum class Outcome : std::uint8_t {
 };
 
 /// How one candidate did.
-struct Standing {
+struct CandidateRecord {
   std::string algorithm;
   std::string config = {};
   /// The picks for a rewrite's parts, each in parentheses.
@@ -60,14 +60,16 @@ struct Standing {
   /// The version of the check that it passed on this problem, or 0.
   std::uint64_t checked_by = 0;
   std::string reason = {};
-  /// Other work held up all its samples, and without that it might have won.
+  /// Its time is not final: other work held up all its samples, or its code has changed since.
   bool is_disturbed = false;
+  /// That of its algorithm, and then those of its parts.
+  std::string version = {};
 };
 
 /// "repack:nhwc(cudnn:eng28)", from "repack" and "nhwc(cudnn:eng28)".
 std::string join_name(std::string_view algorithm, std::string_view config);
-inline std::string name_of(const Standing& standing) {
-  return join_name(standing.algorithm, standing.config + standing.parts);
+inline std::string name_of(const CandidateRecord& record) {
+  return join_name(record.algorithm, record.config + record.parts);
 }
 
 struct Ranking {
@@ -75,7 +77,7 @@ struct Ranking {
   /// With heuristic, nothing was timed and it is kept for what it bars.
   Select effort = Select::heuristic;
   /// The timed ones by time, then the others.
-  std::vector<Standing> standings = {};
+  std::vector<CandidateRecord> candidates = {};
 };
 
 struct StoredKernel {

@@ -16,9 +16,9 @@ StoredRecord describe(const Record& record) {
     described.kind = StoredRecord::Kind::ranking;
     described.made_for = ranking->key.layer.device;
     described.subject = ranking->key.problem;
-    const auto& standings = ranking->standings;
-    if (!standings.empty() && standings.front().outcome == Outcome::timed) {
-      described.pick = name_of(standings.front());
+    const auto& candidates = ranking->candidates;
+    if (!candidates.empty() && candidates.front().outcome == Outcome::timed) {
+      described.pick = name_of(candidates.front());
     }
   } else if (const auto* kernel = std::get_if<StoredKernel>(&record)) {
     described.kind = StoredRecord::Kind::kernel;
@@ -43,11 +43,11 @@ struct Store::State {
 
   // Calls `visit` with each item, its text and its record.
   template <class Visit>
-  void for_each_record(const Shelf& shelf, const Visit& visit) const {
-    if (!shelf.fault().empty()) throw InvalidArgument(shelf.fault());
-    for (const Shelf::Item& item : shelf.items()) {
+  void for_each_record(const StoreTier& tier, const Visit& visit) const {
+    if (!tier.fault().empty()) throw InvalidArgument(tier.fault());
+    for (const StoreTier::Item& item : tier.items()) {
       if (item.is_unfinished) continue;
-      const std::optional<std::string> text = shelf.read(item.place);
+      const std::optional<std::string> text = tier.read(item.place);
       if (!text && errno == ENOENT) continue;
       Record record = text ? decode(*text) : Unreadable{std::generic_category().message(errno)};
       if (const Path place = place_of(record); !place.empty() && place != item.place) {
@@ -57,19 +57,19 @@ struct Store::State {
     }
   }
 
-  const Shelf& writable() const {
+  const StoreTier& writable() const {
     if (!first_is_writable) reject("the store has no folder, expected one to change");
-    const Path& root = shelves.front().root();
+    const Path& root = tiers.front().root();
     if (std::error_code ignored; std::filesystem::is_regular_file(root, ignored)) {
       reject("the store {} is a file, expected a folder to change", root.string());
     }
-    return shelves.front();
+    return tiers.front();
   }
 
   std::optional<DeviceInfo> only;
   std::uint64_t max_bytes = 0;
   bool first_is_writable = false;
-  std::deque<Shelf> shelves;
+  std::deque<StoreTier> tiers;
 };
 
 Store::Store(const StoreSettings& settings, std::optional<DeviceInfo> only)
@@ -78,18 +78,19 @@ Store::Store(const StoreSettings& settings, std::optional<DeviceInfo> only)
   state_->only = std::move(only);
   state_->max_bytes = settings.max_bytes;
   state_->first_is_writable = !location.folder.empty();
-  if (state_->first_is_writable) state_->shelves.emplace_back(location.folder);
-  for (const Path& path : location.read_only) state_->shelves.emplace_back(path);
+  if (state_->first_is_writable) state_->tiers.emplace_back(location.folder);
+  for (const Path& path : location.read_only) state_->tiers.emplace_back(path);
 }
 
 std::vector<StoredRecord> Store::list() const {
   std::vector<StoredRecord> records;
-  for (const Shelf& shelf : state_->shelves) {
-    state_->for_each_record(shelf, [&](const Shelf::Item& item, const auto&, const Record& record) {
-      StoredRecord& described = records.emplace_back(describe(record));
-      described.path = shelf.file_of(item.place);
-      described.bytes = item.bytes;
-    });
+  for (const StoreTier& tier : state_->tiers) {
+    state_->for_each_record(tier,
+                            [&](const StoreTier::Item& item, const auto&, const Record& record) {
+                              StoredRecord& described = records.emplace_back(describe(record));
+                              described.path = tier.file_of(item.place);
+                              described.bytes = item.bytes;
+                            });
   }
   return records;
 }
@@ -98,9 +99,9 @@ Store::Transfer Store::export_to(const std::string& file) const {
   // Of two records for one place, it takes the one that an engine would use.
   std::map<Path, std::pair<Select, std::string>> chosen;
   Transfer transfer;
-  for (const Shelf& shelf : state_->shelves) {
+  for (const StoreTier& tier : state_->tiers) {
     state_->for_each_record(
-        shelf, [&](const Shelf::Item& item, std::string text, const Record& record) {
+        tier, [&](const StoreTier::Item& item, std::string text, const Record& record) {
           if (std::holds_alternative<Unreadable>(record)) {
             ++transfer.skipped;
             return;
@@ -124,12 +125,12 @@ Store::Transfer Store::export_to(const std::string& file) const {
 }
 
 Store::Transfer Store::import_from(const std::string& file) {
-  const Shelf& shelf = state_->writable();
+  const StoreTier& tier = state_->writable();
   const Export exported = read_export(file);
   Transfer transfer{.skipped = exported.skipped};
   for (const auto& [place, text] : exported.texts) {
     if (state_->only && !state_->sees(decode(text))) continue;
-    shelf.write(place, text);
+    tier.write(place, text);
     ++transfer.records;
   }
   return transfer;
@@ -137,30 +138,31 @@ Store::Transfer Store::import_from(const std::string& file) {
 
 std::size_t Store::prune(std::optional<double> max_days) {
   if (max_days && !(*max_days >= 0)) reject("max_days is {}, expected 0 or more", *max_days);
-  const Shelf& shelf = state_->writable();
-  std::vector<Shelf::Item> kept = shelf.items();
-  std::erase_if(kept, [](const Shelf::Item& item) { return !item.is_unfinished; });
+  const StoreTier& tier = state_->writable();
+  std::vector<StoreTier::Item> kept = tier.items();
+  std::erase_if(kept, [](const StoreTier::Item& item) { return !item.is_unfinished; });
   std::size_t removed = 0;
-  state_->for_each_record(shelf, [&](const Shelf::Item& item, const auto&, const Record& record) {
-    const auto* unreadable = std::get_if<Unreadable>(&record);
-    const bool is_old = max_days && item.unused_for > *max_days * std::chrono::days(1);
-    if (is_old || (unreadable != nullptr && !unreadable->is_newer)) {
-      removed += shelf.remove(item.place) ? 1 : 0;
-    } else {
-      kept.push_back(item);
-    }
-  });
-  return removed + prune_to_size(shelf, std::move(kept), state_->max_bytes);
+  state_->for_each_record(
+      tier, [&](const StoreTier::Item& item, const auto&, const Record& record) {
+        const auto* unreadable = std::get_if<Unreadable>(&record);
+        const bool is_old = max_days && item.unused_for > *max_days * std::chrono::days(1);
+        if (is_old || (unreadable != nullptr && !unreadable->is_newer)) {
+          removed += tier.remove(item.place) ? 1 : 0;
+        } else {
+          kept.push_back(item);
+        }
+      });
+  return removed + prune_to_size(tier, std::move(kept), state_->max_bytes);
 }
 
 std::size_t Store::clear() {
-  const Shelf& shelf = state_->writable();
+  const StoreTier& tier = state_->writable();
   std::size_t removed = 0;
-  state_->for_each_record(shelf, [&](const Shelf::Item& item, const auto&, const Record&) {
-    removed += shelf.remove(item.place) ? 1 : 0;
+  state_->for_each_record(tier, [&](const StoreTier::Item& item, const auto&, const Record&) {
+    removed += tier.remove(item.place) ? 1 : 0;
   });
-  for (const Shelf::Item& item : shelf.items()) {
-    if (item.is_unfinished) shelf.remove(item.place);
+  for (const StoreTier::Item& item : tier.items()) {
+    if (item.is_unfinished) tier.remove(item.place);
   }
   return removed;
 }

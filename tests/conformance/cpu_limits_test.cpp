@@ -9,7 +9,7 @@
 
 #include "conformance/harness.hpp"
 #include "cpu/cpu.hpp"
-#include "planner/checker.hpp"
+#include "planner/verify/checker.hpp"
 #include "runtime/memory.hpp"
 #include "support/named_algorithm.hpp"
 
@@ -106,8 +106,8 @@ TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
                            "forward x=1x8x16399 w=8x1x16384 groups=8 layout=nhwc",
                            "forward x=1x16000x32x32 w=1x16000x29x29"}) {
     const Problem problem = Problem::parse(text);
-    const Trial trial(*backend, *backend, problem, 0);
-    const Checker checker(trial, winner_check, 0);
+    const TestTensors test_tensors(*backend, *backend, problem, 0);
+    const Checker checker(test_tensors, winner_check, 0);
     int checked = 0;
     for (const auto& algorithm : cpu::make_registry()) {
       const Offer offer = algorithm->offer(problem);

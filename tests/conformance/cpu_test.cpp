@@ -90,7 +90,7 @@ TEST(CpuConformance, AnyNumberOfThreads) {
 TEST(CpuConformance, Rewrites) {
   const auto backend = cpu::make_backend();
   Registry registry = cpu::make_registry();
-  add_rewrites(registry, plan_host_copy, 1e10);
+  add_rewrites(registry, plan_host_copy, 1e10, "");
   Harness harness(*backend, std::move(registry));
   check_problems(harness, Flavour::anything, 1000, 300);
   check_problems(harness, Flavour::tidy, 1000, 100);

@@ -79,7 +79,7 @@ TEST_P(Part, OwnKernelsOnPointwiseLayers) {
 }
 
 // Random problems are seldom large enough for it.
-TEST_P(Part, OwnKernelsOnTheCopyEngine) {
+TEST_P(Part, OwnKernelsWithTma) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
@@ -99,7 +99,7 @@ TEST_P(Part, OwnKernelsOnTheCopyEngine) {
   EXPECT_GE(harness.runs_of("pointwise"), 7);
 }
 
-TEST_P(Part, CopyEngineOnAxesPastSixteenBits) {
+TEST_P(Part, TmaOnAxesPastSixteenBits) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());

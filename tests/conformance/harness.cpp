@@ -8,8 +8,8 @@
 #include <deque>
 
 #include "conformance/contract.hpp"
-#include "planner/checker.hpp"
-#include "planner/window_probe.hpp"
+#include "planner/verify/checker.hpp"
+#include "planner/verify/window_probe.hpp"
 #include "problem/operands.hpp"
 #include "runtime/parallel.hpp"
 
@@ -216,8 +216,8 @@ std::vector<ExecutablePtr> Harness::plan_parts(const Config& config) {
 void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
   constexpr double most_seconds = 100;
   SCOPED_TRACE(to_string(problem));
-  Trial trial(backend_, backend_, problem, seed);
-  const Checker checker(trial, full_check, seed);
+  TestTensors test_tensors(backend_, backend_, problem, seed);
+  const Checker checker(test_tensors, full_check, seed);
   int checked = 0;
   for (const Algorithm* algorithm : algorithms_) {
     const Offer offer = algorithm->offer(problem);
@@ -233,7 +233,7 @@ void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
     }
     const Memory workspace(backend_, plan->workspace_bytes());
     std::string fault = checker.check(*plan, workspace.data()).reason;
-    if (fault.empty()) fault = probe_windows(trial, *plan, workspace.data());
+    if (fault.empty()) fault = probe_windows(test_tensors, *plan, workspace.data());
     if (!is_ours && !fault.empty() && bench_.bars(problem, plan)) continue;
     EXPECT_EQ(fault, "") << algorithm->name() << ":" << config.name;
     ++runs_[std::string(algorithm->name())];

@@ -1,7 +1,7 @@
 // What the C interface does only on a GPU: it reads the device, and queues on the caller's stream.
 #include <array>
 
-#include "cuda/backend.hpp"
+#include "cuda/runtime/backend.hpp"
 #include "faltung/faltung.h"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
@@ -12,7 +12,7 @@ namespace {
 
 TEST(GpuCInterface, CallsAndPlansRunOnTheCallersStream) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  CudaBackend caller(0, test::storeless().archive);
+  CudaBackend caller(0, test::storeless().store_cache);
   // x, w, and two outputs.
   std::array<float, 12> values{1, 2, 3, 4, 1, 10};
   Buffer memory = Engine().allocate(sizeof values, Device::cuda());

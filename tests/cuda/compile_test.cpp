@@ -6,7 +6,8 @@
 #include <set>
 
 #include "cuda/collecting_gpu.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/runtime/jit.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
@@ -72,18 +73,19 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
     ++plans[algorithm.name()];
   }
   // A new algorithm or kernel file has to get a problem in a list above.
-  const auto is_due = [](std::string_view name) {
-    return GetParam() == 90 || !(name.starts_with("dense") || name.starts_with("pointwise"));
+  const auto is_due = [](const std::string& name) {
+    return GetParam() == 90 || !testing::Value(name, testing::ContainsRegex("dense|pointwise"));
   };
   for (const auto& algorithm : registry)
-    EXPECT_EQ(plans[algorithm->name()] > 0, is_due(algorithm->name())) << algorithm->name();
+    EXPECT_EQ(plans[algorithm->name()] > 0, is_due(std::string(algorithm->name())))
+        << algorithm->name();
   std::size_t kernel_files = 0;
   for (const EmbeddedHeader& header : embedded_headers()) {
     if (!testing::Value(header.text, testing::ContainsRegex(
                                          "\n(inline )?void [a-z_]+\\(const [A-Za-z]+Arguments&")))
       continue;
     const std::string_view path = header.path;
-    const std::string file(path.substr(path.rfind('/') + 1));
+    const std::string file(path.substr(path.find('/') + 1));
     kernel_files += is_due(file) ? 1 : 0;
     EXPECT_EQ(gpu.headers.contains(file), is_due(file)) << path;
   }
@@ -92,6 +94,20 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
   for (const std::string& source : gpu.sources) {
     EXPECT_FALSE(compile_kernel(source, GetParam()).empty()) << source;
   }
+}
+
+TEST(GpuCompileKeys, DifferByTheHeaderOfTheKernel) {
+  try {
+    nvrtc_version();
+  } catch (const Error& error) {
+    GTEST_SKIP() << "no NVRTC: " << error.what();
+  }
+  const auto compiler_for = [](std::string_view header) {
+    return key_of({header, "kernel", "Arguments", 1}, 90).compiler;
+  };
+  EXPECT_NE(compiler_for("algorithms/dense/sweep.cuh"),
+            compiler_for("algorithms/grouped/sweep.cuh"));
+  EXPECT_THROW(compiler_for("algorithms/none.cuh"), Error);
 }
 
 // Only a GPU can run them, but a config that does not compile shows here too.

@@ -1,8 +1,8 @@
 // What can be checked of the cuDNN algorithm without a GPU.
 #include <gtest/gtest.h>
 
-#include "cuda/cudnn/engines.hpp"
-#include "cuda/cudnn/graph.hpp"
+#include "cuda/vendor/cudnn/engines.hpp"
+#include "cuda/vendor/cudnn/graph.hpp"
 
 namespace faltung::cuda::cudnn {
 namespace {

@@ -1,7 +1,7 @@
 // An engine under a caller's CUDA graph capture.
 #include <thread>
 
-#include "cuda/backend.hpp"
+#include "cuda/runtime/backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"
@@ -18,7 +18,7 @@ class GpuGraph : public testing::Test {
  protected:
   void SetUp() override {
     FALTUNG_SKIP_WITHOUT_GPU();
-    caller = std::make_unique<CudaBackend>(0, test::storeless().archive);
+    caller = std::make_unique<CudaBackend>(0, test::storeless().store_cache);
     scope = std::make_unique<Context::Scope>(caller->context());
     stream = caller->own_stream();
   }

@@ -2,11 +2,12 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <map>
 
 #include <random>
 
-#include "cuda/algorithms/correlation.hpp"
 #include "cuda/collecting_gpu.hpp"
+#include "cuda/tiling/correlation.hpp"
 #include "engine/algorithm_names.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
@@ -89,6 +90,15 @@ TEST(CudaOffers, EstimatesFollowTheDevice) {
   EXPECT_GT(seconds_on(89, "implicit_gemm", wide), 10 * seconds_on(90, "implicit_gemm", wide));
 }
 
+TEST(CudaOffers, EachKernelFamilyHasAVersionOfItsOwn) {
+  CollectingGpu gpu;
+  std::map<std::string, std::set<std::string>> names_by_version;
+  for (const auto& algorithm : gpu.algorithms())
+    names_by_version[algorithm->version()].emplace(algorithm->name());
+  for (const auto& [version, names] : names_by_version)
+    EXPECT_TRUE(names.size() == 1 || names.contains("repack")) << *names.begin();
+}
+
 TEST(CudaOffers, EveryAlgorithmCanBePinned) {
   CollectingGpu gpu;
   for (const auto& algorithm : gpu.algorithms())
@@ -130,10 +140,10 @@ TEST(CudaOffers, AConfigServesAnotherImageSizeWithTheSameKernels) {
     const std::optional<Config> again = algorithm.find_config(other, first.name);
     if (!again) FAIL() << first.name;
     algorithm.plan(other, *again, {});
-    // Only the adding of shares may be new, and the plain sum that the FFT falls back on.
+    // Only the adding of partials may be new, and the plain sum that the FFT falls back on.
     for (const std::string& source : gpu.sources) {
       const auto names = [&](const char* part) { return source.find(part) != std::string::npos; };
-      if (names("_shares") || names("add_splits") ||
+      if (names("_partials") || names("add_splits") ||
           (algorithm.name() == "fft" && names("depthwise")))
         continue;
       EXPECT_TRUE(sources.contains(source)) << source;
@@ -209,7 +219,7 @@ TEST(CudaOffers, EachRefusalGivesItsReason) {
   EXPECT_EQ(refusal(turing.algorithms(), "depthwise", large), "");
 }
 
-TEST(CudaOffers, TheCopyEngineGetsOnlyLongRowsThatGoForwards) {
+TEST(CudaOffers, TmaGetsOnlyLongRowsThatGoForwards) {
   using Axes = std::array<std::uint64_t, 4>;
   const auto mapped = [](const std::string& fields) {
     CollectingGpu gpu;

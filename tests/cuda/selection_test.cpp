@@ -2,7 +2,7 @@
 #include <set>
 #include <thread>
 
-#include "cuda/backend.hpp"
+#include "cuda/runtime/backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"
@@ -19,7 +19,7 @@ constexpr Device gpu = Device::cuda();
 
 TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  CudaBackend caller(0, test::storeless().archive);
+  CudaBackend caller(0, test::storeless().store_cache);
   const Problem dense = test::needing_workspace();
   bool has_room = true;
   int live = 0;
@@ -44,7 +44,7 @@ TEST(GpuSelection, AnAllocatorThatRunsOutLeadsToTheNextCandidate) {
 
 TEST(GpuSelection, TheDriversRefusalIsOutOfMemoryAndHarmless) {
   FALTUNG_SKIP_WITHOUT_GPU();
-  CudaBackend caller(0, test::storeless().archive);
+  CudaBackend caller(0, test::storeless().store_cache);
   Workspace workspace(caller, caller, WorkspaceLimit{.bytes = std::size_t{1} << 50U});
   EXPECT_FALSE(workspace.lease({}, std::size_t{1} << 45U, Claim::firm));
   EXPECT_TRUE(workspace.lease({}, 1000, Claim::firm));
@@ -124,7 +124,7 @@ TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {
     std::array<std::jthread, 5> threads;
     for (auto& thread : threads) {
       thread = std::jthread([&, device = &thread == threads.data() ? Device::cpu() : gpu] {
-        CudaBackend caller(0, test::storeless().archive);
+        CudaBackend caller(0, test::storeless().store_cache);
         const Ones ones(engine, problem, device);
         for (int round = 0; round < 20; ++round) {
           ones.forward(engine, caller.own_stream());

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cuda/backend.hpp"
+#include "cuda/runtime/backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/workbench.hpp"
@@ -13,7 +13,7 @@ namespace {
 TEST(GpuStream, EveryCandidateRunsOnTheCallersStreamAlone) {
   FALTUNG_SKIP_WITHOUT_GPU();
   Engine engine({.selection = {.mode = Select::exhaustive}});
-  CudaBackend caller(0, test::storeless().archive);
+  CudaBackend caller(0, test::storeless().store_cache);
   const auto filled = [&](std::int64_t count, float value) {
     Buffer buffer = engine.allocate(count * sizeof(float), Device::cuda());
     buffer.upload(std::vector(count, value).data());

@@ -8,7 +8,7 @@
 #include "files.hpp"
 #include "npy.hpp"
 #include "runtime/digest.hpp"
-#include "store/shelf.hpp"
+#include "store/tier.hpp"
 
 namespace faltung::test {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cpu/algorithms/algorithms.hpp"
-#include "planner/pin.hpp"
+#include "planner/select/pin.hpp"
 #include "support/host_copy.hpp"
 
 namespace faltung::test {
@@ -24,21 +24,21 @@ using Seconds = std::chrono::duration<double>;
 
 class ActPlan final : public Executable {
  public:
-  ActPlan(const Problem& problem, Act act, Diary& diary)
+  ActPlan(const Problem& problem, ScriptedConfig scripted, CallLog& call_log)
       : inner_(cpu::make_simple()->plan(problem, {}, {})),
         bias_(cpu::make_simple()->plan(
             Problem::backward_bias(problem.y(),
                                    TensorDesc::packed(problem.dtype(), problem.y().shape[1])),
             {}, {})),
         filter_bytes_(problem.w().element_count() * size_of(problem.dtype())),
-        is_wrong_(act.is_wrong(problem)),
-        act_(std::move(act)),
-        diary_(diary) {}
+        is_wrong_(scripted.is_wrong(problem)),
+        scripted_(std::move(scripted)),
+        call_log_(call_log) {}
 
-  std::size_t workspace_bytes() const override { return act_.workspace; }
+  std::size_t workspace_bytes() const override { return scripted_.workspace; }
 
   std::size_t prepared_bytes() const override {
-    return act_.filter_microseconds > 0 ? filter_bytes_ : 0;
+    return scripted_.filter_microseconds > 0 ? filter_bytes_ : 0;
   }
   void prepare(const void* w, void* prepared, void* /*workspace*/,
                Stream /*stream*/) const override {
@@ -46,31 +46,32 @@ class ActPlan final : public Executable {
   }
   void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
     run(tensors, workspace, stream);
-    ScriptedBackend::spend(-act_.filter_microseconds * 1e-6);
+    ScriptedBackend::spend(-scripted_.filter_microseconds * 1e-6);
   }
 
-  bool can_sum_bias() const override { return act_.bias_error.has_value(); }
+  bool can_sum_bias() const override { return scripted_.bias_error.has_value(); }
   void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
                         Stream stream) const override {
     run(tensors, workspace, stream);
     bias_->run({.dy = tensors.dy, .out = bias.data}, nullptr, stream);
-    *static_cast<float*>(bias.data) += act_.bias_error.value_or(0);
+    *static_cast<float*>(bias.data) += scripted_.bias_error.value_or(0);
   }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     // The sanitizers see a buffer that is too small, freed, or shared by two runs at once.
-    if (act_.workspace > 0) {
-      static_cast<char*>(workspace)[0] = static_cast<char*>(workspace)[act_.workspace - 1] = 1;
+    if (scripted_.workspace > 0) {
+      static_cast<char*>(workspace)[0] = static_cast<char*>(workspace)[scripted_.workspace - 1] = 1;
     }
     inner_->run(tensors, nullptr, stream);
     if (is_wrong_) *static_cast<float*>(tensors.out) += 1;
-    const std::scoped_lock lock(diary_.mutex);
-    ScriptedBackend::spend(act_.microseconds * 1e-6 * act_.noise(diary_.runs[act_.name]++));
-    ScriptedBackend::spend(act_.delay_microseconds * 1e-6);
-    delayed_seconds += act_.delay_microseconds * 1e-6;
-    diary_.last_run = act_.name;
-    diary_.outputs.insert(tensors.out);
-    diary_.last_workspace = workspace;
+    const std::scoped_lock lock(call_log_.mutex);
+    ScriptedBackend::spend(scripted_.microseconds * 1e-6 *
+                           scripted_.noise(call_log_.runs[scripted_.name]++));
+    ScriptedBackend::spend(scripted_.delay_microseconds * 1e-6);
+    delayed_seconds += scripted_.delay_microseconds * 1e-6;
+    call_log_.last_run = scripted_.name;
+    call_log_.outputs.insert(tensors.out);
+    call_log_.last_workspace = workspace;
   }
 
  private:
@@ -78,50 +79,57 @@ class ActPlan final : public Executable {
   ExecutablePtr bias_;
   std::size_t filter_bytes_;
   bool is_wrong_;
-  Act act_;
-  Diary& diary_;
+  ScriptedConfig scripted_;
+  CallLog& call_log_;
 };
 
-class Troupe final : public Algorithm {
+class ScriptedAlgorithm final : public Algorithm {
  public:
-  Troupe(std::string name, std::vector<Act> script, Diary& diary)
-      : name_(std::move(name)), script_(std::move(script)), diary_(diary) {}
+  ScriptedAlgorithm(std::string name, std::vector<ScriptedConfig> script, CallLog& call_log)
+      : name_(std::move(name)), script_(std::move(script)), call_log_(call_log) {}
 
   std::string_view name() const override { return name_; }
+  std::string version() const override {
+    return std::ranges::find(
+               script_, name_,
+               [](const ScriptedConfig& scripted) { return Pin(scripted.name).algorithm; })
+        ->version;
+  }
   bool is_vendors() const override { return name_ == "vendor"; }
 
   Offer offer(const Problem& problem) const override {
     Offer offer = refuse("not in the script");
     for (std::int64_t index = 0; index < std::ssize(script_); ++index) {
-      const Act& act = script_[index];
-      const Pin name(act.name);
-      if (name.algorithm != name_ || !act.takes(problem)) continue;
-      if (problem.options().math.deterministic && !act.deterministic) continue;
+      const ScriptedConfig& scripted = script_[index];
+      const Pin name(scripted.name);
+      if (name.algorithm != name_ || !scripted.takes(problem)) continue;
+      if (problem.options().math.deterministic && !scripted.deterministic) continue;
       const double likely =
-          act.likely_microseconds > 0 ? act.likely_microseconds : 100.0 + double(index);
+          scripted.likely_microseconds > 0 ? scripted.likely_microseconds : 100.0 + double(index);
       offer.configs.push_back({name.config.value_or(""),
                                {index},
                                likely * 1e-6,
-                               act.least_microseconds * 1e-6,
-                               act.deterministic,
-                               act.half_accumulation,
-                               act.compile_seconds,
+                               scripted.least_microseconds * 1e-6,
+                               scripted.deterministic,
+                               scripted.half_accumulation,
+                               scripted.compile_seconds,
                                {},
-                               !act.kernels.empty()});
+                               !scripted.kernels.empty()});
     }
     return offer;
   }
 
   std::vector<Compilation> compilations(const Problem& problem,
                                         const Config& config) const override {
-    const Act& act = script_[config.parameters[0]];
+    const ScriptedConfig& scripted = script_[config.parameters[0]];
     std::vector<Compilation> all;
-    for (const std::string& kernel : act.kernels) {
+    for (const std::string& kernel : scripted.kernels) {
       const std::string name = fmt::format("{} for {}", kernel, problem.x().shape[2]);
-      all.push_back({name, [this, name, fails = act.microseconds < 0] {
-                       if (fails) throw Error("it does not compile");
-                       const std::scoped_lock lock(diary_.mutex);
-                       diary_.compiled.insert(name);
+      all.push_back({name, [this, name, &scripted] {
+                       scripted.while_compiling();
+                       if (scripted.microseconds < 0) throw Error("it does not compile");
+                       const std::scoped_lock lock(call_log_.mutex);
+                       call_log_.compiled.insert(name);
                      }});
     }
     return all;
@@ -129,17 +137,18 @@ class Troupe final : public Algorithm {
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
-    const Act& act = script_[config.parameters[0]];
-    const std::scoped_lock lock(diary_.mutex);
-    ++diary_.plans[act.name];
-    if (act.microseconds < 0) throw Error("it does not compile");
-    return std::make_shared<ActPlan>(problem, act, diary_);
+    const ScriptedConfig& scripted = script_[config.parameters[0]];
+    scripted.while_compiling();
+    const std::scoped_lock lock(call_log_.mutex);
+    ++call_log_.plans[scripted.name];
+    if (scripted.microseconds < 0) throw Error("it does not compile");
+    return std::make_shared<ActPlan>(problem, scripted, call_log_);
   }
 
  private:
   std::string name_;
-  std::vector<Act> script_;
-  Diary& diary_;
+  std::vector<ScriptedConfig> script_;
+  CallLog& call_log_;
 };
 
 }  // namespace
@@ -226,23 +235,23 @@ Stream stream_number(int number) {
 
 void ScriptedTest::start() {
   device.reset();
-  diary.plans.clear();
-  diary.compiled.clear();
-  diary.runs.clear();
+  call_log.plans.clear();
+  call_log.compiled.clear();
+  call_log.runs.clear();
   lines.clear();
   settings.log = [this](std::string_view line) { lines.emplace_back(line); };
   Registry registry;
-  for (const Act& act : script) {
-    const std::string name = Pin(act.name).algorithm;
+  for (const ScriptedConfig& scripted : script) {
+    const std::string name = Pin(scripted.name).algorithm;
     if (std::ranges::count(registry, name, &Algorithm::name) > 0) continue;
-    registry.push_back(std::make_unique<Troupe>(name, script, diary));
+    registry.push_back(std::make_unique<ScriptedAlgorithm>(name, script, call_log));
   }
-  if (has_rewrites) add_rewrites(registry, plan_host_copy, 1e9);
+  if (has_rewrites) add_rewrites(registry, plan_host_copy, 1e9, "");
   auto owned = std::make_unique<ScriptedBackend>();
   backend = owned.get();
   backend->model = model;
-  device =
-      DeviceState::open(std::make_shared<Commons>(settings), std::move(owned), std::move(registry));
+  device = DeviceState::open(std::make_shared<EngineContext>(settings), std::move(owned),
+                             std::move(registry));
 }
 
 std::string ScriptedTest::call(const Problem& problem, const Selection& selection, Stream stream) {
@@ -254,13 +263,13 @@ std::string ScriptedTest::call(const Problem& problem, const Selection& selectio
                {.x = x.data(), .w = w.data(), .out = y.data()}, stream);
   const Options& options = problem.options();
   EXPECT_THAT(y, testing::Each(options.alpha * double(w.size()) + options.beta * 10));
-  const std::scoped_lock lock(diary.mutex);
-  return diary.last_run;
+  const std::scoped_lock lock(call_log.mutex);
+  return call_log.last_run;
 }
 
 std::vector<Candidate> ScriptedTest::find(const Selection& selection) {
   if (!device) start();
-  return device->chooser.list(shape(8), overlay(selection, *overlay(settings.selection)));
+  return device->plan_cache.list(shape(8), overlay(selection, *overlay(settings.selection)));
 }
 
 std::string ScriptedTest::log() { return fmt::format("{}", fmt::join(lines, "\n")); }

@@ -71,11 +71,11 @@ class ScriptedBackend final : public Backend {
 Stream stream_number(int number);
 
 /// One config. Its name is "algorithm" or "algorithm:config", and the algorithm "vendor" is one's.
-struct Act {
+struct ScriptedConfig {
   std::string name;
   double microseconds = 1;
   std::size_t workspace = 0;
-  /// Without one, the cost model ranks acts in the order of the script.
+  /// Without one, the cost model ranks configs in the order of the script.
   double likely_microseconds = 0;
   double least_microseconds = 0;
   bool deterministic = true;
@@ -93,12 +93,16 @@ struct Act {
   std::function<double(int run)> noise = [](int) { return 1.0; };
   /// What other programs add to each run, which the device notices.
   double delay_microseconds = 0;
+  /// An algorithm has that of its first config.
+  std::string version = {};
+  /// Called by each of its compilations, and when it is planned.
+  std::function<void()> while_compiling = [] {};
 };
 
 inline bool always(const Problem& /*problem*/) { return true; }
 
-/// What the acts did.
-struct Diary {
+/// What the configs did.
+struct CallLog {
   std::mutex mutex;
   std::map<std::string, int> plans;
   /// Each as "kernel for width".
@@ -113,22 +117,23 @@ class ScriptedTest : public testing::Test {
  protected:
   /// Stands for a new process: only the store carries over.
   void start();
-  /// Runs the problem on tensors of ones and checks the sums. Returns the name of the act that ran.
+  /// Runs the problem on tensors of ones and checks the sums. Returns the name of the config that
+  /// ran.
   std::string call(const Problem& problem, const Selection& selection = {}, Stream stream = {});
   std::string call(const Selection& selection = {}) { return call(shape(8), selection); }
   std::vector<Candidate> find(const Selection& selection = {});
-  Statistics statistics() const { return device->commons->telemetry.totals(); }
+  Statistics statistics() const { return device->engine_context->telemetry.totals(); }
   std::string log();
 
   /// One layer at different sizes.
   static Problem shape(int width, const std::string& more = "", int batch = 2);
 
-  std::vector<Act> script;
+  std::vector<ScriptedConfig> script;
   bool has_rewrites = false;
   std::string model = "Scripted";
   ScratchFolder folder;
   Settings settings{.store = {.folder = folder.path()}};
-  Diary diary;
+  CallLog call_log;
   std::vector<std::string> lines;
   ScriptedBackend* backend = nullptr;
   std::shared_ptr<DeviceState> device;

@@ -142,8 +142,8 @@ TEST_F(BudgetTest, ASmallerBatchStandsInWhenTheTensorsDoNotFitTwice) {
 
 TEST_F(BudgetTest, ARewriteTakesALeanerPartToFit) {
   has_rewrites = true;
-  for (Act& act : script)
-    act.takes = [](const Problem& p) { return p.options().padding.after[0] == 0; };
+  for (ScriptedConfig& scripted : script)
+    scripted.takes = [](const Problem& p) { return p.options().padding.after[0] == 0; };
   start_with(8 * mebibyte);
   EXPECT_EQ(call(shape(8, "pad=0:-1")), "small");
 }
@@ -173,7 +173,7 @@ TEST_F(BudgetTest, TheCallersAllocatorSuppliesEverything) {
                         },
                         [&](void* memory, Device) { pool.release(memory); }};
   EXPECT_EQ(call(), "small");
-  EXPECT_TRUE(pool.holds(diary.last_workspace));
+  EXPECT_TRUE(pool.holds(call_log.last_workspace));
   EXPECT_EQ(backend->allocations, 0);
   device.reset();
   EXPECT_EQ(pool.used(), 0U);
@@ -203,7 +203,7 @@ TEST_F(CaptureTest, ANewProblemIsNotTimedUntilItIsCalledOutsideAGraph) {
   script = {{"favoured", 30}, {"fast", 10}};
   start();
   EXPECT_EQ(capture(shape(8)).second, "favoured");
-  EXPECT_EQ(diary.runs, (std::map<std::string, int>{{"favoured", 1}}));
+  EXPECT_EQ(call_log.runs, (std::map<std::string, int>{{"favoured", 1}}));
   EXPECT_EQ(statistics().unchecked, 1U);
   EXPECT_EQ(call(), "fast");
   EXPECT_EQ(capture(shape(8)).second, "fast");
@@ -258,16 +258,16 @@ TEST_F(StreamOrderedTest, ARefusalStandsForAWhile) {
 TEST_F(CaptureTest, AGraphsWorkspaceIsItsOwnAndOutlivesGrowthResetAndTheEngine) {
   start();
   call(shape(8), {.workspace_per_call = 3 * mebibyte}, stream);
-  const void* eager = diary.last_workspace;
+  const void* eager = call_log.last_workspace;
   settings.selection.workspace_per_call = 3 * mebibyte;
   const auto graph = capture(shape(8)).first;
-  const void* captured = diary.last_workspace;
+  const void* captured = call_log.last_workspace;
   EXPECT_NE(captured, eager);
   EXPECT_EQ(call(shape(8), {.workspace_per_call = 8 * mebibyte}, stream), "large");
   device->reset();
-  const std::weak_ptr<Commons> commons = device->commons;
+  const std::weak_ptr<EngineContext> engine_context = device->engine_context;
   device.reset();
-  ASSERT_FALSE(commons.expired());
+  ASSERT_FALSE(engine_context.expired());
   EXPECT_TRUE(backend->holds(captured));
   EXPECT_EQ(backend->used(), 2 * mebibyte);
 }
@@ -287,12 +287,12 @@ TEST_F(CaptureTest, GraphsCountAgainstTheBudgetUntilTheyAreGone) {
 TEST_F(CaptureTest, ADeviceKeptForAGraphGoesAfterIt) {
   start();
   auto graph = capture(shape(8)).first;
-  const std::weak_ptr<Commons> commons = device->commons;
+  const std::weak_ptr<EngineContext> engine_context = device->engine_context;
   start();
-  EXPECT_FALSE(commons.expired());
+  EXPECT_FALSE(engine_context.expired());
   graph.reset();
   start();
-  EXPECT_TRUE(commons.expired());
+  EXPECT_TRUE(engine_context.expired());
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "conformance/harness.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
-#include "planner/checker.hpp"
+#include "planner/verify/checker.hpp"
 #include "support/expectations.hpp"
 #include "support/random_problem.hpp"
 

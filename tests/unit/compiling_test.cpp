@@ -1,7 +1,7 @@
 // What is compiled ahead of a choice, on the scripted device.
 #include <thread>
 
-#include "planner/compiler_pool.hpp"
+#include "planner/tune/compiler_pool.hpp"
 #include "support/scripted_device.hpp"
 
 namespace faltung::test {
@@ -13,7 +13,7 @@ using testing::IsEmpty;
 
 class CompilingTest : public ScriptedTest {
  protected:
-  static Act with_kernels(const std::string& name, double microseconds, double likely) {
+  static ScriptedConfig with_kernels(const std::string& name, double microseconds, double likely) {
     return {.name = name,
             .microseconds = microseconds,
             .likely_microseconds = likely,
@@ -23,15 +23,15 @@ class CompilingTest : public ScriptedTest {
   std::multiset<std::string> compile(const std::vector<Problem>& problems,
                                      const Selection& selection = {}) {
     start();
-    device->chooser.compile(problems, overlay(selection));
-    return diary.compiled;
+    device->plan_cache.compile(problems, overlay(selection));
+    return call_log.compiled;
   }
 };
 
 TEST_F(CompilingTest, TakesEachKernelOfTheLikelyWinnersOnceAndRunsNothing) {
   script = {with_kernels("a", 10, 10), with_kernels("b", 9, 14), with_kernels("c", 20, 20)};
   EXPECT_THAT(compile({shape(8)}), ElementsAre("a for 8", "b for 8", "shared for 8"));
-  EXPECT_THAT(diary.runs, IsEmpty());
+  EXPECT_THAT(call_log.runs, IsEmpty());
   EXPECT_EQ(compile({shape(8)}, {.mode = Select::exhaustive}).count("c for 8"), 1U);
   EXPECT_THAT(compile({shape(8)}, {.mode = Select::heuristic}),
               ElementsAre("a for 8", "shared for 8"));
@@ -62,9 +62,9 @@ TEST_F(CompilingTest, ReachesThePartsOfARewrite) {
 TEST_F(CompilingTest, ARaceCompilesOneThatIsFarBehindOnlyIfTheModelWasWrong) {
   script = {with_kernels("favourite", 10, 10), with_kernels("behind", 17, 17)};
   EXPECT_THAT(find()[1].reason, HasSubstr("too far behind to compile"));
-  EXPECT_EQ(diary.plans["behind"] + diary.compiled.count("behind for 8"), 0U);
+  EXPECT_EQ(call_log.plans["behind"] + call_log.compiled.count("behind for 8"), 0U);
 
-  const auto winner_among = [&](const Act& first, const Act& second) {
+  const auto winner_among = [&](const ScriptedConfig& first, const ScriptedConfig& second) {
     script = {first, second};
     model += "'";
     start();
@@ -87,7 +87,7 @@ TEST_F(CompilingTest, TheLongerTheRunsTheMoreConfigsOfOneAlgorithmAreCompiled) {
     start();
     std::string winner = call(selection);
     // It is the last that was compiled, and they all share one more kernel.
-    EXPECT_EQ(std::to_string(diary.compiled.size() - 1), winner.substr(2));
+    EXPECT_EQ(std::to_string(call_log.compiled.size() - 1), winner.substr(2));
     return winner;
   };
   EXPECT_EQ(winner_at(5), "a:2");
@@ -108,7 +108,7 @@ TEST_F(CompilingTest, ADetourIsTunedOnlyIfItsCopiesLeaveItAChance) {
     script = {with_kernels("a", microseconds, microseconds)};
     model += "'";
     start();
-    const auto found = device->chooser.list(problem, overlay({.mode = mode}));
+    const auto found = device->plan_cache.list(problem, overlay({.mode = mode}));
     const Candidate& detour = *std::ranges::find(found, "relayout", &Candidate::algorithm);
     EXPECT_EQ(detour.reason.find("its copies") == std::string::npos, detour.seconds.has_value());
     return statistics().tunings;
@@ -130,8 +130,9 @@ TEST_F(CompilingTest, AnInterruptStopsEveryThread) {
                   }};
   }
   const std::function<bool()> interrupt = [] { return true; };
-  const Site site{*backend, *backend, device->workspace, device->commons->telemetry, interrupt};
-  EXPECT_THROW(compile_all(site, all), Interrupted);
+  const DeviceContext context{*backend, *backend, device->workspace,
+                              device->engine_context->telemetry, interrupt};
+  EXPECT_THROW(compile_all(context, all), Interrupted);
   EXPECT_LT(done, all.size() / 2);
 }
 

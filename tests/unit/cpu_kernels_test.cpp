@@ -56,7 +56,7 @@ TEST_P(CpuKernels, DoublesPastTheRangeOfAFloatBecomeInfinite) {
   std::vector<double> doubles;
   std::vector<float> expected;
   for (int copy = 0; copy < 8; ++copy) {
-    doubles.insert(doubles.end(), {INFINITY, -INFINITY, 1e300, -4e38, NAN, 0.5});
+    doubles.insert(doubles.end(), {HUGE_VAL, -HUGE_VAL, 1e300, -4e38, NAN, 0.5});
     expected.insert(expected.end(), {INFINITY, -INFINITY, INFINITY, -INFINITY, NAN, 0.5F});
   }
   std::vector<float> floats(doubles.size());

@@ -44,7 +44,7 @@ TEST_P(Parsers, KeepTheirPromisesOnMutatedInputs) {
   for (const std::string& sample : parser.samples) {
     EXPECT_TRUE(parser.accepts(sample)) << sample;
     int accepted = 0;
-    for (int trial = 0; trial < trials; ++trial) {
+    for (int test_tensors = 0; test_tensors < trials; ++test_tensors) {
       const std::string input = mutated(sample, random);
       ASSERT_NO_THROW(accepted += parser.accepts(input) ? 1 : 0) << input;
     }

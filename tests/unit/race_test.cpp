@@ -50,7 +50,7 @@ TEST_F(RaceTest, AFilterGradientSumsTheBiasOnlyIfItCanAndIsRightAboutIt) {
         device->call(Problem::parse("backward_filter x=2x1x8 w=1x1x3"), overlay(selection),
                      {.x = ones.data(), .dy = ones.data(), .out = dw.data()}, {}, {&db, 1});
     EXPECT_THAT(dw, testing::Each(12));
-    return std::tuple(diary.last_run, has_summed, db);
+    return std::tuple(call_log.last_run, has_summed, db);
   };
   EXPECT_EQ(bias_gradient({}), std::tuple("right", true, 12));
   EXPECT_THAT(log(), HasSubstr("barred wrong"));
@@ -65,7 +65,7 @@ TEST_F(RaceTest, HeuristicFollowsTheCostModelAndTimesNothing) {
   EXPECT_THAT(names_of(found), ElementsAre("favoured", "fast"));
   EXPECT_TRUE(found[0].estimated && found[1].estimated);
   EXPECT_EQ(statistics().candidates_timed, 0U);
-  EXPECT_EQ(diary.runs["fast"], 0);
+  EXPECT_EQ(call_log.runs["fast"], 0);
 }
 
 TEST_F(RaceTest, TimedRunsRotateOverThreeCachesOfTensorsOrAsManyAsFit) {
@@ -77,12 +77,12 @@ TEST_F(RaceTest, TimedRunsRotateOverThreeCachesOfTensorsOrAsManyAsFit) {
     start();
     backend->cache_bytes = cache_bytes;
     backend->capacity = capacity;
-    diary.outputs.clear();
+    call_log.outputs.clear();
     EXPECT_EQ(call(problem), "fast");
     EXPECT_EQ(statistics().tunings, 1U);
     EXPECT_EQ(backend->used(), 0U);
     // Less the call's own.
-    return diary.outputs.size() - 1;
+    return call_log.outputs.size() - 1;
   };
   EXPECT_EQ(sets_used(0, 64 * mebibyte), 1U);
   EXPECT_EQ(sets_used(2 * set_bytes, 64 * mebibyte), 6U);
@@ -94,8 +94,8 @@ TEST_F(RaceTest, APreparedFilterHasARankingOfItsOwn) {
   script = {{"plain", 20}, {.name = "packing", .microseconds = 30, .filter_microseconds = 15}};
   for (const std::uint64_t tunings : {2, 0}) {
     start();
-    const ChoicePtr plain = device->chooser.for_plan(shape(8), overlay({}), {});
-    const ChoicePtr prepared = device->chooser.for_prepared_filter(plain, shape(8), {});
+    const ChoicePtr plain = device->plan_cache.for_plan(shape(8), overlay({}), {});
+    const ChoicePtr prepared = device->plan_cache.for_prepared_filter(plain, shape(8), {});
     EXPECT_EQ(plain->candidate.algorithm, "plain");
     EXPECT_EQ(prepared->candidate.algorithm, "packing");
     EXPECT_THAT(prepared->candidate.seconds, Optional(DoubleNear(15e-6, 1e-8)));
@@ -120,7 +120,7 @@ TEST_F(RaceTest, TuneDoesNotEvenCompileTheHopelessButExhaustiveTriesIt) {
              .likely_microseconds = 9000,
              .least_microseconds = 900}};
   EXPECT_EQ(call(), "fair");
-  EXPECT_EQ(diary.plans["underrated"], 0);
+  EXPECT_EQ(call_log.plans["underrated"], 0);
   EXPECT_EQ(call({.mode = Select::exhaustive}), "underrated");
   start();
   EXPECT_EQ(call(), "underrated");
@@ -135,21 +135,21 @@ TEST_F(RaceTest, AnOutsiderIsCompiledOnlyIfRunsAreLongEnoughToRepayIt) {
     model = fmt::format("Runs of {}", time);
     start();
     EXPECT_EQ(call() == "outsider", time == 200);
-    EXPECT_EQ(diary.plans["outsider"], time == 200 ? 1 : 0);
+    EXPECT_EQ(call_log.plans["outsider"], time == 200 ? 1 : 0);
   }
 }
 
 TEST_F(RaceTest, ASlowCandidateRunsOnce) {
   script = {{"fast", 10}, {"glacial", 60e6}};
   call({.tuning_seconds = 1e9});
-  EXPECT_EQ(diary.runs["glacial"], 1);
+  EXPECT_EQ(call_log.runs["glacial"], 1);
 }
 
 TEST_F(RaceTest, ACandidateOutOfReachOfTheFinalGetsThreeSamples) {
   script = {{"best", 1000}, {"close", 1200}, {"behind", 1300}};
   call();
-  EXPECT_EQ(diary.runs["close"], 1 + 6);
-  EXPECT_EQ(diary.runs["behind"], 1 + 3);
+  EXPECT_EQ(call_log.runs["close"], 1 + 6);
+  EXPECT_EQ(call_log.runs["behind"], 1 + 3);
 }
 
 TEST_F(RaceTest, TheTimeBudgetEndsTheRace) {
@@ -157,16 +157,16 @@ TEST_F(RaceTest, TheTimeBudgetEndsTheRace) {
   const auto found = find({.tuning_seconds = 0.7});
   EXPECT_THAT(names_of(found), ElementsAre("a", "b", "c", "d"));
   EXPECT_THAT(found[2].reason, HasSubstr("the time for tuning ran out"));
-  EXPECT_EQ(diary.runs["d"], 0);
+  EXPECT_EQ(call_log.runs["d"], 0);
   EXPECT_EQ(call({.mode = Select::exhaustive, .tuning_seconds = 0}), "d");
 }
 
 TEST_F(RaceTest, AnInterruptEndsTheRaceAndLeavesNoHalfRanking) {
   script = {{"first", 30}, {"second", 10}};
   bool is_impatient = true;
-  settings.interrupt = [&] { return is_impatient && diary.runs["first"] > 0; };
+  settings.interrupt = [&] { return is_impatient && call_log.runs["first"] > 0; };
   EXPECT_THROW(call(), Interrupted);
-  EXPECT_EQ(diary.runs["second"], 0);
+  EXPECT_EQ(call_log.runs["second"], 0);
   is_impatient = false;
   EXPECT_EQ(call(), "second");
 }
@@ -217,7 +217,7 @@ TEST_F(RaceTest, ADeterministicPickIgnoresTimesAndTheStore) {
   const Problem problem = shape(8, "deterministic=1");
   script = {{.name = "atomic", .deterministic = false}, {"first", 20}, {"second", 10}};
   EXPECT_EQ(call(problem), "first");
-  const auto found = device->chooser.list(problem, overlay({}));
+  const auto found = device->plan_cache.list(problem, overlay({}));
   EXPECT_THAT(names_of(found), ElementsAre("first", "second", "atomic"));
   EXPECT_THAT(found[0].seconds, Optional(DoubleNear(20e-6, 1e-9)));
   start();
@@ -238,7 +238,7 @@ TEST_F(RaceTest, AWrongCandidateIsLoggedAndBarredInEveryMode) {
     EXPECT_EQ(statistics().barred, 1U);
     start();
     EXPECT_EQ(call({.mode = Select::exhaustive}), "hopeless");
-    EXPECT_EQ(diary.runs["wrong"], 0);
+    EXPECT_EQ(call_log.runs["wrong"], 0);
   }
 }
 

@@ -2,7 +2,7 @@
 #include <random>
 #include <thread>
 
-#include "planner/layer.hpp"
+#include "planner/select/layer.hpp"
 #include "support/expectations.hpp"
 #include "support/scripted_device.hpp"
 
@@ -39,8 +39,8 @@ TEST_F(ReuseTest, ASecondProcessPlansOnlyThePickAndRunsItOnce) {
   call();
   start();
   EXPECT_EQ(call(), "fast");
-  EXPECT_EQ(diary.plans, (std::map<std::string, int>{{"fast", 1}}));
-  EXPECT_EQ(diary.runs, diary.plans);
+  EXPECT_EQ(call_log.plans, (std::map<std::string, int>{{"fast", 1}}));
+  EXPECT_EQ(call_log.runs, call_log.plans);
   EXPECT_EQ(statistics().store_hits, 1U);
 }
 
@@ -124,7 +124,7 @@ TEST_F(ReuseTest, WarmUpChoicesAreMadeAgainAfterNCallsOfTheLayer) {
 TEST_F(ReuseTest, APlanIsNeverProvisional) {
   settings.warmup_calls = 3;
   call();
-  EXPECT_EQ(device->chooser.for_plan(shape(8), overlay({}), {})->candidate.algorithm, "fast");
+  EXPECT_EQ(device->plan_cache.for_plan(shape(8), overlay({}), {})->candidate.algorithm, "fast");
 }
 
 TEST_F(ReuseTest, ResetClearsChoicesAndWorkspace) {
@@ -195,7 +195,7 @@ TEST_F(PinTest, RacesOnlyThatAlgorithmOrRunsOneConfig) {
   script.insert(script.end(), {{"vendor:a", 50}, {"vendor:b", 40}});
   EXPECT_EQ(call({.pins = {.forward = "vendor"}}), "vendor:b");
   EXPECT_EQ(call({.pins = {.forward = "vendor:a"}}), "vendor:a");
-  EXPECT_EQ(diary.runs["fast"], 0);
+  EXPECT_EQ(call_log.runs["fast"], 0);
   EXPECT_EQ(call({.pins = {.backward_data = "vendor"}}), "fast");
 }
 
@@ -233,7 +233,7 @@ TEST_F(PinTest, ReachesAnAlgorithmThroughARewriteAndTakesPrintedNames) {
   EXPECT_THAT(log(), HasSubstr("picked pad(choosy)"));
   EXPECT_EQ(call(cropped, {.pins = {.forward = "pad(favoured)"}, .strict = true}), "favoured");
   const auto supports = [&](const Problem& problem, const char* name) {
-    return device->chooser.with_planner([&](Planner& one) { return one.supports(problem, name); });
+    return device->plan_cache.planner().supports(problem, name);
   };
   EXPECT_TRUE(supports(cropped, "choosy"));
   EXPECT_FALSE(supports(cropped, "fast(choosy)"));

@@ -11,7 +11,7 @@
 #include <csignal>
 
 #include "faltung/store.hpp"
-#include "store/archive.hpp"
+#include "store/store_cache.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace faltung::test {
@@ -38,12 +38,12 @@ bool is_victim(int writer) { return writer % 2 == 1; }
 [[noreturn]] void write_records(const StoreSettings& settings, int writer, Progress& progress) {
   alarm(120);
   Telemetry telemetry;
-  Archive archive(settings, telemetry);
+  StoreCache store_cache(settings, telemetry);
   for (int number = 0; is_victim(writer) || number < records_of_a_survivor; ++number) {
-    archive.keep(key_of(writer, number), binary_of(writer, number));
+    store_cache.keep(key_of(writer, number), binary_of(writer, number));
     progress.finished[writer] = number + 1;
-    archive.keep(key_of(-1, 0), binary_of(writer, 0));
-    if (!archive.find(key_of(-1, 0))) _exit(1);
+    store_cache.keep(key_of(-1, 0), binary_of(writer, 0));
+    if (!store_cache.find(key_of(-1, 0))) _exit(1);
   }
   _exit(0);
 }
@@ -95,13 +95,14 @@ TEST(SharedStore, LosesNoFinishedRecordAndLeavesNoneUnreadable) {
     EXPECT_EQ(progress.finished[writer], records_of_a_survivor);
   }
 
-  EXPECT_EQ(std::ranges::count(Shelf(folder.path()).items(), true, &Shelf::Item::is_unfinished),
-            writers / 2);
+  EXPECT_EQ(
+      std::ranges::count(StoreTier(folder.path()).items(), true, &StoreTier::Item::is_unfinished),
+      writers / 2);
   Telemetry telemetry;
-  Archive archive(settings, telemetry);
+  StoreCache store_cache(settings, telemetry);
   for (int writer = 0; writer < writers; ++writer) {
     for (int number = 0; number < progress.finished[writer]; ++number) {
-      ASSERT_TRUE(archive.find(key_of(writer, number)) == binary_of(writer, number));
+      ASSERT_TRUE(store_cache.find(key_of(writer, number)) == binary_of(writer, number));
     }
   }
   for (const StoredRecord& record : Store(settings).list()) {

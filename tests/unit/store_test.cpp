@@ -66,7 +66,7 @@ TEST_F(StoreTest, OpensVersionOneAsAFolderAndAsAnExport) {
     EXPECT_EQ(found[0].seconds, 10e-6);
     EXPECT_EQ(found[0].workspace_bytes, 4096U);
     EXPECT_THAT(found[3].reason, HasSubstr("failed the check"));
-    EXPECT_EQ(device->commons->archive.find(kernel(1)), std::string("\0\xff binary", 9));
+    EXPECT_EQ(device->engine_context->store_cache.find(kernel(1)), std::string("\0\xff binary", 9));
     EXPECT_THAT(store().list(), SizeIs(2));
   }
 }
@@ -109,8 +109,8 @@ TEST_F(StoreTest, ASoundRecordThatNamesUnknownCandidatesIsAMiss) {
   call();
   const std::string path = store().list().at(0).path;
   Ranking ranking = std::get<Ranking>(decode(read(path)));
-  ranking.standings[0].algorithm = "gone";
-  ranking.standings[1].config = "((";
+  ranking.candidates[0].algorithm = "gone";
+  ranking.candidates[1].config = "((";
   write_whole(path, encode(ranking));
   EXPECT_TRUE(misses());
 }
@@ -125,16 +125,16 @@ TEST_F(StoreTest, AFolderThatCannotBeWrittenCostsOnlySpeed) {
 }
 
 TEST_F(StoreTest, AFullDiskKeepsTheOldRecordAndLeavesNoLitter) {
-  Archive archive(settings.store, telemetry);
-  archive.keep(kernel(1), "old");
+  StoreCache store_cache(settings.store, telemetry);
+  store_cache.keep(kernel(1), "old");
   rlimit usual{};
   getrlimit(RLIMIT_FSIZE, &usual);
   const rlimit tiny{10, usual.rlim_max};
   setrlimit(RLIMIT_FSIZE, &tiny);
-  archive.keep(kernel(1), "new");
+  store_cache.keep(kernel(1), "new");
   setrlimit(RLIMIT_FSIZE, &usual);
-  EXPECT_EQ(archive.find(kernel(1)), "old");
-  EXPECT_THAT(Shelf(folder.path()).items(), SizeIs(1));
+  EXPECT_EQ(store_cache.find(kernel(1)), "old");
+  EXPECT_THAT(StoreTier(folder.path()).items(), SizeIs(1));
 }
 
 TEST_F(StoreTest, ReadOnlyLayersServeButNeverChange) {
@@ -166,7 +166,7 @@ TEST_F(StoreTest, TheUsersRecordGoesBeforeAShippedOne) {
 TEST_F(StoreTest, ImportTakesWhatIsSoundAndCountsTheRest) {
   call();
   call(shape(800));
-  Archive(settings.store, telemetry).keep(kernel(1), "binary");
+  StoreCache(settings.store, telemetry).keep(kernel(1), "binary");
   store().export_to(other / "all");
   const std::string all = read(other / "all");
   const auto imported = [&](const std::string& text) {
@@ -185,15 +185,15 @@ TEST_F(StoreTest, ImportTakesWhatIsSoundAndCountsTheRest) {
 }
 
 TEST_F(StoreTest, PruneGoesByLastUseAndSparesNewerFormats) {
-  Archive archive(settings.store, telemetry);
+  StoreCache store_cache(settings.store, telemetry);
   const auto path = [&](int number) { return folder.path() / place_of(kernel(number)); };
   for (int number = 0; number < 6; ++number) {
-    archive.keep(kernel(number), "binary");
+    store_cache.keep(kernel(number), "binary");
     fs::last_write_time(path(number), fs::file_time_type::clock::now() - std::chrono::days(number));
   }
   write_whole(path(0), "damaged");
   write_whole(path(1), R"({"format":2})");
-  archive.find(kernel(5));
+  store_cache.find(kernel(5));
   EXPECT_EQ(store().prune(3.5), 2U);
   settings.store.max_bytes = std::uint64_t{3} * 4096;
   EXPECT_EQ(store().prune(), 1U);
@@ -212,13 +212,13 @@ TEST_F(StoreTest, ClearRemovesOnlyItsOwnFiles) {
 
 TEST_F(StoreTest, StaysWithinItsSizeWhileThreadsWrite) {
   settings.store.max_bytes = std::uint64_t{64} * 4096;
-  Archive archive(settings.store, telemetry);
+  StoreCache store_cache(settings.store, telemetry);
   {
     std::array<std::jthread, 4> threads;
     for (int first = 0; auto& thread : threads) {
       thread = std::jthread([&, first = first += 100] {
         for (int number = first; number < first + 100; ++number)
-          archive.keep(kernel(number), "binary");
+          store_cache.keep(kernel(number), "binary");
       });
     }
   }

@@ -50,14 +50,14 @@ TEST_F(TrustTest, AVendorsKernelAloneIsAnErrorUnderCapture) {
   start();
   EXPECT_THAT([&] { capture(shape(8)); },
               testing::ThrowsMessage<Error>(HasSubstr("it has not passed the check")));
-  EXPECT_TRUE(diary.runs.empty());
+  EXPECT_TRUE(call_log.runs.empty());
 }
 
 TEST_F(TrustTest, ANamedCandidateIsCheckedToo) {
   script = {{"right", 10}, {.name = "wrong", .microseconds = 20, .is_wrong = always}};
   const std::vector<Candidate> found = find();
   ASSERT_EQ(found.at(1).algorithm, "wrong");
-  EXPECT_THAT([&] { device->chooser.for_candidate(shape(8), *overlay({}), found[1]); },
+  EXPECT_THAT([&] { device->plan_cache.for_candidate(shape(8), *overlay({}), found[1]); },
               testing::ThrowsMessage<Error>(HasSubstr("failed the check")));
 }
 
@@ -67,10 +67,10 @@ TEST_F(TrustTest, APickThatAnOlderCheckPassedIsCheckedOnceMore) {
   start();
   EXPECT_EQ(capture(shape(8)), "spare");
   EXPECT_EQ(call(), "vendor:half");
-  EXPECT_GT(diary.runs["vendor:half"], 1);
+  EXPECT_GT(call_log.runs["vendor:half"], 1);
   start();
   EXPECT_EQ(call(), "vendor:half");
-  EXPECT_EQ(diary.runs["vendor:half"], 1);
+  EXPECT_EQ(call_log.runs["vendor:half"], 1);
 }
 
 TEST_F(TrustTest, APickThatOnlyAnOlderCheckPassesIsBarred) {
@@ -80,7 +80,7 @@ TEST_F(TrustTest, APickThatOnlyAnOlderCheckPassesIsBarred) {
   EXPECT_EQ(statistics().barred, 1U);
   start();
   EXPECT_EQ(call(), "spare");
-  EXPECT_FALSE(diary.runs.contains("vendor:half"));
+  EXPECT_FALSE(call_log.runs.contains("vendor:half"));
 }
 
 class BusyDeviceTest : public ScriptedTest {

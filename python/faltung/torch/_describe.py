@@ -37,7 +37,7 @@ Pass = tuple[int, tuple[int, ...], Geometry]
 Route = tuple[int, int, Pass]
 # The routes to the two inputs' gradients, and the axes that the bias's gradient sums.
 Origin = tuple[Route, Route, tuple[int, ...]]
-Description = tuple[_native.Prepared, Origin]
+Description = tuple[_native.EagerCall, Origin]
 
 _FIRST, _SECOND, _GRAD = range(3)
 _ROUTES = {
@@ -85,7 +85,7 @@ def describe_pass(
         True,
     )
     result = (shape, packed_strides(shape, channels_last))
-    prepared = _native.Prepared(
+    prepared = _native.EagerCall(
         PYTORCH,
         which,
         str(first.dtype),

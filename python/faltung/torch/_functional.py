@@ -49,8 +49,8 @@ def _describe_with_casts(
     return _describe(x, autocast(w), autocast(bias), *rest)
 
 
-_layers = _native.Shortcut(PYTORCH, _describe, record)
-_layers_with_casts = _native.Shortcut(PYTORCH, _describe_with_casts, record_with_casts)
+_layers = _native.EagerCallCache(PYTORCH, _describe, record)
+_layers_with_casts = _native.EagerCallCache(PYTORCH, _describe_with_casts, record_with_casts)
 
 
 def _on_engine(x: Tensor, w: Tensor, bias: Tensor | None, arguments: Arguments) -> Tensor | None:

@@ -119,7 +119,7 @@ class _EagerWithCasts(torch.autograd.Function):  # type: ignore[misc, unused-ign
 # Function.apply adds only what torch.func needs, which a shortcut never meets.
 record = super(torch.autograd.Function, _Eager).apply
 record_with_casts = super(torch.autograd.Function, _EagerWithCasts).apply
-_passes = _native.Shortcut(PYTORCH, describe_pass, record)
+_passes = _native.EagerCallCache(PYTORCH, describe_pass, record)
 _node = _native.Node(PYTORCH, _passes, _gradients)
 _node_with_casts = _native.Node(PYTORCH, _passes, _gradients_with_casts)
 _Eager.forward = _node.forward

@@ -2,7 +2,7 @@
 
 namespace faltung::python {
 
-Node::Node(const PyTorch& torch, Shortcut& passes, nb::callable gradients)
+Node::Node(const PyTorch& torch, EagerCallCache& passes, nb::callable gradients)
     : torch_(torch), passes_(passes), gradients_(std::move(gradients)) {}
 
 nb::object Node::forward(nb::handle context, nb::handle first, nb::handle second, nb::handle bias,
@@ -12,7 +12,7 @@ nb::object Node::forward(nb::handle context, nb::handle first, nb::handle second
   const nb::handle none = Py_None;
   context.attr(to_save_) =
       nb::make_tuple(needs[1].is(Py_True) ? first : none, needs[0].is(Py_True) ? second : none);
-  return Shortcut::run(description, {first, second, bias});
+  return EagerCallCache::run(description, {first, second, bias});
 }
 
 nb::tuple Node::backward(nb::handle context, nb::handle grad) const {

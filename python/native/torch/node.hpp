@@ -2,16 +2,16 @@
 // would tie the build to one of its releases.
 #pragma once
 
-#include "shortcut.hpp"
+#include "eager_call_cache.hpp"
 
 namespace faltung::python {
 
 class Node {
  public:
   /// `gradients(context, first, second, grad)` takes each backward pass that is not plain.
-  Node(const PyTorch& torch, Shortcut& passes, nb::callable gradients);
+  Node(const PyTorch& torch, EagerCallCache& passes, nb::callable gradients);
 
-  /// `description` is a Prepared and an Origin, as _describe.py defines it.
+  /// `description` is a EagerCall and an Origin, as _describe.py defines it.
   nb::object forward(nb::handle context, nb::handle first, nb::handle second, nb::handle bias,
                      const nb::tuple& description) const;
 
@@ -19,7 +19,7 @@ class Node {
 
  private:
   const PyTorch& torch_;
-  Shortcut& passes_;
+  EagerCallCache& passes_;
   nb::callable gradients_;
   nb::str origin_ = interned("origin");
   nb::str needs_ = interned("needs_input_grad");

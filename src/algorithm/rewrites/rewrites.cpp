@@ -132,13 +132,16 @@ class Rewrite final : public Algorithm {
  public:
   using Rule = Offer (*)(const Problem&);
 
-  Rewrite(std::string_view name, Rule rule, CopyPlanner plan_copy, double copied_bytes_per_second)
+  Rewrite(std::string_view name, std::string version, Rule rule, CopyPlanner plan_copy,
+          double copied_bytes_per_second)
       : name_(name),
+        version_(std::move(version)),
         rule_(rule),
         plan_copy_(std::move(plan_copy)),
         copied_bytes_per_second_(copied_bytes_per_second) {}
 
   std::string_view name() const override { return name_; }
+  std::string version() const override { return version_; }
 
   Offer offer(const Problem& problem) const override {
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
@@ -156,6 +159,7 @@ class Rewrite final : public Algorithm {
 
  private:
   std::string_view name_;
+  std::string version_;
   Rule rule_;
   CopyPlanner plan_copy_;
   double copied_bytes_per_second_;
@@ -163,10 +167,11 @@ class Rewrite final : public Algorithm {
 
 }  // namespace
 
-void add_rewrites(Registry& registry, const CopyPlanner& plan_copy,
-                  double copied_bytes_per_second) {
+void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copied_bytes_per_second,
+                  const std::string& version) {
   const auto add = [&](std::string_view name, Rewrite::Rule rule) {
-    registry.push_back(std::make_unique<Rewrite>(name, rule, plan_copy, copied_bytes_per_second));
+    registry.push_back(
+        std::make_unique<Rewrite>(name, version, rule, plan_copy, copied_bytes_per_second));
   };
   add("repack", repack);
   add("relayout", relayout);

@@ -9,7 +9,9 @@
 
 namespace faltung {
 
-void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copied_bytes_per_second);
+/// `version` covers the rewrites and the copies.
+void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copied_bytes_per_second,
+                  const std::string& version);
 
 /// nchw or nhwc, if x, w and y are all packed in it and fully aligned.
 std::optional<Layout> common_packed_layout(const Problem& problem);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "algorithm/algorithm.hpp"
+#include "runtime/source_version.hpp"
 
 namespace faltung::cpu {
 
@@ -14,5 +15,11 @@ std::unique_ptr<const Algorithm> make_direct(double cache_bytes);
 std::unique_ptr<const Algorithm> make_depthwise(double cache_bytes);
 std::unique_ptr<const Algorithm> make_winograd(double cache_bytes);
 std::unique_ptr<const Algorithm> make_fft(double cache_bytes);
+
+/// Of an algorithm with these sources besides those that all share.
+inline std::string version_with(std::initializer_list<std::string_view> sources) {
+  return source_version(
+      sources, source_version({"algorithm/", "problem/geometry", "cpu/kernels/", "cpu/tiling/"}));
+}
 
 }  // namespace faltung::cpu

@@ -110,6 +110,7 @@ class ChannelSumsPlan final : public Executable {
 class ChannelSums final : public Algorithm {
  public:
   std::string_view name() const override { return "channel_sums"; }
+  std::string version() const override { return version_with({"cpu/algorithms/channel_sums"}); }
 
   Offer offer(const Problem& problem) const override {
     if (problem.pass() != Pass::backward_bias) return refuse("it has only the bias gradient");

@@ -6,8 +6,8 @@
 #include "cpu/kernels/slide.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
-#include "cpu/tiling/draft.hpp"
 #include "cpu/tiling/halo.hpp"
+#include "cpu/tiling/plan_estimate.hpp"
 #include "cpu/tiling/tasks.hpp"
 
 namespace faltung::cpu {
@@ -54,7 +54,7 @@ class DepthwisePlan final : public Executable {
         choose_blocking(size, limits, [&](const Coordinates& block) { return appraise(block); });
   }
 
-  Draft draft() const {
+  PlanEstimate estimate() const {
     return {blocks_.cycles(team_.threads), blocks_.task.bytes, [sized = *this] {
               auto plan = std::make_shared<DepthwisePlan>(sized);
               plan->reserve();
@@ -143,11 +143,11 @@ class DepthwisePlan final : public Executable {
     Destination destination{part_of(parties.result), std::nullopt, correlation_.epilogue};
     if (parties.bias) destination.bias = part_of(*parties.bias);
     const auto [source, taps, results] = windows(block, bundles);
-    const Porter& porter = tools_.porter;
+    const TilePacker& packer = tools_.packer;
     const Parties tiles{
-        porter.load(part_of(parties.image), source, bundled_planes, image_.in(scratch)),
-        porter.load(part_of(parties.filter), taps, bundled_planes, filter_.in(scratch)),
-        porter.place_for_sums(destination, results, bundled_planes, sums_.in(scratch)),
+        packer.load(part_of(parties.image), source, bundled_planes, image_.in(scratch)),
+        packer.load(part_of(parties.filter), taps, bundled_planes, filter_.in(scratch)),
+        packer.place_for_sums(destination, results, bundled_planes, sums_.in(scratch)),
         std::nullopt};
     for (Index number = 0; number < correlation_.phase_count(); ++number) {
       Slide job = slide_of(tiles, block, correlation_.phase_numbers(number), scratch);
@@ -158,7 +158,7 @@ class DepthwisePlan final : public Executable {
         job.sums = job.sums + tiles.result.stride[group_axis];
       }
     }
-    porter.deliver(tiles.result, bundled_planes, destination, results, finishing_room_.in(scratch));
+    packer.deliver(tiles.result, bundled_planes, destination, results, finishing_room_.in(scratch));
   }
 
   // One phase of the first bundle.
@@ -234,11 +234,12 @@ class DepthwisePlan final : public Executable {
   Ledger::Entry tap_table_;
 };
 
-class Depthwise final : public DraftingAlgorithm {
+class Depthwise final : public EstimatedAlgorithm {
  public:
-  using DraftingAlgorithm::DraftingAlgorithm;
+  using EstimatedAlgorithm::EstimatedAlgorithm;
 
   std::string_view name() const override { return "depthwise"; }
+  std::string version() const override { return version_with({"cpu/algorithms/depthwise"}); }
 
  private:
   Offer list_configs(const Problem& problem) const override {
@@ -256,9 +257,9 @@ class Depthwise final : public DraftingAlgorithm {
     return {{{"", {1}}, {"large", {large_tile_factor}}}};
   }
 
-  Draft draft(const Problem& problem, const Config& config) const override {
+  PlanEstimate estimate(const Problem& problem, const Config& config) const override {
     const double room = cache_bytes() * double(config.parameters.at(0));
-    return DepthwisePlan(problem, {problem.dtype(), Lanes::groups, room}).draft();
+    return DepthwisePlan(problem, {problem.dtype(), Lanes::groups, room}).estimate();
   }
 };
 

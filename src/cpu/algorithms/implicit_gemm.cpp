@@ -153,6 +153,9 @@ class GemmPlan final : public Executable {
 class ImplicitGemm final : public Algorithm {
  public:
   std::string_view name() const override { return "implicit_gemm"; }
+  std::string version() const override {
+    return version_with({"cpu/algorithms/implicit_gemm", "cpu/algorithms/lowering"});
+  }
 
   Offer offer(const Problem& problem) const override {
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);

@@ -62,6 +62,7 @@ class SimplePlan final : public Executable {
 class Simple final : public Algorithm {
  public:
   std::string_view name() const override { return "simple"; }
+  std::string version() const override { return version_with({"cpu/algorithms/simple"}); }
 
   Offer offer(const Problem& problem) const override {
     const double least = problem.flops() / flops_per_thread / team_size();

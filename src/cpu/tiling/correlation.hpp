@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "cpu/tiling/porter.hpp"
+#include "cpu/tiling/tile_packer.hpp"
 #include "faltung/problem.hpp"
 
 namespace faltung::cpu {

@@ -54,7 +54,7 @@ bool GradientPlan::run_tasks(const Tensors& tensors, void* workspace) const {
       is_abandoned = true;
       return;
     }
-    tools.porter.deliver(task.sums, arrangement,
+    tools.packer.deliver(task.sums, arrangement,
                          {parties.filter, std::nullopt, correlation.epilogue}, task.block,
                          finishing_room_.in(task.scratch));
   };
@@ -76,7 +76,7 @@ bool GradientPlan::run_tasks(const Tensors& tensors, void* workspace) const {
     // In pairs, so that rounding errors grow only with the logarithm of the slices.
     for (Index gap = 1; gap < slices_; gap *= 2) {
       for (Index slice = 0; slice + gap < slices_; slice += 2 * gap) {
-        tools.porter.add(shared_sums(slice + gap, block),
+        tools.packer.add(shared_sums(slice + gap, block),
                          task_of(block, shared_sums(slice, block), scratch).sums);
       }
     }

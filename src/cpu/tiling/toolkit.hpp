@@ -22,7 +22,7 @@ class Toolkit {
       : lanes(lanes),
         cache_bytes(cache_bytes),
         real_bytes(real_bytes_of(arithmetic)),
-        porter(dtype, arithmetic),
+        packer(dtype, arithmetic),
         magnitudes(magnitude_kernels(arithmetic)),
         products_(multiply_kernels(arithmetic)) {}
 
@@ -70,7 +70,7 @@ class Toolkit {
   /// What one task can count on.
   double cache_bytes;
   Index real_bytes;
-  Porter porter;
+  TilePacker packer;
   MagnitudeKernels magnitudes;
 
  private:

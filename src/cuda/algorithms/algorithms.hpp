@@ -7,10 +7,11 @@
 
 #include "algorithm/algorithm.hpp"
 #include "algorithm/copy.hpp"
-#include "cuda/cost_model.hpp"
-#include "cuda/cublaslt.hpp"
-#include "cuda/cufft.hpp"
-#include "cuda/gpu.hpp"
+#include "cuda/runtime/cost_model.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/vendor/cublaslt.hpp"
+#include "cuda/vendor/cufft.hpp"
+#include "runtime/source_version.hpp"
 
 namespace faltung::cuda {
 
@@ -29,6 +30,13 @@ Copy plan_copy(Gpu& gpu, const CopySpec& spec);
 
 /// All of them, with the rewrites.
 Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library);
+
+/// Of an algorithm with these sources besides those that all share.
+inline std::string version_with(std::initializer_list<std::string_view> sources) {
+  return source_version(sources,
+                        source_version({"algorithm/", "problem/geometry", "cuda/algorithms/copy/",
+                                        "cuda/device/", "cuda/tiling/", "cuda/runtime/jit"}));
+}
 
 /// The name of an element type in device code.
 inline std::string_view device_type(DType dtype) {

@@ -18,11 +18,12 @@ Config config_of(const char* name, Lanes lanes, bool is_wide, bool from_dy, Inde
   return {name, {static_cast<std::int64_t>(lanes), is_wide ? 1 : 0, from_dy ? 1 : 0, room}};
 }
 
-class Direct final : public DraftingAlgorithm {
+class Direct final : public EstimatedAlgorithm {
  public:
-  using DraftingAlgorithm::DraftingAlgorithm;
+  using EstimatedAlgorithm::EstimatedAlgorithm;
 
   std::string_view name() const override { return "direct"; }
+  std::string version() const override { return version_with({"cpu/algorithms/direct/"}); }
 
  private:
   Offer list_configs(const Problem& problem) const override {
@@ -66,15 +67,15 @@ class Direct final : public DraftingAlgorithm {
     return offer;
   }
 
-  Draft draft(const Problem& problem, const Config& config) const override {
+  PlanEstimate estimate(const Problem& problem, const Config& config) const override {
     Correlation correlation(problem, config.parameters.at(from_dy_at) != 0);
     correlation.merge_plain_axes();
     const Toolkit tools(problem.dtype(), static_cast<Lanes>(config.parameters.at(lanes_at)),
                         cache_bytes() * double(config.parameters.at(room_at)));
     const Index most_groups = tools.most_groups(config.parameters.at(is_wide_at) != 0);
     const DirectRecipe recipe{std::move(correlation), tools, most_groups, threads_for(problem)};
-    return problem.pass() == Pass::backward_filter ? draft_direct_gradient(recipe)
-                                                   : draft_direct_sweep(recipe);
+    return problem.pass() == Pass::backward_filter ? estimate_direct_gradient(recipe)
+                                                   : estimate_direct_sweep(recipe);
   }
 };
 

@@ -1,7 +1,7 @@
 // The two kinds of plan behind the direct algorithm.
 #pragma once
 
-#include "cpu/tiling/draft.hpp"
+#include "cpu/tiling/plan_estimate.hpp"
 #include "cpu/tiling/toolkit.hpp"
 
 namespace faltung::cpu {
@@ -15,9 +15,9 @@ struct DirectRecipe {
 };
 
 /// Forward and backward-data.
-Draft draft_direct_sweep(const DirectRecipe& recipe);
+PlanEstimate estimate_direct_sweep(const DirectRecipe& recipe);
 
 /// Backward-filter, with lanes along the channels or the groups.
-Draft draft_direct_gradient(const DirectRecipe& recipe);
+PlanEstimate estimate_direct_gradient(const DirectRecipe& recipe);
 
 }  // namespace faltung::cpu

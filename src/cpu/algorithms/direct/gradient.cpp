@@ -111,10 +111,10 @@ class DirectGradientPlan final : public GradientPlan {
     const auto& [parties, block, block_number, sums, workspace, scratch] = task;
     for (Index number = slice.begin; number < slice.end; ++number) {
       const Window tile = sizes_.tiles.window(number);
-      const Volume image = tools.porter.load(parties.image, sizes_.image_window(block, tile),
+      const Volume image = tools.packer.load(parties.image, sizes_.image_window(block, tile),
                                              sizes_.halo.arrangement(), image_.in(scratch));
       const Volume result =
-          tools.porter.load(parties.result, GradientSizes::result_window(block, tile),
+          tools.packer.load(parties.result, GradientSizes::result_window(block, tile),
                             image_arrangement(tools.lanes), result_.in(scratch));
       if (correlation.from_dy && !is_finite(result, scratch)) {
         multiply_by_tap(image, result, sums, tile, number > slice.begin, scratch);
@@ -209,7 +209,7 @@ class DirectGradientPlan final : public GradientPlan {
 
 }  // namespace
 
-Draft draft_direct_gradient(const DirectRecipe& recipe) {
+PlanEstimate estimate_direct_gradient(const DirectRecipe& recipe) {
   const GradientSizes sizes(recipe);
   const Blocking& blocks = sizes.blocks;
   // The blocks were weighed with tiles of the usual shape, and these are the real ones.

@@ -206,7 +206,7 @@ class SweepPlan final : public PreparingPlan, private Sweep {
         window.count[axis] = part.phases[axis].taps;
         window.step[axis] = correlation.along(axis).filter_step;
       }
-      tools.porter.load(filter, window, filter_arrangement(tools.lanes),
+      tools.packer.load(filter, window, filter_arrangement(tools.lanes),
                         strip_at(packed, bundle, part, number));
     }
   }
@@ -236,8 +236,8 @@ class SweepPlan final : public PreparingPlan, private Sweep {
     // only if each is used a few times in a row and no more.
     const bool may_stay = halo.is_planar() ? blocks.block[channel_axis] <= 6 : taps == 1;
     const Pointer room = image_.in(scratch);
-    return may_stay ? tools.porter.fetch(tensor, window, halo.arrangement(), room)
-                    : tools.porter.load(tensor, window, halo.arrangement(), room);
+    return may_stay ? tools.packer.fetch(tensor, window, halo.arrangement(), room)
+                    : tools.packer.load(tensor, window, halo.arrangement(), room);
   }
 
   void convolve(const Parties& parties, Pointer packed, const Window& block, void* scratch) const {
@@ -253,14 +253,14 @@ class SweepPlan final : public PreparingPlan, private Sweep {
       for (Index number = 0; number < phases; ++number) {
         const Part& part = parts_[number];
         const Window window = sums_window(block, part);
-        const Volume sums = tools.porter.place_for_sums(destination, window, arrangement,
+        const Volume sums = tools.packer.place_for_sums(destination, window, arrangement,
                                                         sums_.in(scratch) + number * tile);
         const Pointer filter = strip_at(packed, block.first[group_axis] / tools.bundle(), part,
                                         block.first[channel_axis] / strip) +
                                first * part.taps * tap_elements();
         multiply(image, filter, phase_of(sums, block, part), part, visible, first > 0, scratch);
         if (is_last && (is_split || number + 1 == phases)) {
-          tools.porter.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
+          tools.packer.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
         }
       }
     }
@@ -335,7 +335,7 @@ class SweepPlan final : public PreparingPlan, private Sweep {
 
 }  // namespace
 
-Draft draft_direct_sweep(const DirectRecipe& recipe) {
+PlanEstimate estimate_direct_sweep(const DirectRecipe& recipe) {
   const Sweep sweep(recipe);
   const Volume& filter = recipe.correlation.shapes.filter;
   const double packing = 2 * cycles_to_move(filter, filter.size) / recipe.threads;

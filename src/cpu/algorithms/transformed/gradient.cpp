@@ -204,7 +204,7 @@ class TransformedGradientPlan final : public GradientPlan {
 
 }  // namespace
 
-Draft draft_transformed_gradient(const TransformRecipe& recipe) {
+PlanEstimate estimate_transformed_gradient(const TransformRecipe& recipe) {
   const TransformedGradient sizes(recipe);
   return {sizes.blocks.cycles(recipe.threads), sizes.blocks.task.bytes,
           [sizes] { return std::make_shared<TransformedGradientPlan>(sizes); }};

@@ -207,9 +207,9 @@ void GradientGuard::add_piece(const Job& job, Index piece, bool takes_magnitudes
   const auto windows = windows_of(job.block, piece);
   const Window& under = windows.first;
   const Volume image =
-      tools_.porter.load(job.parties.image, under, arrangement, image_.in(scratch));
+      tools_.packer.load(job.parties.image, under, arrangement, image_.in(scratch));
   const Volume result =
-      tools_.porter.load(job.parties.result, windows.second, arrangement, result_.in(scratch));
+      tools_.packer.load(job.parties.result, windows.second, arrangement, result_.in(scratch));
   if (takes_magnitudes) {
     Pixels planes = tools_.pixels_of(image);
     planes.rows.count *= image.size[z_axis];

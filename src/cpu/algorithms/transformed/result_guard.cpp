@@ -115,7 +115,7 @@ class ResultGuard final : public SweepGuard {
       window.first[group_axis] += member;
       window.count[group_axis] = 1;
       window.count[channel_axis] = inputs.channels;
-      const Volume tile = tools_.porter.load(task.image, window, image_arrangement(tools_.lanes),
+      const Volume tile = tools_.packer.load(task.image, window, image_arrangement(tools_.lanes),
                                              image_.in(task.scratch));
       pixels = window.count[y_axis] * window.count[x_axis];
       if (stage == 0) std::fill_n(counts, pixels + 1, 0);

@@ -211,7 +211,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
 
   void transform_strip(const Volume& filter, const Strip& one, const Spectrum& spectrum,
                        Pointer norms, void* scratch) const {
-    const Volume taps = tools.porter.load(filter, window_of(one), filter_arrangement(tools.lanes),
+    const Volume taps = tools.packer.load(filter, window_of(one), filter_arrangement(tools.lanes),
                                           taps_.in(scratch));
     guard_->measure_filter(taps, norms, scratch);
     transform_taps(transform.kernels.filter, taps, spectrum, scratch);
@@ -354,7 +354,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
 
 }  // namespace
 
-Draft draft_transformed_sweep(const TransformRecipe& recipe, bool shares_filter) {
+PlanEstimate estimate_transformed_sweep(const TransformRecipe& recipe, bool shares_filter) {
   const TransformedSweep sweep(recipe, shares_filter);
   const double strip_bytes = sweep.bytes_of(sweep.strip_elements(sweep.stage));
   const double strips =

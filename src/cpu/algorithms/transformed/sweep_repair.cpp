@@ -67,7 +67,7 @@ void SweepRepair::add_stage(const Parties& parties, const Batch& results, Index 
     if (!has_weak(weak, row)) continue;
     Window window = tiler_.image_under(tiler_.results_of(inputs, row), depth_tap);
     window.count = tile_;
-    image = tools_.porter.load(parties.image, window, arrangement, image_.in(scratch) + start);
+    image = tools_.packer.load(parties.image, window, arrangement, image_.in(scratch) + start);
     for (Index at = 0; at < tile_results(); ++at) {
       if (weak[row * tile_results() + at] == 0) continue;
       rows[count] = {start + at / width * image.stride[y_axis] + at % width * image.stride[x_axis],
@@ -78,7 +78,7 @@ void SweepRepair::add_stage(const Parties& parties, const Batch& results, Index 
   }
   for (Index done = 0; done < results.channels; done += sizes_.strip_channels) {
     const Index channels = std::min(sizes_.strip_channels, results.channels - done);
-    const Volume taps = tools_.porter.load(
+    const Volume taps = tools_.packer.load(
         parties.filter,
         tiler_.filter_window(inputs, depth_tap, {results.first_channel + done, channels}),
         filter_arrangement(tools_.lanes), taps_.in(scratch));
@@ -118,7 +118,7 @@ void SweepRepair::run(const Parties& parties, const Destination& destination, co
         window.count[x_axis] = end - first;
         Volume sums = sums_of(results, end - first, scratch);
         sums.data = sums.data + done * sums.stride[x_axis];
-        tools_.porter.deliver(sums, image_arrangement(tools_.lanes), destination, window,
+        tools_.packer.deliver(sums, image_arrangement(tools_.lanes), destination, window,
                               finishing_room_.in(scratch));
         done += end - first;
         first = std::find(end, line + width, 1);

@@ -244,7 +244,7 @@ void Tiler::transform_image(const Volume& image, const Batch& batch, Index depth
   for_each_run(batch, [&](const Window& results, Index tiles, Index row) {
     const Window window = image_window(results, depth_tap);
     const Volume tile =
-        tools.porter.fetch(image, window, image_arrangement(tools.lanes), tile_.in(scratch));
+        tools.packer.fetch(image, window, image_arrangement(tools.lanes), tile_.in(scratch));
     TransformJob job = job_for_run(tile, tiles, spectrum, row, scratch);
     job.lengths = {image_length(0), image_length(1)};
     transform.kernels.image(job);
@@ -256,7 +256,7 @@ void Tiler::transform_result(const Volume& result, const Batch& batch, const Spe
                              const TileVisitor& visit, void* scratch) const {
   for_each_run(batch, [&](const Window& window, Index tiles, Index row) {
     const Volume tile =
-        tools.porter.fetch(result, window, image_arrangement(tools.lanes), tile_.in(scratch));
+        tools.packer.fetch(result, window, image_arrangement(tools.lanes), tile_.in(scratch));
     transform.kernels.filter(job_for_run(tile, tiles, spectrum, row, scratch));
     visit_tiles(tile, tiles, row, visit);
   });
@@ -269,14 +269,14 @@ void Tiler::deliver_result(const Spectrum& spectrum, const Batch& batch,
   for_each_run(batch, [&](const Window& window, Index tiles, Index row) {
     if (destination.old) {
       const Volume old =
-          tools.porter.load(destination.tensor, window, arrangement, tile_.in(scratch));
-      tools.porter.deliver(old, arrangement, {*destination.old, std::nullopt, {}}, window, {});
+          tools.packer.load(destination.tensor, window, arrangement, tile_.in(scratch));
+      tools.packer.deliver(old, arrangement, {*destination.old, std::nullopt, {}}, window, {});
     }
     const Volume sums =
-        tools.porter.place_for_sums(destination, window, arrangement, tile_.in(scratch));
+        tools.packer.place_for_sums(destination, window, arrangement, tile_.in(scratch));
     transform.kernels.inverse(job_for_run(sums, tiles, spectrum, row, scratch));
     visit_tiles(sums, tiles, row, visit);
-    tools.porter.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
+    tools.packer.deliver(sums, arrangement, destination, window, finishing_room_.in(scratch));
   });
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels/transform.hpp"
-#include "cpu/tiling/draft.hpp"
+#include "cpu/tiling/plan_estimate.hpp"
 #include "cpu/tiling/tasks.hpp"
 #include "cpu/tiling/toolkit.hpp"
 
@@ -38,9 +38,9 @@ struct TransformRecipe {
 
 /// Forward and backward-data. With `shares_filter`, the filter is transformed once, ahead. Without,
 /// each task transforms what it needs, which keeps a large spectrum out of main memory.
-Draft draft_transformed_sweep(const TransformRecipe& recipe, bool shares_filter);
+PlanEstimate estimate_transformed_sweep(const TransformRecipe& recipe, bool shares_filter);
 
-Draft draft_transformed_gradient(const TransformRecipe& recipe);
+PlanEstimate estimate_transformed_gradient(const TransformRecipe& recipe);
 
 /// Whether a sweep's groups have too few channels to bound its errors by their norms. It then
 /// computes in f64, and its results are their own evidence.

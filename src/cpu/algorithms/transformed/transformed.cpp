@@ -16,9 +16,9 @@ constexpr Index most_fourier_values = 1 << 20;
 // Up to this many tiles, a task's own transform of the filter may cost less than a shared one.
 constexpr Index most_tiles_for_own_filter = 512;
 
-class Transformed : public DraftingAlgorithm {
+class Transformed : public EstimatedAlgorithm {
  public:
-  using DraftingAlgorithm::DraftingAlgorithm;
+  using EstimatedAlgorithm::EstimatedAlgorithm;
 
  protected:
   /// Without its kernels.
@@ -46,11 +46,14 @@ class Transformed : public DraftingAlgorithm {
             transform, threads_for(problem)};
   }
 
-  Draft draft(const Problem& problem, const Config& config) const final {
+  // Their guards hand outputs to any of the other algorithms.
+  std::string version() const final { return version_with({"cpu/algorithms/"}); }
+
+  PlanEstimate estimate(const Problem& problem, const Config& config) const final {
     const TransformRecipe recipe = recipe_for(problem, config.parameters.at(0));
     return problem.pass() == Pass::backward_filter
-               ? draft_transformed_gradient(recipe)
-               : draft_transformed_sweep(recipe, config.parameters.at(1) != 0);
+               ? estimate_transformed_gradient(recipe)
+               : estimate_transformed_sweep(recipe, config.parameters.at(1) != 0);
   }
 };
 

@@ -1,0 +1,304 @@
+// The host side of pointwise.cuh.
+#include <algorithm>
+
+#include "algorithm/rewrites/staged_plan.hpp"
+#include "cuda/algorithms/pointwise/matrices.hpp"
+#include "cuda/tiling/kernel_family.hpp"
+#include "cuda/tiling/plans.hpp"
+#include "cuda/tiling/staging.hpp"
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/operands.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+constexpr int most_pointwise_columns = 256;
+constexpr int most_pointwise_buffers = 8;
+constexpr int pointwise_registers = 168;
+// Copies of under 16 bytes wait in the L1 cache, which has what shared memory leaves.
+constexpr int most_shared_beside_l1 = 163 * 1024;
+// A shorter split spends most of its time on its partial.
+constexpr int least_split_rounds = 4;
+
+struct PointwiseLayout {
+  PointwiseShape shape;
+  PointwiseArguments arguments;
+  CostEstimate estimate;
+  std::optional<TileSpec> a_tiles;
+  std::optional<TileSpec> b_tiles;
+};
+
+class PointwisePlan final : public Executable {
+ public:
+  PointwisePlan(Gpu& gpu, const Problem& problem, const PointwiseLayout& layout)
+      : pass_(problem.pass()),
+        arguments_(layout.arguments),
+        blocks_(static_cast<Index>(layout.estimate.blocks)),
+        kernel_(
+            gpu.load({"algorithms/pointwise/pointwise.cuh",
+                      instance_of("pointwise", problem.dtype(), layout.shape), "PointwiseArguments",
+                      pointwise_threads, 1, layout.shape.shared_bytes()})) {
+    if (layout.a_tiles) map_a_ = gpu.mapper_for(*layout.a_tiles);
+    if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
+  }
+
+  void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
+    PointwiseArguments arguments = arguments_;
+    arguments.a.data = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
+    arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
+    arguments.d.data = tensors.out;
+    arguments.bias = tensors.bias;
+    if (map_a_) arguments.a_map = map_a_(arguments.a.data);
+    if (map_b_) arguments.b_map = map_b_(arguments.b.data);
+    kernel_(blocks_, &arguments, stream);
+  }
+
+ private:
+  Pass pass_;
+  PointwiseArguments arguments_;
+  Index blocks_;
+  Kernel kernel_;
+  TensorMapper map_a_;
+  TensorMapper map_b_;
+};
+
+Problem with_filter(const Problem& problem, const TensorDesc& w) {
+  Operands operands = operands_of(problem);
+  operands.w = w;
+  return {problem.pass(), operands, problem.options()};
+}
+
+// The tensor cores read floats only along the sum. Output channels come first then.
+Problem with_turned_filter(const Problem& problem) {
+  TensorDesc w =
+      TensorDesc::packed(problem.dtype(), problem.w().shape, nearest_layout(problem.x()));
+  const Index outputs = w.shape[0];
+  for (int axis = 0; axis < w.shape.size(); ++axis)
+    w.strides[axis] = axis == 0 ? 1 : w.strides[axis] * outputs;
+  return with_filter(problem, w);
+}
+
+struct PointwiseParams {
+  int columns;
+  int buffers;
+};
+
+class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> {
+ public:
+  /// `inner` is the problem, or that with a copy of its filter.
+  Pointwise(const Problem& problem, const Problem& inner, Matrices matrices,
+            const GpuLimits& limits)
+      : problem_(problem), inner_(inner), matrices_(std::move(matrices)), limits_(limits) {}
+
+  Naming naming() const override { return {"columns={},buffers={}"}; }
+
+  std::vector<PointwiseParams> configs() const override {
+    std::vector<PointwiseParams> all;
+    for (const int most : {32, 64, 96, 128, 192, 256}) {
+      // Tiles that meet inside a sector of memory are slow to write.
+      const int tiles = ceil_div(all_columns(), most);
+      const int columns = round_up(ceil_div(all_columns(), tiles), tiles == 1 ? 8 : 16);
+      all.push_back({columns, best_buffers(columns)});
+    }
+    return all;
+  }
+
+ private:
+  bool is_gradient() const { return problem_.pass() == Pass::backward_filter; }
+  int bytes() const { return int(size_of(problem_.dtype())); }
+  int all_columns() const { return matrices_.b.argument.walks[0].count; }
+  int depth() const { return panel_width / bytes(); }
+  int all_rounds() const { return ceil_div(matrices_.a.argument.walks[1].count, depth()); }
+  bool is_narrow(const Sheet& sheet) const { return sheet.run * sheet.spread * bytes() < 16; }
+
+  int tile_count(int columns) const {
+    return ceil_div(all_columns(), columns) *
+           ceil_div(matrices_.a.argument.walks[0].count, pointwise_rows);
+  }
+
+  /// As few as finish the jobs in as few turns.
+  int blocks_for(int jobs) const { return ceil_div(jobs, ceil_div(jobs, limits_.multiprocessors)); }
+
+  /// So many that each meets the same columns in all its jobs.
+  int blocks_that_keep_b(int columns) const {
+    return round_up(blocks_for(tile_count(columns)), ceil_div(all_columns(), columns));
+  }
+
+  bool has_short_rows(const MatrixView& view) const {
+    return view.argument.walks[view.sheet.is_turned != 0 ? 0 : 1].count < depth();
+  }
+
+  std::optional<TileSpec> a_tiles() const {
+    // Floats that are read across their rows need another swizzle.
+    if (bytes() == 4 && matrices_.a.sheet.is_turned != 0) return std::nullopt;
+    return tiles_of(matrices_.a, {pointwise_rows, depth()}, bytes());
+  }
+
+  std::optional<TileSpec> b_tiles(int columns) const {
+    return tiles_of(matrices_.b, {columns, depth()}, bytes());
+  }
+
+  PointwiseShape shape_of(int columns, int buffers) const {
+    const auto& [a, b, d, gaps] = matrices_;
+    const bool keeps_b = !is_gradient() && all_rounds() <= buffers &&
+                         blocks_that_keep_b(columns) <= limits_.multiprocessors;
+    // The filter gradient meets its beta where the partials are added up.
+    const int has_beta = !is_gradient() && problem_.options().beta != 0 ? 1 : 0;
+    PointwiseShape shape{.a = a.sheet,
+                         .b = b.sheet,
+                         .d = d.sheet,
+                         .columns = columns,
+                         .buffers = buffers,
+                         .kept_buffers = keeps_b ? all_rounds() : 0,
+                         .has_gaps = gaps.empty() ? 0 : 1,
+                         .epilogue_kind = {has_beta, epilogue_of(problem_).activation}};
+    shape.a.is_mapped = a_tiles() ? 1 : 0;
+    shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
+    shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;
+    shape.b.uses_l1 = has_short_rows(b) ? 1 : 0;
+    return shape;
+  }
+
+  int best_buffers(int columns) const {
+    const int room = is_narrow(matrices_.a.sheet) || is_narrow(matrices_.b.sheet)
+                         ? most_shared_beside_l1
+                         : limits_.shared_bytes_per_block;
+    // Short jobs mostly write, and loads that run far ahead slow their stores down.
+    const int rounds = is_gradient() ? most_pointwise_buffers : all_rounds();
+    int buffers = std::clamp(rounds, 3, most_pointwise_buffers);
+    if (rounds == 1 && columns > 128) buffers = 2;
+    if (rounds == 2) buffers = 4;
+    // A short sum fills so little of a buffer that more of them have to be on their way.
+    const int sum = matrices_.a.argument.walks[1].count;
+    if (rounds == 1 && 2 * sum <= depth())
+      buffers = std::min(3 * depth() / sum, most_pointwise_buffers);
+    while (buffers > 2 && shape_of(columns, buffers).shared_bytes() > room) --buffers;
+    return buffers;
+  }
+
+  std::optional<PointwiseLayout> layout_of(const PointwiseParams& params) const override {
+    if (params.columns % 8 != 0 || params.columns > most_pointwise_columns || params.buffers < 2 ||
+        params.buffers > most_pointwise_buffers) {
+      return std::nullopt;
+    }
+    PointwiseLayout layout{shape_of(params.columns, params.buffers),
+                           begin_arguments(),
+                           {},
+                           a_tiles(),
+                           b_tiles(params.columns)};
+    const PointwiseShape& shape = layout.shape;
+    PointwiseArguments& arguments = layout.arguments;
+    if (shape.shared_bytes() > limits_.shared_bytes_per_block) return std::nullopt;
+
+    const int column_tiles = ceil_div(all_columns(), shape.columns);
+    const int tiles = tile_count(shape.columns);
+    const int most_splits =
+        is_gradient() ? std::min(limits_.multiprocessors / tiles, all_rounds() / least_split_rounds)
+                      : 1;
+    const int rounds = ceil_div(all_rounds(), std::max(most_splits, 1));
+    const int splits = ceil_div(all_rounds(), rounds);
+    const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
+    const int blocks =
+        shape.kept_buffers != 0 ? blocks_that_keep_b(shape.columns) : blocks_for(tiles * splits);
+    arguments.column_tiles = divisor_of(column_tiles);
+    arguments.row_tiles = divisor_of(tiles / column_tiles);
+    arguments.jobs = tiles * splits;
+    arguments.split_depth = rounds * depth();
+    double other_seconds = inner_ == problem_ ? 0 : launch_seconds;
+    if (splits > 1 || (is_gradient() && problem_.options().beta != 0)) {
+      write_partials(layout);
+      other_seconds = packing_seconds(4.0 * splits * double(arguments.partial_stride), limits_) / 2;
+    }
+    layout.estimate = {double(blocks),
+                       {pointwise_threads, pointwise_registers, shape.shared_bytes()},
+                       Cost{.trips = 2} + turns * job_cost(shape, rounds),
+                       other_seconds,
+                       splits};
+    return layout;
+  }
+
+  PointwiseArguments begin_arguments() const {
+    PointwiseArguments arguments{};
+    arguments.a = matrices_.a.argument;
+    arguments.b = matrices_.b.argument;
+    arguments.d = matrices_.d.argument;
+    arguments.bias_stride = geometry_of(problem_).bias_stride;
+    arguments.alpha = float(problem_.options().alpha);
+    arguments.beta = float(problem_.options().beta);
+    arguments.gap_count = int(matrices_.gaps.size());
+    std::ranges::copy(matrices_.gaps, arguments.gaps);
+    return arguments;
+  }
+
+  void write_partials(PointwiseLayout& layout) const {
+    const MatrixView partial =
+        std::get<Matrices>(offer_matrices(with_filter(problem_, packed_like(problem_.w())))).d;
+    layout.shape.writes_partials = 1;
+    layout.shape.d = partial.sheet;
+    layout.shape.d.run = std::min(partial.sheet.run, 4);
+    layout.arguments.d = partial.argument;
+    layout.arguments.alpha = 1;
+    layout.arguments.partial_stride = partial_stride_of(problem_);
+  }
+
+  // Of the block's mean warp. Nothing overlaps the writing.
+  Cost job_cost(const PointwiseShape& shape, int rounds) const {
+    constexpr double warps = double{pointwise_threads} / warp_size;
+    const auto slowness = [&](const Sheet& sheet) {
+      if (sheet.is_mapped != 0) return 0.8;
+      return is_narrow(sheet) ? 1.8 : 1.0;
+    };
+    const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
+    const double b_bytes = shape.kept_buffers != 0 ? 0 : shape.b_bytes();
+    const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
+    const int moved = shape.writes_partials != 0 ? 4 : bytes() * (1 + shape.epilogue_kind.has_beta);
+    const double writing = shape.columns * moved * 5 * slowness(shape.d) + 400;
+    return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
+  }
+
+  ExecutablePtr plan_layout(Gpu& gpu, const PointwiseLayout& layout) const override {
+    ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, layout);
+    if (layout.shape.writes_partials != 0)
+      return plan_partials(gpu, problem_, layout.estimate.splits, plan);
+    if (inner_ == problem_) return plan;
+    return plan_staged(problem_, inner_, plan, std::bind_front(plan_copy, std::ref(gpu)));
+  }
+
+  const Problem& problem_;
+  Problem inner_;
+  Matrices matrices_;
+  GpuLimits limits_;
+};
+
+FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
+  const CorrelationOffer correlation = offer_correlation(problem);
+  const auto* c = std::get_if<Correlation>(&correlation);
+  if (c == nullptr) return std::get<std::string>(correlation);
+  if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
+  if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
+  const bool turns_filter = c->pass == Pass::backward_data && c->element_bytes() == 4;
+  const Problem inner = turns_filter ? with_turned_filter(problem) : problem;
+  auto offered = offer_matrices(inner);
+  auto* matrices = std::get_if<Matrices>(&offered);
+  if (matrices == nullptr) return std::get<std::string>(offered);
+  if (c->pass == Pass::backward_data && problem.bias() &&
+      problem.x().element_count() != problem.y().element_count() / c->fan_in * c->fan_out)
+    return "its strided backward-data has no bias";
+  const auto copies = [&](const Sheet& sheet) {
+    return sheet.run * sheet.spread * c->element_bytes() >= 4;
+  };
+  if (!copies(matrices->a.sheet) || !copies(matrices->b.sheet))
+    return "its inputs must lie in aligned runs of four bytes";
+  if (c->element_bytes() == 4 && matrices->b.sheet.is_turned != 0)
+    return "in f32, its second factor must be contiguous along the sum";
+  return std::make_unique<Pointwise>(problem, inner, std::move(*matrices), limits);
+}
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu) {
+  return std::make_unique<RankedAlgorithm>(gpu, "pointwise", pointwise_for);
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,54 @@
+// Every problem, without workspace, by the plain sums.
+#pragma once
+
+#include "cuda/device/arguments.hpp"
+#include "cuda/device/element.cuh"
+
+namespace faltung::cuda {
+
+template <class Element>
+void finish_at(const SimpleArguments& arguments, const Position& at, double sum) {
+  const auto* bias = static_cast<const Element*>(arguments.bias);
+  if (bias != nullptr) bias += at.channel * arguments.geometry.bias_stride;
+  const OutputWalk& walk = arguments.walk;
+  finish(arguments.epilogue, sum, bias,
+         static_cast<Element*>(arguments.out)[walk.origin + offset_of(at, walk.strides)]);
+}
+
+/// The forward or backward-data pass, with a thread for each output.
+template <class Element, bool Backward>
+void simple_image(const SimpleArguments& arguments) {
+  const OutputWalk& walk = arguments.walk;
+  for (Index number = Index{blockIdx.x} * simple_threads + threadIdx.x; number < walk.count;
+       number += Index{gridDim.x} * simple_threads) {
+    const Position at = position_of(number, walk.channels, walk.space, walk.channels_last);
+    finish_at<Element>(
+        arguments, at,
+        image_sum<Backward>(arguments.geometry, static_cast<const Element*>(arguments.first),
+                            static_cast<const Element*>(arguments.second), at));
+  }
+}
+
+/// The filter or bias gradient, with a block for each output. It sums in a fixed order.
+template <class Element>
+void simple_filter(const SimpleArguments& arguments) {
+  __shared__ double partials[simple_threads];
+  const OutputWalk& walk = arguments.walk;
+  const int thread = static_cast<int>(threadIdx.x);
+  int lanes = 1;
+  while (lanes < simple_threads && lanes * Index{16} <= arguments.geometry.axes[2].out) lanes *= 2;
+  for (Index number = blockIdx.x; number < walk.count; number += gridDim.x) {
+    const Position at = position_of(number, walk.channels, walk.space, walk.channels_last);
+    partials[thread] = filter_sum(arguments.geometry, static_cast<const Element*>(arguments.first),
+                                  static_cast<const Element*>(arguments.second), at, thread / lanes,
+                                  simple_threads / lanes, thread % lanes, lanes);
+    for (int half = simple_threads / 2; half > 0; half /= 2) {
+      __syncthreads();
+      if (thread < half) partials[thread] += partials[thread + half];
+    }
+    if (thread == 0) finish_at<Element>(arguments, at, partials[0]);
+    __syncthreads();
+  }
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,206 @@
+// The vocabulary that kernels share: element types, vector loads and stores, and the epilogue.
+// Device code includes no toolkit header, so that NVRTC alone can compile it.
+#pragma once
+
+#include "cuda/device/access.cuh"
+#include "cuda/device/arguments.hpp"
+#include "cuda/device/window.hpp"
+
+namespace faltung::cuda {
+
+struct Float16 {
+  Float16() = default;
+  explicit Float16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  operator float() const {
+    float value = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+
+  static void unpack(unsigned pair, float& low, float& high) {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(low), "=f"(high)
+        : "r"(pair));
+  }
+  static unsigned pack(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static unsigned pack_rectified(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  unsigned short bits;
+};
+
+struct BFloat16 {
+  BFloat16() = default;
+  explicit BFloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  operator float() const { return __uint_as_float(unsigned{bits} << 16U); }
+
+  static void unpack(unsigned pair, float& low, float& high) {
+    low = __uint_as_float(pair << 16U);
+    high = __uint_as_float(pair & 0xffff0000U);
+  }
+  static unsigned pack(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static unsigned pack_rectified(float low, float high) {
+    unsigned pair = 0;
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  unsigned short bits;
+};
+
+template <class A, class B>
+inline constexpr bool is_same = false;
+template <class A>
+inline constexpr bool is_same<A, A> = true;
+
+/// The type that arithmetic on an element type uses.
+template <class Element>
+using ComputeType = decltype(Element() * 1.0F);
+
+/// `Count` neighbouring elements in the compute type. They move in aligned accesses of up to 16
+/// bytes.
+template <class Element, int Count>
+struct Vector {
+  static constexpr int bytes = Count * sizeof(Element);
+
+  /// From global memory, as load_global() does it.
+  static __forceinline__ Vector load(const Element* from, bool present = true) {
+    if constexpr (bytes > 16) {
+      using Half = Vector<Element, Count / 2>;
+      const Half halves[2] = {Half::load(from, present), Half::load(from + Count / 2, present)};
+      Vector vector;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) vector.at[i] = halves[i / (Count / 2)].at[i % (Count / 2)];
+      return vector;
+    } else {
+      return of(load_global<bytes>(from, present));
+    }
+  }
+
+  static __forceinline__ Vector of(const Bits<bytes>& bits) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (sizeof(Element) == 8) {
+        vector.at[i] = __hiloint2double(int(bits.at[2 * i + 1]), int(bits.at[2 * i]));
+      } else if constexpr (sizeof(Element) == 4) {
+        vector.at[i] = __uint_as_float(bits.at[i]);
+      } else {
+        float pair[2];
+        Element::unpack(bits.at[i / 2], pair[0], pair[1]);
+        vector.at[i] = pair[i % 2];
+      }
+    }
+    return vector;
+  }
+
+  __forceinline__ Bits<bytes> bits() const {
+    Bits<bytes> bits;
+#pragma unroll
+    for (int word = 0; word < parts_of(bytes, 4); ++word) {
+      if constexpr (sizeof(Element) == 8) {
+        bits.at[word] = word % 2 == 0 ? __double2loint(at[word / 2]) : __double2hiint(at[word / 2]);
+      } else if constexpr (sizeof(Element) == 4) {
+        bits.at[word] = __float_as_uint(at[word]);
+      } else {
+        bits.at[word] = Element::pack(at[2 * word], at[smaller(2 * word + 1, Count - 1)]);
+      }
+    }
+    return bits;
+  }
+
+  ComputeType<Element> at[Count];
+};
+
+template <class Real>
+__forceinline__ bool is_finite(Real value) {
+  return value - value == 0;  // NOLINT(misc-redundant-expression)
+}
+
+template <class Real>
+Real rectify(Real value) {
+#if __CUDA_ARCH__ >= 800
+  // One instruction, where comparing and selecting are two.
+  if constexpr (is_same<Real, float>) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+    return value;
+  }
+#endif
+  return value < 0 ? 0 : value;
+}
+
+/// Each of them keeps a NaN.
+template <class Real>
+Real activate(Epilogue::Function function, Real value) {
+  if (function == Epilogue::relu) return rectify(value);
+  // NOLINTNEXTLINE(modernize-use-std-numbers)
+  if (function == Epilogue::gelu) return value * erfc(value * Real(-0.70710678118654752)) / 2;
+  if (function == Epilogue::silu) return value / (1 + exp(-value));
+  return value;
+}
+
+/// The bits of the activated values. Conversion to a half type does a ReLU at no cost.
+template <int Activation, class Element, int Count>
+__forceinline__ auto activated_bits(Vector<Element, Count> values) {
+  constexpr auto function = static_cast<Epilogue::Function>(Activation);
+  if constexpr (function == Epilogue::relu && sizeof(Element) == 2 && Count % 2 == 0) {
+    Bits<2 * Count> bits;
+#pragma unroll
+    for (int word = 0; word < Count / 2; ++word)
+      bits.at[word] = Element::pack_rectified(values.at[2 * word], values.at[2 * word + 1]);
+    return bits;
+  } else {
+#pragma unroll
+    for (auto& value : values.at) value = activate(function, value);
+    return values.bits();
+  }
+}
+
+/// Writes one output. `bias` points at its own value, or is null.
+template <class Element, class Real>
+void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& out) {
+  Real value = Real(epilogue.alpha) * sum;
+  if (epilogue.beta != 0) value += Real(epilogue.beta) * out;
+  if (bias != nullptr) value += *bias;
+  out = Element(activate(epilogue.activation, ComputeType<Element>(value)));
+}
+
+/// The epilogue of a sweep up to its activation, without a branch.
+template <class Element, EpilogueKind Kind>
+class EpilogueOp {
+  using Real = ComputeType<Element>;
+
+ public:
+  explicit EpilogueOp(const SweepArguments& arguments)
+      : arguments_(arguments),
+        alpha_(Real(arguments.epilogue.alpha)),
+        beta_(Real(arguments.epilogue.beta)) {}
+
+  Real bias_of(int channel) const {
+    const auto* biases = static_cast<const Element*>(arguments_.bias);
+    return biases == nullptr ? Real(0) : Real(biases[channel * arguments_.bias_stride]);
+  }
+
+  Real operator()(Real sum, Real old, Real bias) const {
+    constexpr EpilogueKind epilogue_kind = Kind;
+    return alpha_ * sum + (epilogue_kind.has_beta != 0 ? beta_ * old + bias : bias);
+  }
+
+ private:
+  const SweepArguments& arguments_;
+  Real alpha_;
+  Real beta_;
+};
+
+}  // namespace faltung::cuda

@@ -1,0 +1,214 @@
+// Moves tiles between an image and shared memory. Where one has contiguous channels and the other
+// contiguous columns, each thread transposes its units in registers, so that both layouts of an
+// image are read and written in vectors.
+#pragma once
+
+#include "cuda/device/place.cuh"
+#include "cuda/device/shared_tile.hpp"
+#include "cuda/device/warp.cuh"
+
+namespace faltung::cuda {
+
+/// Element `index` of each of `Length` runs. `twist` changes which bytes each word picks.
+template <class Element, int Length, class Run>
+__forceinline__ auto across(const Run* runs, int index, unsigned twist) {
+  constexpr int bytes = Length * sizeof(Element);
+  Bits<bytes> run;
+#pragma unroll
+  for (int word = 0; word < parts_of(bytes, 4); ++word) {
+    if constexpr (sizeof(Element) == 4) {
+      run.at[word] = runs[word].at[index];
+    } else {
+      run.at[word] = __byte_perm(runs[2 * word].at[index / 2],
+                                 runs[smaller(2 * word + 1, Length - 1)].at[index / 2],
+                                 (index % 2 == 0 ? 0x5410U : 0x7632U) ^ twist);
+    }
+  }
+  return run;
+}
+
+template <SharedTile Shape>
+__forceinline__ int offset_in_smem(const Place& at) {
+  constexpr SharedTile smem = Shape;
+  int pixel = at.image * smem.image_pitch;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis)
+    pixel += smem.offset_of_slot(axis, at.space[axis] + smem.fronts[axis]);
+  return smem.channel_pitch == 1 ? pixel + smem.in_chunks(at.channel)
+                                 : smem.in_chunks(pixel) + at.channel * smem.channel_pitch;
+}
+
+/// One shared tile at one place of an image, for `Threads` threads that start at a multiple of that
+/// number. Channels from `channel_end` on count as outside.
+template <class Element, SharedTile Shape, int Threads>
+class TileMover {
+  static constexpr bool is_channels_last = Shape.is_channels_last != 0;
+  static constexpr int units = Shape.units();
+  /// In the image, a unit is `count` runs of `length` elements.
+  static constexpr int length = is_channels_last ? Shape.channel_run : Shape.column_run;
+  static constexpr int count = is_channels_last ? Shape.column_run : Shape.channel_run;
+  static constexpr int bytes = length * sizeof(Element);
+  /// A transposed unit of several chunks is stored chunk by chunk.
+  static constexpr int turned_count = smaller(count, 16 / sizeof(Element));
+  static constexpr int turned_bytes = turned_count * sizeof(Element);
+  static constexpr int rounds = parts_of(units, Threads);
+
+ public:
+  __forceinline__ TileMover(const Image& image, const Place& corner, int channel_end, Element* smem)
+      : image_(image),
+        corner_(corner),
+        channel_end_(smaller(channel_end, image.channels)),
+        first_(address_of<Element>(image, corner)),
+        smem_(smem) {}
+
+  /// What lies outside the image becomes zeros. It is complete after finish_copies().
+  template <bool IsOperand = true>
+  __forceinline__ void load() const {
+    if constexpr (Shape.copies_directly(sizeof(Element))) {
+      for_each_unit([](const Unit& unit) {
+        start_copy<bytes, Shape.chunk_pitch != 0>(unit.shared, unit.global, unit.has(0));
+      });
+    } else {
+      constexpr int most = Shape.units_in_flight(sizeof(Element));
+      load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>();
+    }
+  }
+
+  __forceinline__ void store() const {
+    for_each_unit([&](const Unit& unit) {
+      if constexpr (Shape.transposes()) {
+        Bits<turned_bytes> runs[length];
+#pragma unroll
+        for (int i = 0; i < length; ++i)
+          runs[i] = load_shared<turned_bytes>(unit.shared + (i ^ swaps()) * unit.shared_step);
+        Element* run = unit.global;
+#pragma unroll
+        for (int i = 0; i < count; ++i, run = next_run(run))
+          store_global<bytes>(run, across<Element, length>(runs, i, swaps() * 0x4444), unit.has(i));
+      } else {
+        store_global<bytes>(unit.global, load_shared<bytes>(unit.shared), unit.has(0));
+      }
+    });
+  }
+
+ private:
+  struct Unit {
+    __forceinline__ bool has(int run) const {
+      return is_inside(first_run + (Shape.has_whole_units != 0 ? 0 : run), run_limit);
+    }
+
+    Element* global;
+    Element* shared;
+    /// Between the runs of a transposed unit.
+    int shared_step;
+    int first_run;
+    int run_limit;
+  };
+
+  static __forceinline__ unsigned thread() { return threadIdx.x % Threads; }
+
+  // Eight lanes with a pair of pixels each meet in the same banks, unless four take theirs in the
+  // other order.
+  static __forceinline__ int swaps() {
+    constexpr bool collides = !is_channels_last && length == 2 && Shape.phases[2] == 1;
+    return collides ? static_cast<int>(threadIdx.x / 4 % 2) : 0;
+  }
+
+  // A step from run to run takes fewer instructions than a product for each.
+  __forceinline__ Element* next_run(Element* run) const {
+    return advanced(run, int(is_channels_last ? image_.strides.space[2] : image_.strides.channel));
+  }
+
+  template <class Move>
+  __forceinline__ void for_each_unit(const Move& move) const {
+#pragma unroll 4
+    for (int round = 0; round < units / Threads; ++round) move(unit_at(round * Threads + thread()));
+    if (thread() < units % Threads) move(unit_at(units - units % Threads + thread()));
+  }
+
+  // The host has checked that offsets within a shared tile fit an int.
+  __forceinline__ Unit unit_at(unsigned number) const {
+    constexpr SharedTile smem = Shape;
+    constexpr int channel_units = smem.channels / smem.channel_run;
+    bool present = true;
+    Place at;
+    if (is_channels_last) at.channel = take_small(number, channel_units) * smem.channel_run;
+    at.space[2] = take_small(number, smem.space[2] / smem.column_run) * smem.column_run;
+    at.space[1] = take_small(number, smem.space[1]);
+    at.space[0] = take_small(number, smem.space[0]);
+    if (!is_channels_last) at.channel = take_small(number, channel_units) * smem.channel_run;
+    if (smem.images > 1) at.image = static_cast<int>(number);
+
+    const Strides& strides = image_.strides;
+    const int offset = at.image * int(strides.outer) + at.channel * int(strides.channel) +
+                       at.space[0] * int(strides.space[0]) + at.space[1] * int(strides.space[1]) +
+                       at.space[2] * int(strides.space[2]);
+    const int channel = corner_.channel + at.channel;
+    const int column = corner_.space[2] + at.space[2];
+    const int width = image_.space[2];
+    if (smem.images > 1) present &= corner_.image + at.image < image_.batch;
+    present &= is_inside(corner_.space[0] + at.space[0], image_.space[0]);
+    present &= is_inside(corner_.space[1] + at.space[1], image_.space[1]);
+    present &= is_channels_last ? channel < channel_end_ : is_inside(column, width);
+    const int limit = is_channels_last ? width : channel_end_;
+    const int shared = offset_in_smem<Shape>(at);
+    ++at.space[2];
+    int step = is_channels_last ? smem.channel_pitch : smem.pitches[2];
+    if (!is_channels_last && smem.phases[2] > 1) step = offset_in_smem<Shape>(at) - shared;
+    return {first_ + offset, smem_ + shared, step, is_channels_last ? column : channel,
+            present ? limit : 0};
+  }
+
+  template <bool IsOperand, int Batch>
+  __forceinline__ void load_in_batches() const {
+#pragma unroll 1
+    for (unsigned first = thread(); first < units; first += Batch * Threads) {
+      Bits<bytes> runs[Batch][count];
+      Unit to[Batch];
+#pragma unroll
+      for (int b = 0; b < Batch; ++b) {
+        Unit unit = unit_at(first + b * Threads);
+        if (first + b * Threads >= units) unit.run_limit = 0;
+        to[b] = unit;
+#pragma unroll
+        for (int i = 0; i < count; ++i, unit.global = next_run(unit.global))
+          runs[b][i] = load_global<bytes>(unit.global, unit.has(i));
+      }
+#pragma unroll
+      for (int b = 0; b < Batch; ++b) {
+        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b]);
+      }
+    }
+  }
+
+  template <bool IsOperand>
+  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to) {
+    if constexpr (IsOperand && is_same<Element, float>) {
+#pragma unroll
+      for (int i = 0; i < count * length; ++i) {
+        unsigned& word = runs[i / length].at[i % length];
+        word = round_to_tf32(word);
+      }
+    }
+    if constexpr (Shape.transposes()) {
+#pragma unroll
+      for (int i = 0; i < length * count / turned_count; ++i) {
+        const int piece = i / length;
+        store_shared<turned_bytes>(
+            to.shared + piece * Shape.chunk_pitch + (i % length ^ swaps()) * to.shared_step,
+            across<Element, turned_count>(runs + piece * turned_count, i % length,
+                                          swaps() * 0x2222));
+      }
+    } else {
+      store_shared<bytes>(to.shared, runs[0]);
+    }
+  }
+
+  const Image& image_;
+  Place corner_;
+  int channel_end_;
+  Element* first_;
+  Element* smem_;
+};
+
+}  // namespace faltung::cuda

@@ -1,0 +1,80 @@
+// One spatial axis of a kernel's tile, as far as it is known when the kernel compiles.
+#pragma once
+
+namespace faltung::cuda {
+
+inline constexpr int warp_size = 32;
+
+constexpr int parts_of(int count, int part) { return (count + part - 1) / part; }
+constexpr int padded_to(int count, int part) { return parts_of(count, part) * part; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+/// The taps that meet inputs for every upsample-th output of a tile.
+struct Phase {
+  int taps;
+  int first_tap;
+  int tap_step;
+  int first_input;
+  int input_step;
+
+  constexpr int tap(int number) const { return first_tap + number * tap_step; }
+  constexpr int input(int number) const { return first_input + number * input_step; }
+};
+
+/// Backward-data is a forward pass on dy with upsample - 1 zeros between its elements. Positions
+/// count those zeros, so which products meet them is known ahead, and none is computed.
+struct Window {
+  int stride = 1;
+  int upsample = 1;
+  int dilation = 1;
+  int taps = 1;
+  /// The taps run in blocks: unrolled within a block, in a loop over the blocks.
+  int block = 1;
+  int tile = 1;
+  /// The positions by which a tile's inputs start early, so that they start on an aligned vector.
+  int lead = 0;
+  /// Whether a gradient's last tile may reach past the end of dy.
+  int overhangs = 0;
+
+  constexpr int position(int output, int tap) const {
+    return lead + output * stride + tap * dilation;
+  }
+
+  /// One tile and one block read inputs [first_input, inputs).
+  constexpr int first_input() const { return parts_of(lead, upsample); }
+  constexpr int inputs() const { return position(tile - 1, block - 1) / upsample + 1; }
+  /// Under one tile and the whole filter.
+  constexpr int all_inputs() const { return position(tile - 1, taps - 1) / upsample + 1; }
+
+  /// The tap of a block at which `input` meets `output` of the tile, or -1.
+  constexpr int tap_for(int input, int output) const {
+    const int distance = input * upsample - position(output, 0);
+    const bool meets = distance >= 0 && distance % dilation == 0 && distance / dilation < block;
+    return meets ? distance / dilation : -1;
+  }
+
+  /// The output below upsample at which `tap` meets an input.
+  constexpr int phase_of(int tap) const {
+    return (upsample - position(0, tap) % upsample) % upsample;
+  }
+
+  /// For `output` below upsample.
+  constexpr Phase phase(int output) const {
+    int step = 1;
+    while (step * dilation % upsample != 0) ++step;
+    for (int tap = 0; tap < smaller(step, taps); ++tap) {
+      if (position(output, tap) % upsample != 0) continue;
+      return {parts_of(taps - tap, step), tap, step, position(output, tap) / upsample,
+              step * dilation / upsample};
+    }
+    return {};
+  }
+};
+
+/// The parts of an epilogue that change the code.
+struct EpilogueKind {
+  int has_beta = 0;
+  int activation = 0;
+};
+
+}  // namespace faltung::cuda

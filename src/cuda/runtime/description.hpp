@@ -1,0 +1,17 @@
+// What a GPU is, and which libraries serve it. Neither call creates a context.
+#pragma once
+
+#include <string>
+
+#include "cuda/runtime/limits.hpp"
+#include "faltung/device.hpp"
+
+namespace faltung::cuda {
+
+GpuLimits limits_of(int index);
+
+DeviceInfo describe_device(int index);
+/// See Backend::fingerprint.
+std::string fingerprint_of(int index);
+
+}  // namespace faltung::cuda

@@ -1,0 +1,111 @@
+// Keeps one device's choices ready, and decides when the planner makes one again. Safe to share
+// between threads.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "engine/engine_context.hpp"
+#include "engine/policy.hpp"
+#include "planner/planner.hpp"
+#include "runtime/keyed_mutex.hpp"
+#include "runtime/lru.hpp"
+
+namespace faltung {
+
+struct Choice;
+using ChoicePtr = std::shared_ptr<const Choice>;
+using Countdown = std::shared_ptr<std::atomic<std::int64_t>>;
+
+struct Choice {
+  ExecutablePtr plan;
+  Candidate candidate;
+  Request request;
+  Claim claim = Claim::modest;
+  bool is_fallback = false;
+  /// Null for a final choice. A provisional one is made again after this many more calls.
+  Countdown calls_left = {};
+  bool is_warmup = false;
+  bool is_named = false;
+  /// What calls_left began at, for a provisional pick.
+  std::int64_t retry_interval = 0;
+  /// Under the plan cache's lock.
+  mutable ChoicePtr fallback = {};
+};
+
+/// The stream that a choice is wanted for.
+struct CallerStream {
+  std::optional<Stream> stream = {};
+  bool is_capturing = false;
+};
+
+class PlanCache {
+ public:
+  PlanCache(const DeviceContext& context, Registry registry, EngineContext& engine_context);
+
+  /// Allocates nothing when the choice is ready.
+  ChoicePtr for_call(const Problem& problem, const PolicyPtr& policy, const CallerStream& caller);
+  ChoicePtr for_plan(const Problem& problem, const PolicyPtr& policy, const CallerStream& caller);
+  ChoicePtr for_candidate(const Problem& problem, const Policy& policy, const Candidate& candidate);
+  /// The same choice made again, for runs whose filter is prepared. A named candidate stays.
+  ChoicePtr for_prepared_filter(const ChoicePtr& choice, const Problem& problem, Stream stream);
+  /// The same candidate for the caller's present threads, with no timing. Null if it cannot be had.
+  ChoicePtr for_present_threads(const Choice& choice, const Problem& problem);
+  /// The next in the ranking that needs less workspace.
+  ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const CallerStream& caller);
+  std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);
+  void compile(std::span<const Problem> problems, const PolicyPtr& policy);
+  void forget();
+
+  const Planner& planner() const { return planner_; }
+
+ private:
+  /// Looks a choice up without copying its problem.
+  struct KeyView {
+    const Problem& problem;
+    const PolicyPtr& policy;
+    int threads;
+  };
+  struct Key {
+    Problem problem;
+    PolicyPtr policy;
+    int threads;
+    operator KeyView() const { return {problem, policy, threads}; }
+    bool operator==(const Key& other) const { return *this == KeyView(other); }
+    bool operator==(KeyView other) const {
+      return threads == other.threads && problem == other.problem &&
+             (policy == other.policy || *policy == *other.policy);
+    }
+  };
+  struct KeyHash {
+    using is_transparent = void;
+    std::size_t operator()(KeyView key) const { return key.problem.hash() ^ key.policy->hash; }
+  };
+
+  KeyView key_of(const Problem& problem, const PolicyPtr& policy) const {
+    return {problem, policy, context_.backend.threads()};
+  }
+  KeyedMutex::Lock lock_layer(const Problem& problem);
+  ChoicePtr cached(KeyView key);
+  void remember(KeyView key, ChoicePtr choice);
+  ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
+                    bool may_warm_up);
+  Countdown warmup_of(const Problem& problem);
+  std::shared_ptr<Choice> select(const Problem& problem, const Request& request,
+                                 const CallerStream& caller, const Choice* stale);
+
+  DeviceContext context_;
+  std::int64_t warmup_calls_;
+  Planner planner_;
+  /// Threads that meet one layer wait for one choice, which may serve them all, whatever their
+  /// sizes.
+  KeyedMutex layers_;
+  /// Guards what follows. It is never held while the planner works.
+  std::mutex mutex_;
+  Lru<std::string, Countdown> warmups_;
+  Lru<Key, ChoicePtr, KeyHash> choices_;
+};
+
+}  // namespace faltung

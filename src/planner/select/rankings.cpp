@@ -1,0 +1,166 @@
+#include "planner/select/rankings.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "planner/select/layer.hpp"
+#include "problem/text.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr std::size_t most_shapes_per_layer = 32;
+
+bool is_same_config(const CandidateRecord& first, const CandidateRecord& second) {
+  return first.algorithm == second.algorithm && first.config == second.config;
+}
+
+}  // namespace
+
+void sort_candidates(std::vector<CandidateRecord>& candidates) {
+  std::ranges::stable_sort(candidates, {}, [](const CandidateRecord& record) {
+    return record.outcome == Outcome::timed ? record.seconds : infinity;
+  });
+}
+
+bool is_in_doubt(const std::vector<CandidateRecord>& candidates) {
+  return std::ranges::any_of(candidates, [](const CandidateRecord& record) {
+    return record.outcome == Outcome::timed && record.is_disturbed;
+  });
+}
+
+const CandidateRecord* find_candidate(const RankingPtr& ranking, const CandidateRecord& candidate) {
+  if (!ranking) return nullptr;
+  const auto found = std::ranges::find_if(ranking->candidates, [&](const CandidateRecord& known) {
+    return is_same_config(known, candidate);
+  });
+  return found == ranking->candidates.end() ? nullptr : &*found;
+}
+
+Rankings::Rankings(const DeviceContext& context, const Registry& registry, StoreCache& store_cache,
+                   std::size_t most_layers)
+    : context_(context), store_cache_(store_cache), layers_(most_layers) {
+  for (const auto& algorithm : registry) versions_.emplace(algorithm->name(), algorithm->version());
+}
+
+RankingKey Rankings::key_of(const Problem& problem, const Request& request) const {
+  const std::string pin = request.prepares_filter ? "prepared(" + request.pin + ")" : request.pin;
+  return {{context_.backend.fingerprint(), layer_text(problem), pin},
+          to_string(problem),
+          sizes_of(problem)};
+}
+
+RankingPtr Rankings::exact(const RankingKey& key, const StoreCache::Filter& serves) {
+  const std::scoped_lock lock(mutex_);
+  return exact_locked(key, serves);
+}
+
+RankingPtr Rankings::exact_locked(const RankingKey& key, const StoreCache::Filter& serves) {
+  RankingPtr known;
+  for (const RankingPtr& ranking : shapes_of(key.layer)) {
+    if (ranking->key == key) known = ranking;
+  }
+  if (known && serves(*known)) return known;
+  std::optional<Ranking> stored = store_cache_.find(key);
+  if (stored) stored = without_outdated(std::move(*stored));
+  if (!stored || (known && !serves(*stored))) return known;
+  context_.telemetry.add(&Statistics::store_hits);
+  return remember(std::move(*stored));
+}
+
+RankingPtr Rankings::nearest(const RankingKey& key, double radius,
+                             const StoreCache::Filter& serves) {
+  const std::scoped_lock lock(mutex_);
+  const auto qualifies = [&](const Ranking& ranking) {
+    return ranking.key != key && serves(ranking);
+  };
+  RankingPtr best;
+  double least = infinity;
+  const auto if_nearer = [&](std::span<const std::int64_t> sizes) {
+    const double distance = distance_between(key.sizes, sizes);
+    return distance <= radius && distance < least ? distance : infinity;
+  };
+  for (const RankingPtr& ranking : shapes_of(key.layer)) {
+    const double distance = if_nearer(ranking->key.sizes);
+    if (!std::isfinite(distance) || !qualifies(*ranking)) continue;
+    best = ranking;
+    least = distance;
+  }
+  std::optional<Ranking> stored = store_cache_.find_nearest(
+      key.layer, if_nearer, [&](const Ranking& one) { return qualifies(without_outdated(one)); });
+  if (!stored) return best;
+  context_.telemetry.add(&Statistics::store_hits);
+  return remember(without_outdated(std::move(*stored)));
+}
+
+RankingPtr Rankings::keep(Ranking ranking) {
+  const std::scoped_lock lock(mutex_);
+  return keep_locked(std::move(ranking));
+}
+
+RankingPtr Rankings::keep_locked(Ranking ranking) {
+  for (CandidateRecord& record : ranking.candidates)
+    record.version = version_of(record).value_or("");
+  store_cache_.keep(ranking);
+  return remember(std::move(ranking));
+}
+
+RankingPtr Rankings::amend(const RankingKey& key, const CandidateRecord& record) {
+  const std::scoped_lock lock(mutex_);
+  const RankingPtr known = exact_locked(key, [](const Ranking&) { return true; });
+  Ranking amended = known ? *known : Ranking{key};
+  const auto old = std::ranges::find_if(amended.candidates, [&](const CandidateRecord& other) {
+    return is_same_config(other, record);
+  });
+  (old == amended.candidates.end() ? amended.candidates.emplace_back() : *old) = record;
+  sort_candidates(amended.candidates);
+  return keep_locked(std::move(amended));
+}
+
+void Rankings::forget() {
+  const std::scoped_lock lock(mutex_);
+  layers_.clear();
+}
+
+bool Rankings::covers_all_algorithms(const Ranking& ranking) const {
+  return std::ranges::all_of(versions_, [&](const auto& one) {
+    return std::ranges::count(ranking.candidates, one.first, &CandidateRecord::algorithm) > 0;
+  });
+}
+
+std::optional<std::string> Rankings::version_of(const CandidateRecord& record) const {
+  const std::string name = record.algorithm + record.parts;
+  std::string version;
+  for (const std::string_view piece : split(name, '(')) {
+    const auto found = versions_.find(piece.substr(0, piece.find_first_of(":)")));
+    if (found == versions_.end()) return std::nullopt;
+    version += found->second;
+  }
+  return version;
+}
+
+// An outdated time still orders the candidates until they are timed again. All else is forgotten.
+Ranking Rankings::without_outdated(Ranking stored) const {
+  std::erase_if(stored.candidates, [&](const CandidateRecord& record) {
+    return record.outcome != Outcome::timed && record.version != version_of(record);
+  });
+  for (CandidateRecord& record : stored.candidates) {
+    if (record.version == version_of(record)) continue;
+    record.checked_by = 0;
+    record.is_disturbed = true;
+  }
+  return stored;
+}
+
+std::vector<RankingPtr>& Rankings::shapes_of(const LayerKey& key) {
+  return layers_[key.device + '\n' + key.layer + '\n' + key.pin];
+}
+
+RankingPtr Rankings::remember(Ranking ranking) {
+  std::vector<RankingPtr>& shapes = shapes_of(ranking.key.layer);
+  std::erase_if(shapes, [&](const RankingPtr& known) { return known->key == ranking.key; });
+  if (shapes.size() == most_shapes_per_layer) shapes.erase(shapes.begin());
+  return shapes.emplace_back(std::make_shared<const Ranking>(std::move(ranking)));
+}
+
+}  // namespace faltung

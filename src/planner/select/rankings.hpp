@@ -1,0 +1,75 @@
+// One device's rankings: those in memory, over those in the store. Safe to share between
+// threads.
+#pragma once
+
+#include <limits>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "planner/device_context.hpp"
+#include "planner/request.hpp"
+#include "planner/verify/checker.hpp"
+#include "runtime/lru.hpp"
+#include "store/store_cache.hpp"
+
+namespace faltung {
+
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
+
+using RankingPtr = std::shared_ptr<const Ranking>;
+
+/// Puts the timed ones first, by time, and leaves the others in their order.
+void sort_candidates(std::vector<CandidateRecord>& candidates);
+
+/// Whether it has passed today's check on its problem.
+inline bool is_checked(const CandidateRecord& record) {
+  return record.checked_by >= checker_version;
+}
+
+/// Whether a time that was disturbed could change the pick.
+bool is_in_doubt(const std::vector<CandidateRecord>& candidates);
+
+/// Null if the ranking is null or lacks that config of that algorithm.
+const CandidateRecord* find_candidate(const RankingPtr& ranking, const CandidateRecord& candidate);
+
+class Rankings {
+ public:
+  Rankings(const DeviceContext& context, const Registry& registry, StoreCache& store_cache,
+           std::size_t most_layers);
+
+  RankingKey key_of(const Problem& problem, const Request& request) const;
+
+  /// Null if there is none. One in memory that `serves` spares a look at the store, where another
+  /// process may have left a better one.
+  RankingPtr exact(const RankingKey& key, const StoreCache::Filter& serves);
+  /// Of the rankings of other problems of the layer within `radius` that `serves` accepts.
+  RankingPtr nearest(const RankingKey& key, double radius, const StoreCache::Filter& serves);
+
+  RankingPtr keep(Ranking ranking);
+  /// Records what a check found out about one candidate.
+  RankingPtr amend(const RankingKey& key, const CandidateRecord& record);
+  void forget();
+
+  /// False if an algorithm has changed or is new since the race, and has no record in it.
+  bool covers_all_algorithms(const Ranking& ranking) const;
+
+ private:
+  RankingPtr exact_locked(const RankingKey& key, const StoreCache::Filter& serves);
+  RankingPtr keep_locked(Ranking ranking);
+  std::vector<RankingPtr>& shapes_of(const LayerKey& key);
+  RankingPtr remember(Ranking ranking);
+  /// Nothing if it names an algorithm that the device lacks.
+  std::optional<std::string> version_of(const CandidateRecord& record) const;
+  Ranking without_outdated(Ranking stored) const;
+
+  DeviceContext context_;
+  StoreCache& store_cache_;
+  std::map<std::string, std::string, std::less<>> versions_;
+  std::mutex mutex_;
+  Lru<std::string, std::vector<RankingPtr>> layers_;
+};
+
+}  // namespace faltung

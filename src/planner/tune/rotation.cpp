@@ -1,0 +1,29 @@
+#include "planner/tune/rotation.hpp"
+
+#include "problem/operands.hpp"
+
+namespace faltung {
+
+void Rotation::outgrow_cache(std::size_t most_sets) {
+  const Problem& problem = test_tensors_.problem();
+  const double wanted_bytes = 3 * double(backend_.cache_bytes_to_defeat());
+  while (size() < most_sets && double(size()) * operand_bytes(problem) < wanted_bytes) {
+    Tensors set;
+    for (const Operand operand : all_operands) {
+      if (find_operand(problem, operand) == nullptr) continue;
+      const TestTensor& original = test_tensors_.operand(operand);
+      const Memory& from = original.memory;
+      const Memory& to = copies_.emplace_back(heap_, from.size(), backend_.own_stream());
+      backend_.copy(to.data(), from.data(), from.size(), backend_.own_stream());
+      std::byte* const address = to.data() + (original.address() - from.data());
+      if (operand == output_of(problem.pass())) {
+        set.out = address;
+      } else {
+        set.*input_slot(operand) = address;
+      }
+    }
+    sets_.push_back(set);
+  }
+}
+
+}  // namespace faltung

@@ -1,0 +1,127 @@
+#include "planner/tune/test_runner.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "planner/verify/window_probe.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung {
+namespace {
+
+// Apart from the small seeds that people give to Plan::verify, so that it sees other data.
+constexpr std::uint64_t test_seed = 0x7ace5eed;
+// Tensors so small that this many sets fit the cache are likely to be there in a model too.
+constexpr std::size_t most_sets = 8;
+// Each draw is a run, and a filter gradient with a handful of outputs can still be a long one.
+constexpr std::int64_t most_draws = 16;
+// It is one more output of the same kernel, so a few of its sums tell.
+constexpr CheckEffort bias_check{0x1p20, 4, winner_check.share_of_bound};
+
+// A filter gradient's plan, seen as one for the bias gradient that it sums on the way.
+class BiasPart final : public Executable {
+ public:
+  BiasPart(const Executable& plan, const Tensors& tensors) : plan_(plan), tensors_(tensors) {}
+
+  std::size_t workspace_bytes() const override { return plan_.workspace_bytes(); }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    Tensors both = tensors_;
+    both.dy = tensors.dy;
+    plan_.run_and_sum_bias(both, {tensors.out, 1}, workspace, stream);
+  }
+
+ private:
+  const Executable& plan_;
+  Tensors tensors_;
+};
+
+}  // namespace
+
+TestRunner::TestRunner(const DeviceContext& context, const Problem& problem)
+    : context_(context),
+      lock_(context.backend.own_stream_mutex()),
+      budget_(context.workspace.budget(firm_claim_for(problem))),
+      test_tensors_(context.backend, context.heap, problem, test_seed) {}
+
+void TestRunner::yield_during(const std::function<void()>& work) {
+  // The others get the whole budget.
+  scratch_ = {};
+  lock_.unlock();
+  work();
+  lock_.lock();
+}
+
+void TestRunner::make_room(std::size_t workspace_bytes) {
+  if (workspace_bytes <= scratch_.size()) return;
+  scratch_ = {};
+  scratch_ = context_.workspace.borrow(workspace_bytes, budget_);
+}
+
+Work TestRunner::work_of(const Executable& plan, bool prepares_filter) {
+  make_room(plan.workspace_bytes());
+  try {
+    if (!rotation_)
+      rotation_.emplace(context_.backend, context_.heap, test_tensors_).outgrow_cache(most_sets);
+  } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): fewer sets still give a time.
+  }
+  if (!prepares_filter || plan.prepared_bytes() == 0) {
+    return [this, &plan](Stream stream) { plan.run(rotation_->next(), scratch_.data(), stream); };
+  }
+  const Stream own = context_.backend.own_stream();
+  const auto filter = std::make_shared<Memory>(context_.heap, plan.prepared_bytes(), own);
+  plan.prepare(test_tensors_.tensors().w, filter->data(), scratch_.data(), own);
+  context_.backend.synchronize(own);
+  return [this, &plan, filter](Stream stream) {
+    Tensors tensors = rotation_->next();
+    tensors.w = filter->data();
+    plan.run_prepared(tensors, scratch_.data(), stream);
+  };
+}
+
+Verdict TestRunner::check_output(const Executable& plan) {
+  // The error of a few values varies so much that a coarse kernel can pass one draw by luck.
+  const std::int64_t outputs = test_tensors_.problem().output().element_count();
+  const std::int64_t draws =
+      outputs == 0 ? 1 : std::min(ceil_div(winner_check.least_spots, outputs), most_draws);
+  Verdict verdict;
+  for (std::int64_t draw = 0; draw < draws; ++draw) {
+    if (draws > 1) {
+      checker_.reset();
+      test_tensors_.redraw(test_seed + draw);
+    }
+    if (!checker_) checker_.emplace(test_tensors_, winner_check, test_seed);
+    verdict = checker_->check(plan, scratch_.data());
+    if (!verdict.passed) return verdict;
+  }
+  verdict.reason = probe_windows(test_tensors_, plan, scratch_.data());
+  verdict.passed = verdict.reason.empty();
+  return verdict;
+}
+
+Verdict TestRunner::check_bias(const Executable& plan) {
+  // Its memory makes room for a second dy.
+  rotation_.reset();
+  const Problem& problem = test_tensors_.problem();
+  const TensorDesc db = TensorDesc::packed(problem.dtype(), problem.y().shape[1]);
+  const TestTensors test_tensors(context_.backend, context_.heap,
+                                 Problem::backward_bias(problem.y(), db, problem.options()),
+                                 test_seed);
+  return Checker(test_tensors, bias_check, test_seed)
+      .check(BiasPart(plan, test_tensors_.tensors()), scratch_.data());
+}
+
+void TestRunner::check(CandidateState& candidate) {
+  make_room(candidate.plan->workspace_bytes());
+  Verdict verdict = check_output(*candidate.plan);
+  if (verdict.passed && candidate.plan->can_sum_bias()) verdict = check_bias(*candidate.plan);
+  candidate.record.checked_by = verdict.passed ? checker_version : 0;
+  if (verdict.passed) return;
+  candidate.drop(Outcome::barred, "failed the check: " + verdict.reason);
+  context_.telemetry.add(&Statistics::barred);
+  context_.log(test_tensors_.problem(),
+               fmt::format("barred {}: {}", name_of(candidate.record), candidate.record.reason));
+}
+
+}  // namespace faltung

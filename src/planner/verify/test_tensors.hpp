@@ -1,0 +1,66 @@
+// Tensors of the planner's own for one problem, so that timing and checking never touch a caller's.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "algorithm/algorithm.hpp"
+#include "planner/verify/pattern.hpp"
+#include "runtime/memory.hpp"
+
+namespace faltung {
+
+/// One operand, with a margin on both sides: NaN for an input, more of the pattern for the output.
+struct TestTensor {
+  TensorDesc desc;
+  Memory memory;
+  /// Where the element with all indices zero lies, in elements from the start of `memory`.
+  std::int64_t origin;
+  Pattern pattern;
+
+  /// In elements from the start of `memory`.
+  std::int64_t offset_of(const Dims& index) const {
+    std::int64_t offset = origin;
+    for (int axis = 0; axis < index.size(); ++axis) offset += index[axis] * desc.strides[axis];
+    return offset;
+  }
+
+  std::byte* address() const {
+    return memory.data() + origin * static_cast<std::int64_t>(size_of(desc.dtype));
+  }
+};
+
+class TestTensors {
+ public:
+  /// Inputs are random, and aligned no better than the problem promises. The output is random too,
+  /// or NaN when beta is 0.
+  TestTensors(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed);
+
+  const Problem& problem() const { return problem_; }
+  const Tensors& tensors() const { return tensors_; }
+  /// Throws if the problem has no such operand.
+  const TestTensor& operand(Operand operand) const;
+  const TestTensor& output() const;
+
+  /// Gives the tensors other values, in the same memory. That outdates a Checker of them.
+  void refill(const std::function<Pattern(Operand, std::int64_t elements)>& pattern_for);
+  /// The same, with the random values of a seed.
+  void redraw(std::uint64_t seed);
+  std::uint64_t seed() const { return seed_; }
+  /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
+  /// with its margins.
+  std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
+  /// Makes one element of an input NaN, until the next redraw.
+  void spoil(Operand which, const Dims& index);
+
+ private:
+  Backend& backend_;
+  Problem problem_;
+  std::uint64_t seed_;
+  std::array<std::optional<TestTensor>, 4> operands_;
+  Tensors tensors_;
+};
+
+}  // namespace faltung

@@ -1,0 +1,199 @@
+#include "planner/verify/window_probe.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "planner/verify/spot_reference.hpp"
+#include "problem/accuracy.hpp"
+#include "problem/element.hpp"
+#include "problem/layout.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
+
+namespace faltung {
+namespace {
+
+constexpr int most_nans = 8;
+// A sum that is rounded twice is off in one output of five or so.
+constexpr std::int64_t least_probe_spots = 48;
+constexpr double probe_multiply_adds = 0x1p19;
+
+Operand image_of(Pass pass) {
+  return pass == Pass::backward_data || pass == Pass::backward_bias ? Operand::y : Operand::x;
+}
+
+// The indices on each axis of the output. Every combination of them is one output.
+using Outputs = std::vector<std::vector<std::int64_t>>;
+
+// Along one axis, the outputs that have element `at` of the image among their terms.
+std::vector<std::int64_t> reached_along(const Problem& problem, int axis, std::int64_t at) {
+  const Options& options = problem.options();
+  const std::int64_t taps = problem.w().shape[axis];
+  const std::int64_t stride = options.stride[axis - 2];
+  std::vector<std::int64_t> reached;
+  for (std::int64_t tap = 0; tap < taps; ++tap) {
+    const std::int64_t shift = (options.flip ? taps - 1 - tap : tap) * options.dilation[axis - 2] -
+                               options.padding.before[axis - 2];
+    if (problem.pass() == Pass::backward_data) {
+      const std::int64_t input = at * stride + shift;
+      if (input >= 0 && input < problem.x().shape[axis]) reached.push_back(input);
+    } else if (const std::int64_t scaled = at - shift;
+               scaled >= 0 && scaled % stride == 0 && scaled / stride < problem.y().shape[axis]) {
+      reached.push_back(problem.pass() == Pass::forward ? scaled / stride : tap);
+    }
+  }
+  return reached;
+}
+
+Outputs reached_by(const Problem& problem, const Dims& at) {
+  const bool from_dy = problem.pass() == Pass::backward_data;
+  const std::int64_t group_in = problem.w().shape[1];
+  const std::int64_t group_out = problem.w().shape[0] / problem.options().groups;
+  std::vector<std::int64_t> channels(from_dy ? group_in : group_out);
+  std::iota(channels.begin(), channels.end(),
+            at[1] / (from_dy ? group_out : group_in) * std::ssize(channels));
+  Outputs outputs = problem.pass() == Pass::backward_filter ? Outputs{channels, {at[1] % group_in}}
+                                                            : Outputs{{at[0]}, channels};
+  for (int axis = 2; axis < at.size(); ++axis)
+    outputs.push_back(reached_along(problem, axis, at[axis]));
+  return outputs;
+}
+
+void add_offsets(const TensorDesc& desc, const Outputs& outputs, int axis, std::int64_t offset,
+                 std::vector<std::int64_t>& offsets) {
+  if (axis == desc.shape.size()) return offsets.push_back(offset);
+  for (const std::int64_t index : outputs[axis])
+    add_offsets(desc, outputs, axis + 1, offset + index * desc.strides[axis], offsets);
+}
+
+// The last element, where tiles reach past the end; the first; and some anywhere. Each has a
+// channel of its own if there are few outputs, so that those of one do not hide the leaks of
+// another.
+std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::uint64_t seed) {
+  const bool is_gradient = problem.pass() == Pass::backward_filter;
+  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_nans, shape[1]) : most_nans,
+                           shape);
+  std::mt19937_64 generator(seed);
+  for (std::int64_t number = 0; Dims& place : places) {
+    for (int axis = 0; axis < shape.size(); ++axis) {
+      const auto anywhere = static_cast<std::int64_t>(generator() % shape[axis]);
+      place[axis] = number == 0 ? shape[axis] - 1 : (number == 1 ? 0 : anywhere);
+    }
+    if (is_gradient) place[1] = shape[1] - 1 - number * (shape[1] / std::ssize(places));
+    ++number;
+  }
+  return places;
+}
+
+template <class Element>
+std::string probe_nans(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+  const Problem& problem = test_tensors.problem();
+  const Operand image = image_of(problem.pass());
+  // Elements that share an address would all be NaN.
+  if (problem.pass() == Pass::backward_bias || overlaps_itself(test_tensors.operand(image).desc))
+    return "";
+  const TestTensor& output = test_tensors.output();
+  std::vector<std::int64_t> expected;
+  for (const Dims& place :
+       choose_nans(problem, test_tensors.operand(image).desc.shape, test_tensors.seed())) {
+    test_tensors.spoil(image, place);
+    add_offsets(output.desc, reached_by(problem, place), 0, output.origin, expected);
+  }
+  std::ranges::sort(expected);
+  expected.erase(std::ranges::unique(expected).begin(), expected.end());
+
+  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const auto is_nan = [results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
+    return std::isnan(ComputeType<Element>(results[at]));
+  };
+  if (const auto lost = std::ssize(expected) - std::ranges::count_if(expected, is_nan); lost > 0)
+    return fmt::format("{} outputs are numbers although a NaN is among their terms", lost);
+  std::int64_t leaks = -std::ssize(expected);
+  for_each_offset(output.desc, output.origin,
+                  [&](std::int64_t at) { leaks += is_nan(at) ? 1 : 0; });
+  return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
+}
+
+// As large as the types hold exactly, for sums that the half types must round but can hold.
+double largest_integer_for(const Problem& problem) {
+  const double terms = problem.flops() / 2 / double(problem.output().element_count());
+  return std::clamp(
+      std::floor(std::min(std::sqrt(2e4 / std::sqrt(terms)), std::sqrt(0x1p24 / terms))), 1.0,
+      255.0);
+}
+
+template <class Element>
+std::string probe_integers(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+  const Problem& problem = test_tensors.problem();
+  const Options& options = problem.options();
+  if (options.activation > Activation::relu || options.alpha != std::round(options.alpha) ||
+      options.beta != std::round(options.beta) ||
+      (problem.dtype() == DType::f16 && options.math.allow_half_accumulation)) {
+    return "";
+  }
+  test_tensors.refill([&](Operand operand, std::int64_t elements) {
+    return Pattern::integers(problem.dtype(), operand, elements, test_tensors.seed(),
+                             largest_integer_for(problem));
+  });
+  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const auto* const results = reinterpret_cast<const Element*>(bytes.data());
+  for (const Spot& spot :
+       reference_spots(test_tensors, probe_multiply_adds, least_probe_spots, test_tensors.seed())) {
+    const double result = results[test_tensors.output().offset_of(spot.index)];
+    const double expected = narrow_to<Element>(spot.value);
+    if (result != expected && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
+      return fmt::format("on integers, element [{}] is {}, expected exactly {}",
+                         fmt::join(spot.index.begin(), spot.index.end(), ", "), result, expected);
+    }
+  }
+  return "";
+}
+
+// Each term is 1 and a little more than the bound, which a chain drops once it has grown long. A
+// quarter less than the bound is lost where the chain is so long that other terms could break it.
+template <class Element>
+std::string probe_equal_terms(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+  const Problem& problem = test_tensors.problem();
+  const double bound = window_bound(problem);
+  const double terms = problem.flops() / 2 / double(problem.output().element_count());
+  if (bound > 1e-4 || terms * (sizeof(Element) == 4 ? 0x1p-24 : 0x1p-53) < bound) return "";
+  const Operand image = image_of(problem.pass());
+  test_tensors.refill([&](Operand operand, std::int64_t elements) {
+    const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
+    return Pattern::constant(problem.dtype(), elements, operand == image ? 1 + excess : 1);
+  });
+  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const auto* const results = reinterpret_cast<const Element*>(bytes.data());
+  for (const Spot& spot :
+       reference_spots(test_tensors, probe_multiply_adds, least_probe_spots, test_tensors.seed())) {
+    const double result = results[test_tensors.output().offset_of(spot.index)];
+    if (const double error = std::abs(result - spot.value); error > 0.75 * bound * spot.total)
+      return fmt::format("a long sum of equal terms is off by {:.2g} of them", error / spot.total);
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string probe_windows(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+  if (is_empty(test_tensors.problem())) return "";
+  const auto probe = [&]<class Element>(Element) {
+    std::string fault = probe_nans<Element>(test_tensors, plan, workspace);
+    if (fault.empty()) fault = probe_integers<Element>(test_tensors, plan, workspace);
+    return fault.empty() ? probe_equal_terms<Element>(test_tensors, plan, workspace) : fault;
+  };
+  try {
+    std::string fault = visit_element(test_tensors.problem().dtype(), probe);
+    test_tensors.redraw(test_tensors.seed());
+    return fault;
+  } catch (const Error&) {
+    test_tensors.redraw(test_tensors.seed());
+    throw;
+  }
+}
+
+}  // namespace faltung

@@ -1,0 +1,28 @@
+# Runs cmake/embed_headers.cmake on small headers in FOLDER, before and after some edits.
+function(expect_digest_after file text relation)
+  file(WRITE ${FOLDER}/kernel.cuh "#include \"outer.hpp\"\nint kernel;\n")
+  file(WRITE ${FOLDER}/outer.hpp "#include \"inner.hpp\"\n")
+  file(WRITE ${FOLDER}/inner.hpp "int a;\nint b;\n")
+  file(WRITE ${FOLDER}/other.cuh "#include \"inner.hpp\"\n")
+  foreach(when before after)
+    execute_process(COMMAND_ERROR_IS_FATAL ANY
+      COMMAND ${CMAKE_COMMAND} -DROOT=${FOLDER} "-DHEADERS=kernel.cuh;other.cuh" -DOUTPUT=${FOLDER}/out.cpp
+              -P ${CMAKE_CURRENT_LIST_DIR}/../../cmake/embed_headers.cmake)
+    file(READ ${FOLDER}/out.cpp output)
+    string(REGEX MATCH "kernel.cuh\", \"[0-9a-f]+" ${when} "${output}")
+    file(WRITE ${FOLDER}/${file} "${text}")
+  endforeach()
+  set(found changes)
+  if(before STREQUAL after)
+    set(found stays)
+  endif()
+  if(NOT before OR NOT found STREQUAL relation)
+    message(FATAL_ERROR "The digest ${found} when ${file} becomes: ${text}")
+  endif()
+endfunction()
+
+expect_digest_after(inner.hpp "// Why.\nint a;  // A remark; with a list.\n\n  /// B.\n  int b;" stays)
+expect_digest_after(other.cuh "int other;\n" stays)
+expect_digest_after(inner.hpp "int a;\nint c;\n" changes)
+expect_digest_after(inner.hpp "int a;\n// int b;\n" changes)
+expect_digest_after(kernel.cuh "#include \"outer.hpp\"\nlong kernel;\n" changes)
