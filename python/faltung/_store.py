@@ -55,7 +55,7 @@ class Store:
         return [StoredRecord(**fields) for fields in self._native.records()]
 
     def export_to(self, file: Location) -> Transfer:
-        """Writes one file, which `import_from` reads and a store accepts as a read-only layer."""
+        """Writes one file, which `import_from` reads and a store accepts as read-only."""
         return Transfer(*self._native.export_to(_encoded(file)))
 
     def import_from(self, file: Location) -> Transfer:

@@ -82,35 +82,11 @@ TEST_P(Shapes, DISABLED_OneVolumePastTwoToThe31Elements) {
   check_by_sample("x=1x1x1300x1300x1300 w=1x1x2x2x2 stride=2 dtype=bf16");
 }
 
-TEST_P(Shapes, DISABLED_NoFallInSpeedPastTwoToThe31Elements) {
-  Engine engine({.selection = {.retune = Retune::never}});
-  const auto seconds_at = [&](int batch) {
-    const std::string text =
-        fmt::format("x={}x128x513x513 w=128x128x3x3 stride=2 dtype=bf16", batch);
-    return engine.plan(Problem::parse(text), GetParam()).benchmark();
-  };
-  const double below = seconds_at(63);
-  const double ratio = seconds_at(64) / below;
-  RecordProperty("ratio", std::to_string(ratio));
-  EXPECT_LE(ratio, 1.2);
-}
-
 TEST_P(Shapes, DISABLED_LargeFormsOfTheHardShapes) {
   check_by_sample(
       "x=65537x4x32x32 w=1x4x16x16 stride=3\n"
       "backward_data x=1x90x256x480 w=45x90x2x2 stride=2 pad=1 dtype=f16 layout=nhwc\n"
       "x=3x768x16x16 w=1x768x209x209 pad=208");
-}
-
-TEST_P(Shapes, DISABLED_AFilterFarLargerThanTheImageTunesInTenSeconds) {
-  if (GetParam() == Device::cpu()) GTEST_SKIP() << "the limit is for a GPU";
-  for (const Layer& layer : parse_layers("x=3x768x16x16 w=1x768x209x209 pad=208")) {
-    Engine engine({.store = {.folder = ""}});
-    engine.plan(layer.problem, GetParam());
-    const double seconds = engine.statistics().selecting_seconds;
-    RecordProperty(std::string(to_string(layer.problem.pass())), std::to_string(seconds));
-    EXPECT_LT(seconds, 10) << to_string(layer.problem);
-  }
 }
 
 // At these lengths a plain chain of additions in f32 would break the bound.

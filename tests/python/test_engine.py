@@ -107,14 +107,25 @@ def test_other_threads_run_during_a_call(whole):
     x, w = whole(4, 32, 48, 48), whole(32, 32, 3, 3)
     engine = faltung.Engine(select="heuristic", algorithm="simple")
     faltung.forward(x, w, engine=engine)
-    start = time.perf_counter()
-    worker = threading.Thread(target=lambda: faltung.forward(x, w, engine=engine))
-    ticks = [start]
-    worker.start()
-    while worker.is_alive():
-        time.sleep(0.001)
-        ticks.append(time.perf_counter())
-    assert len(ticks) > 10
+    main_has_run, saw_it = [], []
+
+    def convolve_until_main_runs():
+        for _ in range(100):
+            if not main_has_run:
+                faltung.forward(x, w, engine=engine)
+        saw_it.extend(main_has_run)
+
+    interval = sys.getswitchinterval()
+    # The worker then keeps the interpreter, unless a call lets go of it.
+    sys.setswitchinterval(1000)
+    try:
+        worker = threading.Thread(target=convolve_until_main_runs)
+        worker.start()
+        main_has_run.append(True)
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert saw_it
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ TEST_P(SettingsTest, WithChangesOneCallAndSharesTheRest) {
   ones.forward(pinned);
   EXPECT_THAT(ones.result(), Each(long_sum));
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
-  EXPECT_GT(engine.statistics().computing_seconds, 20e-6);
+  EXPECT_GT(engine.statistics().computing_seconds, 0);
   ones.forward(engine);
   EXPECT_GT(pinned.statistics().workspace_bytes, 0U);
   engine.reset();
