@@ -99,7 +99,7 @@ faltung_status faltung_engine_reset(faltung_engine* engine);
 // ---- One call. Axes are batch, channels, space for an image, and output channels, input channels
 // per group, space for a filter; the strides tell the layout. `stream` is a cudaStream_t or null.
 
-enum { FALTUNG_PADDING_GIVEN, FALTUNG_PADDING_SAME, FALTUNG_PADDING_CAUSAL };
+enum { FALTUNG_PADDING_GIVEN, FALTUNG_PADDING_SAME, FALTUNG_PADDING_CAUSAL, FALTUNG_PADDING_FULL };
 enum { FALTUNG_NO_ACTIVATION, FALTUNG_RELU, FALTUNG_GELU, FALTUNG_SILU };
 enum {
   FALTUNG_FLIP = 1,

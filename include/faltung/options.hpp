@@ -11,7 +11,7 @@ namespace faltung {
 
 /// Zeros around the input. One value serves every spatial axis; a negative one crops.
 struct Padding {
-  enum class Rule : std::uint8_t { given, same, causal };
+  enum class Rule : std::uint8_t { given, same, causal, full };
 
   constexpr Padding(std::int64_t everywhere = 0) : before(everywhere), after(everywhere) {}
   Padding(std::initializer_list<std::int64_t> per_axis) : before(per_axis), after(per_axis) {}
@@ -37,6 +37,8 @@ inline constexpr Padding valid = 0;
 inline constexpr Padding same(Padding::Rule::same);
 /// All padding goes before, so that no output sees a later input.
 inline constexpr Padding causal(Padding::Rule::causal);
+/// An output for every position at which the filter meets the input.
+inline constexpr Padding full(Padding::Rule::full);
 
 /// GELU is the exact one, by the error function.
 enum class Activation : std::uint8_t { none, relu, gelu, silu };

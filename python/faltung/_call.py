@@ -9,7 +9,7 @@ from faltung._engine import Engine, default_engine
 from faltung._frameworks import framework_of, is_on_gpu
 
 PerAxis = int | Sequence[int]
-Padding = int | Literal["same", "valid", "causal"] | Sequence[int | Sequence[int]]
+Padding = int | Literal["same", "valid", "causal", "full"] | Sequence[int | Sequence[int]]
 
 
 class Keywords(TypedDict, total=False):

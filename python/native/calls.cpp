@@ -10,7 +10,8 @@ Options make_options(const Integers& stride, std::string_view padding_rule, cons
                      bool allow_tf32, bool allow_half_accumulation, bool deterministic,
                      bool allow_transforms) {
   Padding padding = Padding::uneven(dims_from("padding", before), dims_from("padding", after));
-  padding.rule = enum_named<Padding::Rule>("padding", padding_rule, {"valid", "same", "causal"});
+  padding.rule =
+      enum_named<Padding::Rule>("padding", padding_rule, {"valid", "same", "causal", "full"});
   return {dims_from("stride", stride),
           padding,
           dims_from("dilation", dilation),

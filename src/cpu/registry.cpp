@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "algorithm/rewrites/rewrites.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
 
@@ -22,6 +23,7 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_fft(cache_bytes));
   registry.push_back(make_channel_sums());
   registry.push_back(make_simple());
+  registry.push_back(make_fold());
   return registry;
 }
 

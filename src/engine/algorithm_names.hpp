@@ -10,7 +10,7 @@
 namespace faltung {
 
 inline constexpr auto algorithm_names = std::to_array<std::string_view>(
-    {"channel_sums", "cublaslt", "cudnn", "dense", "depthwise", "direct", "fft", "grouped",
+    {"channel_sums", "cublaslt", "cudnn", "dense", "depthwise", "direct", "fft", "fold", "grouped",
      "implicit_gemm", "pad", "pointwise", "relayout", "repack", "simple", "split_epilogue", "thin",
      "toeplitz", "winograd"});
 

@@ -23,14 +23,19 @@ void resolve_geometry(const Dims& x, const Dims& w, Options& options) {
   spell_out("dilation", options.dilation, axes, 1);
   Padding& padding = options.padding;
   if (padding.rule != Padding::Rule::given) {
-    const bool is_causal = padding.rule == Padding::Rule::causal;
+    const Padding::Rule rule = padding.rule;
     padding = Padding(Dims());
     for (int axis = 0; axis < axes; ++axis) {
       const std::int64_t span = filter_span(w, options, axis);
       const std::int64_t past_last_start = (x[axis + 2] - 1) % options.stride[axis] + 1;
       const std::int64_t total = std::max<std::int64_t>(span - past_last_start, 0);
-      padding.before.push_back(is_causal ? span - 1 : total / 2);
-      padding.after.push_back(is_causal ? 0 : total - total / 2);
+      if (rule == Padding::Rule::same) {
+        padding.before.push_back(total / 2);
+        padding.after.push_back(total - total / 2);
+      } else {
+        padding.before.push_back(span - 1);
+        padding.after.push_back(rule == Padding::Rule::full ? span - 1 : 0);
+      }
     }
   }
   spell_out("padding", padding.before, axes, least_padding);
@@ -61,7 +66,8 @@ std::pair<Dims, Options> transposed_geometry(const Dims& input, const Dims& w,
   spell_out("output_padding", extra, axes, 0);
   Options resolved = options;
   resolve_geometry(input, w, resolved);
-  const bool by_rule = options.padding.rule != Padding::Rule::given;
+  const bool by_rule =
+      options.padding.rule == Padding::Rule::same || options.padding.rule == Padding::Rule::causal;
   Dims shape{input[0], checked_mul(w[1], options.groups)};
   for (int axis = 0; axis < axes; ++axis) {
     const std::int64_t stride = resolved.stride[axis];

@@ -55,6 +55,7 @@ Padding parse_padding(std::string_view text) {
   if (text == "valid") return valid;
   if (text == "same") return same;
   if (text == "causal") return causal;
+  if (text == "full") return full;
   Padding padding{Dims()};
   try {
     for (const std::string_view axis : split(text, 'x')) {
@@ -64,7 +65,8 @@ Padding parse_padding(std::string_view text) {
           parse_integer("pad", colon == std::string_view::npos ? axis : axis.substr(colon + 1)));
     }
   } catch (const InvalidArgument&) {
-    reject("pad is {}, expected same, valid, causal or amounts such as 1, 2x1 or 3:0", quote(text));
+    reject("pad is {}, expected same, valid, causal, full or amounts such as 1, 2x1 or 3:0",
+           quote(text));
   }
   return padding;
 }

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <omp.h>
 
+#include <random>
+
 #include "algorithm/rewrites/rewrites.hpp"
 #include "conformance/harness.hpp"
 #include "faltung/layers.hpp"
@@ -19,8 +21,40 @@ void check_problems(Harness& harness, Flavour flavour, std::uint64_t first_seed,
   }
 }
 
-// Few of the random problems are bias gradients, so it adds some.
+// Windows that span an axis, or move along it by a large part of their length.
+Problem foldable_problem(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
+    return *(values.begin() + random() % values.size());
+  };
+  const int groups = one_of({1, 1, 2});
+  const int fan_in = one_of({1, 1, 3});
+  Dims x{one_of({1, 3}), groups * fan_in};
+  Dims w{groups * one_of({1, 5}), fan_in};
+  Options options{.stride = Dims(), .padding = Dims(), .groups = groups};
+  for (int axes = one_of({1, 2, 2, 3}); axes > 0; --axes) {
+    const int step = one_of({1, 2, 4, 8, 9});
+    const bool spans = one_of({true, false});
+    w.push_back(step * one_of({1, 1, 2}));
+    x.push_back(w[w.size() - 1] + (spans ? 0 : step * one_of({1, 2})));
+    options.stride.push_back(spans ? one_of({1, 3}) : step * one_of({1, 1, 2}));
+    options.padding.before.push_back(spans ? 0 : step * one_of({0, 0, 1, -1}));
+    options.padding.after.push_back(spans ? 0 : step * one_of({0, 0, 1}));
+  }
+  const Pass pass = one_of({Pass::forward, Pass::backward_data, Pass::backward_filter});
+  const DType dtype = one_of({DType::f32, DType::f64, DType::bf16});
+  const auto layout = [&] { return one_of({Layout::nchw, Layout::nhwc}); };
+  Operands operands{TensorDesc::packed(dtype, x, layout()), TensorDesc::packed(dtype, w, layout())};
+  if (pass != Pass::backward_filter && one_of({true, false}))
+    operands.bias = TensorDesc::packed(dtype, pass == Pass::forward ? w[0] : x[1]);
+  options.beta = one_of({0.0, 2.0});
+  return {pass, operands, options};
+}
+
+// Few of the random problems are bias gradients or can be folded, so it adds some.
 void expect_all_ran(Harness& harness) {
+  for (std::uint64_t seed = 0; seed < 12; ++seed)
+    harness.check(Problem::parse("backward_data x=2x1x3x8 w=2x1x2x8"), seed);
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     const TensorDesc dy = random_problem(Flavour::large, seed).y();
     harness.check(Problem::backward_bias(dy, TensorDesc::packed(dy.dtype, dy.shape[1])), seed);
@@ -85,6 +119,17 @@ TEST(CpuConformance, AnyNumberOfThreads) {
   }
   omp_set_num_threads(usual);
   expect_all_ran(harness);
+}
+
+TEST(CpuConformance, FoldingTapsIntoChannels) {
+  const auto backend = cpu::make_backend();
+  Registry registry = cpu::make_registry();
+  std::erase_if(registry, [](const auto& one) {
+    return one->name() != "fold" && one->name() != "implicit_gemm";
+  });
+  Harness harness(*backend, std::move(registry));
+  for (std::uint64_t seed = 0; seed < 400; ++seed) harness.check(foldable_problem(seed), seed);
+  EXPECT_GT(harness.runs_of("fold"), 80);
 }
 
 TEST(CpuConformance, Rewrites) {

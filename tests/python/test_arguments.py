@@ -13,6 +13,7 @@ W = np.array([[[1, 10]]], np.float32)
         ({"padding": "valid"}, [21, 32, 43]),
         ({"padding": "same"}, [21, 32, 43, 4]),
         ({"padding": "causal"}, [10, 21, 32, 43]),
+        ({"padding": "full"}, [10, 21, 32, 43, 4]),
         ({"padding": 1, "stride": np.int64(2)}, [10, 32, 4]),
         ({"padding": [(-1, 1)]}, [32, 43, 4]),
         ({"dilation": (2,)}, [31, 42]),

@@ -43,6 +43,13 @@ TEST(Problem, SamePaddingPutsTheOddZeroAfter) {
   EXPECT_EQ(Problem::parse("x=1x1x8 w=1x1x1 stride=4 pad=same").options().padding, Padding(0));
 }
 
+TEST(Problem, FullPaddingIsOneLessThanTheSpanOnBothSides) {
+  EXPECT_EQ(Problem::parse("x=1x1x9x5 w=1x1x4x7 dilation=2x1 pad=full"),
+            Problem::parse("x=1x1x9x5 w=1x1x4x7 dilation=2x1 pad=6x6"));
+  EXPECT_EQ(Problem::parse("transposed x=1x1x9 w=1x1x4 stride=2 pad=full output_padding=1"),
+            Problem::parse("transposed x=1x1x9 w=1x1x4 stride=2 pad=3 output_padding=1"));
+}
+
 TEST(Problem, CausalPaddingGoesBefore) {
   const Problem problem = Problem::parse("x=1x1x9 w=1x1x4 dilation=2 pad=causal");
   EXPECT_EQ(problem.options().padding, Padding::uneven(6, 0));
@@ -152,7 +159,7 @@ TEST(TextForm, SaysWhatIsWrong) {
   EXPECT_THAT(parsing("x=1x1x8 w=1x1x3 pad=1 pad=2"), is_rejected_with("'pad' is given twice"));
   EXPECT_THAT(parsing("x=1x1x8"), is_rejected_with("w is missing"));
   EXPECT_THAT(parsing("x=1,1,8 w=1x1x3"), is_rejected_with("x is '1,1,8'"));
-  EXPECT_THAT(parsing("x=1x1x8 w=1x1x3 pad=full"), is_rejected_with("'full'", "causal"));
+  EXPECT_THAT(parsing("x=1x1x8 w=1x1x3 pad=wide"), is_rejected_with("'wide'", "causal"));
   EXPECT_THAT(parsing("x=1x1x8 w=1x1x3 dtype=int8"), is_rejected_with("'int8'", "bf16"));
 }
 

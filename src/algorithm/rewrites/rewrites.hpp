@@ -13,6 +13,9 @@ namespace faltung {
 void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copied_bytes_per_second,
                   const std::string& version);
 
+/// It copies nothing, so it needs nothing of the device.
+std::unique_ptr<const Algorithm> make_fold();
+
 /// nchw or nhwc, if x, w and y are all packed in it and fully aligned.
 std::optional<Layout> common_packed_layout(const Problem& problem);
 

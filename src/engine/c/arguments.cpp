@@ -112,7 +112,7 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
   const int axes = std::max(image.desc.shape.size() - 2, 1);
   Padding padding =
       Padding::uneven(dims_from(read.padding_before, axes), dims_from(read.padding_after, axes));
-  padding.rule = enum_from("padding_rule", read.padding_rule, Padding::Rule::causal);
+  padding.rule = enum_from("padding_rule", read.padding_rule, Padding::Rule::full);
   return {{.stride = dims_from(read.stride, axes),
            .padding = padding,
            .dilation = dims_from(read.dilation, axes),
