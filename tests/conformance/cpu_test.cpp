@@ -27,13 +27,13 @@ Problem foldable_problem(std::uint64_t seed) {
   const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
     return *(values.begin() + random() % values.size());
   };
-  const int groups = one_of({1, 1, 2});
-  const int fan_in = one_of({1, 1, 3});
+  const std::int64_t groups = one_of({1, 1, 2});
+  const std::int64_t fan_in = one_of({1, 1, 3});
   Dims x{one_of({1, 3}), groups * fan_in};
   Dims w{groups * one_of({1, 5}), fan_in};
   Options options{.stride = Dims(), .padding = Dims(), .groups = groups};
   for (int axes = one_of({1, 2, 2, 3}); axes > 0; --axes) {
-    const int step = one_of({1, 2, 4, 8, 9});
+    const std::int64_t step = one_of({1, 2, 4, 8, 9});
     const bool spans = one_of({true, false});
     w.push_back(step * one_of({1, 1, 2}));
     x.push_back(w[w.size() - 1] + (spans ? 0 : step * one_of({1, 2})));

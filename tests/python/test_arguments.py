@@ -66,7 +66,7 @@ def test_the_math_flags_reach_the_engine():
         ({"stride": 0}, ValueError, "stride is 0"),
         ({"stride": 1.5}, TypeError, "stride is 1.5"),
         ({"groups": 2**64}, ValueError, "63 bits"),
-        ({"padding": "full"}, ValueError, "padding is 'full'"),
+        ({"padding": "wide"}, ValueError, "padding is 'wide'"),
         ({"padding": (1, 0)}, ValueError, "padding has 2 values"),
         ({"padding": [(1, 0, 1)]}, ValueError, r"expected \(before, after\)"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),

@@ -18,13 +18,14 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-4], found[-4:]
+    found, refused = found[:-5], found[-5:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),
         ("winograd", None),
         ("fft", None),
         ("channel_sums", None),
+        ("fold", None),
     }
     assert found == sorted(found, key=lambda candidate: candidate.seconds)
     for candidate in found:

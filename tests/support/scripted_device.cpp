@@ -22,9 +22,9 @@ thread_local std::chrono::nanoseconds clock_time{0};
 thread_local double delayed_seconds = 0;
 using Seconds = std::chrono::duration<double>;
 
-class ActPlan final : public Executable {
+class ScriptedPlan final : public Executable {
  public:
-  ActPlan(const Problem& problem, ScriptedConfig scripted, CallLog& call_log)
+  ScriptedPlan(const Problem& problem, ScriptedConfig scripted, CallLog& call_log)
       : inner_(cpu::make_simple()->plan(problem, {}, {})),
         bias_(cpu::make_simple()->plan(
             Problem::backward_bias(problem.y(),
@@ -142,7 +142,7 @@ class ScriptedAlgorithm final : public Algorithm {
     const std::scoped_lock lock(call_log_.mutex);
     ++call_log_.plans[scripted.name];
     if (scripted.microseconds < 0) throw Error("it does not compile");
-    return std::make_shared<ActPlan>(problem, scripted, call_log_);
+    return std::make_shared<ScriptedPlan>(problem, scripted, call_log_);
   }
 
  private:
