@@ -58,8 +58,9 @@ void fill(Backend& backend, const TestTensors& test_tensors, const Data& data) {
         });
     return values;
   }();
-  for (const Operand operand : all_operands) {
-    if (!reads(test_tensors.problem(), operand)) continue;
+  for (const OperandEntry& entry : test_tensors.problem().operands()) {
+    if (entry.is_written()) continue;
+    const Operand operand = entry.operand;
     const TestTensor& tensor = test_tensors.operand(operand);
     const auto count = static_cast<std::size_t>(reach_of(tensor.desc).end);
     const auto number = static_cast<std::size_t>(operand);

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "jobs.hpp"
+#include "problem/operands.hpp"
 #include "report.hpp"
 
 namespace faltung::bench {
@@ -68,13 +69,13 @@ void measure_start(const std::vector<Layer>& layers, Device device) {
   Engine engine;
   std::size_t bytes = 0;
   for (const auto& [name, family, problem] : layers) {
-    for (const TensorDesc* desc : {&problem.x(), &problem.w(), &problem.y()}) {
-      bytes = std::max(bytes, desc->element_count() * size_of(desc->dtype));
-    }
+    for (const OperandEntry& entry : problem.operands())
+      bytes = std::max(bytes, entry.desc.element_count() * size_of(entry.desc.dtype));
   }
   // As in a model, the tensors and the GPU's context exist before the first layer is planned.
   Buffer in = engine.allocate(bytes, device);
   const Buffer out = engine.allocate(bytes, device);
+  const Buffer side = engine.allocate(bytes, device);
   std::vector<std::byte> host(bytes);
   in.upload(host.data());
 
@@ -85,8 +86,12 @@ void measure_start(const std::vector<Layer>& layers, Device device) {
   for (const Layer& layer : layers) plans.push_back(engine.plan(layer.problem, device));
   const std::chrono::duration<double> planning = Clock::now() - start;
   for (const Plan& plan : plans) {
-    const void* bias = plan.problem().bias() ? in.data() : nullptr;
-    plan.run({in.data(), in.data(), in.data(), bias, out.data()});
+    Tensors tensors;
+    for (const OperandEntry& entry : plan.problem().operands()) {
+      const Buffer& written = entry.role == Role::output ? out : side;
+      set_address(tensors, entry, (entry.is_written() ? written : in).data());
+    }
+    plan.run(tensors);
   }
   out.download(host.data());
   const Statistics counts = engine.statistics();

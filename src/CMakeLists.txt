@@ -27,6 +27,7 @@ function(faltung_generate script)
     COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${output} "${ARGV1}"
             -P ${scripts}/${script}.cmake
     DEPENDS ${algorithm_sources} ${scripts}/${script}.cmake ${scripts}/source_text.cmake
+            ${PROJECT_SOURCE_DIR}/include/faltung/activation.hpp
     VERBATIM)
   target_sources(faltung PRIVATE ${output})
 endfunction()

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "faltung/activation.hpp"
 #include "faltung/tensor.hpp"
 
 #pragma GCC visibility push(default)
@@ -40,8 +41,13 @@ inline constexpr Padding causal(Padding::Rule::causal);
 /// An output for every position at which the filter meets the input.
 inline constexpr Padding full(Padding::Rule::full);
 
-/// GELU is the exact one, by the error function.
-enum class Activation : std::uint8_t { none, relu, gelu, silu };
+/// What a pass does to its image as it reads it: to x, or to dy in backward-data. The results are
+/// rounded to the image's type, and padding comes after them.
+struct Prologue {
+  Activation activation = Activation::none;
+
+  bool operator==(const Prologue&) const = default;
+};
 
 /// Which departures from plain arithmetic an algorithm may make.
 struct MathPolicy {
@@ -58,7 +64,7 @@ struct MathPolicy {
   bool operator==(const MathPolicy&) const = default;
 };
 
-/// Every pass computes out = activation(alpha * result + beta * out + bias).
+/// Every pass ends in the epilogue out = activation(alpha * result + beta * out + bias).
 struct Options {
   Dims stride = 1;
   Padding padding = 0;
@@ -71,6 +77,7 @@ struct Options {
   double beta = 0;
   Activation activation = Activation::none;
   MathPolicy math = {};
+  Prologue prologue = {};
 
   bool operator==(const Options&) const = default;
 };

@@ -1,11 +1,13 @@
 // One pass of one convolution, as a value. It needs no device and holds no data.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <iosfwd>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -23,12 +25,27 @@ std::string_view to_string(Pass pass);
 /// Tensors keep the names they have in the forward pass: a gradient goes by its tensor's name.
 enum class Operand : std::uint8_t { x, w, y, bias };
 
+/// What a pass does with an operand. It multiplies two factors and sums the products, or just sums
+/// dy. A side output is a further sum that it has the terms for.
+enum class Role : std::uint8_t { factor, epilogue_input, output, side_output };
+
+/// One row of a problem's table of operands.
+struct OperandEntry {
+  Operand operand = Operand::x;
+  Role role = Role::factor;
+  TensorDesc desc = {};
+
+  bool is_written() const { return role >= Role::output; }
+  bool operator==(const OperandEntry&) const = default;
+};
+
 struct Operands {
   TensorDesc x;
   TensorDesc w;
   /// When left out it is inferred, packed in the layout of x.
   std::optional<TensorDesc> y = {};
-  /// One value per channel of the output. For the forward and backward-data passes.
+  /// The forward and backward-data passes add one value to each channel of their output.
+  /// Backward-filter writes the bias gradient, as a side output with the same alpha and beta.
   std::optional<TensorDesc> bias = {};
 
   bool operator==(const Operands&) const = default;
@@ -55,11 +72,20 @@ class [[gnu::visibility("default")]] Problem {
   static Problem parse(std::string_view text);
 
   Pass pass() const { return pass_; }
+  /// The type of the factors.
   DType dtype() const { return y().dtype; }
-  const TensorDesc& x() const { return x_; }
-  const TensorDesc& w() const { return w_; }
-  const TensorDesc& y() const { return y_; }
-  const std::optional<TensorDesc>& bias() const { return bias_; }
+  std::span<const OperandEntry> operands() const { return {&table_[first_], count_}; }
+  /// Null when the problem has no such operand.
+  const OperandEntry* find(Operand operand) const {
+    for (const OperandEntry& entry : operands()) {
+      if (entry.operand == operand) return &entry;
+    }
+    return nullptr;
+  }
+  const TensorDesc& x() const { return table_[0].desc; }
+  const TensorDesc& w() const { return table_[1].desc; }
+  const TensorDesc& y() const { return table_[2].desc; }
+  std::optional<TensorDesc> bias() const;
   /// The tensor that this pass writes.
   const TensorDesc& output() const;
   /// Stride, padding and dilation are spelled out for each axis.
@@ -69,8 +95,8 @@ class [[gnu::visibility("default")]] Problem {
   double flops() const;
 
   /// The problem that turns the gradient of the output, given in the output's place, into the
-  /// gradient of `input`. Refused when there is an activation, and for backward_bias: neither
-  /// gradient is a convolution.
+  /// gradient of `input`. Refused with an activation or a side output, and for backward_bias: those
+  /// gradients are no convolutions.
   Problem gradient(Operand input) const;
 
   std::size_t hash() const;
@@ -79,11 +105,13 @@ class [[gnu::visibility("default")]] Problem {
  private:
   Problem() = default;
 
+  void add(Operand operand, Role role, const TensorDesc& desc);
+
   Pass pass_ = Pass::forward;
-  TensorDesc x_;
-  TensorDesc w_;
-  TensorDesc y_;
-  std::optional<TensorDesc> bias_;
+  /// It starts with x, w and y. The rows in use start at y if the pass has no x and w.
+  std::array<OperandEntry, 4> table_;
+  std::uint8_t first_ = 0;
+  std::uint8_t count_ = 0;
   Options options_;
 };
 
@@ -91,13 +119,14 @@ class [[gnu::visibility("default")]] Problem {
 std::string to_string(const Problem& problem);
 std::ostream& operator<<(std::ostream& stream, const Problem& problem);
 
-/// The addresses for one run. A pass sets the inputs it reads, and `out`.
+/// The addresses for one run. A pass sets the inputs it reads, `out` and its side outputs.
 struct Tensors {
   const void* x = nullptr;
   const void* w = nullptr;
   const void* dy = nullptr;
   const void* bias = nullptr;
   void* out = nullptr;
+  void* db = nullptr;
 };
 
 }  // namespace faltung

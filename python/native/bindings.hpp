@@ -39,11 +39,10 @@ struct Array {
 };
 
 /// The names are in the order of the enumeration.
-template <class Enum>
-Enum enum_named(std::string_view what, std::string_view name,
-                std::initializer_list<std::string_view> names) {
-  const auto* found = std::ranges::find(names, name);
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+template <class Enum, class Names = std::initializer_list<std::string_view>>
+Enum enum_named(std::string_view what, std::string_view name, const Names& names) {
+  const auto* found = std::find(std::begin(names), std::end(names), name);
+  if (found != std::end(names)) return static_cast<Enum>(found - std::begin(names));
   std::string message = std::string(what) + " is '" + std::string(name) + "', expected one of";
   for (const std::string_view known : names) (message += ' ') += known;
   throw InvalidArgument(message);

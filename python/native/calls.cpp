@@ -19,7 +19,7 @@ Options make_options(const Integers& stride, std::string_view padding_rule, cons
           flip,
           alpha,
           beta,
-          enum_named<Activation>("activation", activation, {"none", "relu", "gelu", "silu"}),
+          enum_named<Activation>("activation", activation, activation_names),
           {allow_tf32, allow_half_accumulation, deterministic, allow_transforms}};
 }
 

@@ -16,12 +16,6 @@
 
 namespace faltung {
 
-struct BiasGradient {
-  void* data = nullptr;
-  /// In elements.
-  std::int64_t stride = 0;
-};
-
 /// A planned run. It allocates no device memory, compiles nothing and never synchronises.
 class Executable {
  public:
@@ -40,12 +34,6 @@ class Executable {
   virtual void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const {
     run(tensors, workspace, stream);
   }
-
-  /// Whether a backward-filter plan can sum dy into the bias gradient while it has it at hand.
-  virtual bool can_sum_bias() const { return false; }
-  /// As run(), and writes `bias` too, with the same alpha and beta.
-  virtual void run_and_sum_bias(const Tensors& /*tensors*/, const BiasGradient& /*bias*/,
-                                void* /*workspace*/, Stream /*stream*/) const {}
 
   /// Called on a pick, so that it can store whatever was slow to make and serves it alone.
   virtual void on_picked() const {}
@@ -97,6 +85,12 @@ inline std::optional<Config> take_config(Offer offer, std::string_view name) {
   return std::nullopt;
 }
 
+/// The parts of a block that an algorithm takes, besides the epilogue.
+struct Fusions {
+  bool prologue = false;
+  bool side_outputs = false;
+};
+
 /// Bound to one device, and otherwise without state: any thread may call it.
 class Algorithm {
  public:
@@ -107,12 +101,10 @@ class Algorithm {
   /// A vendor's kernels may be wrong, so they run only after the planner's check. The conformance
   /// tests cover what any other algorithm offers.
   virtual bool is_vendors() const { return false; }
-  virtual Offer offer(const Problem& problem) const = 0;
+  Offer offer(const Problem& problem) const;
   /// The config of that name, if it is right for the problem. Names come from pins and from the
-  /// store, so they may be anything. Override it to go past the offer, or to be quicker.
-  virtual std::optional<Config> find_config(const Problem& problem, std::string_view name) const {
-    return take_config(offer(problem), name);
-  }
+  /// store, so they may be anything.
+  std::optional<Config> find_config(const Problem& problem, std::string_view name) const;
   /// Whether a pin on it lets rewrites race even though it takes the problem as it is.
   virtual bool gains_from_rewrites(const Problem& /*problem*/) const { return false; }
   /// What plan() would compile, one after the other. The planner runs these side by side first.
@@ -124,6 +116,16 @@ class Algorithm {
   /// run.
   virtual ExecutablePtr plan(const Problem& problem, const Config& config,
                              const std::vector<ExecutablePtr>& parts) const = 0;
+
+ private:
+  /// The two that follow are asked about no block that has other parts.
+  virtual Fusions fusions() const { return {}; }
+  virtual Offer make_offer(const Problem& problem) const = 0;
+  /// Override it to go past the offer, or to be quicker.
+  virtual std::optional<Config> make_config(const Problem& problem, std::string_view name) const {
+    return take_config(make_offer(problem), name);
+  }
+  std::string_view refusal_to_fuse(const Problem& problem) const;
 };
 
 using Registry = std::vector<std::unique_ptr<const Algorithm>>;

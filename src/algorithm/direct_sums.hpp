@@ -69,9 +69,11 @@ Index source_of(const SpatialAxis& axis, Index at, Index tap) {
   }
 }
 
-/// One element of y from x, or with `Backward` one of dx from dy.
-template <bool Backward, class Element>
-double image_sum(const Geometry& g, const Element* image, const Element* w, const Position& at) {
+/// One element of y from x, or with `Backward` one of dx from dy. `prologue` maps the elements of
+/// the image.
+template <bool Backward, class Element, class Prologue>
+double image_sum(const Geometry& g, const Element* image, const Element* w, const Position& at,
+                 const Prologue& prologue) {
   const Strides& strides = Backward ? g.y : g.x;
   const Index summed = Backward ? g.out_channels : g.in_channels;
   const Index kept = Backward ? g.in_channels : g.out_channels;
@@ -91,7 +93,7 @@ double image_sum(const Geometry& g, const Element* image, const Element* w, cons
         const Index pixel = image_start + offset_of({0, 0, {d, h, column}}, strides);
         const Index tap = w_start + offset_of({0, 0, {kd, kh, kw}}, g.w);
         for (Index channel = 0; channel < summed; ++channel) {
-          sum += static_cast<double>(image[pixel + channel * strides.channel]) *
+          sum += static_cast<double>(prologue(image[pixel + channel * strides.channel])) *
                  static_cast<double>(w[tap + channel * w_step]);
         }
       }
@@ -102,9 +104,10 @@ double image_sum(const Geometry& g, const Element* image, const Element* w, cons
 
 /// A share of one element of dw: of each row of dy, the columns `lane`, `lane + lanes`, ... for the
 /// rows `row`, `row + row_step`, ... With a null x it is a share of db, for channel `at.outer`.
-template <class Element>
+template <class Element, class Prologue>
 double filter_sum(const Geometry& g, const Element* x, const Element* dy, const Position& at,
-                  Index row = 0, Index row_step = 1, Index lane = 0, Index lanes = 1) {
+                  const Prologue& prologue, Index row = 0, Index row_step = 1, Index lane = 0,
+                  Index lanes = 1) {
   const Index x_channel = at.outer / g.out_channels * g.in_channels + at.channel;
   ChainedSum sum;
   for (; row < g.batch * g.axes[0].out * g.axes[1].out; row += row_step) {
@@ -121,7 +124,7 @@ double filter_sum(const Geometry& g, const Element* x, const Element* dy, const 
         sum += gradient;
       } else if (const Index source = source_of<false>(g.axes[2], column, at.space[2]);
                  source >= 0) {
-        sum += gradient * static_cast<double>(x[x_row + source * g.x.space[2]]);
+        sum += gradient * static_cast<double>(prologue(x[x_row + source * g.x.space[2]]));
       }
     }
   }

@@ -15,6 +15,7 @@ double task_cache_bytes() {
 }
 
 Registry make_registry(double cache_bytes) {
+  constexpr double copied_bytes_per_second = 1e10;
   Registry registry;
   registry.push_back(make_implicit_gemm());
   registry.push_back(make_direct(cache_bytes));
@@ -24,6 +25,9 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_channel_sums());
   registry.push_back(make_simple());
   registry.push_back(make_fold());
+  registry.push_back(make_split_bias());
+  registry.push_back(make_split_prologue(plan_prologue, copied_bytes_per_second,
+                                         version_with({"cpu/algorithms/prologue"})));
   return registry;
 }
 

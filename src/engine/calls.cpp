@@ -6,7 +6,6 @@
 #include "problem/layout.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
-#include "problem/overlap.hpp"
 #include "problem/validation.hpp"
 
 namespace faltung {
@@ -24,61 +23,52 @@ TensorDesc describe(const void* data, const TensorDesc& desc) {
   return {desc.dtype, desc.shape, desc.strides, alignment_of(data)};
 }
 
-TensorDesc describe(const TensorView& view) { return describe(view.data, view.desc); }
-TensorDesc describe(const Tensor& tensor) { return describe(tensor.data, tensor.desc); }
+// In the order of Operand, with null for what a call has not.
+using Views = std::array<const TensorView*, operand_count>;
 
-std::optional<TensorDesc> describe(const TensorView* view) {
-  return view == nullptr ? std::nullopt : std::optional(describe(*view));
+Operands describe(const Views& views) {
+  Operands operands;
+  for (std::size_t place = 0; place < views.size(); ++place) {
+    if (const TensorView* view = views[place])
+      set_operand(operands, static_cast<Operand>(place), describe(view->data, view->desc));
+  }
+  return operands;
 }
 
-// `inputs` is in the order of Operand, with null for what the pass does not read.
-void bind(Call& call, const std::array<const TensorView*, 4>& inputs, const Tensor& out) {
-  call.tensors.out = out.data;
-  call.device = out.device;
-  for (const Operand operand : all_operands) {
-    const TensorView* input = inputs[static_cast<std::size_t>(operand)];
-    if (input == nullptr) continue;
-    if (input->device != out.device) {
-      reject("{} is on {}, expected {} like the output", name_in(call.problem.pass(), operand),
-             to_string(input->device), to_string(out.device));
+// The views of outputs have been made from tensors that may be written.
+void bind(Call& call, const Views& views) {
+  const Pass pass = call.problem.pass();
+  call.device = views[static_cast<std::size_t>(output_of(pass))]->device;
+  for (const OperandEntry& entry : call.problem.operands()) {
+    const TensorView& view = *views[static_cast<std::size_t>(entry.operand)];
+    if (view.device != call.device) {
+      reject("{} is on {}, expected {} like the output", name_in(pass, entry.operand),
+             to_string(view.device), to_string(call.device));
     }
-    call.tensors.*input_slot(operand) = input->data;
+    set_address(call.tensors, entry, const_cast<void*>(view.data));
   }
   check_tensors(call.problem, call.tensors);
 }
 
-Call forward_call(const TensorView& x, const TensorView& w, const TensorView* bias, const Tensor& y,
-                  const Options& options) {
-  Call call{{Pass::forward, {describe(x), describe(w), describe(y), describe(bias)}, options}};
-  bind(call, {&x, &w, nullptr, bias}, y);
+Call call_of(Pass pass, const TensorView& x, const TensorView& w, const TensorView& y,
+             const TensorView* bias, const Options& options) {
+  const Views views{&x, &w, &y, bias};
+  Call call{{pass, describe(views), options}};
+  bind(call, views);
   return call;
 }
 
-Call data_call(const TensorView& dy, const TensorView& w, const Tensor& dx,
-               const Options& options) {
-  Call call{{Pass::backward_data, {describe(dx), describe(w), describe(dy)}, options}};
-  bind(call, {nullptr, &w, &dy, nullptr}, dx);
-  return call;
-}
-
-Call filter_call(const TensorView& x, const TensorView& dy, const Tensor& dw,
-                 const Options& options) {
-  Call call{{Pass::backward_filter, {describe(x), describe(dw), describe(dy)}, options}};
-  bind(call, {&x, nullptr, &dy, nullptr}, dw);
-  return call;
-}
-
-Call bias_call(const TensorView& dy, const Tensor& db, const Options& options) {
-  Call call{Problem::backward_bias(describe(dy), describe(db), options)};
-  bind(call, {nullptr, nullptr, &dy, nullptr}, db);
+Call bias_call(const TensorView& dy, const TensorView& db, const Options& options) {
+  Call call{
+      Problem::backward_bias(describe(dy.data, dy.desc), describe(db.data, db.desc), options)};
+  bind(call, {nullptr, nullptr, &dy, &db});
   return call;
 }
 
 Call transposed_call(const TensorView& x, const TensorView& w, const TensorView* bias,
-                     const Tensor& y, const Options& options, const Dims& output_padding) {
-  Call call{Problem::transposed({describe(x), describe(w), describe(y), describe(bias)}, options,
-                                output_padding)};
-  bind(call, {nullptr, &w, &x, bias}, y);
+                     const TensorView& y, const Options& options, const Dims& output_padding) {
+  Call call{Problem::transposed(describe(Views{&x, &w, &y, bias}), options, output_padding)};
+  bind(call, {&y, &w, &x, bias});
   return call;
 }
 
@@ -87,44 +77,28 @@ void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream 
   device.call(call.problem, policy, call.tensors, stream);
 }
 
-// One gradient must not land on another, or on an input that only another reads.
-void check_apart(const std::optional<Call>& first, const std::optional<Call>& second) {
-  if (!first || !second || &first == &second) return;
-  const Call& writer = *first;
-  const Call& other = *second;
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(other.problem, operand);
-    if (desc == nullptr) continue;
-    const void* address =
-        reads(other.problem, operand) ? other.tensors.*input_slot(operand) : other.tensors.out;
-    if (overlap(writer.tensors.out, writer.problem.output(), address, *desc)) {
-      reject("the output {} overlaps {}, expected separate memory",
-             name_in(writer.problem.pass(), output_of(writer.problem.pass())),
-             name_in(other.problem.pass(), operand));
-    }
-  }
-}
-
 }  // namespace
 
 void Engine::forward(const TensorView& x, const TensorView& w, const Tensor& y,
                      const Options& options, Stream stream) {
-  run(*state_->open(y.device), policy_, forward_call(x, w, nullptr, y, options), stream);
+  run(*state_->open(y.device), policy_, call_of(Pass::forward, x, w, y, nullptr, options), stream);
 }
 
 void Engine::forward(const TensorView& x, const TensorView& w, const TensorView& bias,
                      const Tensor& y, const Options& options, Stream stream) {
-  run(*state_->open(y.device), policy_, forward_call(x, w, &bias, y, options), stream);
+  run(*state_->open(y.device), policy_, call_of(Pass::forward, x, w, y, &bias, options), stream);
 }
 
 void Engine::backward_data(const TensorView& dy, const TensorView& w, const Tensor& dx,
                            const Options& options, Stream stream) {
-  run(*state_->open(dx.device), policy_, data_call(dy, w, dx, options), stream);
+  run(*state_->open(dx.device), policy_, call_of(Pass::backward_data, dx, w, dy, nullptr, options),
+      stream);
 }
 
 void Engine::backward_filter(const TensorView& x, const TensorView& dy, const Tensor& dw,
                              const Options& options, Stream stream) {
-  run(*state_->open(dw.device), policy_, filter_call(x, dy, dw, options), stream);
+  run(*state_->open(dw.device), policy_,
+      call_of(Pass::backward_filter, x, dw, dy, nullptr, options), stream);
 }
 
 void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options& options,
@@ -134,36 +108,40 @@ void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options
 
 void Engine::backward(const TensorView& x, const TensorView& w, const TensorView& dy,
                       const Gradients& gradients, const Options& options, Stream stream) {
+  if (options.prologue != Prologue{})
+    reject("backward got a prologue, expected none: differentiate it separately");
   // Everything is checked before anything runs, so that bad input leaves every gradient as it was.
   const Problem layer(Pass::backward_filter,
-                      {describe(x), TensorDesc::packed(w.desc.dtype, w.desc.shape), describe(dy)},
+                      {describe(x.data, x.desc), TensorDesc::packed(w.desc.dtype, w.desc.shape),
+                       describe(dy.data, dy.desc)},
                       options);
+  const std::optional<TensorView> db = gradients.db;
+  // A pin on the bias gradient asks for a run of its own.
+  const bool is_side_output =
+      db && gradients.dw && policy_->pins[static_cast<std::size_t>(Pass::backward_bias)].empty();
   std::array<std::optional<Call>, 3> calls;
   if (gradients.dx) {
     expect_tensor("dx", gradients.dx->desc, layer.dtype(), x.desc.shape);
-    calls[0] = data_call(dy, w, *gradients.dx, options);
+    calls[0] = call_of(Pass::backward_data, *gradients.dx, w, dy, nullptr, options);
   }
   if (gradients.dw) {
     expect_tensor("dw", gradients.dw->desc, layer.dtype(), w.desc.shape);
-    calls[1] = filter_call(x, dy, *gradients.dw, options);
+    calls[1] = call_of(Pass::backward_filter, x, *gradients.dw, dy, is_side_output ? &*db : nullptr,
+                       options);
   }
-  if (gradients.db) calls[2] = bias_call(dy, *gradients.db, options);
+  if (db && !is_side_output) calls[2] = bias_call(dy, *db, options);
   for (const auto& call : calls) {
-    if (call) state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
-    for (const auto& other : calls) check_apart(call, other);
+    if (!call) continue;
+    state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
+    // One gradient must not land on another, or on an input that only another reads.
+    for (const auto& other : calls) {
+      if (other && &other != &call)
+        check_apart(call->problem, call->tensors, other->problem, other->tensors);
+    }
   }
-  const auto& [data, filter, bias] = calls;
-  if (data) state_->open(data->device)->call(data->problem, policy_, data->tensors, stream);
-  if (filter) {
-    // A pin on the bias gradient asks for a run of its own.
-    BiasGradient along;
-    if (bias && policy_->pins[static_cast<std::size_t>(Pass::backward_bias)].empty())
-      along = {bias->tensors.out, effective_stride(bias->problem.output(), 0)};
-    if (state_->open(filter->device)
-            ->call(filter->problem, policy_, filter->tensors, stream, along))
-      return;
+  for (const auto& call : calls) {
+    if (call) state_->open(call->device)->call(call->problem, policy_, call->tensors, stream);
   }
-  if (bias) state_->open(bias->device)->call(bias->problem, policy_, bias->tensors, stream);
 }
 
 void Engine::transposed(const TensorView& x, const TensorView& w, const Tensor& y,

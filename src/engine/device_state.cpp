@@ -107,19 +107,17 @@ void DeviceState::check_reach(std::string_view name, const void* address, Stream
 }
 
 void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const {
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
-    if (desc == nullptr || desc->element_count() == 0) continue;
-    check_reach(name_in(problem.pass(), operand),
-                reads(problem, operand) ? tensors.*input_slot(operand) : tensors.out, stream);
+  for (const OperandEntry& entry : problem.operands()) {
+    if (entry.desc.element_count() > 0)
+      check_reach(name_in(problem.pass(), entry.operand), address_of(tensors, entry), stream);
   }
 }
 
-bool DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
-                       Stream stream, const BiasGradient& bias) {
+void DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
+                       Stream stream) {
   const std::optional<GraphId> graph = backend->capture_on(stream);
   const ChoicePtr choice = plan_cache.for_call(problem, policy, {stream, graph.has_value()});
-  return run_or_fall_back(problem, *choice, tensors, stream, graph, bias);
+  run_or_fall_back(problem, *choice, tensors, stream, graph);
 }
 
 void DeviceState::run(const Problem& problem, const Choice& choice, const Tensors& tensors,
@@ -154,9 +152,9 @@ void DeviceState::reset() {
   workspace.trim();
 }
 
-bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
+void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
                                    const Tensors& tensors, Stream stream,
-                                   std::optional<GraphId> graph, const BiasGradient& bias) {
+                                   std::optional<GraphId> graph) {
   ChoicePtr fallback;
   // Each fallback needs less than the one before, and a lease of nothing cannot fail.
   for (const Choice* choice = &first;; choice = fallback.get()) {
@@ -166,7 +164,7 @@ bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
               : workspace.lease(stream, bytes, choice->claim);
     if (lease) {
       if (fallback) engine_context->telemetry.add(&Statistics::fallbacks);
-      return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value(), bias);
+      return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
     }
     if (choice->claim != Claim::modest) {
       throw OutOfMemory(fmt::format(
@@ -180,22 +178,14 @@ bool DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
   }
 }
 
-bool DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
-                         Stream stream, bool is_captured, const BiasGradient& bias) {
-  const bool sums_bias = bias.data != nullptr && plan.can_sum_bias();
-  const auto work = [&](Stream on) {
-    if (sums_bias) {
-      plan.run_and_sum_bias(tensors, bias, scratch, on);
-    } else {
-      plan.run(tensors, scratch, on);
-    }
-  };
+void DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
+                         Stream stream, bool is_captured) {
+  const auto work = [&](Stream on) { plan.run(tensors, scratch, on); };
   if (engine_context->settings.time_runs && !is_captured) {
     clock.add(backend->run_timed(work, stream));
   } else {
     work(stream);
   }
-  return sums_bias;
 }
 
 }  // namespace faltung

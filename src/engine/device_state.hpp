@@ -32,9 +32,7 @@ struct DeviceState {
   void check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const;
 
   // `tensors` have been checked against the problem.
-  /// Returns whether the plan has also written `bias`, which a filter gradient may be given.
-  bool call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream,
-            const BiasGradient& bias = {});
+  void call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream);
   void run(const Problem& problem, const Choice& choice, const Tensors& tensors, Stream stream);
   void run_in(void* scratch, const Choice& choice, const Tensors& tensors, Stream stream);
 
@@ -53,10 +51,10 @@ struct DeviceState {
   RunClock clock;
 
  private:
-  bool run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
-                        Stream stream, std::optional<GraphId> graph, const BiasGradient& bias = {});
-  bool launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
-              bool is_captured, const BiasGradient& bias = {});
+  void run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
+                        Stream stream, std::optional<GraphId> graph);
+  void launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
+              bool is_captured);
 
   std::uint64_t generation_ = fork_generation();
   PerProcess<std::shared_ptr<DeviceState>> stand_in_;

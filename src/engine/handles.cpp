@@ -30,12 +30,11 @@ void check_workspace(const Problem& problem, const Tensors& tensors, const void*
   }
   const TensorDesc used = TensorDesc::packed(
       problem.dtype(), static_cast<std::int64_t>(ceil_div(needed, size_of(problem.dtype()))));
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
-    const void* address = reads(problem, operand) ? tensors.*input_slot(operand) : tensors.out;
-    if (desc != nullptr && address != nullptr && overlap(workspace, used, address, *desc)) {
+  for (const OperandEntry& entry : problem.operands()) {
+    const void* address = address_of(tensors, entry);
+    if (address != nullptr && overlap(workspace, used, address, entry.desc)) {
       reject("the workspace overlaps {}, expected separate memory",
-             name_in(problem.pass(), operand));
+             name_in(problem.pass(), entry.operand));
     }
   }
 }

@@ -49,11 +49,8 @@ Geometry geometry_of(const Problem& problem) {
 }
 
 Epilogue epilogue_of(const Problem& problem) {
-  static_assert(Epilogue::relu == static_cast<int>(Activation::relu) &&
-                Epilogue::gelu == static_cast<int>(Activation::gelu) &&
-                Epilogue::silu == static_cast<int>(Activation::silu));
   const Options& options = problem.options();
-  return {options.alpha, options.beta, static_cast<Epilogue::Function>(options.activation)};
+  return {options.alpha, options.beta, options.activation};
 }
 
 }  // namespace faltung

@@ -1,6 +1,8 @@
 // A problem as kernels want it: always three spatial axes, in plain integers. GPU kernels take
-// these structs as arguments, so this header includes nothing.
+// these structs as arguments, so this header uses no library.
 #pragma once
+
+#include "faltung/activation.hpp"
 
 namespace faltung {
 
@@ -42,12 +44,9 @@ struct Geometry {
 
 /// The scalar part of out = activation(alpha * result + beta * out + bias).
 struct Epilogue {
-  /// The values of Activation.
-  enum Function : unsigned char { none, relu, gelu, silu };
-
   double alpha = 1;
   double beta = 0;
-  Function activation = none;
+  Activation activation = Activation::none;
 };
 
 Geometry geometry_of(const Problem& problem);

@@ -3,10 +3,10 @@
 namespace faltung {
 namespace {
 
-template <class Enum, std::size_t Count>
-std::string_view look_up(const std::array<std::string_view, Count>& names, Enum value) {
+template <class Enum, class Names>
+std::string_view look_up(const Names& names, Enum value) {
   const auto index = static_cast<std::size_t>(value);
-  return index < Count ? names[index] : "unknown";
+  return index < std::size(names) ? names[index] : "unknown";
 }
 
 }  // namespace

@@ -13,7 +13,6 @@ namespace faltung {
 inline constexpr std::array<std::string_view, 4> dtype_names{"f64", "f32", "f16", "bf16"};
 inline constexpr std::array<std::string_view, 5> layout_names{"nchw", "nhwc", "oihw", "ohwi",
                                                               "hwio"};
-inline constexpr std::array<std::string_view, 4> activation_names{"none", "relu", "gelu", "silu"};
 inline constexpr std::array<std::string_view, 4> pass_names{"forward", "backward_data",
                                                             "backward_filter", "backward_bias"};
 inline constexpr std::array<std::string_view, 4> operand_names{"x", "w", "y", "bias"};
@@ -26,7 +25,8 @@ std::string_view to_string(Operand operand);
 /// What the caller knows an operand as in a pass: "dy" rather than "y" in the backward ones.
 constexpr std::string_view name_in(Pass pass, Operand operand) {
   const bool is_gradient =
-      pass != Pass::forward && (operand == Operand::y || operand == output_of(pass));
+      pass != Pass::forward && (operand == Operand::y || operand == output_of(pass) ||
+                                (operand == Operand::bias && pass == Pass::backward_filter));
   return (is_gradient ? gradient_names : operand_names)[static_cast<std::size_t>(operand)];
 }
 

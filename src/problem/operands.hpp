@@ -1,33 +1,42 @@
-// Which operands a pass reads and writes, so that code can loop over them instead of over passes.
+// Helpers for code that walks a problem's table of operands, and names none of them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "faltung/problem.hpp"
 
 namespace faltung {
 
-inline constexpr std::array<Operand, 4> all_operands{Operand::x, Operand::w, Operand::y,
-                                                     Operand::bias};
+inline constexpr std::size_t operand_count = 4;
 
 constexpr Operand output_of(Pass pass) {
   constexpr std::array outputs{Operand::y, Operand::x, Operand::w, Operand::bias};
   return outputs[static_cast<std::size_t>(pass)];
 }
 
+/// The factor that a prologue applies to.
+constexpr Operand image_of(Pass pass) {
+  return pass == Pass::backward_data || pass == Pass::backward_bias ? Operand::y : Operand::x;
+}
+
 /// Null when the problem has no such operand.
 inline const TensorDesc* find_operand(const Problem& problem, Operand operand) {
-  if (operand == Operand::y) return &problem.y();
-  if (operand == Operand::bias) {
-    const auto& bias = problem.bias();
-    return bias ? &*bias : nullptr;
-  }
-  if (problem.pass() == Pass::backward_bias) return nullptr;
-  return operand == Operand::x ? &problem.x() : &problem.w();
+  const OperandEntry* entry = problem.find(operand);
+  return entry == nullptr ? nullptr : &entry->desc;
 }
 
 inline bool reads(const Problem& problem, Operand operand) {
-  return operand != output_of(problem.pass()) && find_operand(problem, operand) != nullptr;
+  const OperandEntry* entry = problem.find(operand);
+  return entry != nullptr && !entry->is_written();
+}
+
+inline bool has_prologue(const Problem& problem) {
+  return problem.options().prologue != Prologue{};
+}
+
+inline bool has_side_outputs(const Problem& problem) {
+  return std::ranges::count(problem.operands(), Role::side_output, &OperandEntry::role) > 0;
 }
 
 inline Operands operands_of(const Problem& problem) {
@@ -47,15 +56,38 @@ constexpr const void* Tensors::* input_slot(Operand operand) {
   return slots[static_cast<std::size_t>(operand)];
 }
 
+constexpr void* Tensors::* output_slot(const OperandEntry& entry) {
+  return entry.role == Role::output ? &Tensors::out : &Tensors::db;
+}
+
+inline const void* address_of(const Tensors& tensors, const OperandEntry& entry) {
+  return entry.is_written() ? tensors.*output_slot(entry) : tensors.*input_slot(entry.operand);
+}
+
+inline void set_address(Tensors& tensors, const OperandEntry& entry, void* address) {
+  if (entry.is_written()) {
+    tensors.*output_slot(entry) = address;
+  } else {
+    tensors.*input_slot(entry.operand) = address;
+  }
+}
+
 /// The bytes of all operands, each counted once.
 inline double operand_bytes(const Problem& problem) {
-  double elements = 0;
-  for (const Operand operand : all_operands) {
-    if (const TensorDesc* desc = find_operand(problem, operand)) {
-      elements += static_cast<double>(desc->element_count());
-    }
-  }
-  return elements * static_cast<double>(size_of(problem.dtype()));
+  double bytes = 0;
+  for (const OperandEntry& entry : problem.operands())
+    bytes += double(entry.desc.element_count()) * double(size_of(entry.desc.dtype));
+  return bytes;
+}
+
+/// A problem that writes this one of the outputs alone.
+inline Problem problem_for(const Problem& problem, const OperandEntry& written) {
+  if (!has_side_outputs(problem)) return problem;
+  Options options = problem.options();
+  if (written.role == Role::output)
+    return {problem.pass(), {problem.x(), problem.w(), problem.y()}, options};
+  options.prologue = {};
+  return Problem::backward_bias(problem.y(), written.desc, options);
 }
 
 }  // namespace faltung

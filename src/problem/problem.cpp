@@ -31,12 +31,12 @@ void check_groups(Pass pass, const Dims& x, const Dims& w, std::int64_t groups) 
   }
 }
 
-void check_output(const Problem& problem) {
-  const TensorDesc& output = problem.output();
-  if (overlaps_itself(output)) {
+void check_outputs(const Problem& problem) {
+  for (const OperandEntry& entry : problem.operands()) {
+    if (!entry.is_written() || !overlaps_itself(entry.desc)) continue;
     reject("the output {} ({}, strides {}) overlaps itself, expected an address for each element",
-           name_in(problem.pass(), output_of(problem.pass())), to_string(output.shape),
-           to_string(output.strides));
+           name_in(problem.pass(), entry.operand), to_string(entry.desc.shape),
+           to_string(entry.desc.strides));
   }
 }
 
@@ -55,51 +55,60 @@ Layout inferred_layout(const TensorDesc& x, const TensorDesc& w) {
 }  // namespace
 
 Problem::Problem(Pass pass, const Operands& operands, const Options& options)
-    : pass_(pass),
-      x_(operands.x),
-      w_(operands.w),
-      y_(operands.y ? *operands.y : TensorDesc()),
-      bias_(operands.bias),
-      options_(options) {
+    : pass_(pass), options_(options) {
   if (static_cast<std::size_t>(pass) >= pass_names.size()) {
     reject("pass is number {}, expected one of the four passes", static_cast<int>(pass));
   }
   const auto name = [&](Operand operand) { return name_in(pass, operand); };
-  check_tensor(name(Operand::x), x_, 3, Dims::capacity);
-  check_tensor(name(Operand::w), w_, 3, Dims::capacity);
-  expect_filter(name(Operand::w), w_, name(Operand::x), x_);
-  check_groups(pass, x_.shape, w_.shape, options.groups);
-  resolve_geometry(x_.shape, w_.shape, options_);
+  const auto add_factor = [&](Operand operand, const TensorDesc& desc, int least, int most) {
+    add(operand, operand == output_of(pass) ? Role::output : Role::factor, desc);
+    check_tensor(name(operand), table_[count_ - 1].desc, least, most);
+  };
+  add_factor(Operand::x, operands.x, 3, Dims::capacity);
+  add_factor(Operand::w, operands.w, 3, Dims::capacity);
+  expect_filter(name(Operand::w), w(), name(Operand::x), x());
+  check_groups(pass, x().shape, w().shape, options.groups);
+  resolve_geometry(x().shape, w().shape, options_);
 
-  const Dims y_shape = output_shape(x_.shape, w_.shape, options_);
-  const int rank = y_shape.size();
-  if (!operands.y) y_ = TensorDesc::packed(x_.dtype, y_shape, inferred_layout(x_, w_));
-  check_tensor(name(Operand::y), y_, rank, rank);
-  expect_tensor(name(Operand::y), y_, x_.dtype, y_shape);
+  const Dims y_shape = output_shape(x().shape, w().shape, options_);
+  add_factor(
+      Operand::y,
+      operands.y ? *operands.y : TensorDesc::packed(x().dtype, y_shape, inferred_layout(x(), w())),
+      y_shape.size(), y_shape.size());
+  expect_tensor(name(Operand::y), y(), x().dtype, y_shape);
 
   if (pass == Pass::backward_bias) {
-    *this =
-        backward_bias(y_, operands.bias.value_or(TensorDesc::packed(dtype(), y_shape[1])), options);
+    *this = backward_bias(y(), operands.bias.value_or(TensorDesc::packed(dtype(), y_shape[1])),
+                          options);
     return;
   }
-  check_epilogue(pass, options, operands.bias.has_value());
-  if (bias_) {
-    check_tensor("bias", *bias_, 1, 1);
-    expect_tensor("bias", *bias_, dtype(), output().shape[1]);
+  check_operations(pass, options);
+  if (operands.bias) {
+    const bool is_summed = pass == Pass::backward_filter;
+    TensorDesc bias = *operands.bias;
+    check_tensor(name(Operand::bias), bias, 1, 1);
+    expect_tensor(name(Operand::bias), bias, dtype(), (is_summed ? y() : output()).shape[1]);
+    add(Operand::bias, is_summed ? Role::side_output : Role::epilogue_input, bias);
   }
-  check_output(*this);
+  check_outputs(*this);
+}
+
+void Problem::add(Operand operand, Role role, const TensorDesc& desc) {
+  table_.at(first_ + count_++) = {operand, role, desc};
 }
 
 Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const Options& options) {
-  check_epilogue(Pass::backward_bias, options, false);
+  check_operations(Pass::backward_bias, options);
   Problem problem;
   problem.pass_ = Pass::backward_bias;
-  problem.y_ = dy;
-  check_tensor("dy", problem.y_, 3, Dims::capacity);
-  check_tensor("db", problem.bias_.emplace(db), 1, 1);
+  problem.first_ = 2;
+  problem.add(Operand::y, Role::factor, dy);
+  problem.add(Operand::bias, Role::output, db);
+  check_tensor("dy", problem.table_[2].desc, 3, Dims::capacity);
+  check_tensor("db", problem.table_[3].desc, 1, 1);
   expect_tensor("db", db, dy.dtype, dy.shape[1]);
   problem.options_ = {.alpha = options.alpha, .beta = options.beta, .math = options.math};
-  check_output(problem);
+  check_outputs(problem);
   return problem;
 }
 
@@ -127,20 +136,27 @@ Problem Problem::transposed(const Operands& operands, const Options& options,
 
 const TensorDesc& Problem::output() const { return *find_operand(*this, output_of(pass_)); }
 
+std::optional<TensorDesc> Problem::bias() const {
+  const OperandEntry* entry = find(Operand::bias);
+  return entry == nullptr ? std::nullopt : std::optional(entry->desc);
+}
+
 double Problem::flops() const {
-  const auto outputs = static_cast<double>(y_.element_count());
+  const auto outputs = static_cast<double>(y().element_count());
   if (pass_ == Pass::backward_bias || outputs == 0) return outputs;
-  return 2 * outputs * static_cast<double>(w_.element_count()) / static_cast<double>(w_.shape[0]);
+  return 2 * outputs * static_cast<double>(w().element_count()) / static_cast<double>(w().shape[0]);
 }
 
 Problem Problem::gradient(Operand input) const {
   if (pass_ == Pass::backward_bias) {
     reject("the gradient of backward_bias is a broadcast, expected a pass that is a convolution");
   }
-  if (options_.activation != Activation::none) {
+  for (const Activation activation : {options_.activation, options_.prologue.activation}) {
+    if (activation == Activation::none) continue;
     reject("the problem has activation {}, expected none: differentiate the activation separately",
-           to_string(options_.activation));
+           to_string(activation));
   }
+  if (has_side_outputs(*this)) reject("the problem has a side output, expected one output");
   if (!reads(*this, input)) {
     reject("{} does not read {}, expected one of its inputs", to_string(pass_), to_string(input));
   }
@@ -149,7 +165,7 @@ Problem Problem::gradient(Operand input) const {
 
   // The three passes are the three partial derivatives of one trilinear form in x, w and y.
   constexpr std::array writers{Pass::backward_data, Pass::backward_filter, Pass::forward};
-  Operands operands{x_, w_, y_};
+  Operands operands{x(), w(), y()};
   set_operand(operands, input, result);
   Options options = options_;
   options.beta = 0;
@@ -162,14 +178,12 @@ std::size_t Problem::hash() const {
   const auto mix = [&](std::int64_t value) {
     state = std::rotl(state, 23) + static_cast<std::uint64_t>(value) * 0x9e3779b97f4a7c15U;
   };
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(*this, operand);
-    if (desc == nullptr) continue;
-    const bool empty = std::ranges::find(desc->shape, 0) != desc->shape.end();
-    mix(desc->alignment);
-    for (int axis = 0; axis < desc->shape.size(); ++axis) {
-      mix(desc->shape[axis]);
-      mix(empty ? 0 : effective_stride(*desc, axis));
+  for (const auto& [operand, role, desc] : operands()) {
+    const bool empty = std::ranges::find(desc.shape, 0) != desc.shape.end();
+    mix(desc.alignment);
+    for (int axis = 0; axis < desc.shape.size(); ++axis) {
+      mix(desc.shape[axis]);
+      mix(empty ? 0 : effective_stride(desc, axis));
     }
   }
   const Options& o = options_;
@@ -180,6 +194,7 @@ std::size_t Problem::hash() const {
   mix(std::bit_cast<std::int64_t>(o.alpha + 0.0));
   mix(std::bit_cast<std::int64_t>(o.beta + 0.0));
   mix(static_cast<std::int64_t>(o.activation));
+  mix(static_cast<std::int64_t>(o.prologue.activation));
   for (const bool flag : {o.flip, o.math.allow_tf32, o.math.allow_half_accumulation,
                           o.math.deterministic, o.math.allow_transforms}) {
     mix(flag ? 1 : 0);

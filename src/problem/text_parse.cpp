@@ -13,42 +13,21 @@
 namespace faltung {
 namespace {
 
-constexpr auto field_names = std::to_array<std::string_view>({"x",
-                                                              "w",
-                                                              "y",
-                                                              "stride",
-                                                              "pad",
-                                                              "dilation",
-                                                              "groups",
-                                                              "output_padding",
-                                                              "flip",
-                                                              "dtype",
-                                                              "layout",
-                                                              "filter",
-                                                              "bias",
-                                                              "alpha",
-                                                              "beta",
-                                                              "activation",
-                                                              "allow_tf32",
-                                                              "allow_half_accumulation",
-                                                              "deterministic",
-                                                              "allow_transforms",
-                                                              "x_strides",
-                                                              "w_strides",
-                                                              "y_strides",
-                                                              "bias_strides",
-                                                              "x_align",
-                                                              "w_align",
-                                                              "y_align",
-                                                              "bias_align"});
+// clang-format off
+constexpr auto field_names = std::to_array<std::string_view>({
+    "x", "w", "y", "stride", "pad", "dilation", "groups", "output_padding", "flip", "dtype",
+    "layout", "filter", "bias", "alpha", "beta", "activation", "input_activation", "allow_tf32",
+    "allow_half_accumulation", "deterministic", "allow_transforms", "x_strides", "w_strides",
+    "y_strides", "bias_strides", "x_align", "w_align", "y_align", "bias_align"});
+// clang-format on
 
-std::size_t index_in(std::span<const std::string_view> words, std::string_view field,
-                     std::string_view word) {
-  const auto found = std::ranges::find(words, word);
-  if (found == words.end()) {
+template <class Words>
+std::size_t index_in(const Words& words, std::string_view field, std::string_view word) {
+  const auto found = std::find(std::begin(words), std::end(words), word);
+  if (found == std::end(words)) {
     reject("{} is {}, expected one of {}", field, quote(word), fmt::join(words, ", "));
   }
-  return found - words.begin();
+  return found - std::begin(words);
 }
 
 Padding parse_padding(std::string_view text) {
@@ -92,6 +71,10 @@ class Reader {
     return has(key) ? index_in(words, key, text(key, "")) % 2 == 1 : fallback;
   }
 
+  Activation activation(std::string_view key) const {
+    return static_cast<Activation>(index_in(activation_names, key, text(key, "none")));
+  }
+
   Layout layout() const {
     constexpr std::array<std::string_view, 6> words{"nchw", "nhwc", "ncw", "nwc", "ncdhw", "ndhwc"};
     return static_cast<Layout>(index_in(words, "layout", text("layout", "nchw")) % 2);
@@ -123,12 +106,12 @@ class Reader {
             .flip = flag("flip"),
             .alpha = parse_real("alpha", text("alpha", "1")),
             .beta = parse_real("beta", text("beta", "0")),
-            .activation = static_cast<Activation>(
-                index_in(activation_names, "activation", text("activation", "none"))),
+            .activation = activation("activation"),
             .math = {.allow_tf32 = flag("allow_tf32"),
                      .allow_half_accumulation = flag("allow_half_accumulation"),
                      .deterministic = flag("deterministic"),
-                     .allow_transforms = flag("allow_transforms", true)}};
+                     .allow_transforms = flag("allow_transforms", true)},
+            .prologue = {activation("input_activation")}};
   }
 
  private:

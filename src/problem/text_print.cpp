@@ -89,22 +89,21 @@ std::string to_string(const Problem& problem) {
   add("dtype", to_string(problem.dtype()), "f32");
   add("layout", to_string(layout), "nchw");
   add("filter", to_string(filter), to_string(usual_filter));
-  add_flag("bias", reads(problem, Operand::bias));
+  add_flag("bias", !sums_bias && problem.bias());
   add("alpha", fmt::format("{}", options.alpha + 0.0), "1");
   add("beta", fmt::format("{}", options.beta + 0.0), "0");
   add("activation", to_string(options.activation), "none");
+  add("input_activation", to_string(options.prologue.activation), "none");
   add_flag("allow_tf32", options.math.allow_tf32);
   add_flag("allow_half_accumulation", options.math.allow_half_accumulation);
   add_flag("deterministic", options.math.deterministic);
   add_flag("allow_transforms", options.math.allow_transforms, true);
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
-    if (desc == nullptr) continue;
+  for (const auto& [operand, role, desc] : problem.operands()) {
     const std::string name(to_string(operand));
-    if (!is_packed(*desc, operand == Operand::w ? filter : layout)) {
-      add(name + "_strides", to_string(effective_strides(*desc)), "");
+    if (!is_packed(desc, operand == Operand::w ? filter : layout)) {
+      add(name + "_strides", to_string(effective_strides(desc)), "");
     }
-    add(name + "_align", std::to_string(desc->alignment), "16");
+    add(name + "_align", std::to_string(desc.alignment), "16");
   }
   return text;
 }

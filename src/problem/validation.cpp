@@ -1,5 +1,7 @@
 #include "problem/validation.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -113,45 +115,52 @@ void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least
   while (values.size() < axes) values.push_back(values[0]);
 }
 
-void check_epilogue(Pass pass, const Options& options, bool has_bias) {
+void check_operations(Pass pass, const Options& options) {
   if (!std::isfinite(options.alpha) || !std::isfinite(options.beta)) {
     reject("alpha is {} and beta is {}, expected finite numbers", options.alpha, options.beta);
   }
-  if (static_cast<std::size_t>(options.activation) >= activation_names.size()) {
-    reject("activation is number {}, expected none, relu, gelu or silu",
-           static_cast<int>(options.activation));
+  const auto check = [&](std::string_view name, Activation activation, bool is_allowed) {
+    if (static_cast<std::size_t>(activation) >= std::size(activation_names)) {
+      reject("{} is number {}, expected one of {}", name, static_cast<int>(activation),
+             fmt::join(activation_names, ", "));
+    }
+    if (activation != Activation::none && !is_allowed)
+      reject("{} got {} {}, expected none", to_string(pass), name, to_string(activation));
+  };
+  check("activation", options.activation, pass == Pass::forward || pass == Pass::backward_data);
+  check("input_activation", options.prologue.activation, pass != Pass::backward_bias);
+}
+
+void check_apart(const Problem& problem, const Tensors& tensors, const Problem& other,
+                 const Tensors& others) {
+  for (const OperandEntry& written : problem.operands()) {
+    if (!written.is_written()) continue;
+    for (const OperandEntry& entry : other.operands()) {
+      const void* address = address_of(others, entry);
+      if (&entry == &written || address == nullptr ||
+          !overlap(address_of(tensors, written), written.desc, address, entry.desc)) {
+        continue;
+      }
+      reject("the output {} overlaps the {} {}, expected separate memory",
+             name_in(problem.pass(), written.operand), entry.is_written() ? "output" : "input",
+             name_in(other.pass(), entry.operand));
+    }
   }
-  if (pass == Pass::forward || pass == Pass::backward_data) return;
-  if (options.activation != Activation::none) {
-    reject("{} got activation {}, expected none", to_string(pass), to_string(options.activation));
-  }
-  if (has_bias) reject("{} got a bias to add, expected none", to_string(pass));
 }
 
 void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_filter) {
-  const std::string_view output_name = name_in(problem.pass(), output_of(problem.pass()));
-  check_address(output_name, tensors.out, problem.output());
-  for (const Operand operand : all_operands) {
-    const std::string_view name = name_in(problem.pass(), operand);
-    const void* address = tensors.*input_slot(operand);
-    if (operand == Operand::w && has_own_filter) {
-      if (address != nullptr)
-        reject("w has an address, expected none: the plan has its own filter");
-      continue;
-    }
-    if (!reads(problem, operand)) {
-      // Quietly dropping a bias would be a wrong result; a spare x or w is harmless.
-      if (operand == Operand::bias && address != nullptr) {
-        reject("bias has an address, expected none: the problem was made without a bias to add");
-      }
-      continue;
-    }
-    const TensorDesc& desc = *find_operand(problem, operand);
-    check_address(name, address, desc);
-    if (overlap(tensors.out, problem.output(), address, desc)) {
-      reject("the output {} overlaps the input {}, expected separate memory", output_name, name);
-    }
+  if (has_own_filter && tensors.w != nullptr)
+    reject("w has an address, expected none: the plan has its own filter");
+  // Quietly dropping these would be a wrong result; a spare x or w is harmless.
+  if (tensors.bias != nullptr && !reads(problem, Operand::bias))
+    reject("bias has an address, expected none: the problem was made without a bias to add");
+  if (tensors.db != nullptr && !has_side_outputs(problem))
+    reject("db has an address, expected none: the problem was made without that side output");
+  for (const OperandEntry& entry : problem.operands()) {
+    if (entry.operand == Operand::w && has_own_filter) continue;
+    check_address(name_in(problem.pass(), entry.operand), address_of(tensors, entry), entry.desc);
   }
+  check_apart(problem, tensors, problem, tensors);
 }
 
 }  // namespace faltung

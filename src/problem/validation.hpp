@@ -22,11 +22,17 @@ void expect_filter(std::string_view name, const TensorDesc& filter, std::string_
 /// Spells out one value for each spatial axis, and checks their range.
 void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least);
 
-void check_epilogue(Pass pass, const Options& options, bool has_bias);
+/// Checks the prologue and the epilogue.
+void check_operations(Pass pass, const Options& options);
 
 void check_address(std::string_view name, const void* address, const TensorDesc& desc);
 
-/// Checks the addresses for one run: present, aligned as planned, and the output clear of inputs.
+/// Checks that the outputs of one run are clear of the operands of another, which may be the same.
+void check_apart(const Problem& problem, const Tensors& tensors, const Problem& other,
+                 const Tensors& others);
+
+/// Checks the addresses for one run: present, aligned as planned, and the outputs clear of the
+/// rest.
 void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_filter = false);
 
 }  // namespace faltung

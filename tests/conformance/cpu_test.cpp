@@ -53,8 +53,11 @@ Problem foldable_problem(std::uint64_t seed) {
 
 // Few of the random problems are bias gradients or can be folded, so it adds some.
 void expect_all_ran(Harness& harness) {
-  for (std::uint64_t seed = 0; seed < 12; ++seed)
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
     harness.check(Problem::parse("backward_data x=2x1x3x8 w=2x1x2x8"), seed);
+    harness.check(Problem::parse("backward_filter x=2x2x9 w=2x2x3 bias=1 input_activation=relu"),
+                  seed);
+  }
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     const TensorDesc dy = random_problem(Flavour::large, seed).y();
     harness.check(Problem::backward_bias(dy, TensorDesc::packed(dy.dtype, dy.shape[1])), seed);

@@ -28,25 +28,26 @@ class Case {
         problem_(problem),
         edge_((seed + static_cast<int>(data)) % 2 == 0 ? GuardedTensor::Edge::start
                                                        : GuardedTensor::Edge::end),
-        operands_(place(draw(problem, data, seed))),
-        contract_(problem, data, operands_) {
-    if (problem.pass() != Pass::backward_filter) return;
-    const TensorDesc db{problem.dtype(), problem.y().shape[1], 2};
-    operands_.bias.assign(db.element_count(), 1);
-    if (problem.options().beta != 0) old_bias_ = operands_.bias;
-    bias_contract_.emplace(Problem::backward_bias(problem.y(), db, problem.options()), data,
-                           operands_);
+        operands_(place(draw(problem, data, seed))) {
+    for (const OperandEntry& entry : problem.operands()) {
+      if (!entry.is_written()) continue;
+      outputs_.push_back(
+          {entry, problem.options().beta == 0 ? Values() : values_of(operands_, entry.operand),
+           Contract(problem_for(problem, entry), data, operands_)});
+    }
   }
 
   /// `other` differs in the image alone. Outputs with the same terms in both must have the same
   /// bits.
   std::string find_change(const Case& other, const Executable& plan) const {
     std::string fault;
-    const Values own = run(plan, fault);
-    const Values others = other.run(plan, fault);
+    const Values own = run(plan, fault).front();
+    const Values others = other.run(plan, fault).front();
+    const auto totals = [](const Case& one) -> const Values& {
+      return one.outputs_.front().contract.expected().totals;
+    };
     for (std::size_t at = 0; at < own.size() && fault.empty(); ++at) {
-      if (contract_.expected().totals[at] == other.contract_.expected().totals[at] &&
-          !have_same_bits(own[at], others[at])) {
+      if (totals(*this)[at] == totals(other)[at] && !have_same_bits(own[at], others[at])) {
         fault = fmt::format("element {} changes with data outside its window", at);
       }
     }
@@ -55,34 +56,48 @@ class Case {
 
   std::string find_fault(const Executable& plan) const {
     std::string fault;
-    const Values result = run(plan, fault);
-    if (fault.empty()) fault = contract_.find_breach(result);
+    const Results results = run(plan, fault);
+    if (fault.empty()) fault = find_breach(results);
+    const auto are_same = [](const Values& first, const Values& second) {
+      return std::ranges::equal(first, second, have_same_bits);
+    };
     if (fault.empty() && problem_.options().math.deterministic &&
-        !std::ranges::equal(run(plan, fault), result, have_same_bits)) {
+        !std::ranges::equal(run(plan, fault), results, are_same)) {
       fault = "two runs differ";
     }
     if (fault.empty() && reads(problem_, Operand::w) && plan.prepared_bytes() > 0) {
       fault = find_fault_when_prepared(plan);
     }
-    if (fault.empty() && plan.can_sum_bias()) fault = find_fault_with_bias(plan);
     return fault;
   }
 
  private:
+  struct Output {
+    OperandEntry entry;
+    Values old;
+    Contract contract;
+  };
+  // One for each output.
+  using Results = std::vector<Values>;
+
   OperandValues place(OperandValues operands) {
-    for (const Operand operand : all_operands) {
-      Values& values = values_of(operands, operand);
-      if (reads(problem_, operand)) {
-        const GuardedTensor& input =
-            inputs_.emplace_back(backend_, *find_operand(problem_, operand), values, edge_);
-        // Read back, since a broadcast keeps only some of the values.
-        values = input.values();
-        tensors_.*input_slot(operand) = input.data();
-      } else if (operand == output_of(problem_.pass()) && problem_.options().beta != 0) {
-        old_output_ = values;
-      }
+    for (const OperandEntry& entry : problem_.operands()) {
+      if (entry.is_written()) continue;
+      Values& values = values_of(operands, entry.operand);
+      const GuardedTensor& input = inputs_.emplace_back(backend_, entry.desc, values, edge_);
+      // Read back, since a broadcast keeps only some of the values.
+      values = input.values();
+      set_address(tensors_, entry, input.data());
     }
     return operands;
+  }
+
+  std::string find_breach(const Results& results) const {
+    for (std::size_t at = 0; at < results.size(); ++at) {
+      if (const std::string fault = outputs_[at].contract.find_breach(results[at]); !fault.empty())
+        return at == 0 ? fault : "in a side output, " + fault;
+    }
+    return "";
   }
 
   // Whole blocks of the promised alignment, all NaN to begin with.
@@ -98,32 +113,17 @@ class Case {
     backend_.synchronize(backend_.own_stream());
     if (!prepared.untouched_outside()) return "it wrote outside the prepared filter";
     std::string fault;
-    const Values result = run(plan, fault, prepared.data());
-    if (fault.empty()) fault = contract_.find_breach(result);
+    const Results results = run(plan, fault, prepared.data());
+    if (fault.empty()) fault = find_breach(results);
     return fault.empty() ? "" : "with a prepared filter, " + fault;
   }
 
-  std::string find_fault_with_bias(const Executable& plan) const {
-    const GuardedTensor dw(backend_, problem_.output(), old_output_, edge_);
-    const GuardedTensor db(backend_, {problem_.dtype(), problem_.y().shape[1], 2}, old_bias_,
-                           edge_);
+  Results run(const Executable& plan, std::string& fault, const void* prepared = nullptr) const {
     const GuardedTensor workspace = scratch(plan.workspace_bytes());
     Tensors tensors = tensors_;
-    tensors.out = dw.data();
-    plan.run_and_sum_bias(tensors, {db.data(), 2}, workspace.data(), backend_.own_stream());
-    backend_.synchronize(backend_.own_stream());
-    if (!db.untouched_outside()) return "it wrote outside the bias gradient";
-    if (!workspace.untouched_outside()) return "the bias gradient wrote outside the workspace";
-    std::string fault = contract_.find_breach(dw.values());
-    if (bias_contract_) fault += bias_contract_->find_breach(db.values());
-    return fault.empty() ? "" : "with the bias gradient, " + fault;
-  }
-
-  Values run(const Executable& plan, std::string& fault, const void* prepared = nullptr) const {
-    const GuardedTensor output(backend_, problem_.output(), old_output_, edge_);
-    const GuardedTensor workspace = scratch(plan.workspace_bytes());
-    Tensors tensors = tensors_;
-    tensors.out = output.data();
+    std::deque<GuardedTensor> written;
+    for (const auto& [entry, old, contract] : outputs_)
+      set_address(tensors, entry, written.emplace_back(backend_, entry.desc, old, edge_).data());
     if (prepared == nullptr) {
       plan.run(tensors, workspace.data(), backend_.own_stream());
     } else {
@@ -131,9 +131,13 @@ class Case {
       plan.run_prepared(tensors, workspace.data(), backend_.own_stream());
     }
     backend_.synchronize(backend_.own_stream());
-    if (!output.untouched_outside()) fault = "it wrote outside the output";
+    Results results;
+    for (const GuardedTensor& output : written) {
+      if (!output.untouched_outside()) fault = "it wrote outside an output";
+      results.push_back(output.values());
+    }
     if (!workspace.untouched_outside()) fault = "it wrote outside the workspace";
-    return output.values();
+    return results;
   }
 
   Backend& backend_;
@@ -141,11 +145,8 @@ class Case {
   GuardedTensor::Edge edge_;
   std::deque<GuardedTensor> inputs_;
   Tensors tensors_;
-  Values old_output_;
   OperandValues operands_;
-  Contract contract_;
-  Values old_bias_;
-  std::optional<Contract> bias_contract_;
+  std::vector<Output> outputs_;
 };
 
 // Random data and specks come first. A CPU's tests are bound by the reference and the runs, so
@@ -243,6 +244,20 @@ void Harness::check_by_sample(const Problem& problem, std::uint64_t seed) {
 }
 
 void Harness::check(const Problem& problem, std::uint64_t seed) {
+  check_alone(problem, seed);
+  if (problem.pass() == Pass::backward_bias) return;
+  Operands operands = operands_of(problem);
+  Options options = problem.options();
+  // A GPU's kernels for it are those just compiled. A CPU has only the split form.
+  const bool sums_bias = problem.pass() == Pass::backward_filter &&
+                         (backend_.device() != Device::cpu() || seed % 4 == 0);
+  if (sums_bias) operands.bias = {problem.dtype(), problem.y().shape[1], 2};
+  if (seed % 8 == 4) options.prologue = {Activation::relu};
+  if (const Problem block(problem.pass(), operands, options); block != problem)
+    check_alone(block, seed);
+}
+
+void Harness::check_alone(const Problem& problem, std::uint64_t seed) {
   struct Subject {
     const Algorithm* algorithm;
     Config config;
@@ -257,7 +272,9 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
     const bool takes_share = coverage_ == Coverage::share && backend_.device() != Device::cpu() &&
                              !algorithm->is_vendors();
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
-    EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple") << offer.refusal;
+    EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple" ||
+                has_side_outputs(problem))
+        << offer.refusal;
     for (const Config& config : offer.configs) {
       // The store knows a config by its name alone.
       const Config found = algorithm->find_config(problem, config.name).value_or(Config{"lost"});

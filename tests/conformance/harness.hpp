@@ -24,7 +24,7 @@ class Harness {
  public:
   Harness(Backend& backend, Registry registry, Coverage coverage = Coverage::share);
 
-  /// Adds a test failure for each config that is wrong.
+  /// Adds a test failure for each config that is wrong, on the problem or on a block around it.
   void check(const Problem& problem, std::uint64_t seed);
   /// Where the full reference would take too long: holds each algorithm's first config to a sample.
   void check_by_sample(const Problem& problem, std::uint64_t seed);
@@ -34,6 +34,7 @@ class Harness {
   std::vector<std::string> algorithms() const;
 
  private:
+  void check_alone(const Problem& problem, std::uint64_t seed);
   std::vector<ExecutablePtr> plan_parts(const Config& config);
 
   Backend& backend_;

@@ -66,10 +66,14 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
            {"thin", "backward_data x=1x3x8x8 w=16x3x3x3 stride=2 allow_tf32=1"},
            {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
            {"split_epilogue", "forward x=1x8x8x8 w=8x8x3x3 bias=1 activation=gelu beta=1"},
+           {"split_prologue", "forward x=1x8x8x8 w=8x8x3x3 input_activation=silu dtype=f16"},
+           {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
+           {"split_bias", "backward_filter x=1x8x8x8 w=8x8x3x3 bias=1"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
     const Algorithm& algorithm = test::named(registry, name);
     const Problem problem = Problem::parse(text);
-    algorithm.plan(problem, algorithm.offer(problem).configs.at(0), {std::make_shared<NoPlan>()});
+    algorithm.plan(problem, algorithm.offer(problem).configs.at(0),
+                   {2, std::make_shared<NoPlan>()});
     ++plans[algorithm.name()];
   }
   // A new algorithm or kernel file has to get a problem in a list above.

@@ -105,7 +105,12 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
       add(result, at / volume(problem.y()) % output.shape[0], operands.y[at]);
     }
   } else {
-    add_products(problem, operands, result);
+    OperandValues factors = operands;
+    if (const Activation activation = options.prologue.activation; activation != Activation::none) {
+      for (double& value : problem.pass() == Pass::backward_data ? factors.y : factors.x)
+        value = round_to(problem.dtype(), apply(activation, value));
+    }
+    add_products(problem, factors, result);
   }
   const std::array olds{&operands.y, &operands.x, &operands.w, &operands.bias};
   const Values& old = *olds[static_cast<std::size_t>(problem.pass())];

@@ -28,6 +28,7 @@ struct Expectation {
   Values sums;
 };
 
+/// For a problem with one output.
 Expectation reference(const Problem& problem, const OperandValues& operands);
 
 }  // namespace faltung::test

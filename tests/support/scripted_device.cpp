@@ -9,6 +9,7 @@
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "planner/select/pin.hpp"
+#include "problem/operands.hpp"
 #include "support/host_copy.hpp"
 
 namespace faltung::test {
@@ -49,20 +50,16 @@ class ScriptedPlan final : public Executable {
     ScriptedBackend::spend(-scripted_.filter_microseconds * 1e-6);
   }
 
-  bool can_sum_bias() const override { return scripted_.bias_error.has_value(); }
-  void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
-                        Stream stream) const override {
-    run(tensors, workspace, stream);
-    bias_->run({.dy = tensors.dy, .out = bias.data}, nullptr, stream);
-    *static_cast<float*>(bias.data) += scripted_.bias_error.value_or(0);
-  }
-
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     // The sanitizers see a buffer that is too small, freed, or shared by two runs at once.
     if (scripted_.workspace > 0) {
       static_cast<char*>(workspace)[0] = static_cast<char*>(workspace)[scripted_.workspace - 1] = 1;
     }
     inner_->run(tensors, nullptr, stream);
+    if (tensors.db != nullptr) {
+      bias_->run({.dy = tensors.dy, .out = tensors.db}, nullptr, stream);
+      *static_cast<float*>(tensors.db) += scripted_.bias_error.value_or(0);
+    }
     if (is_wrong_) *static_cast<float*>(tensors.out) += 1;
     const std::scoped_lock lock(call_log_.mutex);
     ScriptedBackend::spend(scripted_.microseconds * 1e-6 *
@@ -96,13 +93,15 @@ class ScriptedAlgorithm final : public Algorithm {
         ->version;
   }
   bool is_vendors() const override { return name_ == "vendor"; }
+  Fusions fusions() const override { return {.side_outputs = true}; }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     Offer offer = refuse("not in the script");
     for (std::int64_t index = 0; index < std::ssize(script_); ++index) {
       const ScriptedConfig& scripted = script_[index];
       const Pin name(scripted.name);
       if (name.algorithm != name_ || !scripted.takes(problem)) continue;
+      if (has_side_outputs(problem) && !scripted.bias_error) continue;
       if (problem.options().math.deterministic && !scripted.deterministic) continue;
       const double likely =
           scripted.likely_microseconds > 0 ? scripted.likely_microseconds : 100.0 + double(index);
@@ -247,6 +246,7 @@ void ScriptedTest::start() {
     registry.push_back(std::make_unique<ScriptedAlgorithm>(name, script, call_log));
   }
   if (has_rewrites) add_rewrites(registry, plan_host_copy, 1e9, "");
+  if (splits_bias) registry.push_back(make_split_bias());
   auto owned = std::make_unique<ScriptedBackend>();
   backend = owned.get();
   backend->model = model;

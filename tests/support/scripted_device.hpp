@@ -87,7 +87,7 @@ struct ScriptedConfig {
   double filter_microseconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
   std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
-  /// With a value, its filter gradient sums the bias gradient too, and is off by this much.
+  /// With a value, it takes the bias gradient as a side output, and is off by this much.
   std::optional<float> bias_error = {};
   /// Multiplies the time of its runs, which it counts from 0.
   std::function<double(int run)> noise = [](int) { return 1.0; };
@@ -130,6 +130,7 @@ class ScriptedTest : public testing::Test {
 
   std::vector<ScriptedConfig> script;
   bool has_rewrites = false;
+  bool splits_bias = false;
   std::string model = "Scripted";
   ScratchFolder folder;
   Settings settings{.store = {.folder = folder.path()}};

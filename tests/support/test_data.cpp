@@ -19,10 +19,9 @@ class Painter {
   Painter(const Problem& problem, std::uint64_t seed) : problem_(problem), random_(seed) {}
 
   OperandValues paint(Data data) {
-    for (const Operand operand : all_operands) {
-      const TensorDesc* desc = find_operand(problem_, operand);
+    for (const auto& [operand, role, desc] : problem_.operands()) {
       Values& values = values_of(operands_, operand);
-      values.resize(desc == nullptr ? 0 : desc->element_count());
+      values.resize(desc.element_count());
       for (double& value : values) value = static_cast<double>(random_() >> 11U) * 0x1p-52 - 1;
     }
     const Operand image = image_of(problem_.pass());
@@ -33,8 +32,8 @@ class Painter {
     if (data == Data::wide_range) widen(image, filter);
     if (data == Data::level) level(image);
     if (data == Data::overflowed) overflow(image, filter);
-    for (const Operand operand : all_operands) {
-      for (double& value : values_of(operands_, operand)) value = round_to(problem_.dtype(), value);
+    for (const auto& [operand, role, desc] : problem_.operands()) {
+      for (double& value : values_of(operands_, operand)) value = round_to(desc.dtype, value);
     }
     return std::move(operands_);
   }
@@ -74,7 +73,7 @@ class Painter {
 
   void make_integers() {
     const double largest = one_of({1.5, 12, 40});
-    for (const Operand operand : all_operands)
+    for (const auto& [operand, role, desc] : problem_.operands())
       change_all(operand, [&](double value) { return std::round(value * largest); });
   }
 
@@ -109,7 +108,7 @@ class Painter {
   }
 
   void level(Operand image) {
-    for (const Operand operand : all_operands) {
+    for (const Operand operand : {Operand::x, Operand::w, Operand::y, Operand::bias}) {
       const double level = 0.01 + static_cast<double>(random_() % 1000) / 3001;
       change_all(operand, [&](double) { return level; });
     }
@@ -139,10 +138,6 @@ std::string_view to_string(Data data) {
   constexpr std::array names{"random", "integers",       "specks",    "wide_range",
                              "level",  "spoiled_filter", "overflowed"};
   return names.at(static_cast<std::size_t>(data));
-}
-
-Operand image_of(Pass pass) {
-  return pass == Pass::forward || pass == Pass::backward_filter ? Operand::x : Operand::y;
 }
 
 Operand filter_of(Pass pass) { return pass == Pass::backward_filter ? Operand::y : Operand::w; }

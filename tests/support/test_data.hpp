@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "problem/operands.hpp"
 #include "support/reference.hpp"
 
 namespace faltung::test {
@@ -29,7 +30,6 @@ enum class Data : std::uint8_t {
 
 std::string_view to_string(Data data);
 
-Operand image_of(Pass pass);
 Operand filter_of(Pass pass);
 
 Values& values_of(OperandValues& operands, Operand operand);

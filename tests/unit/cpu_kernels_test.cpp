@@ -68,7 +68,7 @@ TEST_P(CpuKernels, DoublesPastTheRangeOfAFloatBecomeInfinite) {
 TEST_P(CpuKernels, ActivationsHoldOverTheWholeRange) {
   std::vector<float> inputs{NAN, INFINITY, -INFINITY, 3e38F, -3e38F, 1e-30F, -1e-30F, 0};
   for (int step = -4000; step < 4088; ++step) inputs.push_back(float(step) / 32);
-  for (const auto function : {Epilogue::relu, Epilogue::gelu, Epilogue::silu}) {
+  for (const auto function : {Activation::relu, Activation::gelu, Activation::silu}) {
     std::vector<float> results = inputs;
     cpu::finish_kernel(DType::f32)({pointer_to(results), {}, {}, {.activation = function}},
                                    {{{}, {}, {std::ssize(results), 0, 1}}});

@@ -148,7 +148,8 @@ TEST_P(EngineTest, BackwardWritesNothingWhenOneGradientIsBad) {
     return [&, gradients] { engine.backward(x.tensor, w.tensor, dy.tensor, gradients); };
   };
   EXPECT_THAT(backward({.dx = dx.tensor, .db = db.tensor}), is_rejected_with("db has shape 2"));
-  EXPECT_THAT(backward({.dx = dx.tensor, .dw = w.tensor}), is_rejected_with("dw overlaps w"));
+  EXPECT_THAT(backward({.dx = dx.tensor, .dw = w.tensor}),
+              is_rejected_with("dw overlaps the input w"));
   EXPECT_THAT(dx.values(), testing::Each(IsNan()));
 }
 

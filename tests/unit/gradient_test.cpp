@@ -20,10 +20,9 @@ void expect_gradient(const Problem& problem, Operand input) {
   SCOPED_TRACE(to_string(problem) + " by " + std::string(to_string(input)));
   std::mt19937 random(problem.hash());
   OperandValues operands;
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
+  for (const auto& [operand, role, desc] : problem.operands()) {
     Values& values = values_of(operands, operand);
-    values.resize(desc == nullptr ? 0 : desc->element_count());
+    values.resize(desc.element_count());
     for (double& value : values) value = static_cast<double>(random() % 7) - 3;
   }
   const Values upstream = values_of(operands, output_of(problem.pass()));
@@ -48,8 +47,8 @@ TEST(Gradient, OfEveryInputOfEveryPass) {
   for (const std::string& text : {"forward" + layer + " bias=1",
                                   "backward_data" + layer + " bias=1", "backward_filter" + layer}) {
     const Problem problem = Problem::parse(text);
-    for (const Operand input : all_operands) {
-      if (reads(problem, input)) expect_gradient(problem, input);
+    for (const OperandEntry& entry : problem.operands()) {
+      if (!entry.is_written()) expect_gradient(problem, entry.operand);
     }
   }
 }

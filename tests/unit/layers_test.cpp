@@ -25,7 +25,7 @@ TEST(Layers, ALineWithNoPassGivesAllThree) {
   EXPECT_THAT(
       texts_of("# stem\nx=1x2x8 w=2x2x3 bias=1\n\nbackward_data x=1x1x4 w=1x1x1 # last\n", {}),
       ElementsAre("forward x=1x2x8 w=2x2x3 bias=1", "backward_data x=1x2x8 w=2x2x3",
-                  "backward_filter x=1x2x8 w=2x2x3", "backward_data x=1x1x4 w=1x1x1"));
+                  "backward_filter x=1x2x8 w=2x2x3 bias=1", "backward_data x=1x1x4 w=1x1x1"));
 }
 
 TEST(Layers, OptionsFillInFilterAndReplace) {
@@ -92,10 +92,8 @@ TEST(Layers, BenchdnnOptionsHoldUntilAReset) {
           "--reset --dir=FWD_B --stag=nchw --dtag=nhwc --wtag=hwio --attr-post-ops=sum:2+relu\n"
           "ic2oc4ih3kh1",
           {}),
-      ElementsAre("backward_filter x=8x2x9 w=4x2x3 dtype=bf16 layout=nhwc",
-                  "backward_bias y=8x4x7 dtype=bf16 layout=nhwc",
-                  "backward_filter x=8x2x9 w=4x2x3 layout=nhwc",
-                  "backward_bias y=8x4x7 layout=nhwc",
+      ElementsAre("backward_filter x=8x2x9 w=4x2x3 dtype=bf16 layout=nhwc bias=1",
+                  "backward_filter x=8x2x9 w=4x2x3 layout=nhwc bias=1",
                   to_string(Problem::parse("x=2x2x3x3 w=4x2x1x1 filter=hwio y_strides=36x1x12x4 "
                                            "bias=1 beta=2 activation=relu"))));
   EXPECT_THAT(parsing_layers("--strides=1x2 ic1oc1iw3kw1"), is_rejected_with("'--strides=1x2'"));

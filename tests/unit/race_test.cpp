@@ -37,24 +37,39 @@ TEST_F(RaceTest, FindRanksByTimeAndKeepsTheReasonsOfTheRest) {
   EXPECT_EQ(found[4].reason, "not in the script");
 }
 
-TEST_F(RaceTest, AFilterGradientSumsTheBiasOnlyIfItCanAndIsRightAboutIt) {
-  script = {{.name = "wrong", .microseconds = 10, .bias_error = 1},
-            {.name = "right", .microseconds = 20, .bias_error = 0},
-            {.name = "plain", .microseconds = 30}};
-  start();
-  const std::vector<float> ones(16, 1);
-  const auto bias_gradient = [&](const Selection& selection) {
+TEST_F(RaceTest, TheBiasGradientAsASideOutputRacesTheSeparateSumAndIsChecked) {
+  const auto pass_is = [](Pass pass) {
+    return [pass](const Problem& problem) { return problem.pass() == pass; };
+  };
+  const auto pick_with_sum_of = [&](double microseconds, const Selection& selection = {}) {
+    script = {{.name = "wrong",
+               .microseconds = 24,
+               .takes = pass_is(Pass::backward_filter),
+               .bias_error = 1},
+              {.name = "fused",
+               .microseconds = 30,
+               .takes = pass_is(Pass::backward_filter),
+               .bias_error = 0},
+              {.name = "plain", .microseconds = 20, .takes = pass_is(Pass::backward_filter)},
+              {.name = "sum", .microseconds = microseconds, .takes = pass_is(Pass::backward_bias)}};
+    for (ScriptedConfig& one : script) one.version = std::to_string(microseconds);
+    splits_bias = true;
+    start();
+    const std::vector<float> ones(16, 1);
     std::vector<float> dw(3);
     float db = 0;
-    const bool has_summed =
-        device->call(Problem::parse("backward_filter x=2x1x8 w=1x1x3"), overlay(selection),
-                     {.x = ones.data(), .dy = ones.data(), .out = dw.data()}, {}, {&db, 1});
+    const Problem problem = Problem::parse("backward_filter x=2x1x8 w=1x1x3 bias=1");
+    const ChoicePtr choice = device->plan_cache.for_plan(problem, overlay(selection), {});
+    device->run(problem, *choice,
+                {.x = ones.data(), .dy = ones.data(), .out = dw.data(), .db = &db}, {});
     EXPECT_THAT(dw, testing::Each(12));
-    return std::tuple(call_log.last_run, has_summed, db);
+    EXPECT_EQ(db, 12);
+    return to_string(choice->candidate);
   };
-  EXPECT_EQ(bias_gradient({}), std::tuple("right", true, 12));
-  EXPECT_THAT(log(), HasSubstr("barred wrong"));
-  EXPECT_EQ(bias_gradient({.pins = {.backward_filter = "plain"}}), std::tuple("plain", false, 0));
+  EXPECT_EQ(pick_with_sum_of(20), "fused");
+  EXPECT_THAT(log(), HasSubstr("barred wrong: failed the check: in db, element [0]"));
+  EXPECT_EQ(pick_with_sum_of(2), "split_bias(plain)(sum)");
+  EXPECT_EQ(pick_with_sum_of(20, {.pins = {.backward_filter = "plain"}}), "split_bias(plain)(sum)");
 }
 
 TEST_F(RaceTest, HeuristicFollowsTheCostModelAndTimesNothing) {

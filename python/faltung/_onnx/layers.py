@@ -73,7 +73,8 @@ def _lines_of(
         own = _WHEN_TRANSPOSED.get(wanted, wanted) if is_transposed else wanted
         start = f"{own} name={name}{_TYPES[kind]}"
         if wanted != "backward_bias":
-            yield f"{start} {fields}{' bias=1' if has_bias and wanted == 'forward' else ''}"
+            meets_bias = wanted == "forward" or (wanted == "backward_filter" and not is_transposed)
+            yield f"{start} {fields}{' bias=1' if has_bias and meets_bias else ''}"
         elif has_bias:
             yield f"{start} y={_joined(image)}" if is_transposed else f"{start} {fields}"
 

@@ -22,10 +22,10 @@ Problem problem_of(Pass pass, std::string_view dtype_name,
   return {pass, operands, options};
 }
 
-Problem bias_gradient_of(const Problem& problem) {
-  return Problem::backward_bias(problem.y(),
-                                TensorDesc::packed(problem.dtype(), problem.y().shape[1]),
-                                {.math = problem.options().math});
+Problem with_bias_gradient(const Problem& problem) {
+  if (problem.pass() != Pass::backward_filter) return problem;
+  const TensorDesc db = TensorDesc::packed(problem.dtype(), problem.y().shape[1]);
+  return {problem.pass(), {problem.x(), problem.w(), problem.y(), db}, problem.options()};
 }
 
 // The positions at the end of x that no output reaches.
@@ -54,7 +54,7 @@ EagerCall::EagerCall(const PyTorch& torch, int pass, std::string_view dtype, con
       strides_(nb::cast(tensors[2].second)),
       device_and_text_(nb::make_tuple(device, to_string(problem_))),
       engine_for_(std::move(engine_for)),
-      device_and_bias_text_(nb::make_tuple(device, to_string(bias_gradient_of(problem_)))),
+      device_and_bias_text_(nb::make_tuple(device, to_string(with_bias_gradient(problem_)))),
       bias_shape_(nb::make_tuple(problem_.y().shape[1])) {}
 
 nb::object EagerCall::run(const Inputs& inputs) const {
@@ -71,9 +71,7 @@ nb::object EagerCall::run(const Inputs& inputs) const {
 }
 
 std::pair<nb::object, nb::object> EagerCall::run_with_bias_gradient(const Inputs& inputs) const {
-  // A rehearsal must hear of both.
-  engine_for_(device_and_bias_text_);
-  const nb::object runner = engine_for_(device_and_text_);
+  const nb::object runner = engine_for_(device_and_bias_text_);
   auto& engine = nb::cast<Engine&>(runner);
   std::pair results(torch_.new_tensor(inputs.first, device_, shape_, strides_),
                     torch_.new_tensor(inputs.first, device_, bias_shape_, bias_strides_));

@@ -81,7 +81,7 @@ class Fold final : public Algorithm {
   std::string_view name() const override { return "fold"; }
   std::string version() const override { return source_version({"algorithm/rewrites/fold"}); }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
     if (problem.x().element_count() == 0) return refuse("x is empty");
     if (problem.options().flip) return refuse("the filter is flipped");

@@ -143,7 +143,7 @@ class Rewrite final : public Algorithm {
   std::string_view name() const override { return name_; }
   std::string version() const override { return version_; }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
     Offer offer = rule_(problem);
     for (Config& config : offer.configs) {

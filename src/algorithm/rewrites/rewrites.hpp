@@ -13,8 +13,13 @@ namespace faltung {
 void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copied_bytes_per_second,
                   const std::string& version);
 
-/// It copies nothing, so it needs nothing of the device.
+/// These copy nothing, so they need nothing of the device.
 std::unique_ptr<const Algorithm> make_fold();
+std::unique_ptr<const Algorithm> make_split_bias();
+
+std::unique_ptr<const Algorithm> make_split_prologue(ProloguePlanner plan_prologue,
+                                                     double copied_bytes_per_second,
+                                                     std::string version);
 
 /// nchw or nhwc, if x, w and y are all packed in it and fully aligned.
 std::optional<Layout> common_packed_layout(const Problem& problem);

@@ -103,9 +103,9 @@ class StagedPlan final : public Executable {
     Epilogue rest = epilogue_of(outer);
     rest.alpha = 1;
     if (inner_has_beta) rest.beta = 0;
-    if (inner.options().activation != Activation::none) rest.activation = Epilogue::none;
+    if (inner.options().activation != Activation::none) rest.activation = Activation::none;
     finish_adds_bias_ = bias_stride.has_value();
-    if (!output_offset_ && !finish_adds_bias_ && rest.activation == Epilogue::none) return;
+    if (!output_offset_ && !finish_adds_bias_ && rest.activation == Activation::none) return;
     finish_ = plan_copy(
         {inner.output(), outer.output(), shift_between(inner, outer, output), rest, bias_stride});
   }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "algorithm/algorithm.hpp"
+#include "algorithm/copy.hpp"
 #include "runtime/source_version.hpp"
 
 namespace faltung::cpu {
@@ -15,6 +16,7 @@ std::unique_ptr<const Algorithm> make_direct(double cache_bytes);
 std::unique_ptr<const Algorithm> make_depthwise(double cache_bytes);
 std::unique_ptr<const Algorithm> make_winograd(double cache_bytes);
 std::unique_ptr<const Algorithm> make_fft(double cache_bytes);
+Copy plan_prologue(const TensorDesc& from, const TensorDesc& to, const Prologue& prologue);
 
 /// Of an algorithm with these sources besides those that all share.
 inline std::string version_with(std::initializer_list<std::string_view> sources) {

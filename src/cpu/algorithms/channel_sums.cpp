@@ -112,7 +112,7 @@ class ChannelSums final : public Algorithm {
   std::string_view name() const override { return "channel_sums"; }
   std::string version() const override { return version_with({"cpu/algorithms/channel_sums"}); }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     if (problem.pass() != Pass::backward_bias) return refuse("it has only the bias gradient");
     if (is_empty(problem)) return refuse("the problem is empty");
     return {{estimated({}, double(problem.y().element_count()) / threads_for(problem))}};

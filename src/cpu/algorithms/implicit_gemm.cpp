@@ -157,7 +157,7 @@ class ImplicitGemm final : public Algorithm {
     return version_with({"cpu/algorithms/implicit_gemm", "cpu/algorithms/lowering"});
   }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
     if (const double phases = count_phases(problem);
         phases > most_products && !scatters_patches(problem)) {

@@ -1,4 +1,6 @@
-// Accepts every problem and needs no workspace, so that there is always an answer.
+// Accepts every problem with one output and needs no workspace, so that there is always an answer.
+#include <functional>
+
 #include "algorithm/direct_sums.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/kernels/activation.hpp"
@@ -18,6 +20,7 @@ class SimplePlan final : public Executable {
   explicit SimplePlan(const Problem& problem)
       : pass_(problem.pass()),
         geometry_(geometry_of(problem)),
+        prologue_(problem.options().prologue.activation),
         epilogue_(epilogue_of(problem)),
         walk_(output_walk_of(problem)),
         parallel_(problem.flops() > least_parallel_flops) {}
@@ -44,16 +47,24 @@ class SimplePlan final : public Executable {
 
  private:
   double sum(const Tensors& tensors, const Position& at) const {
+    if (prologue_ == Activation::none) return sum(tensors, at, std::identity());
+    return sum(tensors, at, [&](Element value) {
+      return narrow_to<Element>(activate(prologue_, static_cast<double>(value)));
+    });
+  }
+
+  double sum(const Tensors& tensors, const Position& at, const auto& prologue) const {
     const auto* x = static_cast<const Element*>(tensors.x);
     const auto* w = static_cast<const Element*>(tensors.w);
     const auto* dy = static_cast<const Element*>(tensors.dy);
-    if (pass_ == Pass::forward) return image_sum<false>(geometry_, x, w, at);
-    if (pass_ == Pass::backward_data) return image_sum<true>(geometry_, dy, w, at);
-    return filter_sum(geometry_, pass_ == Pass::backward_filter ? x : nullptr, dy, at);
+    if (pass_ == Pass::forward) return image_sum<false>(geometry_, x, w, at, prologue);
+    if (pass_ == Pass::backward_data) return image_sum<true>(geometry_, dy, w, at, prologue);
+    return filter_sum(geometry_, pass_ == Pass::backward_filter ? x : nullptr, dy, at, prologue);
   }
 
   Pass pass_;
   Geometry geometry_;
+  Activation prologue_;
   Epilogue epilogue_;
   OutputWalk walk_;
   bool parallel_;
@@ -63,8 +74,9 @@ class Simple final : public Algorithm {
  public:
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cpu/algorithms/simple"}); }
+  Fusions fusions() const override { return {.prologue = true}; }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     const double least = problem.flops() / flops_per_thread / team_size();
     return {{{.likely_seconds = 4 * least, .least_seconds = least}}};
   }

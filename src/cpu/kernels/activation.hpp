@@ -1,3 +1,4 @@
+// The operations of prologues and epilogues. Kernels call this, and name no activation.
 #pragma once
 
 #include <cmath>
@@ -9,11 +10,11 @@ namespace faltung::cpu {
 
 /// Each of them keeps a NaN.
 template <class Real>
-Real activate(Epilogue::Function function, Real value) {
-  if (function == Epilogue::relu) return value < 0 ? 0 : value;
-  if (function == Epilogue::gelu)
+Real activate(Activation function, Real value) {
+  if (function == Activation::relu) return value < 0 ? 0 : value;
+  if (function == Activation::gelu)
     return value * std::erfc(-value / std::numbers::sqrt2_v<Real>) / 2;
-  if (function == Epilogue::silu) return value / (1 + std::exp(-value));
+  if (function == Activation::silu) return value / (1 + std::exp(-value));
   return value;
 }
 

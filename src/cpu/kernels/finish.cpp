@@ -36,28 +36,30 @@ HWY_INLINE hn::Vec<Tag> normal_tail(Tag tag, hn::Vec<Tag> distance) {
 }
 
 template <class Tag>
-HWY_INLINE hn::Vec<Tag> activate_lanes(Tag tag, Epilogue::Function function, hn::Vec<Tag> values) {
+HWY_INLINE hn::Vec<Tag> activate_lanes(Tag tag, Activation function, hn::Vec<Tag> values) {
   using Real = hn::TFromD<Tag>;
   const auto is_negative = hn::Lt(values, hn::Zero(tag));
-  if (function == Epilogue::relu) return hn::IfThenZeroElse(is_negative, values);
+  if (function == Activation::relu) return hn::IfThenZeroElse(is_negative, values);
   if constexpr (std::is_same_v<Real, float>) {
-    const auto one = hn::Set(tag, 1.0F);
-    // Past this the gate is 0 or 1, and the exponential would leave its range.
-    const auto distance = hn::Min(hn::Abs(values), hn::Set(tag, 200.0F));
-    auto tail = one;
-    if (function == Epilogue::gelu) {
-      tail = normal_tail(tag, distance);
-    } else {
-      const auto small = hn::Exp(tag, hn::Neg(distance));
-      tail = hn::Div(small, hn::Add(one, small));
+    if (function == Activation::gelu || function == Activation::silu) {
+      const auto one = hn::Set(tag, 1.0F);
+      // Past this the gate is 0 or 1, and the exponential would leave its range.
+      const auto distance = hn::Min(hn::Abs(values), hn::Set(tag, 200.0F));
+      auto tail = one;
+      if (function == Activation::gelu) {
+        tail = normal_tail(tag, distance);
+      } else {
+        const auto small = hn::Exp(tag, hn::Neg(distance));
+        tail = hn::Div(small, hn::Add(one, small));
+      }
+      return hn::Mul(values, hn::IfThenElse(is_negative, tail, hn::Sub(one, tail)));
     }
-    return hn::Mul(values, hn::IfThenElse(is_negative, tail, hn::Sub(one, tail)));
-  } else {
-    Real lanes[hn::MaxLanes(Tag())];
-    hn::StoreU(values, tag, lanes);
-    for (Real& lane : lanes) lane = activate(function, lane);
-    return hn::LoadU(tag, lanes);
   }
+  // A function needs no vector form to run.
+  Real lanes[hn::MaxLanes(Tag())];
+  hn::StoreU(values, tag, lanes);
+  for (Real& lane : lanes) lane = activate(function, lane);
+  return hn::LoadU(tag, lanes);
 }
 
 template <class Real>
@@ -65,7 +67,7 @@ HWY_INLINE void finish_row(const Finishing& job, Offsets start, Loop along) {
   const hn::ScalableTag<Real> tag;
   const auto alpha = hn::Set(tag, Real(job.epilogue.alpha));
   const auto beta = hn::Set(tag, Real(job.epilogue.beta));
-  const Epilogue::Function function = job.epilogue.activation;
+  const Activation function = job.epilogue.activation;
   Real* const sums = job.sums.as<Real>();
   const Real* const old = job.old.as<Real>();
   const Real* const bias = job.bias.as<Real>();
@@ -76,7 +78,7 @@ HWY_INLINE void finish_row(const Finishing& job, Offsets start, Loop along) {
         along.from == 0 ? shared_bias : hn::LoadU(tag, bias + start.from + at * along.from);
     auto values = hn::MulAdd(alpha, hn::LoadU(tag, sums + place), offset);
     if (old != nullptr) values = hn::MulAdd(beta, hn::LoadU(tag, old + place), values);
-    if (function != Epilogue::none) values = activate_lanes(tag, function, values);
+    if (function != Activation::none) values = activate_lanes(tag, function, values);
     hn::StoreU(values, tag, sums + place);
   }
 }

@@ -188,7 +188,7 @@ HWY_INLINE void finish_run(const Epilogue& epilogue, const Real* HWY_RESTRICT su
                            Index out_stride, Index count) {
   const auto alpha = static_cast<Real>(epilogue.alpha);
   const auto beta = static_cast<Real>(epilogue.beta);
-  const bool is_plain = epilogue.beta == 0 && epilogue.activation == Epilogue::none && !bias.data;
+  const bool is_plain = epilogue.beta == 0 && epilogue.activation == Activation::none && !bias.data;
   if (is_plain && sum_stride == 1 && out_stride == 1) {
     for (Index at = 0; at < count; ++at) out[at] = static_cast<Element>(alpha * sums[at]);
     return;

@@ -18,7 +18,7 @@ constexpr double most_terms = 1 << 21;
 
 }  // namespace
 
-Offer EstimatedAlgorithm::offer(const Problem& problem) const {
+Offer EstimatedAlgorithm::make_offer(const Problem& problem) const {
   if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
   if (const double phases = count_phases(problem); phases > most_phases) {
     return refuse(fmt::format("the stride has {} phases, more than {}", phases, most_phases));

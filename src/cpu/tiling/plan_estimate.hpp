@@ -19,7 +19,7 @@ class EstimatedAlgorithm : public Algorithm {
  public:
   explicit EstimatedAlgorithm(double cache_bytes) : cache_bytes_(cache_bytes) {}
 
-  Offer offer(const Problem& problem) const final;
+  Offer make_offer(const Problem& problem) const final;
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& parts) const final;
 

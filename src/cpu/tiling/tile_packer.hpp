@@ -19,7 +19,7 @@ struct Destination {
 
   /// Whether the sums are the result as they are.
   bool is_plain() const {
-    return epilogue.alpha == 1 && epilogue.beta == 0 && epilogue.activation == Epilogue::none &&
+    return epilogue.alpha == 1 && epilogue.beta == 0 && epilogue.activation == Activation::none &&
            !bias;
   }
 };

@@ -2,6 +2,7 @@
 // move.
 #pragma once
 
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/fragments.cuh"
 #include "cuda/device/shared_tile.cuh"
 

@@ -78,7 +78,7 @@ int ImageLayout::column_run() const {
 
 EpilogueKind Correlation::epilogue_kind() const {
   if (is_gradient()) return {};
-  return {epilogue.beta != 0 ? 1 : 0, epilogue.activation};
+  return {epilogue.beta != 0 ? 1 : 0, static_cast<int>(epilogue.activation)};
 }
 
 Window Correlation::window(int axis, int tile, int block, int run) const {

@@ -29,26 +29,13 @@ class GradientPlan final : public GatedPlan {
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  bool can_sum_bias() const override { return has_weights_ && sums_bias_; }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    run_and_sum_bias(tensors,
-                     has_weights_ ? BiasGradient{} : BiasGradient{tensors.out, bias_stride_},
-                     workspace, stream);
-  }
-
-  void run_and_sum_bias(const Tensors& tensors, const BiasGradient& bias, void* workspace,
-                        Stream stream) const override {
-    launch(nullptr, tensors, bias, workspace, stream);
+    run_gated(nullptr, tensors, workspace, stream);
   }
 
   void run_gated(Gate gate, const Tensors& tensors, void* workspace, Stream stream) const override {
-    launch(gate, tensors, {}, workspace, stream);
-  }
-
- private:
-  void launch(Gate gate, const Tensors& tensors, const BiasGradient& bias, void* workspace,
-              Stream stream) const {
+    void* const db = has_weights_ ? tensors.db : tensors.out;
     GradientArguments arguments = arguments_;
     arguments.gate = gate;
     arguments.x.data = swaps_images_ ? tensors.dy : tensors.x;
@@ -56,8 +43,8 @@ class GradientPlan final : public GatedPlan {
     Partials& partials = arguments.partials;
     if (partials.stride == 0) {
       partials.weights.data = tensors.out;
-      partials.biases = bias.data;
-      partials.bias_stride = bias.stride;
+      partials.biases = db;
+      partials.bias_stride = bias_stride_;
       sum_(blocks_, &arguments, stream);
       return;
     }
@@ -65,10 +52,10 @@ class GradientPlan final : public GatedPlan {
     adding.gate = gate;
     adding.partials = partials.weights.data = workspace;
     adding.weights = tensors.out;
-    if (bias.data != nullptr) {
+    if (db != nullptr) {
       partials.biases = static_cast<std::byte*>(workspace) + weight_bytes_;
-      adding.biases = bias.data;
-      adding.bias_stride = bias.stride;
+      adding.biases = db;
+      adding.bias_stride = bias_stride_;
       adding.bias_count = arguments.dy.channels;
     }
     sum_(blocks_, &arguments, stream);
@@ -77,6 +64,7 @@ class GradientPlan final : public GatedPlan {
          &adding, stream);
   }
 
+ private:
   void plan_adding(Gpu& gpu, const Problem& problem, PartialOrder order) {
     Partials& partials = arguments_.partials;
     if (has_weights_) lay_out_weights(problem, order);

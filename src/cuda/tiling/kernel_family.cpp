@@ -70,14 +70,16 @@ class ListingGpu final : public Gpu {
 }  // namespace
 
 RankedAlgorithm::RankedAlgorithm(Gpu& gpu, std::string_view name, FamilyFor family_for,
+                                 Fusions fusions,
                                  std::initializer_list<std::string_view> other_sources)
     : gpu_(gpu),
       name_(name),
       version_(
           source_version(other_sources, version_with({fmt::format("cuda/algorithms/{}/", name)}))),
-      family_for_(std::move(family_for)) {}
+      family_for_(std::move(family_for)),
+      fusions_(fusions) {}
 
-Offer RankedAlgorithm::offer(const Problem& problem) const {
+Offer RankedAlgorithm::make_offer(const Problem& problem) const {
   const GpuLimits limits = gpu_.limits();
   const FamilyOffer offered = family_for_(problem, limits);
   if (const auto* reason = std::get_if<std::string>(&offered)) return refuse(*reason);
@@ -110,7 +112,7 @@ Offer RankedAlgorithm::offer(const Problem& problem) const {
   return offer;
 }
 
-std::optional<Config> RankedAlgorithm::find_config(const Problem& problem,
+std::optional<Config> RankedAlgorithm::make_config(const Problem& problem,
                                                    std::string_view name) const {
   const GpuLimits limits = gpu_.limits();
   const FamilyOffer offered = family_for_(problem, limits);

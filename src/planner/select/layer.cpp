@@ -16,7 +16,7 @@ namespace {
 constexpr double near_work_ratio = 2.5;
 constexpr double near_axis_ratio = 8;
 
-const TensorDesc& image_of(const Problem& problem) {
+const TensorDesc& sized_image(const Problem& problem) {
   return problem.pass() == Pass::backward_bias ? problem.y() : problem.x();
 }
 
@@ -28,7 +28,7 @@ std::string layer_text(const Problem& problem) {
   for (const std::string_view word : split_words(text)) {
     const std::string_view field = word.substr(0, word.find('='));
     if (field == "x" || field == "y") {
-      const Dims& shape = image_of(problem).shape;
+      const Dims& shape = sized_image(problem).shape;
       words.push_back(fmt::format("{}=*x{}", field, shape[1]));
       for (int axis = 2; axis < shape.size(); ++axis) words.back() += "x*";
     } else if (field == "x_strides" || field == "y_strides" || field == "alpha" ||
@@ -42,7 +42,7 @@ std::string layer_text(const Problem& problem) {
 }
 
 std::vector<std::int64_t> sizes_of(const Problem& problem) {
-  const Dims& shape = image_of(problem).shape;
+  const Dims& shape = sized_image(problem).shape;
   std::vector<std::int64_t> sizes(shape.begin(), shape.end());
   sizes.erase(sizes.begin() + 1);
   return sizes;

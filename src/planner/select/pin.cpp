@@ -36,7 +36,7 @@ Pin::Pin(std::string_view text) : text(text) {
 }
 
 std::string Pin::for_part(std::string_view rewrite, std::size_t index) const {
-  if (rewrite != algorithm) return text;
+  if (rewrite != algorithm) return index == 0 ? text : "";
   return index < parts.size() ? parts[index] : "";
 }
 

@@ -14,7 +14,8 @@ struct Pin {
   /// Throws InvalidArgument. An empty text pins nothing.
   explicit Pin(std::string_view text);
 
-  /// A rewrite that the pin does not name hands the whole pin on, as a way to reach the algorithm.
+  /// A rewrite that the pin does not name hands the whole pin on to its first part, as a way to
+  /// reach the algorithm.
   std::string for_part(std::string_view rewrite, std::size_t index) const;
 
   std::string text;

@@ -9,18 +9,12 @@ void Rotation::outgrow_cache(std::size_t most_sets) {
   const double wanted_bytes = 3 * double(backend_.cache_bytes_to_defeat());
   while (size() < most_sets && double(size()) * operand_bytes(problem) < wanted_bytes) {
     Tensors set;
-    for (const Operand operand : all_operands) {
-      if (find_operand(problem, operand) == nullptr) continue;
-      const TestTensor& original = test_tensors_.operand(operand);
+    for (const OperandEntry& entry : problem.operands()) {
+      const TestTensor& original = test_tensors_.operand(entry.operand);
       const Memory& from = original.memory;
       const Memory& to = copies_.emplace_back(heap_, from.size(), backend_.own_stream());
       backend_.copy(to.data(), from.data(), from.size(), backend_.own_stream());
-      std::byte* const address = to.data() + (original.address() - from.data());
-      if (operand == output_of(problem.pass())) {
-        set.out = address;
-      } else {
-        set.*input_slot(operand) = address;
-      }
+      set_address(set, entry, to.data() + (original.address() - from.data()));
     }
     sets_.push_back(set);
   }

@@ -16,26 +16,6 @@ constexpr std::uint64_t test_seed = 0x7ace5eed;
 constexpr std::size_t most_sets = 8;
 // Each draw is a run, and a filter gradient with a handful of outputs can still be a long one.
 constexpr std::int64_t most_draws = 16;
-// It is one more output of the same kernel, so a few of its sums tell.
-constexpr CheckEffort bias_check{0x1p20, 4, winner_check.share_of_bound};
-
-// A filter gradient's plan, seen as one for the bias gradient that it sums on the way.
-class BiasPart final : public Executable {
- public:
-  BiasPart(const Executable& plan, const Tensors& tensors) : plan_(plan), tensors_(tensors) {}
-
-  std::size_t workspace_bytes() const override { return plan_.workspace_bytes(); }
-
-  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    Tensors both = tensors_;
-    both.dy = tensors.dy;
-    plan_.run_and_sum_bias(both, {tensors.out, 1}, workspace, stream);
-  }
-
- private:
-  const Executable& plan_;
-  Tensors tensors_;
-};
 
 }  // namespace
 
@@ -80,7 +60,7 @@ Work TestRunner::work_of(const Executable& plan, bool prepares_filter) {
   };
 }
 
-Verdict TestRunner::check_output(const Executable& plan) {
+Verdict TestRunner::verdict_on(const Executable& plan) {
   // The error of a few values varies so much that a coarse kernel can pass one draw by luck.
   const std::int64_t outputs = test_tensors_.problem().output().element_count();
   const std::int64_t draws =
@@ -100,22 +80,9 @@ Verdict TestRunner::check_output(const Executable& plan) {
   return verdict;
 }
 
-Verdict TestRunner::check_bias(const Executable& plan) {
-  // Its memory makes room for a second dy.
-  rotation_.reset();
-  const Problem& problem = test_tensors_.problem();
-  const TensorDesc db = TensorDesc::packed(problem.dtype(), problem.y().shape[1]);
-  const TestTensors test_tensors(context_.backend, context_.heap,
-                                 Problem::backward_bias(problem.y(), db, problem.options()),
-                                 test_seed);
-  return Checker(test_tensors, bias_check, test_seed)
-      .check(BiasPart(plan, test_tensors_.tensors()), scratch_.data());
-}
-
 void TestRunner::check(CandidateState& candidate) {
   make_room(candidate.plan->workspace_bytes());
-  Verdict verdict = check_output(*candidate.plan);
-  if (verdict.passed && candidate.plan->can_sum_bias()) verdict = check_bias(*candidate.plan);
+  const Verdict verdict = verdict_on(*candidate.plan);
   candidate.record.checked_by = verdict.passed ? checker_version : 0;
   if (verdict.passed) return;
   candidate.drop(Outcome::barred, "failed the check: " + verdict.reason);

@@ -29,8 +29,7 @@ class TestRunner {
   void check(CandidateState& candidate);
 
  private:
-  Verdict check_output(const Executable& plan);
-  Verdict check_bias(const Executable& plan);
+  Verdict verdict_on(const Executable& plan);
 
   DeviceContext context_;
   std::unique_lock<std::mutex> lock_;

@@ -11,12 +11,15 @@
 #include "problem/accuracy.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
+#include "problem/names.hpp"
 
 namespace faltung {
 namespace {
 
 // One element may be this many times further off than the norm allows on average.
 constexpr double element_slack = 8;
+// Its sums are long and all alike, so a few of them tell.
+constexpr std::int64_t least_side_spots = 4;
 
 struct Range {
   double largest;
@@ -104,23 +107,41 @@ std::string check_coverage(const TestTensor& output, std::span<Element> memory) 
 
 Checker::Checker(const TestTensors& test_tensors, const CheckEffort& effort, std::uint64_t seed)
     : test_tensors_(test_tensors),
-      bound_(error_bound(test_tensors.problem()) * effort.share_of_bound),
-      spots_(reference_spots(test_tensors, effort.multiply_adds, effort.least_spots, seed)) {}
+      bound_(error_bound(test_tensors.problem()) * effort.share_of_bound) {
+  const Problem& problem = test_tensors.problem();
+  for (const OperandEntry& entry : problem.operands()) {
+    if (!entry.is_written()) continue;
+    const bool is_side = entry.role == Role::side_output;
+    outputs_.push_back(
+        {test_tensors.operand(entry.operand),
+         is_side ? fmt::format("in {}, ", name_in(problem.pass(), entry.operand)) : "",
+         reference_spots(test_tensors, entry.operand, effort.multiply_adds,
+                         is_side ? least_side_spots : effort.least_spots, seed)});
+  }
+}
 
 Verdict Checker::check(const Executable& plan, void* workspace) const {
-  std::vector<std::byte> bytes = test_tensors_.run_afresh(plan, workspace);
+  test_tensors_.run_afresh(plan, workspace);
   Verdict verdict;
   verdict.bound = bound_;
-  verdict.compared_elements = std::ssize(spots_);
-  visit_element(test_tensors_.problem().dtype(), [&]<class Element>(Element) {
-    const std::span memory(reinterpret_cast<Element*>(bytes.data()),
-                           bytes.size() / sizeof(Element));
-    compare_spots<Element>(test_tensors_.output(), memory, spots_, verdict);
-    if (std::string fault = check_coverage(test_tensors_.output(), memory); !fault.empty()) {
-      verdict.reason = std::move(fault);
-    }
-  });
-  verdict.passed = verdict.reason.empty();
+  for (const Output& output : outputs_) {
+    std::vector<std::byte> bytes = test_tensors_.download(output.tensor);
+    Verdict own;
+    own.bound = bound_;
+    visit_element(output.tensor.desc.dtype, [&]<class Element>(Element) {
+      const std::span memory(reinterpret_cast<Element*>(bytes.data()),
+                             bytes.size() / sizeof(Element));
+      compare_spots<Element>(output.tensor, memory, output.spots, own);
+      if (std::string fault = check_coverage(output.tensor, memory); !fault.empty())
+        own.reason = std::move(fault);
+    });
+    verdict.compared_elements += std::ssize(output.spots);
+    if (!(own.error <= verdict.error)) verdict.error = own.error;
+    if (own.reason.empty()) continue;
+    verdict.reason = output.label + own.reason;
+    return verdict;
+  }
+  verdict.passed = true;
   return verdict;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "faltung/engine.hpp"
@@ -32,9 +33,16 @@ class Checker {
   Verdict check(const Executable& plan, void* workspace) const;
 
  private:
+  struct Output {
+    const TestTensor& tensor;
+    /// How a verdict's reason starts.
+    std::string label;
+    std::vector<Spot> spots;
+  };
+
   const TestTensors& test_tensors_;
   double bound_;
-  std::vector<Spot> spots_;
+  std::vector<Output> outputs_;
 };
 
 }  // namespace faltung

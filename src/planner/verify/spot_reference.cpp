@@ -6,6 +6,7 @@
 #include <random>
 #include <utility>
 
+#include "problem/element.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
 #include "runtime/parallel.hpp"
@@ -31,7 +32,9 @@ struct Progression {
 // A sum over all combinations of one term from each axis.
 class Sum {
  public:
-  Sum(const TestTensor& first, const TestTensor& second) : first_(first), second_(second) {
+  // `first_values` stand in for the values of the first tensor's pattern.
+  Sum(const TestTensor& first, const std::vector<double>& first_values, const TestTensor& second)
+      : first_(first), first_values_(first_values), second_(second) {
     begin_axis();
     axes_.back() = {wrapped(first.origin, second.origin), {}, 1};
   }
@@ -88,7 +91,7 @@ class Sum {
     for (std::int64_t done = 0; done < count; ++done, at = advance(at, step)) {
       const auto [first, second] = at;
       const double term =
-          first_.pattern.values()[first] * (second_is_one_ ? 1 : second_.pattern.values()[second]);
+          first_values_[first] * (second_is_one_ ? 1 : second_.pattern.values()[second]);
       total += term;
       squares += term * term;
       magnitudes += std::abs(term);
@@ -101,6 +104,7 @@ class Sum {
   }
 
   const TestTensor& first_;
+  const std::vector<double>& first_values_;
   const TestTensor& second_;
   std::vector<Progression> axes_;
   bool second_is_one_ = false;
@@ -139,13 +143,13 @@ void add_spatial_terms(Sum& sum, const Problem& problem, int axis, std::int64_t 
   }
 }
 
-void convolve(const TestTensors& test_tensors, Spot& spot) {
+void convolve(const TestTensors& test_tensors, const std::vector<double>& image, Spot& spot) {
   const Problem& problem = test_tensors.problem();
   const Pass pass = problem.pass();
   const Dims& at = spot.index;
   const std::int64_t group_in = problem.w().shape[1];
   const std::int64_t group_out = problem.w().shape[0] / problem.options().groups;
-  Sum sum(test_tensors.operand(pass == Pass::backward_data ? Operand::y : Operand::x),
+  Sum sum(test_tensors.operand(image_of(pass)), image,
           test_tensors.operand(pass == Pass::backward_filter ? Operand::y : Operand::w));
   sum.begin_axis();
   if (pass == Pass::forward) {
@@ -168,7 +172,7 @@ void convolve(const TestTensors& test_tensors, Spot& spot) {
 
 void sum_channel(const TestTensors& test_tensors, Spot& spot) {
   const TestTensor& dy = test_tensors.operand(Operand::y);
-  Sum sum(dy, dy);
+  Sum sum(dy, dy.pattern.values(), dy);
   for (int axis = 0; axis < dy.desc.shape.size(); ++axis) {
     sum.begin_axis();
     const std::int64_t first = axis == 1 ? spot.index[0] : 0;
@@ -182,22 +186,42 @@ double value_at(const TestTensor& tensor, const Dims& index) {
   return tensor.pattern.values()[tensor.offset_of(index) % tensor.pattern.period()];
 }
 
-void compute(const TestTensors& test_tensors, Spot& spot) {
+double activated(Activation activation, double value) {
+  if (activation == Activation::relu) return std::max(value, 0.0);
+  if (activation == Activation::gelu) return value * std::erfc(-value / std::numbers::sqrt2) / 2;
+  if (activation == Activation::silu) return value / (1 + std::exp(-value));
+  return value;
+}
+
+// The values of the image's pattern after the prologue.
+std::vector<double> image_values(const TestTensors& test_tensors) {
+  const Problem& problem = test_tensors.problem();
+  const TestTensor& image = test_tensors.operand(image_of(problem.pass()));
+  std::vector<double> values = image.pattern.values();
+  if (!has_prologue(problem)) return values;
+  visit_element(image.desc.dtype, [&]<class Element>(Element) {
+    for (double& value : values)
+      value = narrow_to<Element>(activated(problem.options().prologue.activation, value));
+  });
+  return values;
+}
+
+void compute(const TestTensors& test_tensors, Operand written, const std::vector<double>& image,
+             Spot& spot) {
   const Problem& problem = test_tensors.problem();
   const Options& options = problem.options();
   // An empty tensor may have other axes that are far too long to list.
-  if (!is_empty(problem))
-    (problem.pass() == Pass::backward_bias ? sum_channel : convolve)(test_tensors, spot);
+  if (written == Operand::bias) {
+    if (problem.y().element_count() > 0) sum_channel(test_tensors, spot);
+  } else if (!is_empty(problem)) {
+    convolve(test_tensors, image, spot);
+  }
   const double old =
-      options.beta == 0 ? 0 : options.beta * value_at(test_tensors.output(), spot.index);
+      options.beta == 0 ? 0 : options.beta * value_at(test_tensors.operand(written), spot.index);
   const double bias = reads(problem, Operand::bias)
                           ? value_at(test_tensors.operand(Operand::bias), spot.index[1])
                           : 0;
-  double value = options.alpha * spot.value + old + bias;
-  if (options.activation == Activation::relu) value = std::max(value, 0.0);
-  if (options.activation == Activation::gelu) value *= std::erfc(-value / std::numbers::sqrt2) / 2;
-  if (options.activation == Activation::silu) value /= 1 + std::exp(-value);
-  spot.value = value;
+  spot.value = activated(options.activation, options.alpha * spot.value + old + bias);
   spot.magnitude = std::hypot(options.alpha * std::sqrt(spot.magnitude), old, bias);
   spot.total = std::abs(options.alpha) * spot.total + std::abs(old) + std::abs(bias);
 }
@@ -230,17 +254,22 @@ std::vector<Spot> choose_spots(const TensorDesc& output, std::int64_t count, std
 
 }  // namespace
 
-std::vector<Spot> reference_spots(const TestTensors& test_tensors, double multiply_adds,
-                                  std::int64_t least, std::uint64_t seed) {
-  const TensorDesc& output = test_tensors.problem().output();
+std::vector<Spot> reference_spots(const TestTensors& test_tensors, Operand written,
+                                  double multiply_adds, std::int64_t least, std::uint64_t seed) {
+  const Problem& problem = test_tensors.problem();
+  const TensorDesc& output = test_tensors.operand(written).desc;
   const auto elements = static_cast<double>(output.element_count());
   // Setting up one sum costs about as much as this many of its terms.
   constexpr double overhead = 500;
-  const double cost = test_tensors.problem().flops() / 2 / std::max(elements, 1.0) + overhead;
+  const double terms =
+      written == Operand::bias ? double(problem.y().element_count()) : problem.flops() / 2;
+  const double cost = terms / std::max(elements, 1.0) + overhead;
   const auto affordable = static_cast<std::int64_t>(multiply_adds / cost);
   std::vector<Spot> spots = choose_spots(output, std::clamp(affordable, least, most_spots), seed);
-  for_each_in_parallel(spots.size(),
-                       [&](std::size_t index) { compute(test_tensors, spots[index]); });
+  const std::vector<double> image = image_values(test_tensors);
+  for_each_in_parallel(spots.size(), [&](std::size_t index) {
+    compute(test_tensors, written, image, spots[index]);
+  });
   return spots;
 }
 

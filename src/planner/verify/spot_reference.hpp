@@ -18,9 +18,9 @@ struct Spot {
   double total = 0;
 };
 
-/// Every output if that takes about `multiply_adds` or fewer. Otherwise at least `least` of them:
-/// the corners, and random ones that favour the borders.
-std::vector<Spot> reference_spots(const TestTensors& test_tensors, double multiply_adds,
-                                  std::int64_t least, std::uint64_t seed);
+/// Every element of an output if that takes about `multiply_adds` or fewer. Otherwise at least
+/// `least` of them: the corners, and random ones that favour the borders.
+std::vector<Spot> reference_spots(const TestTensors& test_tensors, Operand written,
+                                  double multiply_adds, std::int64_t least, std::uint64_t seed);
 
 }  // namespace faltung

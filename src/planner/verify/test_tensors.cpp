@@ -40,18 +40,12 @@ void poison_margins(Backend& backend, const TestTensor& tensor) {
 
 TestTensors::TestTensors(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed)
     : backend_(backend), problem_(problem), seed_(seed) {
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
-    if (desc == nullptr) continue;
-    const bool is_output = operand == output_of(problem.pass());
-    const TestTensor& tensor = operands_[static_cast<std::size_t>(operand)].emplace(
-        make_tensor(backend, heap, *desc, operand, is_output && problem.options().beta == 0, seed));
-    if (is_output) {
-      tensors_.out = tensor.address();
-    } else {
-      poison_margins(backend, tensor);
-      tensors_.*input_slot(operand) = tensor.address();
-    }
+  for (const OperandEntry& entry : problem.operands()) {
+    const bool is_poisoned = entry.is_written() && problem.options().beta == 0;
+    const TestTensor& tensor = operands_[static_cast<std::size_t>(entry.operand)].emplace(
+        make_tensor(backend, heap, entry.desc, entry.operand, is_poisoned, seed));
+    if (!entry.is_written()) poison_margins(backend, tensor);
+    set_address(tensors_, entry, tensor.address());
   }
 }
 
@@ -63,34 +57,38 @@ const TestTensor& TestTensors::operand(Operand operand) const {
 
 const TestTensor& TestTensors::output() const { return operand(output_of(problem_.pass())); }
 
-void TestTensors::refill(
-    const std::function<Pattern(Operand, std::int64_t elements)>& pattern_for) {
-  for (const Operand operand : all_operands) {
-    auto& tensor = operands_[static_cast<std::size_t>(operand)];
-    const bool is_input = reads(problem_, operand);
-    if (!tensor || (!is_input && problem_.options().beta == 0)) continue;
-    tensor->pattern = pattern_for(operand, tensor->pattern.period());
+void TestTensors::refill(const PatternFor& pattern_for) {
+  for (const OperandEntry& entry : problem_.operands()) {
+    auto& tensor = operands_[static_cast<std::size_t>(entry.operand)];
+    if (!tensor || (entry.is_written() && problem_.options().beta == 0)) continue;
+    tensor->pattern = pattern_for(entry, tensor->pattern.period());
     tensor->pattern.fill(backend_, tensor->memory.data(), tensor->memory.size());
-    if (is_input) poison_margins(backend_, *tensor);
+    if (!entry.is_written()) poison_margins(backend_, *tensor);
   }
 }
 
 void TestTensors::redraw(std::uint64_t seed) {
   seed_ = seed;
-  refill([&](Operand operand, std::int64_t elements) {
-    return Pattern::random(problem_.dtype(), operand, elements, seed);
+  refill([&](const OperandEntry& entry, std::int64_t elements) {
+    return Pattern::random(entry.desc.dtype, entry.operand, elements, seed);
   });
 }
 
-std::vector<std::byte> TestTensors::run_afresh(const Executable& plan, void* workspace) const {
-  const Memory& memory = output().memory;
-  output().pattern.fill(backend_, memory.data(), memory.size());
+void TestTensors::run_afresh(const Executable& plan, void* workspace) const {
+  for (const OperandEntry& entry : problem_.operands()) {
+    const TestTensor& tensor = operand(entry.operand);
+    if (entry.is_written())
+      tensor.pattern.fill(backend_, tensor.memory.data(), tensor.memory.size());
+  }
   poison(backend_, static_cast<std::byte*>(workspace), plan.workspace_bytes());
   plan.run(tensors_, workspace, backend_.own_stream());
-  expect_room_on_host(memory.size());
-  std::vector<std::byte> result(memory.size());
-  backend_.copy(result.data(), memory.data(), memory.size(), backend_.own_stream());
-  return result;
+}
+
+std::vector<std::byte> TestTensors::download(const TestTensor& tensor) const {
+  expect_room_on_host(tensor.memory.size());
+  std::vector<std::byte> bytes(tensor.memory.size());
+  backend_.copy(bytes.data(), tensor.memory.data(), bytes.size(), backend_.own_stream());
+  return bytes;
 }
 
 void TestTensors::spoil(Operand which, const Dims& index) {

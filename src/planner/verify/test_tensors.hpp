@@ -8,6 +8,7 @@
 
 #include "algorithm/algorithm.hpp"
 #include "planner/verify/pattern.hpp"
+#include "problem/operands.hpp"
 #include "runtime/memory.hpp"
 
 namespace faltung {
@@ -34,7 +35,9 @@ struct TestTensor {
 
 class TestTensors {
  public:
-  /// Inputs are random, and aligned no better than the problem promises. The output is random too,
+  using PatternFor = std::function<Pattern(const OperandEntry& entry, std::int64_t elements)>;
+
+  /// Inputs are random, and aligned no better than the problem promises. Outputs are random too,
   /// or NaN when beta is 0.
   TestTensors(Backend& backend, Heap& heap, const Problem& problem, std::uint64_t seed);
 
@@ -45,13 +48,14 @@ class TestTensors {
   const TestTensor& output() const;
 
   /// Gives the tensors other values, in the same memory. That outdates a Checker of them.
-  void refill(const std::function<Pattern(Operand, std::int64_t elements)>& pattern_for);
+  void refill(const PatternFor& pattern_for);
   /// The same, with the random values of a seed.
   void redraw(std::uint64_t seed);
   std::uint64_t seed() const { return seed_; }
-  /// Restores the output, poisons the workspace, runs `plan` once, and returns the output's memory
-  /// with its margins.
-  std::vector<std::byte> run_afresh(const Executable& plan, void* workspace) const;
+  /// Restores the outputs, poisons the workspace, and runs `plan` once.
+  void run_afresh(const Executable& plan, void* workspace) const;
+  /// A tensor's memory with its margins, after the runs so far.
+  std::vector<std::byte> download(const TestTensor& tensor) const;
   /// Makes one element of an input NaN, until the next redraw.
   void spoil(Operand which, const Dims& index);
 
@@ -59,7 +63,7 @@ class TestTensors {
   Backend& backend_;
   Problem problem_;
   std::uint64_t seed_;
-  std::array<std::optional<TestTensor>, 4> operands_;
+  std::array<std::optional<TestTensor>, operand_count> operands_;
   Tensors tensors_;
 };
 

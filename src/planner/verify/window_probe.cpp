@@ -22,8 +22,15 @@ constexpr int most_nans = 8;
 constexpr std::int64_t least_probe_spots = 48;
 constexpr double probe_multiply_adds = 0x1p19;
 
-Operand image_of(Pass pass) {
-  return pass == Pass::backward_data || pass == Pass::backward_bias ? Operand::y : Operand::x;
+std::vector<std::byte> output_of_run(const TestTensors& test_tensors, const Executable& plan,
+                                     void* workspace) {
+  test_tensors.run_afresh(plan, workspace);
+  return test_tensors.download(test_tensors.output());
+}
+
+std::vector<Spot> probed_spots(const TestTensors& test_tensors) {
+  return reference_spots(test_tensors, output_of(test_tensors.problem().pass()),
+                         probe_multiply_adds, least_probe_spots, test_tensors.seed());
 }
 
 // The indices on each axis of the output. Every combination of them is one output.
@@ -106,7 +113,7 @@ std::string probe_nans(TestTensors& test_tensors, const Executable& plan, void* 
   std::ranges::sort(expected);
   expected.erase(std::ranges::unique(expected).begin(), expected.end());
 
-  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
   const auto is_nan = [results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
     return std::isnan(ComputeType<Element>(results[at]));
   };
@@ -130,19 +137,18 @@ template <class Element>
 std::string probe_integers(TestTensors& test_tensors, const Executable& plan, void* workspace) {
   const Problem& problem = test_tensors.problem();
   const Options& options = problem.options();
-  if (options.activation > Activation::relu || options.alpha != std::round(options.alpha) ||
-      options.beta != std::round(options.beta) ||
+  if (!keeps_integers(options.activation) || !keeps_integers(options.prologue.activation) ||
+      options.alpha != std::round(options.alpha) || options.beta != std::round(options.beta) ||
       (problem.dtype() == DType::f16 && options.math.allow_half_accumulation)) {
     return "";
   }
-  test_tensors.refill([&](Operand operand, std::int64_t elements) {
-    return Pattern::integers(problem.dtype(), operand, elements, test_tensors.seed(),
+  test_tensors.refill([&](const OperandEntry& entry, std::int64_t elements) {
+    return Pattern::integers(entry.desc.dtype, entry.operand, elements, test_tensors.seed(),
                              largest_integer_for(problem));
   });
-  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
   const auto* const results = reinterpret_cast<const Element*>(bytes.data());
-  for (const Spot& spot :
-       reference_spots(test_tensors, probe_multiply_adds, least_probe_spots, test_tensors.seed())) {
+  for (const Spot& spot : probed_spots(test_tensors)) {
     const double result = results[test_tensors.output().offset_of(spot.index)];
     const double expected = narrow_to<Element>(spot.value);
     if (result != expected && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
@@ -162,14 +168,13 @@ std::string probe_equal_terms(TestTensors& test_tensors, const Executable& plan,
   const double terms = problem.flops() / 2 / double(problem.output().element_count());
   if (bound > 1e-4 || terms * (sizeof(Element) == 4 ? 0x1p-24 : 0x1p-53) < bound) return "";
   const Operand image = image_of(problem.pass());
-  test_tensors.refill([&](Operand operand, std::int64_t elements) {
+  test_tensors.refill([&](const OperandEntry& entry, std::int64_t elements) {
     const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
-    return Pattern::constant(problem.dtype(), elements, operand == image ? 1 + excess : 1);
+    return Pattern::constant(entry.desc.dtype, elements, entry.operand == image ? 1 + excess : 1);
   });
-  const std::vector<std::byte> bytes = test_tensors.run_afresh(plan, workspace);
+  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
   const auto* const results = reinterpret_cast<const Element*>(bytes.data());
-  for (const Spot& spot :
-       reference_spots(test_tensors, probe_multiply_adds, least_probe_spots, test_tensors.seed())) {
+  for (const Spot& spot : probed_spots(test_tensors)) {
     const double result = results[test_tensors.output().offset_of(spot.index)];
     if (const double error = std::abs(result - spot.value); error > 0.75 * bound * spot.total)
       return fmt::format("a long sum of equal terms is off by {:.2g} of them", error / spot.total);

@@ -54,9 +54,11 @@ void set_batch(Fields& fields, std::int64_t batch) {
 
 Problem problem_of(const LayerRecord& record, Pass pass) {
   Fields fields = record.fields;
-  // The bias and the activation of a layer belong to its forward pass.
-  for (const char* key : {"bias", "bias_strides", "bias_align", "activation"}) {
-    if (pass != Pass::forward) take(fields, key);
+  if (pass != Pass::forward) {
+    for (const char* key : {"activation", "input_activation"}) take(fields, key);
+  }
+  if (pass != Pass::forward && (pass != Pass::backward_filter || record.is_transposed)) {
+    for (const char* key : {"bias", "bias_strides", "bias_align"}) take(fields, key);
   }
   if (record.is_transposed && pass == Pass::backward_bias) {
     fields.values["y"] = take(fields, "x");
@@ -79,7 +81,10 @@ std::vector<Problem> problems_of(const LayerRecord& record, const std::vector<Pa
   if (passes.empty()) passes = {Pass::forward, Pass::backward_data, Pass::backward_filter};
   std::vector<Problem> problems;
   for (const Pass pass : passes) {
-    if (is_wanted(pass)) problems.push_back(problem_of(record, pass));
+    // Where a list asks for both gradients, the filter's pass gives them.
+    const bool is_side_output = pass == Pass::backward_bias && !record.passes.empty() &&
+                                !record.is_transposed && is_wanted(Pass::backward_filter);
+    if (is_wanted(pass) && !is_side_output) problems.push_back(problem_of(record, pass));
   }
   return problems;
 }

@@ -43,9 +43,9 @@ LayerRecord read_primitive(std::span<const std::string_view> fields,
   set_types(record, {tensors["src"].type, tensors["wei"].type, tensors["dst"].type});
   set_image_tags(record, tensors["src"].tag, tensors["dst"].tag);
   const bool has_bias = tensors["bia"].type != "undef";
+  if (has_bias) record.set("bias", "1");
   if (fields[2].starts_with("forward")) {
     record.passes = {Pass::forward};
-    if (has_bias) record.set("bias", "1");
   } else if (fields[2] == "backward_data") {
     record.passes = {Pass::backward_data};
   } else if (fields[2] == "backward_weights") {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/arguments.hpp"
-#include "cuda/device/element.cuh"
+#include "cuda/device/epilogue.cuh"
 
 namespace faltung::cuda {
 
@@ -48,11 +48,7 @@ __forceinline__ void finish_run(const CopyArguments& arguments, const CopyOffset
       for_each([&](Real value, int i) { return value + Real(bias[i * step]); });
     }
   }
-  if (epilogue.activation == Epilogue::relu) {
-    for_each([](Real value, int) { return rectify(value); });
-  } else if (epilogue.activation != Epilogue::none) {
-    for_each([&](Real value, int) { return activate(epilogue.activation, value); });
-  }
+  activate_all(epilogue.activation, values.at);
   store_global<Values::bytes>(to, values.bits());
 }
 

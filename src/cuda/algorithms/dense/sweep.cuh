@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/algorithms/dense/tile_pipeline.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/fragments.cuh"
 #include "cuda/device/wgmma.cuh"
 

@@ -225,7 +225,8 @@ FamilyOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "depthwise", depthwise_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "depthwise", depthwise_for,
+                                           Fusions{.side_outputs = true});
 }
 
 }  // namespace faltung::cuda

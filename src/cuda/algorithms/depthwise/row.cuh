@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/algorithms/depthwise/shape.hpp"
-#include "cuda/device/element.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/place.cuh"
 
 namespace faltung::cuda {
@@ -36,7 +36,7 @@ struct Row {
     return row;
   }
 
-  template <int Activation>
+  template <int Function>
   __forceinline__ void store(const Image& image, Element* line, int left, bool present) const {
     constexpr int step = columns > 0 ? columns : 1;
 #pragma unroll
@@ -45,7 +45,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < channels * step; ++i)
         run.at[i] = at[column + i / channels].at[i % channels];
-      store_global<run.bytes>(line + column * stride, activated_bits<Activation>(run),
+      store_global<run.bytes>(line + column * stride, activated_bits<Function>(run),
                               present && left + column < image.space[2]);
     }
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/algorithms/depthwise/row.cuh"
+#include "cuda/device/epilogue.cuh"
 
 namespace faltung::cuda {
 

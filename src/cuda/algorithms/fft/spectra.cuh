@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/algorithms/fft/arguments.hpp"
-#include "cuda/device/element.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/place.cuh"
 
 namespace faltung::cuda {

@@ -108,7 +108,8 @@ double Grouped::conflicts_of(const GroupedShape& shape) {
 }
 
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "grouped", grouped_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "grouped", grouped_for,
+                                           Fusions{.side_outputs = true});
 }
 
 }  // namespace faltung::cuda

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/algorithms/grouped/pixels.cuh"
+#include "cuda/device/epilogue.cuh"
 
 namespace faltung::cuda {
 

@@ -199,11 +199,9 @@ FamilyOffer implicit_gemm_for(const Problem& problem, const GpuLimits& limits) {
   const CorrelationOffer offered = offer_correlation(problem);
   const auto* c = std::get_if<Correlation>(&offered);
   if (c == nullptr) return std::get<std::string>(offered);
-  for (const Operand operand : all_operands) {
-    const TensorDesc* desc = find_operand(problem, operand);
-    if (desc == nullptr) continue;
-    const Reach reach = reach_of(*desc);
-    if (std::max(reach.end - reach.begin, desc->element_count()) > most_gemm_elements)
+  for (const auto& [operand, role, desc] : problem.operands()) {
+    const Reach reach = reach_of(desc);
+    if (std::max(reach.end - reach.begin, desc.element_count()) > most_gemm_elements)
       return "a tensor is too large for 32-bit offsets";
   }
   const auto& [z, y, x] = c->axes;

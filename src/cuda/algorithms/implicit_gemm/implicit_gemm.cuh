@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/algorithms/implicit_gemm/arguments.hpp"
-#include "cuda/device/element.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/place.cuh"
 
 namespace faltung::cuda {

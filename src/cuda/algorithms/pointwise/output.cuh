@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/algorithms/pointwise/panels.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/warpgroup.cuh"
 #include "cuda/device/wgmma.cuh"
 

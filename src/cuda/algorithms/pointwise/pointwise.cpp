@@ -145,14 +145,15 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
                          blocks_that_keep_b(columns) <= limits_.multiprocessors;
     // The filter gradient meets its beta where the partials are added up.
     const int has_beta = !is_gradient() && problem_.options().beta != 0 ? 1 : 0;
-    PointwiseShape shape{.a = a.sheet,
-                         .b = b.sheet,
-                         .d = d.sheet,
-                         .columns = columns,
-                         .buffers = buffers,
-                         .kept_buffers = keeps_b ? all_rounds() : 0,
-                         .has_gaps = gaps.empty() ? 0 : 1,
-                         .epilogue_kind = {has_beta, epilogue_of(problem_).activation}};
+    PointwiseShape shape{
+        .a = a.sheet,
+        .b = b.sheet,
+        .d = d.sheet,
+        .columns = columns,
+        .buffers = buffers,
+        .kept_buffers = keeps_b ? all_rounds() : 0,
+        .has_gaps = gaps.empty() ? 0 : 1,
+        .epilogue_kind = {has_beta, static_cast<int>(problem_.options().activation)}};
     shape.a.is_mapped = a_tiles() ? 1 : 0;
     shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
     shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;

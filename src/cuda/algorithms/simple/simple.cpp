@@ -1,4 +1,4 @@
-// Accepts every problem and needs no workspace, so that there is always an answer.
+// Accepts every problem with one output and needs no workspace, so that there is always an answer.
 #include <fmt/core.h>
 
 #include "cuda/algorithms/algorithms.hpp"
@@ -15,10 +15,12 @@ bool writes_image(Pass pass) { return pass == Pass::forward || pass == Pass::bac
 
 KernelSpec kernel_for(const Problem& problem) {
   const std::string_view type = device_type(problem.dtype());
+  const auto prologue = static_cast<int>(problem.options().prologue.activation);
   return {"algorithms/simple/simple.cuh",
           writes_image(problem.pass())
-              ? fmt::format("simple_image<{}, {}>", type, problem.pass() == Pass::backward_data)
-              : fmt::format("simple_filter<{}>", type),
+              ? fmt::format("simple_image<{}, {}, {}>", type, problem.pass() == Pass::backward_data,
+                            prologue)
+              : fmt::format("simple_filter<{}, {}>", type, prologue),
           "SimpleArguments", simple_threads};
 }
 
@@ -62,8 +64,9 @@ class Simple final : public Algorithm {
 
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cuda/algorithms/simple/"}); }
+  Fusions fusions() const override { return {.prologue = true}; }
 
-  Offer offer(const Problem& problem) const override {
+  Offer make_offer(const Problem& problem) const override {
     // A gradient of the filter takes one block for each element, which may leave most of a GPU
     // idle.
     const std::int64_t blocks =

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/arguments.hpp"
-#include "cuda/device/element.cuh"
+#include "cuda/device/epilogue.cuh"
 
 namespace faltung::cuda {
 
@@ -16,7 +16,7 @@ void finish_at(const SimpleArguments& arguments, const Position& at, double sum)
 }
 
 /// The forward or backward-data pass, with a thread for each output.
-template <class Element, bool Backward>
+template <class Element, bool Backward, int Prologue>
 void simple_image(const SimpleArguments& arguments) {
   const OutputWalk& walk = arguments.walk;
   for (Index number = Index{blockIdx.x} * simple_threads + threadIdx.x; number < walk.count;
@@ -25,12 +25,13 @@ void simple_image(const SimpleArguments& arguments) {
     finish_at<Element>(
         arguments, at,
         image_sum<Backward>(arguments.geometry, static_cast<const Element*>(arguments.first),
-                            static_cast<const Element*>(arguments.second), at));
+                            static_cast<const Element*>(arguments.second), at,
+                            PrologueOp<Prologue>()));
   }
 }
 
 /// The filter or bias gradient, with a block for each output. It sums in a fixed order.
-template <class Element>
+template <class Element, int Prologue>
 void simple_filter(const SimpleArguments& arguments) {
   __shared__ double partials[simple_threads];
   const OutputWalk& walk = arguments.walk;
@@ -39,9 +40,10 @@ void simple_filter(const SimpleArguments& arguments) {
   while (lanes < simple_threads && lanes * Index{16} <= arguments.geometry.axes[2].out) lanes *= 2;
   for (Index number = blockIdx.x; number < walk.count; number += gridDim.x) {
     const Position at = position_of(number, walk.channels, walk.space, walk.channels_last);
-    partials[thread] = filter_sum(arguments.geometry, static_cast<const Element*>(arguments.first),
-                                  static_cast<const Element*>(arguments.second), at, thread / lanes,
-                                  simple_threads / lanes, thread % lanes, lanes);
+    partials[thread] =
+        filter_sum(arguments.geometry, static_cast<const Element*>(arguments.first),
+                   static_cast<const Element*>(arguments.second), at, PrologueOp<Prologue>(),
+                   thread / lanes, simple_threads / lanes, thread % lanes, lanes);
     for (int half = simple_threads / 2; half > 0; half /= 2) {
       __syncthreads();
       if (thread < half) partials[thread] += partials[thread + half];

@@ -3,6 +3,7 @@
 
 #include "cuda/algorithms/thin/thin.hpp"
 #include "problem/checked.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -106,6 +107,7 @@ FamilyOffer thin_gradient(const Problem& problem, const Correlation& correlation
   // The sum then runs over the pixels of x, and meets zeros around dy.
   if (!correlation.math.allow_transforms)
     return "with few channels in dy, it needs allow_transforms";
+  if (has_side_outputs(problem)) return "with few channels in dy, it has no side outputs";
   Correlation swapped = correlation;
   reverse(swapped);
   return std::make_unique<ThinGradient>(problem, swapped, limits, true);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/algorithms/thin/shape.hpp"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/stage.cuh"
 
 namespace faltung::cuda {

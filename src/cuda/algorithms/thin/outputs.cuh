@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/algorithms/thin/shape.hpp"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/stage.cuh"
 
 namespace faltung::cuda {
@@ -100,7 +101,7 @@ class ThinOutputs {
   __forceinline__ void finish(const EpilogueOp<Element, Shape.epilogue_kind>& epilogue_op,
                               Element* out) const {
     constexpr bool has_beta = Shape.epilogue_kind.has_beta != 0;
-    constexpr auto activation = static_cast<Epilogue::Function>(Shape.epilogue_kind.activation);
+    constexpr auto activation = static_cast<Activation>(Shape.epilogue_kind.activation);
     const int lane = lane_number();
     Element* rows[2 * row_tiles];
 #pragma unroll

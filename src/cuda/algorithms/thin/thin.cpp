@@ -121,7 +121,7 @@ ThinShape packing_shape(const ThinShape& shape) {
 }
 
 std::unique_ptr<const Algorithm> make_thin(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "thin", thin_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "thin", thin_for, Fusions{.side_outputs = true});
 }
 
 }  // namespace faltung::cuda

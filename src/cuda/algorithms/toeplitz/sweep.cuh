@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/algorithms/toeplitz/strips.cuh"
+#include "cuda/device/epilogue.cuh"
 
 namespace faltung::cuda {
 

@@ -1,0 +1,85 @@
+// Problems with a prologue or a side output.
+#include <gmock/gmock.h>
+
+#include <vector>
+
+#include "faltung/faltung.hpp"
+#include "support/devices.hpp"
+#include "support/expectations.hpp"
+
+namespace faltung::test {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<std::pair<Operand, Role>> roles_of(const char* text) {
+  const Problem problem = Problem::parse(text);
+  EXPECT_EQ(Problem::parse(to_string(problem)), problem);
+  std::vector<std::pair<Operand, Role>> roles;
+  for (const OperandEntry& entry : problem.operands())
+    roles.emplace_back(entry.operand, entry.role);
+  return roles;
+}
+
+TEST(OperandTable, GivesEachOperandItsRole) {
+  using enum Operand;
+  using enum Role;
+  using std::pair;
+  EXPECT_THAT(
+      roles_of("forward x=1x2x5 w=3x2x3 bias=1 input_activation=silu"),
+      ElementsAre(pair(x, factor), pair(w, factor), pair(y, output), pair(bias, epilogue_input)));
+  EXPECT_THAT(
+      roles_of("backward_filter x=1x2x5 w=3x2x3 bias=1 bias_strides=2"),
+      ElementsAre(pair(x, factor), pair(w, output), pair(y, factor), pair(bias, side_output)));
+  EXPECT_THAT(roles_of("backward_bias y=1x2x5"), ElementsAre(pair(y, factor), pair(bias, output)));
+}
+
+TEST(Block, APrologueComesBeforeThePadding) {
+  const std::vector<float> x{-1, 2, -3, 4};
+  const std::vector<float> w{1, 10};
+  std::vector<float> y(4);
+  Engine engine({.store = {.folder = ""}});
+  engine.plan(Problem::parse("x=1x1x4 w=1x1x2 pad=causal input_activation=relu"))
+      .run({.x = x.data(), .w = w.data(), .out = y.data()});
+  EXPECT_THAT(y, ElementsAre(0, 20, 2, 40));
+}
+
+TEST(Block, ASideOutputNeedsMemoryOfItsOwn) {
+  std::vector<float> data(16, 1);
+  Engine engine({.store = {.folder = ""}});
+  const Plan plan =
+      engine.plan(Problem::parse("backward_filter x=1x1x4 w=1x1x2 bias=1 bias_align=4"));
+  const auto run_with = [&](void* db) {
+    return [&, db] { plan.run({.x = data.data(), .dy = &data[4], .out = &data[8], .db = db}); };
+  };
+  EXPECT_THAT(run_with(nullptr), is_rejected_with("db is null"));
+  EXPECT_THAT(run_with(&data[9]), is_rejected_with("the output dw overlaps the output db"));
+  EXPECT_THAT(run_with(&data[5]), is_rejected_with("the output db overlaps the input dy"));
+  run_with (&data[12])();
+  EXPECT_EQ(data[12], 3);
+}
+
+class Blocks : public OnEachDevice {};
+
+TEST_P(Blocks, EveryFormOfEveryActivationPassesTheCheck) {
+  Engine engine({.selection = {.mode = Select::heuristic}, .store = {.folder = ""}});
+  const std::array layers{"forward x=2x8x70x71 w=8x8x3x3 pad=1 bias=1 dtype=bf16 layout=nhwc",
+                          "backward_data x=2x4x300 w=4x4x5 stride=2 y_strides=1300x320x2 dtype=f64",
+                          "backward_filter x=3x4x9x9 w=4x1x3x3 groups=4 bias=1 beta=1"};
+  for (const char* layer : layers) {
+    for (const char* activation : {"relu", "gelu", "silu"}) {
+      const Problem problem =
+          Problem::parse(std::string(layer) + " input_activation=" + activation);
+      for (const char* pin : {"simple", "split_prologue"}) {
+        const Plan plan =
+            engine.with({.pins = {pin, pin, pin}, .strict = true}).plan(problem, GetParam());
+        EXPECT_EQ(plan.verify().reason, "") << problem << " by " << to_string(plan.candidate());
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Blocks, OnEachDevice::all(), OnEachDevice::name_of);
+
+}  // namespace
+}  // namespace faltung::test
