@@ -56,6 +56,7 @@ Census find_devices() {
 }
 
 OpenDevice open_device(int index, KernelCache& kernels) {
+  expect_same_process();
   if (std::string reason; index < 0 || index >= count_devices(reason)) {
     reject("the device is cuda:{}, expected one that this machine has: {}", index, reason);
   }

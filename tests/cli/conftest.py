@@ -29,7 +29,8 @@ class Command:
 
 
 @pytest.fixture
-def faltung(tmp_path):
+def faltung(tmp_path, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
     return Command(tmp_path)
 
 

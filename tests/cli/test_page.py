@@ -32,6 +32,8 @@ class Page(HTMLParser):
 
 def test_it_shows_times_picks_and_a_roofline(faltung, tmp_path, device):
     flags = ["--report", "page.html", "--device", device]
+    # Without TF32, no engine of cuDNN's need pass the check on long sums.
+    flags += ["--with", "allow_tf32=1"] * (device == "cuda")
     results = faltung.json("bench", "-", *flags, stdin=LAYERS)["results"]
     page = Page(tmp_path / "page.html")
 

@@ -8,6 +8,7 @@
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
 #include "planner/verify/checker.hpp"
+#include "problem/element.hpp"
 #include "support/expectations.hpp"
 #include "support/random_problem.hpp"
 
@@ -105,6 +106,28 @@ TEST_F(CheckerTest, AReluHasToKeepNan) {
   EXPECT_THAT(planner.verify(rectified, Tampered(rectified, as_maximum), 0).reason,
               HasSubstr("numbers although a NaN is among their terms"));
   EXPECT_EQ(planner.verify(rectified, Tampered(rectified, leave), 0).reason, "");
+}
+
+TEST_F(CheckerTest, MinusInfinityMustNotBeClipped) {
+  const Problem layer = Problem::parse("x=1x1x40 w=4x1x3");
+  const auto clip = [&](float* out) {
+    for (std::int64_t at = 0; at < layer.output().element_count(); ++at)
+      out[at] = out[at] < std::numeric_limits<float>::lowest() ? 0 : out[at];
+  };
+  EXPECT_THAT(planner.verify(layer, Tampered(layer, clip), 0).reason,
+              HasSubstr("numbers although an infinity is among their terms"));
+}
+
+TEST_F(CheckerTest, AHalfTypeMustNotBeRoundedBeforeAlpha) {
+  const std::string text = "x=2x1x40 w=4x1x3 dtype=bf16";
+  const Problem layer = Problem::parse(text + " alpha=0.3");
+  const auto scale = [&](float* out) {
+    for (BFloat16& value : std::span(reinterpret_cast<BFloat16*>(out), layer.y().element_count()))
+      value = narrow_to<BFloat16>(0.3 * float(value));
+  };
+  EXPECT_THAT(planner.verify(layer, Tampered(Problem::parse(text), scale), 0).reason,
+              HasSubstr("on integers"));
+  EXPECT_EQ(planner.verify(layer, Tampered(layer, leave), 0).reason, "");
 }
 
 TEST_F(CheckerTest, ANanMustStayInItsWindow) {

@@ -94,9 +94,13 @@ TEST_P(SettingsTest, EveryListedNameIsSupportedAndPinsItsCandidate) {
     const std::string name = to_string(candidate);
     if (!candidate.seconds) continue;
     EXPECT_TRUE(engine.supports(problem, device, name)) << name;
-    EXPECT_EQ(
-        to_string(engine.with({.pins = {name}, .strict = true}).plan(problem, device).candidate()),
-        name);
+    try {
+      const Plan plan = engine.with({.pins = {name}, .strict = true}).plan(problem, device);
+      EXPECT_EQ(to_string(plan.candidate()), name);
+    } catch (const Error& error) {
+      // Only a winner has been checked.
+      EXPECT_THAT(error.what(), testing::ContainsRegex("cudnn[^\n]*: failed the check"));
+    }
   }
   EXPECT_THAT(engine.supports(problem, device, "magic").reason, HasSubstr("simple"));
 }

@@ -31,12 +31,16 @@ CUdevice device_at(int index) {
 
 }  // namespace
 
-const Driver& driver() {
+void expect_same_process() {
   // Noted before anything that another thread's fork could leave half done.
   static constinit std::atomic<std::uint64_t> first_user = no_process;
   std::uint64_t user = first_user.load(std::memory_order_relaxed);
   if (user == no_process) first_user = user = fork_generation();
   if (user != fork_generation()) throw Error(forked_too_late);
+}
+
+const Driver& driver() {
+  expect_same_process();
   static const Driver* const instance = [] {
     const Driver api;
     const CUresult result = api.cuInit(0);

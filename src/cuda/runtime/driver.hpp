@@ -64,8 +64,10 @@ struct Driver {
   FALTUNG_IMPORT(cuLaunchKernelEx);
 };
 
-/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU, and in the
-/// forked child of a process that has used them.
+/// Throws Error in the forked child of a process that has asked for a GPU.
+void expect_same_process();
+
+/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU, and in such a child.
 const Driver& driver();
 
 /// Throws Error, or OutOfMemory, with what was being done.

@@ -13,7 +13,7 @@ namespace faltung {
 
 /// Raise it whenever the checks get stricter. A stored verdict of an earlier version does not
 /// count.
-inline constexpr std::uint64_t checker_version = 2;
+inline constexpr std::uint64_t checker_version = 3;
 
 struct CheckEffort {
   double multiply_adds;

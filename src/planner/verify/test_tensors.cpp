@@ -91,10 +91,11 @@ std::vector<std::byte> TestTensors::download(const TestTensor& tensor) const {
   return bytes;
 }
 
-void TestTensors::spoil(Operand which, const Dims& index) {
+void TestTensors::spoil(Operand which, const Dims& index, double value) {
   const TestTensor& tensor = operand(which);
   const std::size_t size = size_of(tensor.desc.dtype);
-  poison(backend_, tensor.memory.data() + tensor.offset_of(index) * size, size);
+  Pattern::constant(tensor.desc.dtype, 1, value)
+.fill(backend_, tensor.memory.data() + tensor.offset_of(index) * size, size);
 }
 
 }  // namespace faltung

@@ -56,8 +56,8 @@ class TestTensors {
   void run_afresh(const Executable& plan, void* workspace) const;
   /// A tensor's memory with its margins, after the runs so far.
   std::vector<std::byte> download(const TestTensor& tensor) const;
-  /// Makes one element of an input NaN, until the next redraw.
-  void spoil(Operand which, const Dims& index);
+  /// Sets one element of an input, until the next redraw.
+  void spoil(Operand which, const Dims& index, double value);
 
  private:
   Backend& backend_;

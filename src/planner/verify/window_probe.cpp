@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <random>
 
@@ -17,7 +18,7 @@
 namespace faltung {
 namespace {
 
-constexpr int most_nans = 8;
+constexpr int most_places = 8;
 // A sum that is rounded twice is off in one output of five or so.
 constexpr std::int64_t least_probe_spots = 48;
 constexpr double probe_multiply_adds = 0x1p19;
@@ -80,9 +81,9 @@ void add_offsets(const TensorDesc& desc, const Outputs& outputs, int axis, std::
 // The last element, where tiles reach past the end; the first; and some anywhere. Each has a
 // channel of its own if there are few outputs, so that those of one do not hide the leaks of
 // another.
-std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::uint64_t seed) {
+std::vector<Dims> choose_places(const Problem& problem, const Dims& shape, std::uint64_t seed) {
   const bool is_gradient = problem.pass() == Pass::backward_filter;
-  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_nans, shape[1]) : most_nans,
+  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_places, shape[1]) : most_places,
                            shape);
   std::mt19937_64 generator(seed);
   for (std::int64_t number = 0; Dims& place : places) {
@@ -96,33 +97,54 @@ std::vector<Dims> choose_nans(const Problem& problem, const Dims& shape, std::ui
   return places;
 }
 
+// A NaN among its terms makes an output NaN, and an infinity makes it infinite or NaN.
 template <class Element>
-std::string probe_nans(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+std::string probe_with(double special, TestTensors& test_tensors, const Executable& plan,
+                       void* workspace) {
   const Problem& problem = test_tensors.problem();
   const Operand image = image_of(problem.pass());
-  // Elements that share an address would all be NaN.
-  if (problem.pass() == Pass::backward_bias || overlaps_itself(test_tensors.operand(image).desc))
-    return "";
   const TestTensor& output = test_tensors.output();
   std::vector<std::int64_t> expected;
   for (const Dims& place :
-       choose_nans(problem, test_tensors.operand(image).desc.shape, test_tensors.seed())) {
-    test_tensors.spoil(image, place);
+       choose_places(problem, test_tensors.operand(image).desc.shape, test_tensors.seed())) {
+    test_tensors.spoil(image, place, special);
     add_offsets(output.desc, reached_by(problem, place), 0, output.origin, expected);
   }
   std::ranges::sort(expected);
   expected.erase(std::ranges::unique(expected).begin(), expected.end());
 
   const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
-  const auto is_nan = [results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
-    return std::isnan(ComputeType<Element>(results[at]));
+  const bool is_nan = std::isnan(special);
+  const auto shows = [&, results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
+    const auto result = ComputeType<Element>(results[at]);
+    return is_nan ? std::isnan(result) : !std::isfinite(result);
   };
-  if (const auto lost = std::ssize(expected) - std::ranges::count_if(expected, is_nan); lost > 0)
-    return fmt::format("{} outputs are numbers although a NaN is among their terms", lost);
+  if (const auto lost = std::ssize(expected) - std::ranges::count_if(expected, shows); lost > 0) {
+    return fmt::format("{} outputs are numbers although {} is among their terms", lost,
+                       is_nan ? "a NaN" : "an infinity");
+  }
+  // Whatever spreads an infinity spreads a NaN too.
+  if (!is_nan) return "";
   std::int64_t leaks = -std::ssize(expected);
-  for_each_offset(output.desc, output.origin,
-                  [&](std::int64_t at) { leaks += is_nan(at) ? 1 : 0; });
+  for_each_offset(output.desc, output.origin, [&](std::int64_t at) { leaks += shows(at) ? 1 : 0; });
   return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
+}
+
+template <class Element>
+std::string probe_special_values(TestTensors& test_tensors, const Executable& plan,
+                                 void* workspace) {
+  using Limits = std::numeric_limits<double>;
+  const Problem& problem = test_tensors.problem();
+  // Elements that share an address would all be spoiled.
+  if (problem.pass() == Pass::backward_bias ||
+      overlaps_itself(test_tensors.operand(image_of(problem.pass())).desc)) {
+    return "";
+  }
+  std::string fault = probe_with<Element>(Limits::quiet_NaN(), test_tensors, plan, workspace);
+  // An activation may turn minus infinity into a number.
+  if (!fault.empty() || problem.options().activation != Activation::none) return fault;
+  // Some of cuDNN's engines give 0 for minus infinity. The other factor has both signs.
+  return probe_with<Element>(Limits::infinity(), test_tensors, plan, workspace);
 }
 
 // As large as the types hold exactly, for sums that the half types must round but can hold.
@@ -137,8 +159,11 @@ template <class Element>
 std::string probe_integers(TestTensors& test_tensors, const Executable& plan, void* workspace) {
   const Problem& problem = test_tensors.problem();
   const Options& options = problem.options();
+  const bool is_exact =
+      options.alpha == std::round(options.alpha) && options.beta == std::round(options.beta);
+  // With other factors, it still shows a half type that is rounded twice.
   if (!keeps_integers(options.activation) || !keeps_integers(options.prologue.activation) ||
-      options.alpha != std::round(options.alpha) || options.beta != std::round(options.beta) ||
+      (!is_exact && sizeof(Element) > 2) ||
       (problem.dtype() == DType::f16 && options.math.allow_half_accumulation)) {
     return "";
   }
@@ -151,8 +176,10 @@ std::string probe_integers(TestTensors& test_tensors, const Executable& plan, vo
   for (const Spot& spot : probed_spots(test_tensors)) {
     const double result = results[test_tensors.output().offset_of(spot.index)];
     const double expected = narrow_to<Element>(spot.value);
-    if (result != expected && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
-      return fmt::format("on integers, element [{}] is {}, expected exactly {}",
+    const bool is_as_near = !is_exact && std::abs(result - spot.value) <=
+                                             std::abs(expected - spot.value) + 0x1p-16 * spot.total;
+    if (result != expected && !is_as_near && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
+      return fmt::format("on integers, element [{}] is {}, expected {}",
                          fmt::join(spot.index.begin(), spot.index.end(), ", "), result, expected);
     }
   }
@@ -187,7 +214,7 @@ std::string probe_equal_terms(TestTensors& test_tensors, const Executable& plan,
 std::string probe_windows(TestTensors& test_tensors, const Executable& plan, void* workspace) {
   if (is_empty(test_tensors.problem())) return "";
   const auto probe = [&]<class Element>(Element) {
-    std::string fault = probe_nans<Element>(test_tensors, plan, workspace);
+    std::string fault = probe_special_values<Element>(test_tensors, plan, workspace);
     if (fault.empty()) fault = probe_integers<Element>(test_tensors, plan, workspace);
     return fault.empty() ? probe_equal_terms<Element>(test_tensors, plan, workspace) : fault;
   };
