@@ -3,7 +3,7 @@ PRESET ?= release
 PREFIX ?= /usr/local
 BUILD := build/$(PRESET)
 
-.PHONY: all configure install demo test test-huge test-memory test-threads test-python fuzz lint format clean
+.PHONY: all configure install demo test test-huge test-memory test-threads test-python test-models fuzz lint format clean
 
 all: configure
 	cmake --build $(BUILD) --target faltung_cli
@@ -52,6 +52,11 @@ test-python:
 	@scripts/install-packages build
 	@scripts/install-packages python
 	scripts/test-python
+
+test-models:
+	@scripts/install-packages build
+	@scripts/install-packages python
+	FALTUNG_SLOW_TESTS=1 scripts/test-python -m slow
 
 fuzz:
 	@scripts/install-packages build

@@ -1,6 +1,6 @@
-"""Measures Faltung beside PyTorch, on layers, timm models or host time per call.
+"""Measures Faltung beside PyTorch, on layers, whole models or host time per call.
 
-`fusion` measures what a bias and a ReLU add to our forward pass.
+`fusion` measures what a bias and a ReLU add to our forward pass. `table` puts a run into a page.
 docs/performance.md has the method.
 """
 
@@ -8,14 +8,14 @@ import argparse
 import dataclasses
 import itertools
 import json
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import calls, fusion, layers, models, report, starts
+from comparison import calls, fusion, layers, models, report, starts, tables, workload
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     shared.add_argument("--batch", type=positive)
     shared.add_argument("--store", default="none", help="default: none, which tunes afresh")
     shared.add_argument("--json", type=Path, help="write every row to this file")
+    shared.add_argument("--commit", help="that was built (default: the checkout's)")
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_subparsers(dest="mode", required=True)
     listed = argparse.ArgumentParser(add_help=False, parents=[shared])
@@ -58,11 +59,16 @@ def parse_arguments() -> argparse.Namespace:
     )
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
     by_model = modes.add_parser("models", parents=[shared])
-    by_model.add_argument("model", nargs="+")
-    by_model.add_argument("--stage", type=names([*models.STAGES, "start"]), default=["training"])
+    by_model.add_argument("model", nargs="*", default=workload.SUITE, help="or any of timm's")
+    by_model.add_argument("--stage", type=names(["training", "inference", "start"]), default=[None])
+    by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_call = modes.add_parser("calls", parents=[shared])
     by_call.add_argument("--channels", type=positive, default=8)
     by_call.add_argument("--side", type=positive, default=4, help="of the square image")
+    table = modes.add_parser("table")
+    table.add_argument("json", type=Path, help="what --json has written")
+    table.add_argument("page", type=Path)
+    table.add_argument("name", help="as in the page's <!-- table NAME -->")
     return parser.parse_args()
 
 
@@ -105,19 +111,27 @@ def compare_layers(
     return rows
 
 
-def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> list[models.Row]:
-    rows = []
-    for stage in arguments.stage:
-        training_batch = 128 if arguments.device == "cuda" else 4
-        batch = arguments.batch or (1 if stage == "inference" else training_batch)
-        print(f"\n{stage.capitalize()} at batch {batch}\n{report.MODEL_HEADER}")
-        for setting, name in itertools.product(settings, arguments.model):
-            setting.apply()
-            measure = starts.measure if stage == "start" else partial(models.measure, stage=stage)
-            for row in measure(name, batch, setting):
-                rows.append(row)
-                print(report.model_line(row), flush=True)
-    return rows
+def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> Iterator[models.Row]:
+    print(f"\n{report.MODEL_HEADER}")
+    for stage, setting in itertools.product(arguments.stage, settings):
+        is_repeated = setting.layout == "nhwc" and "nchw" in arguments.layout
+        jobs = [
+            models.Job(name, setting, stage, arguments.batch, arguments.ways)
+            for name in arguments.model
+            if not (is_repeated and name in workload.ONE_LAYOUT)
+        ]
+        firsts = itertools.chain.from_iterable(map(starts.measure, jobs))
+        for row in firsts if stage == "start" else models.measure(jobs, arguments.store):
+            print(report.model_line(row), flush=True)
+            yield row
+
+
+def present_commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 def compare_calls(arguments: argparse.Namespace, settings: list[Setting]) -> list[calls.Row]:
@@ -134,6 +148,9 @@ def compare_calls(arguments: argparse.Namespace, settings: list[Setting]) -> lis
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.mode == "table":
+        tables.write(json.loads(arguments.json.read_text()), arguments.page, arguments.name)
+        return
     device = arguments.device
     types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]
     settings = [Setting(device, name, layout) for name in types for layout in arguments.layout]
@@ -148,7 +165,7 @@ def main() -> None:
     )
     machine = f"{model}, PyTorch {torch.__version__}, {peer}"
     print(machine)
-    rows: Sequence[report.AnyRow | fusion.Row]
+    rows: Iterable[report.AnyRow | fusion.Row]
     if arguments.mode == "layers":
         rows = compare_layers(arguments, settings, machine)
     elif arguments.mode == "fusion":
@@ -157,9 +174,14 @@ def main() -> None:
         rows = compare_models(arguments, settings)
     else:
         rows = compare_calls(arguments, settings)
-    if arguments.json:
-        fields = [dataclasses.asdict(row) for row in rows]
-        arguments.json.write_text(json.dumps({"machine": machine, "rows": fields}, indent=1))
+    commit = arguments.commit or present_commit()
+    fields = []
+    # Row by row, so that a run which is cut short keeps what it has measured.
+    for row in rows:
+        fields.append(dataclasses.asdict(row))
+        if arguments.json:
+            run = {"mode": arguments.mode, "machine": machine, "commit": commit, "rows": fields}
+            arguments.json.write_text(json.dumps(run, indent=1))
 
 
 if __name__ == "__main__":

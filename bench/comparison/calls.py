@@ -1,16 +1,13 @@
 """The host time of eager calls. On a GPU the clock stops when the last one is queued."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-import faltung.torch
 import torch
 from torch import Tensor
 
 from comparison.settings import Setting
-from comparison.timing import medians
+from comparison.timing import enabled, medians
 
 LAYERS = ["dense", "dense+bias", "depthwise"]
 STAGES = ["inference", "forward", "backward"]
@@ -42,7 +39,7 @@ def measure(name: str, stage: str, shape: list[int], setting: Setting) -> Row:
     dy = torch.randn_like(x)
     wait = torch.cuda.synchronize if setting.device == "cuda" else lambda: None
 
-    def timer(conv2d: Callable[..., Tensor]) -> float:
+    def timer() -> float:
         for leaf in (x, *filters, *biases):
             if leaf is not None:
                 leaf.grad = None
@@ -51,13 +48,12 @@ def measure(name: str, stage: str, shape: list[int], setting: Setting) -> Row:
         with torch.set_grad_enabled(stage != "inference"):
             start = time.perf_counter()
             for w, bias in zip(filters, biases, strict=True):
-                y = conv2d(y, w, bias, (1, 1), (1, 1), (1, 1), groups)
+                y = torch.conv2d(y, w, bias, (1, 1), (1, 1), (1, 1), groups)
             if stage == "backward":
                 wait()
                 start = time.perf_counter()
                 y.backward(dy)
             return (time.perf_counter() - start) / _DEPTH
 
-    rivals = (torch.nn.functional.conv2d, faltung.torch.conv2d)
-    peer, own = medians([partial(timer, conv2d) for conv2d in rivals], 1, most_turns=201)
+    peer, own = medians([timer, enabled(timer)], 1, most_turns=201)
     return Row(str(setting), name, stage, peer, own)

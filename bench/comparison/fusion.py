@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import faltung
-import faltung.torch
 import torch
 
 from comparison import layers
@@ -21,15 +20,7 @@ class Row:
 
 
 def measure(layer: layers.Layer, setting: Setting) -> Row:
-    forward = partial(
-        faltung.forward,
-        stride=layer.stride,
-        padding=list(zip(layer.before, layer.after, strict=True)),
-        dilation=layer.dilation,
-        groups=layer.groups,
-        allow_tf32=setting.allow_tf32,
-        engine=faltung.torch.engine(),
-    )
+    forward = partial(faltung.forward, **layers.options_of(layer, setting))
     bias = torch.randn(layer.y[1], dtype=setting.dtype, device=setting.device)
     plain, fused = [], []
     for _ in range(layers.count_sets(layer, setting)):

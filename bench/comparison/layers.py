@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import faltung
+import faltung.torch
 import torch
 from faltung._native import read_layers
-from faltung.torch._describe import Geometry
-from faltung.torch._operator import convolve
 from torch import Tensor
 
 from comparison.settings import Setting
@@ -67,17 +68,23 @@ def measure_rates(setting: Setting) -> Rates:
     return Rates(2 * source.nbytes / copy, 2 * side**3 / product)
 
 
+def options_of(layer: Layer, setting: Setting) -> dict[str, Any]:
+    return {
+        "stride": layer.stride,
+        "padding": list(zip(layer.before, layer.after, strict=True)),
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+        "allow_tf32": setting.allow_tf32,
+        "engine": faltung.torch.engine(),
+    }
+
+
 def _on_faltung(
     layer: Layer, setting: Setting, x: Tensor, w: Tensor, dy: Tensor
 ) -> Callable[[], Tensor]:
-    """The pass as a converted model runs it. The public twins have no backward pass on its own."""
-    which = PASSES.index(layer.direction)
-    first, second, shape = [(x, w, layer.y), (dy, w, layer.x), (x, dy, layer.w)][which]
-    stride, before, after, dilation = map(
-        tuple, (layer.stride, layer.before, layer.after, layer.dilation)
-    )
-    geometry = Geometry(stride, before, after, dilation, layer.groups, setting.layout == "nhwc")
-    return partial(convolve, which, first, second, None, tuple(shape), geometry)
+    """The engine alone, without PyTorch's kernel to fall back on."""
+    arguments = [(x, w), (dy, w, layer.x), (x, dy, layer.w)][PASSES.index(layer.direction)]
+    return partial(getattr(faltung, layer.direction), *arguments, **options_of(layer, setting))
 
 
 def _on_pytorch(layer: Layer, x: Tensor, w: Tensor, dy: Tensor) -> Tensor:

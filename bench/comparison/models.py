@@ -1,19 +1,34 @@
-"""Training and inference of a timm model, with and without Faltung."""
+"""Steps of whole models, with and without `faltung.torch.enable()`.
 
-import re
-from collections.abc import Iterator
+Each model has a process. They compile side by side, and then tune and are timed one at a time.
+"""
+
+import multiprocessing
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+import faltung.torch
 import torch
+from faltung.torch._dispatch import rehearse
 
-from comparison import workload
 from comparison.settings import Setting
-from comparison.timing import Timer, kernel_timers, medians, wall_timer
+from comparison.timing import Timer, enabled, kernel_timers, medians, wall_timer
+from comparison.workload import Step, Workload
 
-STAGES = ["training", "inference"]
-# PyTorch's convolutions in a profile, and ours. Both include the bias.
-_CONVOLUTIONS = re.compile("aten::convolution(_backward)?|_Eager(WithCasts)?(Backward)?")
+MODES = ["eager", "compiled", "graph"]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    setting: Setting
+    stage: str | None
+    batch: int | None
+    modes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -23,50 +38,101 @@ class Row:
     stage: str
     part: str
     pytorch_seconds: float
+    """On a GPU, the sum of its kernels' times."""
     faltung_seconds: float
+    wall_seconds: Sequence[float] = ()
+    """PyTorch's and ours, as are the peaks."""
+    peak_bytes: Sequence[float] = ()
 
 
-def _convolution_seconds(step: workload.Step, device: str) -> float:
-    with torch.profiler.profile() as profile:
-        wall_timer(step, device)()
-    clock = "device_time_total" if device == "cuda" else "cpu_time_total"
-    events = [event for event in profile.events() if _CONVOLUTIONS.fullmatch(event.name)]
-    # PyTorch's casts lie outside its convolutions.
-    casts = [part for event in events for part in event.cpu_children if part.name == "aten::to"]
-    microseconds: float = sum(getattr(event, clock) for event in events)
-    microseconds -= sum(getattr(cast, clock) for cast in casts)
-    seen = sorted({event.name for event in events if getattr(event, clock) > 0})
-    if len(seen) < 2:
-        raise ValueError(f"the profiler timed {seen}, expected a forward and a backward pass")
-    return microseconds / 1e6
+# Those of this process: the stage, and a step for each mode.
+_prepared: list[tuple[str, dict[str, Step]]] = []
 
 
-def _expect_alike(name: str, steps: list[workload.Step], setting: Setting) -> None:
-    results = []
-    for step in steps:
+def _prepare(job: Job, store: str) -> None:
+    """Compiles for both sides. It times nothing, since other processes are using the device."""
+    job.setting.apply()
+    engine = faltung.torch.configure(store=store, retune="always")
+    work = Workload(job.name, job.setting, job.stage, job.batch)
+    steps = {mode: work.step(mode == "compiled") for mode in job.modes}
+    with ThreadPoolExecutor(1) as compiler, faltung.torch.enable():
+        for step in steps.values():
+            with rehearse() as tasks:
+                step()
+            compiler.submit(
+                engine._native.compile, [one.problem for one in tasks], job.setting.device
+            )
+    torch.cuda.empty_cache()
+    _prepared.append((work.stage, steps))
+
+
+def _kernel_seconds(step: Step) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        wall_timer(step, "cuda")()
+    on_gpu = (one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA)
+    return float(sum(one.device_time for one in on_gpu if not one.is_user_annotation)) / 1e6
+
+
+def _peak_bytes(step: Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return float(torch.cuda.max_memory_allocated())
+
+
+def _expect_alike(job: Job, step: Step) -> None:
+    def result() -> torch.Tensor:
         torch.manual_seed(0)
-        results.append(step().float())
-    peer, own = results
+        return step().float()
+
+    peer, own = result(), enabled(result)()
     # The layers' errors add up.
-    bound, error = 20 * setting.error_bound, float((own - peer).norm() / peer.norm())
+    bound, error = 20 * job.setting.error_bound, float((own - peer).norm() / peer.norm())
     if not error <= bound:
-        raise ArithmeticError(f"{name} in {setting} is off by {error:.2g}, expected {bound:.2g}")
+        raise ArithmeticError(
+            f"{job.name} in {job.setting} is off by {error:.2g}, expected {bound:.2g}"
+        )
 
 
-def measure(name: str, batch: int, setting: Setting, stage: str) -> Iterator[Row]:
-    plain = workload.create(name, batch, setting)
-    rivals = (plain, plain.accelerated())
-    steps = [rival.training() if stage == "training" else rival.inference() for rival in rivals]
-    _expect_alike(name, steps, setting)
+def _measure(job: Job, mode: str) -> Row:
+    stage, steps = _prepared[0]
+    step, device = steps[mode], job.setting.device
+    _expect_alike(job, step)
+    row = partial(Row, str(job.setting), job.name, stage, mode)
 
-    def row(part: str, timers: list[Timer], seconds: float, most_turns: int) -> Row:
-        return Row(str(setting), name, stage, part, *medians(timers, seconds, most_turns))
+    def both(timer: Timer, seconds: float, most_turns: int) -> list[float]:
+        return medians([timer, enabled(timer)], seconds, most_turns)
 
-    device = setting.device
-    turns = 21 if stage == "training" else 201
-    yield row("eager", [wall_timer(step, device) for step in steps], 5, turns)
-    if stage == "training":
-        profiles: list[Timer] = [partial(_convolution_seconds, step, device) for step in steps]
-        yield row("convolutions", profiles, 0, 3)
-    if device == "cuda":
-        yield row("graph", kernel_timers([[step] for step in steps], device), 2, turns)
+    if mode == "graph":
+        timers = kernel_timers([[step], [enabled(step)]], device)
+        peer, own = medians(timers, 1, 201)
+        return row(peer, own, (peer, own))
+    walls = both(wall_timer(step, device), 1 if device == "cuda" else 5, 201)
+    if device == "cpu":
+        return row(walls[0], walls[1], walls)
+    peer, own = both(partial(_kernel_seconds, step), 0, 3)
+    return row(peer, own, walls, both(partial(_peak_bytes, step), 0, 3))
+
+
+def measure(jobs: Sequence[Job], store: str) -> Iterator[Row]:
+    """The jobs must fit the device's memory together."""
+    with ExitStack() as stack:
+        if store == "none":
+            store = stack.enter_context(tempfile.TemporaryDirectory())
+        spawn = multiprocessing.get_context("spawn")
+        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
+        pairs = list(zip(processes, jobs, strict=True))
+        preparing = [process.submit(_prepare, job, store) for process, job in pairs]
+        wait(preparing)
+        errors = []
+        for (process, job), prepared in zip(pairs, preparing, strict=True):
+            try:
+                prepared.result()
+                for mode in job.modes:
+                    yield process.submit(_measure, job, mode).result()
+            except Exception as error:
+                # The others have taken minutes to compile.
+                errors.append(error)
+            process.submit(torch.cuda.empty_cache)
+            process.shutdown(wait=False)
+        if errors:
+            raise errors[0]

@@ -1,4 +1,4 @@
-"""A model's first training step in a new process, which loads libraries, tunes and compiles."""
+"""A model's first step in a new process, which loads libraries, tunes and compiles."""
 
 import importlib
 import multiprocessing
@@ -10,24 +10,22 @@ from contextlib import ExitStack
 
 import faltung.torch
 
-from comparison import workload
-from comparison.models import Row
-from comparison.settings import Setting
+from comparison.models import Job, Row
 from comparison.timing import wall_timer
+from comparison.workload import Workload
 
 
-def _first_step_seconds(name: str, batch: int, setting: Setting, store: str | None) -> float:
-    setting.apply()
-    work = workload.create(name, batch, setting)
-    step = work.training()
+def _first_step_seconds(job: Job, store: str | None) -> float:
+    job.setting.apply()
+    step = Workload(job.name, job.setting, None, job.batch).step()
 
     def start() -> None:
         if store is not None:
             faltung.torch.configure(store=store)
-            faltung.torch.accelerate(work.model)
+            faltung.torch.enable()
         step()
 
-    return wall_timer(start, setting.device)()
+    return wall_timer(start, job.setting.device)()
 
 
 def _prepare_process(driver_cache: str) -> None:
@@ -37,7 +35,7 @@ def _prepare_process(driver_cache: str) -> None:
     importlib.import_module("timm")
 
 
-def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
+def measure(job: Job) -> Iterator[Row]:
     with ExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryDirectory())
         caches = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(3)]
@@ -48,8 +46,8 @@ def measure(name: str, batch: int, setting: Setting) -> Iterator[Row]:
 
         def in_new_process(store: str | None) -> float:
             with idle.pop() as process:
-                return process.submit(_first_step_seconds, name, batch, setting, store).result()
+                return process.submit(_first_step_seconds, job, store).result()
 
         peer = in_new_process(None)
         for part in ("empty store", "warm store"):
-            yield Row(str(setting), name, "start", part, peer, in_new_process(store))
+            yield Row(str(job.setting), job.name, "start", part, peer, in_new_process(store))

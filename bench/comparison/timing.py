@@ -4,7 +4,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
+import faltung.torch
 import torch
 
 Work = Callable[[], object]
@@ -12,6 +14,19 @@ Timer = Callable[[], float]
 
 # About 2 ms.
 _PAUSE_CYCLES = 4_000_000
+
+
+_Result = TypeVar("_Result")
+
+
+def enabled(work: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Outside it the dispatcher is as it would be without Faltung."""
+
+    def run() -> _Result:
+        with faltung.torch.enable():
+            return work()
+
+    return run
 
 
 def wall_timer(work: Work, device: str) -> Timer:

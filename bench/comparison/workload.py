@@ -1,65 +1,111 @@
-"""A timm model with random weights, and the steps that run it on one batch."""
+"""Other people's models with random weights, and the step that runs one on a batch."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-import faltung.torch
 import torch
+from torch import Tensor
 
 from comparison.settings import Setting
 
-Step = Callable[[], torch.Tensor]
+Step = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
-class Workload:
-    model: torch.nn.Module
-    images: torch.Tensor
-    labels: torch.Tensor
-    setting: Setting
-
-    def accelerated(self) -> "Workload":
-        return replace(self, model=faltung.torch.accelerate(copy.deepcopy(self.model)))
-
-    def _loss(self) -> torch.Tensor:
-        device, dtype = self.setting.device, self.setting.dtype
-        # A step uses each weight once, so the cache of casts gains nothing, and graphs forbid it.
-        with torch.autocast(device, dtype, dtype != torch.float32, cache_enabled=False):
-            return torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
-
-    def training(self) -> Step:
-        """Each call takes a step of SGD and returns the loss."""
-        optimizer = torch.optim.SGD(self.model.train().parameters(), 1e-3)
-
-        def step() -> torch.Tensor:
-            optimizer.zero_grad()
-            loss = self._loss()
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
-
-        return step
-
-    def inference(self) -> Step:
-        """Each call returns the scores. The weights are cast once, as they are for serving."""
-        model = self.model.eval().to(self.setting.dtype)
-        images = self.images.to(self.setting.dtype)
-
-        def step() -> torch.Tensor:
-            with torch.inference_mode():
-                return model(images)
-
-        return step
+class Model:
+    module: torch.nn.Module
+    call: Callable[[Tensor], Tensor]
+    shape: list[int]
+    stage: str
 
 
-def create(name: str, batch: int, setting: Setting) -> Workload:
+def _sd_vae() -> Model:
+    from diffusers import AutoencoderKL
+
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    }
+    module = AutoencoderKL(block_out_channels=[128, 256, 512, 512], layers_per_block=2, **blocks)
+    return Model(module.decoder, module.decoder, [1, 4, 128, 128], "inference")
+
+
+def _wan_vae() -> Model:
+    from diffusers import AutoencoderKLWan
+
+    module = AutoencoderKLWan()
+    return Model(module, lambda z: module.decode(z).sample, [1, 16, 3, 60, 104], "inference")
+
+
+def _hifigan() -> Model:
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+
+    module = SpeechT5HifiGan(SpeechT5HifiGanConfig())
+    return Model(module, module, [8, 800, 80], "inference")
+
+
+def _dynunet() -> Model:
+    from monai.networks.nets import DynUNet
+
+    module = DynUNet(3, 1, 3, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, [32, 64, 128, 256, 320])
+    return Model(module, module, [2, 1, 128, 128, 128], "training")
+
+
+def _of_timm(name: str, device: str) -> Model:
     import timm
 
     if not timm.is_model(name):
-        raise ValueError(f"the model is {name!r}, expected one of timm's, such as resnet50")
-    layout = torch.channels_last if setting.layout == "nhwc" else torch.contiguous_format
-    model = timm.create_model(name).to(setting.device, memory_format=layout)
-    images = torch.randn(batch, *model.pretrained_cfg["input_size"], device=setting.device)
-    labels = torch.randint(model.num_classes, [batch], device=setting.device)
-    return Workload(model, images.contiguous(memory_format=layout), labels, setting)
+        raise ValueError(f"the model is {name!r}, expected one of {', '.join(SUITE)} or of timm's")
+    module = timm.create_model(name)
+    batch = 128 if device == "cuda" else 4
+    return Model(module, module, [batch, *module.pretrained_cfg["input_size"]], "training")
+
+
+_BUILDERS = {"sd_vae": _sd_vae, "wan_vae": _wan_vae, "hifigan": _hifigan, "dynunet": _dynunet}
+SUITE = [*_BUILDERS, "resnet50", "efficientnet_b0", "convnext_tiny"]
+# PyTorch has no channels-last format for their 1-D layers.
+ONE_LAYOUT = {"hifigan"}
+
+
+def _in_layout(tensor: Tensor, layout: str) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if layout == "nhwc" else {}
+    return tensor.to(memory_format=formats[tensor.dim()]) if tensor.dim() in formats else tensor
+
+
+class Workload:
+    """Training is a forward and a backward pass under autocast. Inference casts the weights."""
+
+    def __init__(self, name: str, setting: Setting, stage: str | None, batch: int | None) -> None:
+        torch.manual_seed(0)
+        model = _BUILDERS[name]() if name in _BUILDERS else _of_timm(name, setting.device)
+        if stage not in (None, model.stage):
+            model = replace(model, shape=[1, *model.shape[1:]], stage=str(stage))
+        self.stage, self._model, self._setting = model.stage, model, setting
+        dtype = torch.float32 if self.stage == "training" else setting.dtype
+        model.module.train(self.stage == "training").to(setting.device, dtype)
+        for parameter in model.module.parameters():
+            parameter.data = _in_layout(parameter.data, setting.layout)
+        shape = [batch or model.shape[0], *model.shape[1:]]
+        self._input = _in_layout(
+            torch.randn(shape, dtype=dtype, device=setting.device), setting.layout
+        )
+
+    def step(self, is_compiled: bool = False) -> Step:
+        """Each call returns the loss, or the output."""
+        call: Any = torch.compile(self._model.call) if is_compiled else self._model.call
+        device, dtype = self._setting.device, self._setting.dtype
+
+        def train() -> Tensor:
+            self._model.module.zero_grad()
+            # A step uses each weight once, so a cache of casts gains nothing. Graphs forbid it.
+            with torch.autocast(device, dtype, dtype != torch.float32, cache_enabled=False):
+                loss = call(self._input).float().square().mean()
+            loss.backward()
+            return loss.detach()
+
+        def infer() -> Tensor:
+            with torch.no_grad():
+                return call(self._input)
+
+        return train if self.stage == "training" else infer

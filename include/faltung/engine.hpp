@@ -93,6 +93,9 @@ class Plan {
  public:
   const Problem& problem() const;
   const Candidate& candidate() const;
+  /// The loser, if the engine's best has raced a HostKernel. A host's kernel that was faster but
+  /// failed the check has both a time and a reason.
+  const std::optional<Candidate>& rival() const;
 
   /// Queues the work on `stream`. It times nothing, and allocates only when the stream's workspace
   /// has to grow. If that fails, the next candidate in the ranking is planned and runs.
@@ -178,6 +181,9 @@ class Engine {
   Plan plan(const Problem& problem, Device device = Device::cpu());
   /// For a stream that may be capturing a CUDA graph, or have work queued that would upset timing.
   Plan plan(const Problem& problem, Device device, Stream stream);
+  /// What one call would run now, and it counts as that call. A framework asks before each of its
+  /// own, so that it can call its kernel itself where that is the pick.
+  Plan plan_for_call(const Problem& problem, Device device, Stream stream);
   /// One of the candidates with a time that find() returned. It has no fallback. Throws Error if it
   /// fails the check that a pick takes.
   Plan plan(const Problem& problem, Device device, const Candidate& candidate);

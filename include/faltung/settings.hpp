@@ -5,12 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "faltung/device.hpp"
+#include "faltung/problem.hpp"
 
 #pragma GCC visibility push(default)
 namespace faltung {
@@ -39,6 +41,21 @@ struct Pins {
   std::string backward_bias = {};
 };
 
+/// The convolution of the framework that embeds the engine. The engine's pick has to beat it, and
+/// it runs as the algorithm "host" where it is faster and passes the check.
+struct HostKernel {
+  /// Queues the work. Throws Error.
+  using Run = std::function<void(Stream)>;
+
+  /// With all that its speed and results depend on, such as a version. Stored times go by it.
+  std::string name;
+  /// Without `keeps_results` the runs are only timed, and may leave the outputs as they are. Throws
+  /// Error for a problem that it cannot run.
+  std::function<Run(const Problem&, const Tensors&, Device, bool keeps_results)> bind;
+};
+
+inline constexpr std::string_view host_algorithm = "host";
+
 struct Selection {
   /// FALTUNG_SELECT. Default: tune.
   std::optional<Select> mode = {};
@@ -51,6 +68,8 @@ struct Selection {
   std::optional<bool> strict = {};
   /// The most bytes of workspace for one call. Default: the engine's whole budget.
   std::optional<std::size_t> workspace_per_call = {};
+  /// It does not race a pin, a prepared filter or a deterministic problem. Default: none.
+  std::shared_ptr<const HostKernel> host = {};
 };
 
 /// The budget of each device, for all its streams and for tuning together.

@@ -11,7 +11,7 @@ from faltung import _native, _values
 from faltung._store import Location, store_settings
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 _PASSES = ("forward", "backward_data", "backward_filter", "backward_bias")
 _Value = TypeVar("_Value")
@@ -136,7 +136,7 @@ class Engine:
     def _make_allocator(self) -> _native.Allocator | None:
         return None
 
-    def with_selection(self, **selection: Unpack[Selection]) -> Engine:
+    def with_selection(self, **selection: Unpack[Selection]) -> Self:
         """The same engine, with its rankings, workspace and statistics, under another selection."""
         engine = copy.copy(self)
         engine._native = self._native.with_selection(_selection(selection))

@@ -8,44 +8,65 @@ class Selection: ...
 class StoreSettings: ...
 class Allocator: ...
 
-_ShapeAndStrides = tuple[Sequence[int], Sequence[int]]
-
 class PyTorch:
+    def __init__(self, functions: object, /) -> None: ...
     def allocator(self) -> Allocator: ...
+
+class Scope:
+    is_everywhere: bool
+    def __init__(
+        self,
+        function_code: object,
+        module_code: object,
+        mark: str,
+        graph_class: type,
+        compiler_file: str,
+        serves_compiled: Callable[[Any], bool],
+        /,
+    ) -> None: ...
+
+class Tally:
+    calls: int
+    delegated: int
+    refusal: str
+    timed_calls: int
+    own_seconds: float
+    host_seconds: float
+    saved_seconds: float
+    pick: str
+    rivals_reason: str
+
+class EagerPass:
+    problem: str
+    def __init__(
+        self, engine: Engine, problem: str, places: Sequence[int], tally: Tally, /
+    ) -> None: ...
 
 class EagerCall:
     def __init__(
         self,
-        torch: PyTorch,
-        which: int,
-        dtype: str,
         device: str,
-        tensors: Sequence[_ShapeAndStrides],
-        bias: _ShapeAndStrides | None,
-        options: Options,
-        engine_for: Callable[[tuple[str, str]], Engine],
+        dtype: object,
+        passes: Sequence[EagerPass],
+        layouts: tuple[object, ...],
+        is_strict: bool,
+        /,
     ) -> None: ...
-    def problem(self) -> str: ...
+    @staticmethod
+    def declined(tally: Tally, /) -> EagerCall: ...
 
-class EagerCallCache:
+class Kernels:
     def __init__(
         self,
         torch: PyTorch,
-        describe: Callable[[Any, Any, Any, Any, bool, bool], tuple[EagerCall, Any] | None],
-        record: Callable[..., object],
+        scope: Scope,
+        describe_forward: Callable[..., EagerCall],
+        describe_backward: Callable[..., EagerCall],
         /,
     ) -> None: ...
-    def call(self, first: object, second: object, bias: object, arguments: object) -> Any: ...
-    def compute(self, first: object, second: object, bias: object, arguments: object) -> Any: ...
-
-class Node:
-    def __init__(
-        self, torch: PyTorch, passes: EagerCallCache, gradients: Callable[..., object], /
-    ) -> None: ...
-    def forward(
-        self, context: object, first: object, second: object, bias: object, description: object
-    ) -> Any: ...
-    def backward(self, context: object, grad: object, /) -> Any: ...
+    def forward(self, original: Callable[..., object], /, *arguments: object) -> object: ...
+    def backward(self, original: Callable[..., object], /, *arguments: object) -> object: ...
+    def forget(self) -> None: ...
 
 class Array:
     @property
@@ -116,6 +137,7 @@ class Store:
     def prune(self, max_days: float | None) -> int: ...
     def clear(self) -> int: ...
 
+def with_host(engine: Engine, name: str, bind: Callable[..., object], /) -> Engine: ...
 def import_array(name: str, source: object, is_output: bool, /) -> Array | None: ...
 def prepare_to_fill(result: Array, /) -> None: ...
 def allocate_like(engine: Engine, like: Array, shape: Sequence[int], /) -> object: ...

@@ -42,6 +42,7 @@ class CpuBackend final : public Backend {
   int threads() const override { return team_size(); }
   MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }
   double bytes_per_second() const override { return 2e10 * threads(); }
+  double flops_per_second() const override { return 2e12 * threads(); }
 
   // Between the layers of a model a CPU's tensors do stay in its cache.
   std::size_t cache_bytes_to_defeat() const override { return 0; }

@@ -57,6 +57,13 @@ Plan Engine::plan(const Problem& problem, Device device, Stream stream) {
   return Plan(Plan::State{std::move(state), problem, std::move(choice)});
 }
 
+Plan Engine::plan_for_call(const Problem& problem, Device device, Stream stream) {
+  auto state = state_->open(device);
+  const CallerStream caller{stream, state->backend->capture_on(stream).has_value()};
+  ChoicePtr choice = state->plan_cache.for_call(problem, policy_, caller);
+  return Plan(Plan::State{std::move(state), problem, std::move(choice)});
+}
+
 Plan Engine::plan(const Problem& problem, Device device, const Candidate& candidate) {
   auto state = state_->open(device);
   ChoicePtr choice = state->plan_cache.for_candidate(problem, *policy_, candidate);

@@ -1,24 +1,9 @@
 #include "engine/engine_context.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace faltung {
 namespace {
-
-thread_local int present_depth = 0;
-
-class CallbackScope {
- public:
-  explicit CallbackScope(int depth)
-      : outer_(std::exchange(present_depth, std::max(present_depth, depth + 1))) {}
-  CallbackScope(const CallbackScope&) = delete;
-  CallbackScope& operator=(const CallbackScope&) = delete;
-  ~CallbackScope() { present_depth = outer_; }
-
- private:
-  int outer_;
-};
 
 template <class Result, class... Arguments>
 void track(std::function<Result(Arguments...)>& callback, int depth) {
@@ -44,8 +29,6 @@ Settings with_tracked_callbacks(Settings settings, int depth) {
 }
 
 }  // namespace
-
-int callback_depth() noexcept { return present_depth; }
 
 EngineContext::EngineContext(const Settings& given, int depth)
     : depth(depth),

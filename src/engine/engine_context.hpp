@@ -2,6 +2,7 @@
 #pragma once
 
 #include "faltung/settings.hpp"
+#include "runtime/callback_scope.hpp"
 #include "runtime/telemetry.hpp"
 #include "store/store_cache.hpp"
 
@@ -9,10 +10,6 @@ namespace faltung {
 
 /// Fills what is unset from the environment. Throws InvalidArgument.
 Settings complete(Settings settings);
-
-/// 0, or inside one of the caller's callbacks, one more than the depth of the EngineContext that
-/// called it.
-int callback_depth() noexcept;
 
 struct EngineContext {
   explicit EngineContext(const Settings& given, int depth = 0);

@@ -47,6 +47,8 @@ const Problem& Plan::problem() const { return state_->problem; }
 
 const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
+const std::optional<Candidate>& Plan::rival() const { return state_->choice->rival; }
+
 void Plan::run(const Tensors& tensors, Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
   DeviceState& device = *DeviceState::for_caller(state_->device);

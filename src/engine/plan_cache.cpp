@@ -29,6 +29,7 @@ std::shared_ptr<Choice> choice_of(const Problem& problem, const Request& request
   auto choice = std::make_shared<Choice>(
       Choice{pick.plan, candidate_of(pick.record, pick.is_estimated), request,
              has_no_fallback ? firm_claim_for(problem) : Claim::modest, pick.is_fallback});
+  if (pick.rival) choice->rival = rival_of(pick);
   if (pick.is_provisional) {
     choice->retry_interval = first_retry_interval;
     choice->calls_left = countdown_from(first_retry_interval);
@@ -98,6 +99,7 @@ ChoicePtr PlanCache::for_prepared_filter(const ChoicePtr& choice, const Problem&
                                          Stream stream) {
   if (choice->is_named) return choice;
   Request request = choice->request;
+  request.host = nullptr;
   // Without timing, only a ranking of the unprepared problem is likely to be there.
   request.prepares_filter = request.mode != Select::heuristic;
   const auto layer_lock = lock_layer(problem);
@@ -107,7 +109,7 @@ ChoicePtr PlanCache::for_prepared_filter(const ChoicePtr& choice, const Problem&
 ChoicePtr PlanCache::for_present_threads(const Choice& choice, const Problem& problem) {
   Request request = choice.request;
   request.mode = Select::heuristic;
-  request.pin = to_string(choice.candidate);
+  if (choice.candidate.algorithm != host_algorithm) request.pin = to_string(choice.candidate);
   request.strict = true;
   const auto layer_lock = lock_layer(problem);
   try {

@@ -31,6 +31,7 @@ struct Choice {
   bool is_named = false;
   /// What calls_left began at, for a provisional pick.
   std::int64_t retry_interval = 0;
+  std::optional<Candidate> rival = {};
   /// Under the plan cache's lock.
   mutable ChoicePtr fallback = {};
 };

@@ -6,9 +6,13 @@
 namespace faltung {
 
 Request Policy::request_for(Pass pass) const {
-  return {mode,           retune,
-          tuning_seconds, pins[static_cast<std::size_t>(pass)],
-          strict,         workspace_per_call};
+  return {mode,
+          retune,
+          tuning_seconds,
+          pins[static_cast<std::size_t>(pass)],
+          strict,
+          workspace_per_call,
+          host};
 }
 
 PolicyPtr overlay(const Selection& selection, Policy policy) {
@@ -17,6 +21,9 @@ PolicyPtr overlay(const Selection& selection, Policy policy) {
   policy.tuning_seconds = selection.tuning_seconds.value_or(policy.tuning_seconds);
   policy.strict = selection.strict.value_or(policy.strict);
   policy.workspace_per_call = selection.workspace_per_call.value_or(policy.workspace_per_call);
+  if (selection.host) policy.host = selection.host;
+  if (policy.host && !policy.host->bind)
+    reject("the host's kernel has no bind, expected a function");
   if (policy.mode > Select::exhaustive) {
     reject("mode is number {}, expected heuristic, tune or exhaustive",
            static_cast<int>(policy.mode));

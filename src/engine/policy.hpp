@@ -24,6 +24,7 @@ struct internal::Policy {
   std::array<std::string, 4> pins = {};
   bool strict = Request().strict;
   std::size_t workspace_per_call = Request().workspace_limit;
+  std::shared_ptr<const HostKernel> host = {};
 };
 
 using internal::Policy;

@@ -6,6 +6,7 @@
 #include "planner/select/layer.hpp"
 #include "planner/select/search.hpp"
 #include "planner/tune/compiler_pool.hpp"
+#include "planner/tune/host_race.hpp"
 #include "planner/tune/timing.hpp"
 #include "planner/verify/checker.hpp"
 #include "planner/verify/window_probe.hpp"
@@ -28,6 +29,13 @@ Candidate candidate_of(const CandidateRecord& record, bool is_estimated) {
           record.deterministic,
           record.half_accumulation,
           has_time && is_estimated};
+}
+
+Candidate rival_of(const Pick& pick) {
+  const CandidateRecord record = pick.rival.value_or(pick.record);
+  Candidate rival = candidate_of(record, pick.is_estimated);
+  if (record.outcome == Outcome::barred) rival.seconds = record.seconds;
+  return rival;
 }
 
 void Planner::hold_to_budget(const Problem& problem, Request& request) const {
@@ -73,6 +81,7 @@ Pick Planner::choose(const Problem& given, const Request& request) {
     return Search(context_, source_, rankings_, problem, kept).decide();
   });
   pick.is_fallback |= met.pin != request.pin;
+  race_host(context_, rankings_, problem, met, pick);
   return announce(problem, std::move(pick));
 }
 
@@ -92,9 +101,17 @@ std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& given,
     pick.record.seconds = listed->seconds;
     pick.is_estimated = false;
   }
+  race_host(context_, rankings_, problem, met, pick);
   std::vector candidates{candidate_of(pick.record, pick.is_estimated)};
   for (const CandidateRecord& record : ranking->candidates) {
     if (&record != listed) candidates.push_back(candidate_of(record, !has_own_times));
+  }
+  if (pick.rival) {
+    const Candidate rival = candidate_of(*pick.rival, pick.is_estimated);
+    const auto is_ahead = [&](const Candidate& other) {
+      return other.seconds && (!rival.seconds || other.seconds < rival.seconds);
+    };
+    candidates.insert(std::find_if_not(candidates.begin() + 1, candidates.end(), is_ahead), rival);
   }
   return {announce(problem, std::move(pick)), std::move(candidates)};
 }

@@ -13,6 +13,8 @@
 namespace faltung {
 
 Candidate candidate_of(const CandidateRecord& record, bool is_estimated);
+/// For a pick that has one.
+Candidate rival_of(const Pick& pick);
 
 /// Safe to share between threads. They compile side by side, and take turns to time and check.
 class Planner {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -18,6 +19,7 @@ struct Request {
   std::string pin = {};
   bool strict = false;
   std::size_t workspace_limit = std::numeric_limits<std::size_t>::max();
+  std::shared_ptr<const HostKernel> host = {};
   /// Work on the filter alone is done ahead, so it is not timed.
   bool prepares_filter = false;
   /// False while a graph is being captured. Then nothing is timed or checked.
@@ -38,6 +40,8 @@ struct Pick {
   bool is_provisional = false;
   /// It breaks the pin, or a faster one was too large.
   bool is_fallback = false;
+  /// Of the engine's best and the host's kernel, the one that lost.
+  std::optional<CandidateRecord> rival = {};
 };
 
 }  // namespace faltung

@@ -80,6 +80,8 @@ class Backend : public Heap {
   virtual bool allows_tf32() const { return true; }
   /// Roughly, and on the high side.
   virtual double bytes_per_second() const = 0;
+  /// For a half type, and on the high side. Twice the width gets a quarter at most.
+  virtual double flops_per_second() const = 0;
   /// A benchmark rotates over more data than this, to keep its tensors out of the cache.
   virtual std::size_t cache_bytes_to_defeat() const = 0;
 
@@ -110,6 +112,8 @@ class Backend : public Heap {
   }
   /// Prepares work for timing, without the host's cost of launching it where the device allows.
   virtual Replay record(const Work& work) = 0;
+  /// The same for work that allocates or waits, and so is queued anew each time, on any stream.
+  virtual Replay record_as_calls(const Work& work, Stream /*stream*/) { return record(work); }
   /// Queues work once, and waits for nothing.
   virtual Stopwatch run_timed(const Work& work, Stream stream) = 0;
 

@@ -32,9 +32,18 @@ def whole():
 
 @pytest.fixture
 def torch_engine():
+    """Without PyTorch's kernels in its races, which a test would then compare with themselves."""
     import faltung.torch
 
-    return faltung.torch.configure()
+    yield faltung.torch.configure(race_pytorch=False)
+    faltung.torch.disable()
+
+
+def pytest_collection_modifyitems(items):
+    if "FALTUNG_SLOW_TESTS" not in os.environ:
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="FALTUNG_SLOW_TESTS is not set"))
 
 
 @pytest.fixture

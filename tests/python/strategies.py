@@ -19,3 +19,8 @@ def whole_tensor(*shape):
     return torch.randint(
         -2, 3, shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape))
     )
+
+
+def calls_on(engine):
+    totals = engine.statistics()
+    return totals.selections + totals.cache_hits

@@ -18,7 +18,7 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-5], found[-5:]
+    found, refused = found[:-7], found[-7:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),
@@ -26,6 +26,8 @@ def test_find_ranks_and_its_names_pin():
         ("fft", None),
         ("channel_sums", None),
         ("fold", None),
+        ("split_bias", None),
+        ("split_prologue", None),
     }
     assert found == sorted(found, key=lambda candidate: candidate.seconds)
     for candidate in found:

@@ -70,7 +70,7 @@ def test_every_pass_is_tuned_in_the_type_and_layout_asked_for(tune):
     assert [problem for _, problem in layers] == [
         f"forward {fields} bias=1",
         f"backward_data {fields}",
-        f"backward_filter {fields}",
+        f"backward_filter {fields} bias=1",
     ]
 
 

@@ -62,22 +62,31 @@ def test_compare_fusion(run, tmp_path, device):
     assert printed.split()[-1] == f"{causal['fused_seconds'] / causal['plain_seconds']:.2f}"
 
 
-def test_compare_models(run, tmp_path, device):
+def test_compare_models_and_their_table(run, tmp_path, device):
     flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
-    stages = "--stage=training,inference,start"
-    printed = run(*COMPARE, "models", "test_resnet", stages, *flags).stdout
+    ways = ["eager", "graph"] if device == "cuda" else ["eager"]
+    printed = run(*COMPARE, "models", "test_resnet", f"--as={','.join(ways)}", *flags).stdout
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    parts = {(row["stage"], row["part"]): row for row in rows}
-    graphs = {("training", "graph"), ("inference", "graph")} if device == "cuda" else set()
-    assert len(parts) == 5 + len(graphs)
-    assert graphs <= parts.keys()
-    assert parts["inference", "eager"]["name"] == "test_resnet"
-    for side in ("pytorch_seconds", "faltung_seconds"):
-        assert all(row[side] > 0 for row in rows)
-    assert ("training", "convolutions") in parts
-    assert ("start", "empty store") in parts
-    warm = parts["start", "warm store"]
-    assert printed.split()[-1] == f"{warm['pytorch_seconds'] / warm['faltung_seconds']:.2f}"
+    assert [(row["stage"], row["part"]) for row in rows] == [("training", way) for way in ways]
+    speed_up = f"{rows[-1]['pytorch_seconds'] / rows[-1]['faltung_seconds']:.2f}"
+    assert printed.split()[-2] == speed_up
+
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- table steps -->\nold\n<!-- end -->\nAfter\n")
+    run(*COMPARE, "table", "rows.json", page, "steps")
+    before, _, _, _, *written, _, source, _, after = page.read_text().splitlines()
+    assert (before, after) == ("Before", "After")
+    assert written[-1].split(" | ")[3] == speed_up
+    assert ", commit " in source
+
+
+@pytest.mark.slow
+def test_compare_starts_and_compiled_inference(run, tmp_path, device):
+    flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
+    run(*COMPARE, "models", "test_resnet", "--stage=inference,start", "--as=compiled", *flags)
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["part"] for row in rows] == ["compiled", "empty store", "warm store"]
+    assert all(min(row["pytorch_seconds"], row["faltung_seconds"]) > 0 for row in rows)
 
 
 def test_compare_calls(run, tmp_path, device):

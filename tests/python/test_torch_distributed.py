@@ -1,5 +1,6 @@
-"""Two local processes under DistributedDataParallel."""
+"""Two local processes under DistributedDataParallel and FSDP."""
 
+import copy
 import datetime
 import json
 import os
@@ -7,18 +8,26 @@ import os
 import faltung.torch
 import pytest
 import torch
+from strategies import calls_on
 from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 
-def train(rank, folder, stores):
+def meet(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group(
         "gloo", f"file://{folder}/meeting", datetime.timedelta(seconds=60), 2, rank
     )
-    torch.manual_seed(rank)
-    layers = nn.Sequential(
+    torch.manual_seed(0)
+    return nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=4), nn.ConvTranspose2d(8, 4, 2, 2)
     )
+
+
+def train(rank, folder, stores):
+    layers = meet(rank, folder)
+    torch.manual_seed(rank)
     model = nn.parallel.DistributedDataParallel(faltung.torch.accelerate(layers))
     lines = []
     faltung.torch.configure(store=stores[rank], log=lines.append)
@@ -47,10 +56,33 @@ def test_ranks_split_the_tuning_and_agree(tmp_path, monkeypatch, names):
     stores = ["none" if name is None else tmp_path / name for name in names]
     torch.multiprocessing.spawn(train, (tmp_path, stores), nprocs=2)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    # Three passes of three layers, less the gradient of the input, and two bias gradients.
-    assert len(first["share"]) == len(second["share"]) == 5
-    assert len({*first["share"], *second["share"]}) == len(first["picks"]) == 10
+    # Three passes of three layers, less the gradient of the input, and the last bias gradient.
+    assert sorted(len(report["share"]) for report in (first, second)) == [4, 5]
+    assert len({*first["share"], *second["share"]}) == len(first["picks"]) == 9
     for key in ("picks", "gradient"):
         assert first[key] == second[key]
     for report in (first, second):
         assert report["tuned_later"] == report["tuned_again"] == []
+
+
+def train_in_shards(rank, folder):
+    plain = meet(rank, folder)
+    batches = torch.randn(2, 2, 3, 12, 12)
+    plain(batches.flatten(0, 1)).square().mean().backward()
+    engine = faltung.torch.configure(select="heuristic")
+    mesh = init_device_mesh("cpu", (2,))
+    for start in (faltung.torch.accelerate, lambda _: faltung.torch.enable()):
+        model, before = copy.deepcopy(plain), calls_on(engine)
+        start(model)
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+        model(batches[rank]).square().mean().backward()
+        assert calls_on(engine) == before + 9
+        for shard, whole in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(shard.grad.full_tensor(), whole.grad)
+    distributed.destroy_process_group()
+
+
+def test_sharded_gradients_are_those_of_the_whole_batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert torch.multiprocessing.spawn(train_in_shards, (tmp_path,), nprocs=2) is None

@@ -3,23 +3,25 @@
 import re
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock
 
 import faltung.torch
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as functional
-from faltung.torch import _functional
-from strategies import whole_tensor
+from faltung.torch import _describe
+from strategies import calls_on, whole_tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|beta|torch.jit|invariant)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(prototype|beta|torch.jit|invariant)"),
+    pytest.mark.usefixtures("torch_engine"),
+]
 
 
 @pytest.fixture
-def operands(device):
+def operands(device, torch_engine):
     """Of a call that has been made before."""
     x, w = whole_tensor(2, 2, 5, 5).to(device), whole_tensor(2, 2, 3, 3).to(device)
     faltung.torch.conv2d(x, w)
@@ -44,7 +46,7 @@ def assert_like_pytorch(*arguments):
 @pytest.mark.parametrize("stride", [2, (2, 1), [1, 2], np.int64(2), (np.int32(1), 2)])
 def test_a_repeated_call_is_not_read_again(monkeypatch, operands, stride):
     faltung.torch.conv2d(*operands, None, stride)
-    monkeypatch.setattr(_functional, "read_layer", None)
+    monkeypatch.setattr(_describe, "Formats", None)
     assert_like_pytorch(*(one + 1 for one in operands), None, stride)
 
 
@@ -87,19 +89,34 @@ def test_tensors_without_strided_memory(operands):
     for odd in (x.to_sparse(), x.cpu().to_mkldnn(), torch.nested.nested_tensor(list(x))):
         ours, theirs = outcome(faltung.torch, odd, w), outcome(functional, odd, w)
         assert ours is theirs or torch.equal(ours.to_dense(), theirs.to_dense())
-    with pytest.raises(ValueError, match=r"\(0, 2, 5, 5\).* has no memory"):
-        torch.ops.faltung.convolution(
-            x[:0], w, None, 0, (0, 2, 3, 3), (1, 1), (0, 0), (0, 0), (1, 1), 1, False
-        )
 
 
-def test_a_subclass_goes_to_pytorch(torch_engine, operands):
-    class Marked(torch.Tensor):
-        pass
+def test_a_subclass_keeps_its_type_and_sees_no_other_call(torch_engine, operands):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest, **keywords):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, *rest, **keywords)
 
     x, w = operands
-    assert type(faltung.torch.conv2d(x.as_subclass(Marked), w)) is Marked
-    assert torch_engine.statistics().delegated == 1
+    x, before = x[:1].as_subclass(Watched), calls_on(torch_engine)
+    y = faltung.torch.conv2d(x, w)
+    assert seen == ["conv2d"]
+    assert type(y) is Watched
+    assert calls_on(torch_engine) == before + 1
+
+
+def test_weights_at_any_address(torch_engine):
+    w = torch.frombuffer(bytearray(2 + 4 * 6), dtype=torch.float32, offset=2).view(1, 2, 3)
+    w.numpy()[...] = 2
+    x = torch.ones(1, 2, 5, requires_grad=True)
+    y = faltung.torch.conv1d(x, w)
+    y.sum().backward()
+    assert y.tolist() == [[[12] * 3]]
+    assert x.grad.tolist() == [[[2, 4, 6, 4, 2]] * 2]
+    assert calls_on(torch_engine) == 2
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
@@ -188,17 +205,3 @@ def test_a_large_new_result_asks_for_huge_pages(convolve):
     (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
     assert "hg" in flags.split()
     assert (y == 1).all()
-
-
-def test_a_call_that_needs_other_gradients_is_read_again(monkeypatch):
-    """A GPU compiles the gradients' kernels then, also for a model that was evaluated first."""
-    read = Mock(wraps=_functional.read_layer)
-    monkeypatch.setattr(_functional, "read_layer", read)
-    x, w = whole_tensor(1, 3, 13, 7), whole_tensor(2, 3, 4, 2)
-    with torch.no_grad():
-        faltung.torch.conv2d(x.requires_grad_(), w.requires_grad_())
-    counts = []
-    for of_x, of_w in [(False, False), (False, True), (True, True), (True, False), (False, True)]:
-        faltung.torch.conv2d(x.requires_grad_(of_x), w.requires_grad_(of_w))
-        counts.append(read.call_count)
-    assert counts == [1, 2, 3, 4, 4]

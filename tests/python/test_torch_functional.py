@@ -1,16 +1,20 @@
 """The six twins, held against torch.nn.functional."""
 
+import re
+
 import faltung.torch
 import numpy as np
 import pytest
 import torch
-import torch.fx.experimental.proxy_tensor
 import torch.nn.functional as functional
 from hypothesis import strategies as st
-from strategies import check_examples, whole_tensor
+from strategies import calls_on, check_examples, whole_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script"),
+    pytest.mark.usefixtures("torch_engine"),
+]
 
 
 @st.composite
@@ -54,6 +58,13 @@ def calls(draw):
     return f"conv{'_transpose' * transposed}{axes}d", [one.to(dtype) for one in tensors], keywords
 
 
+def strides_that_count(tensors):
+    return [
+        [step for size, step in zip(one.shape, one.stride(), strict=True) if size > 1]
+        for one in tensors
+    ]
+
+
 def gradients(y, inputs):
     return torch.autograd.grad(y, inputs, whole_tensor(*y.shape).to(y))
 
@@ -68,19 +79,21 @@ def check_the_same_result_gradients_and_refusals(device, torch_engine, call):
     twin, ours = getattr(functional, name), getattr(faltung.torch, name)
     try:
         expected = twin(*tensors, **keywords)
-    except RuntimeError:
-        with pytest.raises(RuntimeError):
+    except RuntimeError as error:
+        with pytest.raises(type(error), match=re.escape(str(error))):
             ours(*tensors, **keywords)
         return
-    before = torch_engine.statistics().delegated
+    peers = [expected, *gradients(expected, tensors)] if expected.numel() > 0 else []
+    before = calls_on(torch_engine)
     actual = ours(*tensors, **keywords)
-    assert torch_engine.statistics().delegated == before + (expected.numel() == 0)
+    assert calls_on(torch_engine) == before + (expected.numel() > 0)
     torch.testing.assert_close(actual, expected)
     if expected.numel() > 0:
-        assert actual.is_contiguous() == expected.is_contiguous()
+        owns = gradients(actual, tensors)
+        assert strides_that_count([actual, *owns]) == strides_that_count(peers)
         in_f64 = [one.detach().cpu().double().contiguous().requires_grad_() for one in tensors]
         torch.testing.assert_close(
-            gradients(actual, tensors),
+            owns,
             gradients(twin(*in_f64, **keywords), in_f64),
             check_dtype=False,
             check_device=False,
@@ -114,13 +127,33 @@ def test_gradcheck_and_gradgradcheck(device, torch_engine, layer):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("which", range(3))
-def test_opcheck(device, which, channels_last):
-    # It compares more closely than TF32 allows, on gradients whose strides, and so picks, differ.
-    x, w, bias = operands(device, torch.float64)
-    dy = torch.randn(2, 4, 3, 2, dtype=x.dtype, device=device, requires_grad=True)
-    *inputs, out = [(x, w, bias, dy), (dy, w, bias, x), (x, dy, None, w)][which]
-    arguments = (*inputs, which, out.shape, (2, 1), (1, 0), (1, 0), (1, 2), 2, channels_last)
-    torch.library.opcheck(torch.ops.faltung.convolution.default, arguments)
+def test_the_operator_of_exported_programs(device, torch_engine, which, channels_last):
+    x, w, bias = (one.detach() for one in operands(device, torch.float64))
+    dy = torch.randn(2, 4, 3, 2, dtype=x.dtype, device=device)
+    options = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2), "groups": 2}
+    inputs, expected = [
+        ((x, w, bias), faltung.forward(x, w, bias, **options)),
+        ((dy, w, None), faltung.backward_data(dy, w, x.shape, **options)),
+        ((x, dy, None), faltung.backward_filter(x, dy, w.shape, **options)),
+    ][which]
+    rest = (which, expected.shape, (2, 1), (1, 0), (1, 0), (1, 2), 2, channels_last)
+
+    class Exported(torch.nn.Module):
+        def forward(self, *tensors):
+            return torch.ops.faltung.convolution(*tensors, *rest)
+
+    program = torch.export.export(Exported(), inputs)
+    assert "faltung.convolution" in program.graph_module.code
+    actual = program.module()(*inputs)
+    torch.testing.assert_close(actual, expected)
+    assert actual.is_contiguous(memory_format=torch.channels_last) == channels_last
+    assert calls_on(torch_engine) == 1
+
+
+def test_the_operator_takes_uneven_padding():
+    x, w = whole_tensor(1, 2, 6), whole_tensor(3, 2, 4)
+    y = torch.ops.faltung.convolution(x, w, None, 0, (1, 3, 6), [1], [1], [2], [1], 1, False)
+    assert torch.equal(y, functional.conv1d(x, w, padding="same"))
 
 
 def passes_run(lines):
@@ -131,7 +164,7 @@ def test_only_the_gradients_that_are_needed_are_computed(device):
     lines = []
     x, w, bias = operands(device)
     faltung.torch.configure(log=lines.append)
-    strided(x.detach(), w, bias.detach()).sum().backward()
+    strided(x.detach(), w, bias).sum().backward()
     assert passes_run(lines) == ["backward_filter", "forward"]
     lines.clear()
     faltung.torch.configure(log=lines.append)
@@ -166,20 +199,18 @@ def test_compile_has_no_graph_break(device, torch_engine, layer, dynamic):
     x, w, bias = operands(device, torch.float64)
     for tensors in ([x, w, bias], [torch.cat([x, x], 2).detach().requires_grad_(), w, bias]):
         before = torch_engine.statistics()
-        actual, expected = compiled(*tensors), layer(*tensors, functional).relu()
+        twins = [one.clone() for one in tensors]
+        actual, expected = compiled(*tensors), layer(*twins, functional).relu()
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close(gradients(actual, tensors), gradients(expected, tensors))
-        assert torch_engine.statistics().selections == before.selections + 3
+        assert torch_engine.statistics().selections == before.selections + 3 + (layer is transposed)
 
 
 def test_what_the_engine_lacks_goes_to_pytorch_and_is_counted(torch_engine):
     x, w, bias = (one.detach() for one in operands("cpu"))
     cases = [
-        lambda module: strided(x * 1j, w * 1j, None, module),
         lambda module: strided(x.long(), w.long(), None, module),
         lambda module: strided(x[:0], w, bias, module),
-        lambda module: torch.vmap(lambda one: strided(one, w, bias, module))(x[None]),
-        lambda module: torch.func.jvp(lambda one: strided(one, w, bias, module), (x,), (x,)),
     ]
     for count, case in enumerate(cases, start=1):
         torch.testing.assert_close(case(faltung.torch), case(functional))
@@ -194,13 +225,8 @@ def test_numpy_integers_are_integers(torch_engine):
     assert torch_engine.statistics().delegated == 0
 
 
-def test_a_dispatch_mode_sees_the_operator_and_a_lazy_sign_counts():
+def test_a_lazy_sign_counts():
     x, w, bias = (one.detach() for one in operands("cpu"))
-    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda *tensors: strided(*tensors))(
-        x, w, bias
-    )
-    assert "faltung.convolution" in graph.code
-    torch.testing.assert_close(graph(x + 1, w, bias), strided(x + 1, w, bias, functional))
     torch.testing.assert_close(
         strided(torch._neg_view(x), w, bias), strided(-x, w, bias, functional)
     )

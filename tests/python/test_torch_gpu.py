@@ -19,7 +19,7 @@ def test_a_call_waits_its_turn_on_the_current_stream():
 
 
 def test_the_memory_that_tuning_frees_serves_the_model():
-    faltung.torch.configure(store="none")
+    faltung.torch.configure(store="none", race_pytorch=False)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     x, w = torch.ones(16, 16, 256, 256, device="cuda"), torch.ones(16, 16, 1, 1, device="cuda")
@@ -117,7 +117,9 @@ def test_a_cuda_graph_replays_both_directions(torch_engine, models, has_run):
 def test_memory_that_pytorch_has_cached_counts_as_free():
     x, w = needing_workspace()
     lines = []
-    faltung.torch.configure(store="none", log=lines.append, workspace_limit="25%-1000G")
+    faltung.torch.configure(
+        store="none", log=lines.append, workspace_limit="25%-1000G", race_pytorch=False
+    )
     torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
     faltung.torch.conv2d(x, w)
     assert not any(word in line for line in lines for word in ("picked simple", "the limit is"))
@@ -138,11 +140,10 @@ def test_compiled_cuda_graphs(torch_engine, models):
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
-    ("algorithm", "groups", "problems"),
-    [("depthwise", 32, 2), ("toeplitz", 32, 2), ("grouped", 4, 2), ("cudnn", 1, 3)],
+    ("algorithm", "groups"), [("depthwise", 32), ("toeplitz", 32), ("grouped", 4), ("cudnn", 1)]
 )
-def test_our_filter_gradients_bring_the_bias_gradient(algorithm, groups, problems, memory_format):
-    engine = faltung.torch.configure(
+def test_our_filter_gradients_bring_the_bias_gradient(algorithm, groups, memory_format):
+    faltung.torch.configure(
         store="none", select="heuristic", algorithm={"backward_filter": algorithm}, strict=True
     )
     kind = {"device": "cuda", "dtype": torch.float16}
@@ -155,7 +156,8 @@ def test_our_filter_gradients_bring_the_bias_gradient(algorithm, groups, problem
     sums = dy.sum((0, 2, 3))
     assert torch.equal(bias.grad, sums)
     assert torch.equal(w.grad, sums.view(-1, 1, 1, 1).expand_as(w))
-    assert engine.statistics().selections == problems
+    pick = faltung.torch.summary().rows[-1].pick
+    assert pick.startswith("split_bias(" if algorithm == "cudnn" else algorithm)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
@@ -186,3 +188,23 @@ def test_a_forward_call_compiles_the_kernels_of_the_gradients_that_it_needs():
         return ahead
 
     assert compilations(x_needs_gradient=False) < compilations(x_needs_gradient=True)
+
+
+def test_without_cudnn_pytorch_runs_it(torch_engine):
+    x, w = needing_workspace()
+    with torch.backends.cudnn.flags(enabled=False):
+        assert (faltung.torch.conv2d(x, w) == 9216).all()
+    assert "cudnn.enabled is False" in faltung.torch.summary().rows[0].note
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_pytorchs_kernel_races_on_the_callers_stream(is_default):
+    faltung.torch.configure(store="none")
+    stream = torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+    with torch.cuda.stream(stream), faltung.torch.enable():
+        x = torch.ones(8, 32, 20, 20, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        model = nn.Conv2d(32, 32, 3, groups=32).to("cuda", torch.bfloat16)
+        model(x).square().sum().backward()
+    rows = faltung.torch.summary().rows
+    assert [row.direction for row in rows] == ["forward", "backward_data", "backward_filter"]
+    assert all(row.seconds and row.pytorch_seconds for row in rows)

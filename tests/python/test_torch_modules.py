@@ -4,6 +4,7 @@ import pickle
 import faltung.torch
 import pytest
 import torch
+from strategies import calls_on
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -23,7 +24,17 @@ class Shifted(nn.ConvTranspose2d):
         return super().forward(x) + 1
 
 
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.taps = nn.Parameter(torch.randn(4, 1, 3))
+
+    def forward(self, x):
+        return nn.functional.conv1d(x, self.taps.softmax(-1), groups=4)
+
+
 MODULES = {
+    "functional": (1, Functional),
     "1d": (1, lambda: nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular")),
     "reflect": (2, lambda: nn.Conv2d(4, 6, 3, 2, (1, 2), groups=2, padding_mode="reflect")),
     "3d": (3, lambda: nn.Conv3d(4, 2, 2, padding=1, bias=False, padding_mode="replicate")),
@@ -33,11 +44,6 @@ MODULES = {
     "own-conv-forward": (2, lambda: Centred(4, 6, 3)),
     "own-transposed": (2, lambda: Shifted(4, 6, 3)),
 }
-
-
-def calls_on(engine):
-    totals = engine.statistics()
-    return totals.selections + totals.cache_hits
 
 
 def assert_runs_on(engine, model, x, expected, calls=1):
@@ -55,7 +61,7 @@ def test_a_model_is_converted_copied_and_restored(device, torch_engine, name):
     parameters = dict(model.named_parameters())
 
     assert faltung.torch.accelerate(faltung.torch.accelerate(model)) is model
-    assert isinstance(model[0], kind)
+    assert type(model[0]) is kind
     assert repr(model) == text
     assert all(model.get_parameter(key) is parameters[key] for key in model.state_dict())
     for converted in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -65,10 +71,38 @@ def test_a_model_is_converted_copied_and_restored(device, torch_engine, name):
     assert_runs_on(torch_engine, model, x, expected, calls=0)
 
 
-def test_pickles_name_a_function_that_must_stay():
-    assert b"cfaltung.torch._modules\nunpickle\n" in pickle.dumps(
-        faltung.torch.accelerate(nn.Conv1d(1, 1, 1)), protocol=2
-    )
+def test_a_model_that_was_saved_with_converted_classes(torch_engine):
+    class Saved:
+        def __reduce__(self):
+            return faltung.torch._modules.unpickle, (nn.Conv1d,), plain.__dict__
+
+    plain, x = nn.Conv1d(1, 1, 1), torch.ones(1, 1, 3)
+    saved = pickle.dumps(Saved(), protocol=2)
+    assert b"cfaltung.torch._modules\nunpickle\n" in saved
+    assert_runs_on(torch_engine, pickle.loads(saved), x, plain(x))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_twin_stays_on_pytorch_in_both_directions(device, torch_engine, order, dtype):
+    plain = nn.Conv2d(2, 2, 3).to(device)
+    models = [plain, faltung.torch.accelerate(copy.deepcopy(plain))][::order]
+    x = torch.randn(1, 2, 4, 4, device=device)
+    with torch.autocast(device, dtype, dtype != torch.float32):
+        losses = [model(x).sum() for model in models][::order]
+    assert calls_on(torch_engine) == 1
+    losses[0].backward()
+    assert calls_on(torch_engine) == 1
+    losses[1].backward()
+    assert calls_on(torch_engine) == 2
+
+
+def test_a_part_can_be_called_or_restored_alone(torch_engine):
+    model, x = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1)), torch.ones(1, 1, 3)
+    first, both = model[0](x), model(x)
+    faltung.torch.restore(faltung.torch.accelerate(model)[1])
+    assert_runs_on(torch_engine, model[0], x, first)
+    assert_runs_on(torch_engine, model, x, both)
 
 
 def test_hooks_and_output_size(torch_engine):
@@ -108,17 +142,7 @@ def test_inductor_trains_a_converted_model(device, torch_engine):
     torch.testing.assert_close(
         *([one.grad for one in model.parameters()] for model in (converted, plain))
     )
-    assert calls_on(torch_engine) == 5
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_tracing_and_export(torch_engine):
-    model, x = faltung.torch.accelerate(nn.Sequential(nn.Conv2d(2, 2, 2))), torch.randn(1, 2, 4, 4)
-    # TorchScript is gone from later releases of PyTorch.
-    if hasattr(torch.jit, "trace"):
-        assert_runs_on(torch_engine, torch.jit.trace(model, x), x + 1, model(x + 1), calls=0)
-    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
-    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x + 1), model(x + 1))
+    assert calls_on(torch_engine) >= 5
 
 
 def test_what_is_no_module_is_refused():

@@ -45,6 +45,7 @@ class ScriptedBackend final : public Backend {
   MemoryStatus memory_status() const override;
   bool allows_tf32() const override { return !forbids_tf32; }
   double bytes_per_second() const override { return 1e12; }
+  double flops_per_second() const override { return 1e12; }
   std::size_t cache_bytes_to_defeat() const override { return cache_bytes; }
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;

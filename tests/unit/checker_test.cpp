@@ -146,7 +146,9 @@ TEST_F(CheckerTest, ANanMustStayInItsWindow) {
 }
 
 TEST_F(CheckerTest, SumsOfIntegersMustBeExact) {
-  const auto one_step_off = [](float* out) { out[1] = std::nextafter(out[1], 0.0F); };
+  const auto one_step_off = [](float* out) {
+    if (std::isfinite(out[1])) out[1] = std::nextafter(out[1], 0.0F);
+  };
   EXPECT_THAT(planner.verify(problem, Tampered(problem, one_step_off), 0).reason,
               HasSubstr("on integers"));
   EXPECT_TRUE(bench.bars(problem, std::make_shared<Tampered>(problem, one_step_off)));
@@ -199,14 +201,14 @@ TEST_F(CheckerTest, AWinnerWithFewOutputsCannotPassByOneLuckyDraw) {
       if (++runs == draw) out[0] += 1;
     });
   };
-  // Twelve values a draw come to 128 in the eleventh. Three probes follow.
+  // Twelve values a draw come to 128 in the eleventh. Four probes follow.
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(2)));
   EXPECT_TRUE(bench.bars(few, wrong_on_draw(11)));
-  EXPECT_FALSE(bench.bars(few, wrong_on_draw(15)));
+  EXPECT_FALSE(bench.bars(few, wrong_on_draw(16)));
 }
 
 TEST_F(CheckerTest, AWinnersDrawsAreFewerTheMoreOutputsItHas) {
-  constexpr int probes = 2;
+  constexpr int probes = 3;
   const std::map<std::string, int> draws{
       {"x=1x1x3 w=1x1x3", 16}, {"x=1x1x129 w=1x1x3 beta=1 bias=1", 2}, {"x=1x1x130 w=1x1x3", 1}};
   for (const auto& [text, expected] : draws) {

@@ -1,114 +1,153 @@
-"""Describes one pass on real tensors to the engine."""
+"""Turns one call of an operator into passes for the engine, or says why PyTorch has to run it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._engine import PYTORCH, engine_for
-
-FORWARD, BACKWARD_DATA, BACKWARD_FILTER = range(3)
-
-
-class Geometry(NamedTuple):
-    stride: tuple[int, ...]
-    before: tuple[int, ...]
-    after: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    channels_last: bool
-    """The memory format of the result, and of its gradients."""
+from faltung.torch._engine import Engine, engine
+from faltung.torch._formats import Formats
+from faltung.torch._geometry import TYPES, Geometry, Operand, Pass, gradient_passes
+from faltung.torch._pytorch import without_subclasses
 
 
-def packed_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
-    rank = len(shape)
-    strides, step = [0] * rank, 1
-    for axis in [1, *range(rank - 1, 1, -1), 0] if channels_last else range(rank - 1, -1, -1):
-        strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
-    return strides
+class Task(NamedTuple):
+    device: str
+    problem: str
+    is_transposed: bool
 
 
-# The pass, its result's shape and the geometry. The inputs are x and w, dy and w, or x and dy.
-Pass = tuple[int, tuple[int, ...], Geometry]
-# A pass that gives a gradient, after the places of its two inputs among first, second and grad.
-Route = tuple[int, int, Pass]
-# The routes to the two inputs' gradients, and the axes that the bias's gradient sums.
-Origin = tuple[Route, Route, tuple[int, ...]]
-Description = tuple[_native.EagerCall, Origin]
+class Rehearsal(NamedTuple):
+    """A run that tunes nothing."""
 
-_FIRST, _SECOND, _GRAD = range(3)
-_ROUTES = {
-    FORWARD: ((_GRAD, _SECOND, BACKWARD_DATA), (_FIRST, _GRAD, BACKWARD_FILTER)),
-    BACKWARD_DATA: ((_GRAD, _SECOND, FORWARD), (_GRAD, _FIRST, BACKWARD_FILTER)),
-    BACKWARD_FILTER: ((_SECOND, _GRAD, BACKWARD_DATA), (_FIRST, _GRAD, FORWARD)),
-}
+    engine: Engine
+    names: dict[Task, str]
+    """For each task that it has met, in order, the name of its module."""
 
 
-def origin_of(which: int, first: Tensor, second: Tensor, geometry: Geometry) -> Origin:
-    to_first, to_second = (
-        (left, right, (gradient, tensor.shape, geometry))
-        for (left, right, gradient), tensor in zip(_ROUTES[which], (first, second), strict=True)
+# Not thread-local: autograd runs a GPU's backward pass on a thread of its own.
+rehearsals: list[Rehearsal] = []
+
+
+def _refusal(tensors: Sequence[Tensor], runner: Engine) -> str | None:
+    dtype, device = tensors[0].dtype, tensors[0].device
+    if any((one.dtype, one.device) != (dtype, device) for one in tensors):
+        return "the tensors differ in type or device"
+    if dtype not in TYPES:
+        return f"the type is {dtype}, expected float64, float32, float16 or bfloat16"
+    if any(one.numel() == 0 or one.data_ptr() == 0 for one in tensors):
+        return "a tensor is empty"
+    if device.type == "cpu":
+        precision = torch.backends.mkldnn.conv.fp32_precision
+        is_reduced = dtype is torch.float32 and precision in ("bf16", "tf32")
+        return f"oneDNN may compute in {precision}, which Faltung does not" if is_reduced else None
+    if torch.version.hip is not None:
+        return "PyTorch is built for ROCm, expected CUDA"
+    if not torch.backends.cudnn.enabled:
+        return "torch.backends.cudnn.enabled is False"
+    if str(device) not in runner._device_names:
+        return f"Faltung cannot use {device}: `faltung devices` says why"
+    return None
+
+
+def _math_fields(tensor: Tensor) -> str:
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    allows_tf32 = False
+    if tensor.is_cuda:
+        cudnn = torch.backends.cudnn
+        is_deterministic = is_deterministic or cudnn.deterministic
+        allows_tf32 = tensor.dtype is torch.float32 and cudnn.conv.fp32_precision == "tf32"
+    return (
+        f"dtype={TYPES[tensor.dtype]} allow_tf32={allows_tf32:d} deterministic={is_deterministic:d}"
     )
-    return to_first, to_second, (0, *range(2, first.dim()))
 
 
-def describe_pass(
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-    arguments: Pass,
-    allow_tf32: bool,
-    deterministic: bool,
-) -> Description:
-    kinds = [(one.dtype, one.device) for one in (first, second, bias) if one is not None]
-    if len(set(kinds)) > 1:
-        raise ValueError(f"the tensors are {kinds}, expected one type and one device")
-    which, shape, geometry = arguments
-    stride, before, after, dilation, groups, channels_last = geometry
-    options = _native.make_options(
-        stride,
-        "valid",
-        before,
-        after,
-        dilation,
-        groups,
-        False,
-        1,
-        0,
-        "none",
-        allow_tf32,
-        False,
-        deterministic,
-        True,
-    )
-    result = (shape, packed_strides(shape, channels_last))
-    prepared = _native.EagerCall(
-        PYTORCH,
-        which,
-        str(first.dtype),
-        str(first.device),
-        ((first.shape, first.stride()), (second.shape, second.stride()), result),
-        None if bias is None else (bias.shape, bias.stride()),
-        options,
-        engine_for,
-    )
-    return prepared, origin_of(which, first, second, geometry)
+class _Call:
+    def __init__(self, x: Tensor, w: Tensor, arguments: Sequence[Any]) -> None:
+        self.x, self.w = x, w
+        self.geometry = Geometry.of(x.dim() - 2, arguments)
+        self.rehearsal = rehearsals[-1] if rehearsals else None
+        self.engine = engine() if self.rehearsal is None else self.rehearsal.engine
+        self.layer = self.engine._layers.find(x, w, self.geometry)
+
+    def describe(
+        self, direction: str, tensors: Sequence[Tensor], work: Callable[[], _native.EagerCall]
+    ) -> _native.EagerCall:
+        reason = _refusal(tensors, self.engine)
+        if reason is None:
+            try:
+                return work()
+            except (RuntimeError, ValueError, IndexError) as error:
+                reason = str(error)
+        tally = self.layer.tally(direction)
+        tally.refusal = reason
+        return _native.EagerCall.declined(tally)
+
+    def forward(self, bias: Tensor | None) -> _native.EagerCall:
+        x, w = Operand.of(0, self.x), Operand.of(1, self.w)
+        is_last = Formats(self.x, self.w, bias, self.geometry).of_output()
+        y = Operand.packed(0, self.geometry.output_shape(x.shape, w.shape), is_last)
+        passes = [Pass("forward", x, w, y, None if bias is None else Operand.of(2, bias))]
+        # One pass has too few kernels to keep the cores busy.
+        if self.x.is_cuda and torch.is_grad_enabled():
+            gradients = [
+                Operand.packed(0, one.shape, is_last and one is not bias)
+                if one is not None and one.requires_grad
+                else None
+                for one in (self.x, self.w, bias)
+            ]
+            self._compile([*passes, *gradient_passes(self.geometry, (y, x, w), gradients)])
+        return self._call_of(passes, [y])
+
+    def backward(self, dy: Tensor, mask: Sequence[bool]) -> _native.EagerCall:
+        formats = Formats(self.x, self.w, None, self.geometry)
+        inputs = [Operand.of(place, one) for place, one in enumerate((dy, self.x, self.w))]
+        if inputs[0].shape != (shape := self.geometry.output_shape(self.x.shape, self.w.shape)):
+            raise ValueError(f"the gradient has shape {inputs[0].shape}, expected {shape}")
+        shapes = (self.x.shape, self.w.shape, shape[1:2])
+        layouts = zip(shapes, (*formats.of_gradients(dy), False), strict=True)
+        results = [Operand.packed(at, *one) if mask[at] else None for at, one in enumerate(layouts)]
+        return self._call_of(gradient_passes(self.geometry, inputs, results), results)
+
+    @functools.cached_property
+    def _math(self) -> str:
+        return _math_fields(self.x)
+
+    def _compile(self, passes: Sequence[Pass]) -> None:
+        if not torch.cuda.is_current_stream_capturing():
+            problems = [f"{one.problem(self.geometry)[0]} {self._math}" for one in passes]
+            self.engine._native.compile(problems, str(self.x.device))
+
+    def _call_of(
+        self, passes: Sequence[Pass], results: Sequence[Operand | None]
+    ) -> _native.EagerCall:
+        device, is_transposed = str(self.x.device), self.geometry.transposed
+        runner = self.engine._against_pytorch(device, is_transposed)
+        described = []
+        for one in passes:
+            problem, places = one.problem(self.geometry)
+            tally = self.layer.tally(one.name)
+            described.append(_native.EagerPass(runner, f"{problem} {self._math}", places, tally))
+            if self.rehearsal is not None:
+                task = Task(device, described[-1].problem, is_transposed)
+                self.rehearsal.names.setdefault(task, self.layer.name)
+        layouts = tuple(one and (one.shape, one.strides) for one in results)
+        is_strict = bool(self.engine._settings.get("strict"))
+        return _native.EagerCall(device, self.x.dtype, described, layouts, is_strict)
 
 
-def problems_of_step(
-    x: Tensor, w: Tensor, layer: Pass, description: Description, *math: bool
-) -> list[str]:
-    """A pass, and the gradients that are likely to be asked of it."""
-    prepared, origin = description
-    _, shape, geometry = layer
-    grad = x.new_empty_strided(shape, packed_strides(shape, geometry.channels_last))
-    tensors = (x, w, grad)
-    gradients = [
-        describe_pass(tensors[left], tensors[right], None, gradient, *math)[0]
-        for (left, right, gradient), source in zip(origin[:2], (x, w), strict=True)
-        if source.requires_grad
-    ]
-    return [one.problem() for one in (prepared, *gradients)]
+def describe_forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> _native.EagerCall:
+    with without_subclasses():
+        call = _Call(x, w, rest)
+        tensors = (x, w) if bias is None else (x, w, bias)
+        return call.describe("forward", tensors, lambda: call.forward(bias))
+
+
+def describe_backward(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> _native.EagerCall:
+    _bias_sizes, *geometry, mask = rest
+    with without_subclasses():
+        call = _Call(x, w, geometry)
+        return call.describe("backward", (dy, x, w), lambda: call.backward(dy, mask))

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as distributed
 
 from faltung import Store
-from faltung.torch._engine import Engine, configure, engine, rehearse
+from faltung.torch._describe import Task
+from faltung.torch._dispatch import configure, rehearse
+from faltung.torch._engine import Engine, engine
 
 _Value = TypeVar("_Value")
-# A device's model, and a problem.
-_Task = tuple[str, str]
 
 
 def _on_all_ranks(work: Callable[[], _Value], group: Any) -> list[_Value]:
@@ -34,15 +35,21 @@ def _on_all_ranks(work: Callable[[], _Value], group: Any) -> list[_Value]:
     return [result for result, _ in outcomes]
 
 
-def _stored_picks(devices: dict[_Task, str]) -> dict[_Task, str | None]:
+def _pick_for(runner: Engine, task: Task, device: str) -> str | None:
+    """None unless it comes from the problem's own times."""
+    with torch.autocast(torch.device(device).type, enabled=False):
+        pick = runner._against_pytorch(device, task.is_transposed).find(task.problem, device)[0]
+    return None if pick["estimated"] else str(pick["name"])
+
+
+def _stored_picks(devices: dict[Task, str]) -> dict[Task, str | None]:
     untimed = engine().with_selection(select="heuristic")
-    picks = {task: untimed.find(task[1], device)[0] for task, device in devices.items()}
-    return {task: None if pick.estimated else pick.name for task, pick in picks.items()}
+    return {task: _pick_for(untimed, task, device) for task, device in devices.items()}
 
 
-def _share_of(rank: int, picks_by_rank: list[dict[_Task, str | None]]) -> list[_Task]:
+def _share_of(rank: int, picks_by_rank: list[dict[Task, str | None]]) -> list[Task]:
     """Each task without an agreed pick goes to the least loaded of the ranks that meet it."""
-    shares: list[list[_Task]] = [[] for _ in picks_by_rank]
+    shares: list[list[Task]] = [[] for _ in picks_by_rank]
     for task in sorted(set().union(*picks_by_rank)):
         owners = [owner for owner, picks in enumerate(picks_by_rank) if task in picks]
         names = {picks_by_rank[owner][task] for owner in owners}
@@ -51,14 +58,14 @@ def _share_of(rank: int, picks_by_rank: list[dict[_Task, str | None]]) -> list[_
     return shares[rank]
 
 
-def _tune(tasks: list[_Task], devices: dict[_Task, str], scratch: Path) -> bytes:
+def _tune(tasks: list[Task], devices: dict[Task, str], scratch: Path) -> bytes:
     # On an empty store, so that its export has these records and no others.
     tuner = Engine(**{**engine()._settings, "store": scratch / "store"})
     for device in {devices[task] for task in tasks}:
-        problems = [task[1] for task in tasks if devices[task] == device]
+        problems = [task.problem for task in tasks if devices[task] == device]
         tuner.with_selection(retune="always")._native.compile(problems, device)
     for task in tasks:
-        tuner.find(task[1], devices[task])
+        _pick_for(tuner, task, devices[task])
     Store(scratch / "store").export_to(scratch / "share")
     return (scratch / "share").read_bytes()
 
@@ -93,10 +100,11 @@ def tune_across_ranks(step: Callable[[], _Value], group: Any = None) -> _Value:
     Each layer is tuned by one rank, and ranks on like devices get the same pick. `step` is a real
     step, such as the first forward and backward pass, and its result is returned.
     """
-    with rehearse() as problems:
+    with rehearse() as tasks:
         result = step()
     models = engine().devices()
-    devices = {(models[device], problem): device for device, problem in problems}
+    # Ranks know a device by its model, since its name differs between them.
+    devices = {task._replace(device=models[task.device]): task.device for task in tasks}
     picks = _on_all_ranks(lambda: _stored_picks(devices), group)
     share = _share_of(distributed.get_rank(group), picks)
     with tempfile.TemporaryDirectory(prefix="faltung-") as folder:

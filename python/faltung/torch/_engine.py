@@ -1,44 +1,56 @@
 """The one engine behind faltung.torch, which takes its memory from PyTorch."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import faltung
-from faltung import _native
+from faltung import _native, _values
+from faltung.torch import _host, _pytorch
+from faltung.torch._summary import Layers
 
-PYTORCH = _native.PyTorch()
+PYTORCH = _native.PyTorch(_pytorch)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Statistics(faltung.Statistics):
     delegated: int
-    """Eager calls that went to PyTorch's own function."""
+    """Calls that the engine could not take, and that went to PyTorch's kernel."""
 
 
 class Engine(faltung.Engine):
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, *, race_pytorch: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
-        self._settings = settings
-        # In a list, so that the engines from with_selection share it.
-        self._delegated = [0]
+        self._races_pytorch = _values.flag("race_pytorch", race_pytorch)
+        self._settings = {"race_pytorch": race_pytorch, **settings}
+        self._layers = Layers()
+        self._with_hosts: dict[tuple[_native.Engine, str], _native.Engine] = {}
 
     def _make_allocator(self) -> _native.Allocator:
         return PYTORCH.allocator()
 
+    @functools.cached_property
+    def _device_names(self) -> dict[str, str]:
+        return self.devices()
+
+    def _against_pytorch(self, device: str, is_transposed: bool) -> _native.Engine:
+        """The same engine, with PyTorch's kernel in its races."""
+        if not self._races_pytorch:
+            return self._native
+        # The engines from with_selection share the dictionary.
+        key = self._native, _host.name_of_host(device, is_transposed)
+        if key not in self._with_hosts:
+            bind = functools.partial(_host.bind, is_transposed)
+            self._with_hosts.setdefault(key, _native.with_host(*key, bind))
+        return self._with_hosts[key]
+
     def statistics(self) -> Statistics:
-        return Statistics(**dataclasses.asdict(super().statistics()), delegated=self._delegated[0])
+        totals = dataclasses.asdict(super().statistics())
+        return Statistics(**totals, delegated=self._layers.delegated())
 
 
 # setdefault needs no lock, which a fork could find held.
 _engines: dict[str, Engine] = {}
-
-
-def configure(**settings: Any) -> Engine:
-    """Gives faltung.torch a new engine, with the settings that faltung.Engine takes."""
-    made = _engines["current"] = Engine(**settings)
-    return made
 
 
 def engine() -> Engine:
@@ -46,37 +58,5 @@ def engine() -> Engine:
     return _engines.get("current") or _engines.setdefault("current", Engine())
 
 
-def count_delegation() -> None:
-    engine()._delegated[0] += 1
-
-
-class _Rehearsal(NamedTuple):
-    engine: _native.Engine
-    problems: dict[tuple[str, str], None]
-
-
-# Not thread-local: autograd runs a GPU's backward pass on a thread of its own.
-_rehearsal: _Rehearsal | None = None
-
-
-@contextlib.contextmanager
-def rehearse() -> Iterator[dict[tuple[str, str], None]]:
-    """Within it nothing is tuned, and each pass adds its device and problem as a key, in order."""
-    global _rehearsal
-    _rehearsal = _Rehearsal(engine().with_selection(select="heuristic")._native, {})
-    try:
-        yield _rehearsal.problems
-    finally:
-        _rehearsal = None
-
-
-def compile_ahead(problems: list[str], device: str) -> None:
-    rehearsal = _rehearsal
-    (engine()._native if rehearsal is None else rehearsal.engine).compile(problems, device)
-
-
-def engine_for(device_and_problem: tuple[str, str]) -> _native.Engine:
-    if (rehearsal := _rehearsal) is None:
-        return engine()._native
-    rehearsal.problems[device_and_problem] = None
-    return rehearsal.engine
+def replace_engine(new: Engine) -> None:
+    _engines["current"] = new

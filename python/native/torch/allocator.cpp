@@ -33,7 +33,7 @@ std::size_t bytes_in_cache(Device device) {
 
 class Blocks {
  public:
-  explicit Blocks(const PyTorch& torch) : exchange_(torch.exchange()) {}
+  explicit Blocks(const Exchange& exchange) : exchange_(exchange) {}
 
   void* allocate(std::size_t bytes, Device device, Stream stream) {
     const bool is_on_gpu = device != Device::cpu();
@@ -82,8 +82,8 @@ class Blocks {
 
 }  // namespace
 
-Allocator allocator_of(const PyTorch& torch) {
-  const auto blocks = std::make_shared<Blocks>(torch);
+Allocator allocator_of(const Exchange& exchange) {
+  const auto blocks = std::make_shared<Blocks>(exchange);
   return {.allocate = std::bind_front(&Blocks::allocate, blocks),
           .release = std::bind_front(&Blocks::release, blocks),
           // The CPU's allocator caches nothing, so each run would fault its pages in again.

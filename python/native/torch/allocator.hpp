@@ -1,11 +1,11 @@
 // Workspace and tuning's tensors from PyTorch's allocator.
 #pragma once
 
-#include "pytorch.hpp"
+#include "exchange.hpp"
 
 namespace faltung::python {
 
 /// On a GPU the engine then holds nothing between runs, as torch.compile's CUDA graphs demand.
-Allocator allocator_of(const PyTorch& torch);
+Allocator allocator_of(const Exchange& exchange);
 
 }  // namespace faltung::python

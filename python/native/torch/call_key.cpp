@@ -5,7 +5,7 @@ namespace {
 
 // Each value starts with its kind and each series with its length, so that keys cannot run
 // together.
-enum class Kind : std::uint8_t { none, boolean, integer, text, sequence, tensor, math };
+enum class Kind : std::uint8_t { none, boolean, integer, text, sequence, tensor };
 
 // A list may hold itself.
 constexpr int most_depth = 3;
@@ -14,12 +14,10 @@ constexpr int most_depth = 3;
 
 void CallKey::add_tensor(const DLTensor& tensor) {
   put(Kind::tensor, std::bit_cast<std::uint32_t>(tensor.dtype), tensor.device.device_type,
-      tensor.device.device_id, tensor.ndim);
+      tensor.device.device_id, tensor.ndim,
+      std::countr_zero(std::bit_cast<std::uintptr_t>(address_of(tensor)) |
+                       TensorDesc::full_alignment));
   for (int axis = 0; axis < tensor.ndim; ++axis) put(tensor.shape[axis], tensor.strides[axis]);
-}
-
-void CallKey::add_math(const MathPolicy& math) {
-  put(Kind::math, math.allow_tf32, math.deterministic);
 }
 
 bool CallKey::add_value(nb::handle value, int depth) {

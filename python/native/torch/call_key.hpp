@@ -1,5 +1,5 @@
 // A call's arguments as one string of bytes. Calls with equal keys differ only in their tensors'
-// contents and addresses.
+// contents, and in addresses that are aligned alike.
 #pragma once
 
 #include <fmt/format.h>
@@ -11,8 +11,6 @@ namespace faltung::python {
 class CallKey {
  public:
   void add_tensor(const DLTensor& tensor);
-  void add_math(const MathPolicy& math);
-  void add_flags(unsigned flags) { put(flags); }
 
   /// Takes None, bools, integers, strings, and tuples and lists of them. False for anything else.
   bool add_value(nb::handle value, int depth = 0);

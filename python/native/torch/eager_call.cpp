@@ -3,123 +3,67 @@
 namespace faltung::python {
 namespace {
 
-Problem problem_of(Pass pass, std::string_view dtype_name,
-                   const std::array<ShapeAndStrides, 3>& tensors,
-                   const std::optional<ShapeAndStrides>& bias, const Options& options) {
-  const auto dtype =
-      enum_named<DType>("the type", dtype_name,
-                        {"torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"});
-  const auto describe = [&](const ShapeAndStrides& one) {
-    return TensorDesc{dtype, dims_from("a tensor", one.first), dims_from("a tensor", one.second)};
-  };
-  const TensorDesc first = describe(tensors[0]);
-  const TensorDesc second = describe(tensors[1]);
-  const TensorDesc out = describe(tensors[2]);
-  Operands operands{first, second, out};
-  if (pass == Pass::backward_data) operands = {out, second, first};
-  if (pass == Pass::backward_filter) operands = {first, out, second};
-  if (bias) operands.bias = describe(*bias);
-  return {pass, operands, options};
-}
-
-Problem with_bias_gradient(const Problem& problem) {
-  if (problem.pass() != Pass::backward_filter) return problem;
-  const TensorDesc db = TensorDesc::packed(problem.dtype(), problem.y().shape[1]);
-  return {problem.pass(), {problem.x(), problem.w(), problem.y(), db}, problem.options()};
-}
-
-// The positions at the end of x that no output reaches.
-Dims output_padding(const Problem& problem) {
-  const Options& options = problem.options();
-  Dims extra;
-  for (int axis = 0; axis < options.stride.size(); ++axis) {
-    const std::int64_t padded =
-        problem.x().shape[axis + 2] + options.padding.before[axis] + options.padding.after[axis];
-    const std::int64_t span = (problem.w().shape[axis + 2] - 1) * options.dilation[axis] + 1;
-    extra.push_back((padded - span) % options.stride[axis]);
+void set_address(Tensors& tensors, const OperandEntry& entry, void* address) {
+  constexpr std::array inputs{&Tensors::x, &Tensors::w, &Tensors::dy, &Tensors::bias};
+  if (entry.is_written()) {
+    (entry.role == Role::output ? tensors.out : tensors.db) = address;
+  } else {
+    tensors.*inputs.at(static_cast<std::size_t>(entry.operand)) = address;
   }
-  return extra;
 }
 
 }  // namespace
 
-EagerCall::EagerCall(const PyTorch& torch, int pass, std::string_view dtype, const nb::str& device,
-                     const std::array<ShapeAndStrides, 3>& tensors,
-                     const std::optional<ShapeAndStrides>& bias, const Options& options,
-                     nb::callable engine_for)
-    : torch_(torch),
-      device_(Device::parse(device.c_str())),
-      problem_(problem_of(Pass(pass), dtype, tensors, bias, options)),
-      shape_(nb::cast(tensors[2].first)),
-      strides_(nb::cast(tensors[2].second)),
-      device_and_text_(nb::make_tuple(device, to_string(problem_))),
-      engine_for_(std::move(engine_for)),
-      device_and_bias_text_(nb::make_tuple(device, to_string(with_bias_gradient(problem_)))),
-      bias_shape_(nb::make_tuple(problem_.y().shape[1])) {}
-
-nb::object EagerCall::run(const Inputs& inputs) const {
-  const nb::object runner = engine_for_(device_and_text_);
-  auto& engine = nb::cast<Engine&>(runner);
-  nb::object out = torch_.new_tensor(inputs.first, device_, shape_, strides_);
-  const Exchange& exchange = torch_.exchange();
-  const Addresses addresses{exchange.address_of(inputs.first), exchange.address_of(inputs.second),
-                            problem_.bias() ? exchange.address_of(inputs.bias) : nullptr,
-                            exchange.address_of(out)};
-  const Stream stream = exchange.current_stream(device_);
-  without_gil([&] { launch(engine, addresses, stream); });
-  return out;
+EagerCall::Mask EagerCall::run(const PyTorch& torch, const Addresses& inputs, Results& results) {
+  Mask left;
+  for (std::size_t at = 0; at < passes.size() && !declined; ++at) {
+    try {
+      run_pass(torch, passes[at], inputs, results, left);
+    } catch (const Error& error) {
+      if (is_strict) throw;
+      declined = passes[at].tally;
+      declined->refusal = error.what();
+    }
+  }
+  if (!declined) return left;
+  ++declined->calls;
+  ++declined->delegated;
+  results = {};
+  return left.set();
 }
 
-std::pair<nb::object, nb::object> EagerCall::run_with_bias_gradient(const Inputs& inputs) const {
-  const nb::object runner = engine_for_(device_and_bias_text_);
-  auto& engine = nb::cast<Engine&>(runner);
-  std::pair results(torch_.new_tensor(inputs.first, device_, shape_, strides_),
-                    torch_.new_tensor(inputs.first, device_, bias_shape_, bias_strides_));
-  const Exchange& exchange = torch_.exchange();
-  const auto view = [&](nb::handle tensor, const TensorDesc& desc) {
-    return Tensor(exchange.address_of(tensor), desc, device_);
-  };
-  const Tensor x = view(inputs.first, problem_.x());
-  const Tensor dy = view(inputs.second, problem_.y());
-  const Tensor dw = view(results.first, problem_.w());
-  const Tensor db =
-      view(results.second, TensorDesc::packed(problem_.dtype(), problem_.y().shape[1]));
-  const Stream stream = exchange.current_stream(device_);
-  without_gil([&] {
-    prepare_to_fill(dw);
-    // Without dx, only the filter's shape counts.
-    engine.backward(x, dw, dy, {.dw = dw, .db = db}, problem_.options(), stream);
-  });
-  return results;
-}
-
-void EagerCall::launch(Engine& engine, const Addresses& addresses, Stream stream) const {
-  const auto [first, second, bias, out] = addresses;
-  const auto at = [&](void* address, const TensorDesc& desc) {
-    return Tensor(address, desc, device_);
-  };
-  const Options& options = problem_.options();
-  const Tensor result = at(out, problem_.output());
-  prepare_to_fill(result);
-  if (problem_.pass() == Pass::backward_filter) {
-    engine.backward_filter(at(first, problem_.x()), at(second, problem_.y()), result, options,
-                           stream);
-    return;
+void EagerCall::run_pass(const PyTorch& torch, const EagerPass& pass, const Addresses& inputs,
+                         Results& results, Mask& left) const {
+  const Stream stream = torch.exchange().current_stream(device);
+  Engine engine = pass.engine;
+  const Plan plan = without_gil([&] { return engine.plan_for_call(pass.problem, device, stream); });
+  const bool is_ours = !is_host(plan.candidate());
+  Tensors tensors;
+  for (auto place = pass.places.begin(); const OperandEntry& entry : pass.problem.operands()) {
+    const std::size_t at = *place++;
+    if (!entry.is_written()) {
+      set_address(tensors, entry, inputs.at(at));
+    } else if (is_ours) {
+      const nb::tuple layout(layouts[at]);
+      results.at(at) = torch.new_tensor(device, dtype, layout[0], layout[1]);
+      void* const address = address_of(torch.exchange().read(results.at(at)).value_or(DLTensor{}));
+      prepare_to_fill({address, entry.desc, device});
+      set_address(tensors, entry, address);
+    } else {
+      left.set(at);
+    }
   }
-  const bool is_forward = problem_.pass() == Pass::forward;
-  const Tensor image = at(first, is_forward ? problem_.x() : problem_.y());
-  const Tensor filter = at(second, problem_.w());
-  const auto& offsets = problem_.bias();
-  if (is_forward && offsets) {
-    engine.forward(image, filter, at(bias, *offsets), result, options, stream);
-  } else if (is_forward) {
-    engine.forward(image, filter, result, options, stream);
-  } else if (offsets) {
-    engine.transposed(image, filter, at(bias, *offsets), result, options, output_padding(problem_),
-                      stream);
-  } else {
-    engine.backward_data(image, filter, result, options, stream);
+  if (is_ours) {
+    const auto launch = [&] { without_gil([&] { plan.run(tensors, stream); }); };
+    if (torch.is_profiling()) {
+      torch.profile(fmt::format("faltung::{} {}", to_string(pass.problem.pass()),
+                                to_string(plan.candidate())),
+                    launch);
+    } else {
+      launch();
+    }
   }
+  pass.tally->count(plan);
 }
 
 }  // namespace faltung::python

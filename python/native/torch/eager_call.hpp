@@ -1,53 +1,47 @@
-// One pass, described once. Each run then takes only addresses and a stream from PyTorch.
+// One kind of call of an operator, which Python has described once. Each call then takes only
+// addresses and a stream from PyTorch.
 #pragma once
 
 #include <array>
+#include <bitset>
 
 #include "pytorch.hpp"
+#include "tally.hpp"
 
 namespace faltung::python {
 
-using ShapeAndStrides = std::pair<Integers, Integers>;
+/// An operator has at most this many tensors as inputs, and as results.
+inline constexpr std::size_t most_tensors = 3;
 
-class EagerCall {
- public:
-  /// `tensors` are the two inputs, in the order of the engine's call for the pass, and the result.
-  /// Every run calls `engine_for` with a pair: the device's name and the problem's text.
-  EagerCall(const PyTorch& torch, int pass, std::string_view dtype, const nb::str& device,
-            const std::array<ShapeAndStrides, 3>& tensors,
-            const std::optional<ShapeAndStrides>& bias, const Options& options,
-            nb::callable engine_for);
+struct EagerPass {
+  Engine engine;
+  Problem problem;
+  /// For each row of the problem's table, its tensor's place among the inputs or the results.
+  std::vector<std::size_t> places;
+  std::shared_ptr<Tally> tally;
+};
 
-  /// In text form.
-  std::string problem() const { return to_string(problem_); }
+struct EagerCall {
+  using Addresses = std::array<void*, most_tensors>;
+  using Results = std::array<nb::object, most_tensors>;
+  using Mask = std::bitset<most_tensors>;
 
-  /// The inputs must be laid out as they were described. Returns a new tensor.
-  nb::object run(const Inputs& inputs) const;
+  /// Fills in results. Returns those that it leaves to PyTorch, which are all if it declines.
+  Mask run(const PyTorch& torch, const Addresses& inputs, Results& results);
 
-  /// For backward-filter: the gradients of the filter and the bias, which one kernel may give.
-  std::pair<nb::object, nb::object> run_with_bias_gradient(const Inputs& inputs) const;
+  Device device;
+  nb::object dtype;
+  std::vector<EagerPass> passes;
+  /// For each result, its shape and strides, or None.
+  nb::tuple layouts;
+  /// The engine's errors are raised, and do not send the call to PyTorch.
+  bool is_strict = false;
+  /// Set if the engine does not take the call.
+  std::shared_ptr<Tally> declined;
 
  private:
-  struct Addresses {
-    void* first;
-    void* second;
-    void* bias;
-    void* out;
-  };
-
-  void launch(Engine& engine, const Addresses& addresses, Stream stream) const;
-
-  const PyTorch& torch_;
-  Device device_;
-  Problem problem_;
-  nb::tuple shape_;
-  nb::tuple strides_;
-  nb::tuple device_and_text_;
-  nb::callable engine_for_;
-  /// Of the bias gradient.
-  nb::tuple device_and_bias_text_;
-  nb::tuple bias_shape_;
-  nb::tuple bias_strides_ = nb::make_tuple(1);
+  void run_pass(const PyTorch& torch, const EagerPass& pass, const Addresses& inputs,
+                Results& results, Mask& left) const;
 };
 
 }  // namespace faltung::python

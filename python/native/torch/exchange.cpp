@@ -44,14 +44,8 @@ std::optional<DLTensor> Exchange::read(nb::handle tensor) const {
     PyErr_Clear();
     return std::nullopt;
   }
-  if (description.data == nullptr || description.strides == nullptr) return std::nullopt;
+  if (description.ndim > 0 && description.strides == nullptr) return std::nullopt;
   return description;
-}
-
-void* Exchange::address_of(nb::handle tensor) const {
-  const std::optional<DLTensor> description = read(tensor);
-  return description ? static_cast<std::byte*>(description->data) + description->byte_offset
-                     : nullptr;
 }
 
 Stream Exchange::current_stream(Device device) const {

@@ -9,15 +9,18 @@
 
 namespace faltung::python {
 
+inline void* address_of(const DLTensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
 class Exchange {
  public:
   /// The class must have `__dlpack_c_exchange_api__`.
   explicit Exchange(nb::handle tensor_class);
 
-  /// Absent for a tensor without strided memory. Its pointers last while the tensor is unchanged.
+  /// Absent for a tensor that DLPack cannot describe. Its pointers last while the tensor is
+  /// unchanged.
   std::optional<DLTensor> read(nb::handle tensor) const;
-
-  void* address_of(nb::handle tensor) const;
 
   /// These two need no GIL.
   Stream current_stream(Device device) const;

@@ -1,71 +1,58 @@
-// What an eager call asks of PyTorch. It goes through Python's C interface, so that one build
-// serves every release of PyTorch and needs none to compile. Every function needs the GIL.
+// What a call asks of PyTorch. It goes through Python's C interface, so that one build serves every
+// release of PyTorch and needs none to compile. Every function needs the GIL.
 #pragma once
 
-#include <array>
-
-#include "exchange.hpp"
+#include "call_key.hpp"
 
 namespace faltung::python {
 
-inline nb::str interned(const char* name) {
-  return nb::steal<nb::str>(PyUnicode_InternFromString(name));
-}
-
-/// The bias may be None.
-struct Inputs {
-  nb::handle first;
-  nb::handle second;
-  nb::handle bias;
-};
-
 class PyTorch {
  public:
-  PyTorch();
+  /// Takes its functions from the module faltung.torch._pytorch.
+  explicit PyTorch(nb::handle functions);
 
   const Exchange& exchange() const { return exchange_; }
 
-  /// No subclass, lazy sign, dispatch mode, transform or tracer has a say in this call.
-  bool is_plain(const Inputs& inputs) const;
+  /// Adds the user's settings that a convolution on the tensor's device depends on.
+  void add_switches(CallKey& key, const DLTensor& tensor) const;
 
-  /// The same for a backward pass, which also records nothing and asks for every gradient. A tensor
-  /// that was not saved is None.
-  bool is_plain_backward(const std::array<nb::handle, 3>& tensors) const;
+  nb::object new_tensor(Device device, nb::handle dtype, nb::handle shape,
+                        nb::handle strides) const;
 
-  /// A bit for each input that autograd would track.
-  unsigned needed_gradients(const Inputs& inputs) const;
+  /// TorchScript's tracer records what PyTorch's kernel calls, and would take our result for a
+  /// constant.
+  bool is_tracing() const { return is_tracing_().is(Py_True); }
 
-  /// What the user's switches allow for this tensor's device and type.
-  MathPolicy math_for(const DLTensor& tensor) const;
+  bool is_profiling() const { return is_profiling_().is(Py_True); }
+  /// Shows `work` under that name in the profiler.
+  void profile(const std::string& name, const std::function<void()>& work) const;
 
-  /// Of the type of `like`, which is on `device`.
-  nb::object new_tensor(nb::handle like, Device device, nb::handle shape, nb::handle strides) const;
+  /// Keeps torch.compile from tracing the Python functions that are called during its life.
+  class Uncompiled {
+   public:
+    explicit Uncompiled(const PyTorch& torch)
+        : set_compiler_(torch.set_compiler_), compiler_(set_compiler_(nb::none())) {}
+    Uncompiled(const Uncompiled&) = delete;
+    Uncompiled& operator=(const Uncompiled&) = delete;
+    ~Uncompiled();
 
-  nb::object sum(nb::handle tensor, nb::handle axes) const { return sum_(tensor, axes); }
+   private:
+    nb::handle set_compiler_;
+    nb::object compiler_;
+  };
 
  private:
-  bool is_plain(nb::handle tensor) const;
-  bool is_diverted() const;
-
-  nb::object tensor_class_;
-  nb::object parameter_class_;
   Exchange exchange_;
-  nb::object is_neg_;
-  nb::object new_empty_strided_;
-  /// For the CPU and the current GPU. None in a release that lacks them.
-  std::array<nb::object, 2> quick_makers_;
+  nb::tuple cpu_switches_;
+  nb::tuple gpu_switches_;
+  nb::object new_on_cpu_;
+  nb::object new_on_current_gpu_;
+  nb::object new_on_gpu_;
   nb::object current_gpu_;
-  nb::str dtype_ = interned("dtype");
-  nb::object sum_;
-  nb::str requires_grad_;
-  std::vector<nb::object> diversions_;
-  nb::object forward_mode_;
-  nb::str current_level_;
-  nb::object is_grad_enabled_;
-  nb::object asks_for_all_;
-  nb::object is_deterministic_;
-  nb::object is_cudnn_deterministic_;
-  nb::object convolution_precision_;
+  nb::object is_tracing_;
+  nb::object is_profiling_;
+  nb::object profile_;
+  nb::object set_compiler_;
 };
 
 }  // namespace faltung::python

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <semaphore>
 #include <tuple>
 
 namespace faltung::cuda {
@@ -33,6 +34,31 @@ double seconds_between(CUevent start, CUevent stop) {
   check(driver().elapsed_time(&milliseconds, start, stop), "read its clock");
   return milliseconds * 1e-3;
 }
+
+// Keeps what is queued on a stream during its life from starting, so that the GPU never waits for
+// the host in between.
+class StreamHold {
+ public:
+  explicit StreamHold(Stream stream) {
+    auto shared = std::make_unique<Signal>(signal_);
+    check(driver().cuLaunchHostFunc(native(stream), wait, shared.get()), "hold a stream");
+    std::ignore = shared.release();
+  }
+  StreamHold(const StreamHold&) = delete;
+  StreamHold& operator=(const StreamHold&) = delete;
+  ~StreamHold() { signal_->release(); }
+
+ private:
+  using Signal = std::shared_ptr<std::binary_semaphore>;
+
+  // Not for long, since the work may itself wait for the stream.
+  static void wait(void* shared) {
+    const std::unique_ptr<Signal> signal(static_cast<Signal*>(shared));
+    std::ignore = (*signal)->try_acquire_for(std::chrono::milliseconds(50));
+  }
+
+  Signal signal_ = std::make_shared<std::binary_semaphore>(0);
+};
 
 }  // namespace
 
@@ -209,6 +235,18 @@ Replay CudaBackend::record(const Work& work) {
     // Programs take turns on a GPU. A late start shows another, which can cut into a long run only.
     const bool is_shared = waited - seconds > time_slice_seconds / 2;
     return Sample{seconds, is_shared ? std::max(0.0, seconds - time_slice_seconds / 2) : 0};
+  };
+}
+
+Replay CudaBackend::record_as_calls(const Work& work, Stream stream) {
+  return [this, work, stream] {
+    Stopwatch stopwatch;
+    {
+      const Context::SideScope scope(context_);
+      const StreamHold hold(stream);
+      stopwatch = run_timed(work, stream);
+    }
+    return Sample{stopwatch(true).value_or(0)};
   };
 }
 

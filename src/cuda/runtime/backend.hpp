@@ -27,6 +27,7 @@ class CudaBackend final : public Backend {
   std::string fingerprint() const override;
   MemoryStatus memory_status() const override;
   double bytes_per_second() const override { return jit_.limits().rates.bytes; }
+  double flops_per_second() const override { return 2 * jit_.limits().rates.tensor_flops; }
   bool allows_tf32() const override { return allows_tf32_; }
   std::size_t cache_bytes_to_defeat() const override;
   void* allocate(std::size_t bytes, Stream stream) override;
@@ -40,6 +41,7 @@ class CudaBackend final : public Backend {
   std::optional<GraphId> capture_on(Stream stream) const override;
   std::weak_ptr<void> watch_capture(Stream stream) override;
   Replay record(const Work& work) override;
+  Replay record_as_calls(const Work& work, Stream stream) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
 
  private:

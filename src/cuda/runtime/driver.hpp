@@ -62,12 +62,14 @@ struct Driver {
   FALTUNG_IMPORT(cuModuleGetFunction);
   FALTUNG_IMPORT(cuFuncSetAttribute);
   FALTUNG_IMPORT(cuLaunchKernelEx);
+  FALTUNG_IMPORT(cuLaunchHostFunc);
 };
 
 /// Throws Error in the forked child of a process that has asked for a GPU.
 void expect_same_process();
 
-/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU, and in such a child.
+/// Loaded and initialised on first use. Throws Error when there is no driver or no GPU, and in such
+/// a child.
 const Driver& driver();
 
 /// Throws Error, or OutOfMemory, with what was being done.

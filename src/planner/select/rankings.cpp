@@ -129,6 +129,8 @@ bool Rankings::covers_all_algorithms(const Ranking& ranking) const {
 }
 
 std::optional<std::string> Rankings::version_of(const CandidateRecord& record) const {
+  // Its version is in the key.
+  if (record.algorithm == host_algorithm) return "";
   const std::string name = record.algorithm + record.parts;
   std::string version;
   for (const std::string_view piece : split(name, '(')) {

@@ -44,10 +44,14 @@ int runs_to_fill(double seconds, double one_run, int most) {
   return static_cast<int>(std::clamp(seconds / std::max(one_run, 1e-9), 1.0, double(most)));
 }
 
-Replay record_repeated(Backend& backend, const Work& work, int times) {
-  return backend.record([work, times](Stream stream) {
+Work repeated(const Work& work, int times) {
+  return [work, times](Stream stream) {
     for (int time = 0; time < times; ++time) work(stream);
-  });
+  };
+}
+
+Replay record_repeated(Backend& backend, const Work& work, int times) {
+  return backend.record(repeated(work, times));
 }
 
 // Short runs go in batches, so that the clock's own cost does not count.
@@ -119,6 +123,32 @@ std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& wor
   for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
   std::vector<Samples> samples(works.size());
   for (int round = runs_to_fill(sampling_seconds, one_run * batch, 6); round >= 0; --round) {
+    for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);
+  }
+  std::vector<Timing> timings(works.size());
+  std::ranges::transform(samples, timings.begin(), &Samples::timing);
+  return timings;
+}
+
+std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream) {
+  std::vector<double> firsts;
+  for (const Work& work : works) {
+    // A library plans, and may tune, in its first run.
+    work(stream);
+    backend.synchronize(stream);
+    firsts.push_back(backend.record_as_calls(work, stream)().seconds);
+  }
+  const double longest = std::ranges::max(firsts);
+  const int batch = runs_to_fill(final_batch_seconds, longest, 8);
+  std::vector<Replay> replays;
+  std::vector<Samples> samples(works.size());
+  for (std::size_t at = 0; at < works.size(); ++at) {
+    replays.push_back(backend.record_as_calls(repeated(works[at], batch), stream));
+    if (batch == 1) samples[at].add({firsts[at]}, 1);
+  }
+  const bool is_clear = longest > sampling_seconds && longest > 2 * std::ranges::min(firsts);
+  for (int round = is_clear ? -1 : runs_to_fill(sampling_seconds, longest * batch, 5); round >= 0;
+       --round) {
     for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);
   }
   std::vector<Timing> timings(works.size());

@@ -1,4 +1,4 @@
-// Ways to time work on the backend's own stream: quickly, to rank it, and carefully, to report it.
+// Ways to time work: quickly, to rank it, and carefully, to report it.
 #pragma once
 
 #include <vector>
@@ -22,6 +22,9 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat);
 /// For each, from rounds in which they take turns. Empty if there is nothing to
 /// compare, or `one_run` takes so many seconds that noise does not matter.
 std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run);
+
+/// For each, from rounds in which they take turns on `stream`. They need not suit a graph.
+std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream);
 
 /// The median seconds of many runs, rotating over more tensors than the device's cache holds.
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,

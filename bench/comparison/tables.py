@@ -1,0 +1,77 @@
+"""Writes the rows of a run as a table into a Markdown page, with its commit and its machine."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+_Rows = Sequence[dict[str, Any]]
+_Cells = list[list[str]]
+
+
+def _speed_up(row: dict[str, Any]) -> float:
+    return float(row["pytorch_seconds"] / row["faltung_seconds"])
+
+
+def _pivot(rows: _Rows, down: Sequence[str], across: str, cell: Callable[[_Rows], str]) -> _Cells:
+    lines: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        lines.setdefault(" ".join(row[key] for key in down), []).append(row)
+    columns = list(dict.fromkeys(row[across] for row in rows))
+    table = [["", *columns]]
+    for label, members in lines.items():
+        groups = [[row for row in members if row[across] == column] for column in columns]
+        table.append([label, *(cell(group) if group else "" for group in groups)])
+    return table
+
+
+def _layers(rows: _Rows) -> _Cells:
+    def cell(members: _Rows) -> str:
+        speed_ups = list(map(_speed_up, members))
+        return f"{geometric_mean(speed_ups):.2f} ({min(speed_ups):.2f})"
+
+    return _pivot([*rows, *({**row, "family": "All"} for row in rows)], ["family"], "setting", cell)
+
+
+def _calls(rows: _Rows) -> _Cells:
+    def cell(members: _Rows) -> str:
+        return (
+            f"{members[0]['pytorch_seconds'] * 1e6:.1f} / {members[0]['faltung_seconds'] * 1e6:.1f}"
+        )
+
+    return _pivot(rows, ["name", "setting"], "stage", cell)
+
+
+def _models(rows: _Rows) -> _Cells:
+    def ratio(pair: Sequence[float]) -> str:
+        return f"{pair[0] / pair[1]:.2f}" if pair else ""
+
+    table = [["Model", "PyTorch, ms", "Faltung, ms", "Speed-up", "By wall time", "Our peak memory"]]
+    for row in sorted(rows, key=lambda one: [each["name"] for each in rows].index(one["name"])):
+        times = [f"{row[side] * 1e3:.1f}" for side in ("pytorch_seconds", "faltung_seconds")]
+        label = f"{row['name']}, {row['setting']}, {row['part']}"
+        peaks = row["peak_bytes"][::-1]
+        table.append(
+            [label, *times, f"{_speed_up(row):.2f}", ratio(row["wall_seconds"]), ratio(peaks)]
+        )
+    return table
+
+
+_TABLES = {"layers": _layers, "calls": _calls, "models": _models}
+
+
+def write(run: dict[str, Any], page: Path, name: str) -> None:
+    """Replaces what stands between `<!-- table NAME -->` and `<!-- end -->`."""
+    if run["mode"] not in _TABLES:
+        raise ValueError(f"the run is of {run['mode']}, expected one of {', '.join(_TABLES)}")
+    head, *body = _TABLES[run["mode"]](run["rows"])
+    lines = [head, ["---", *["---:"] * (len(head) - 1)], *body]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    start = f"<!-- table {name} -->\n"
+    section = f"{start}{table}\n{run['machine']}, commit {run['commit']}.\n<!-- end -->"
+    pattern = f"(?s){re.escape(start)}.*?<!-- end -->"
+    text, count = re.subn(pattern, lambda _: section, page.read_text(encoding="utf-8"))
+    if count != 1:
+        raise ValueError(f"{page} has {count} places for the table {name!r}, expected one")
+    page.write_text(text, encoding="utf-8")

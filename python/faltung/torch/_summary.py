@@ -1,0 +1,167 @@
+"""What each layer has run on, and what that has gained."""
+
+import inspect
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from faltung import _native
+from faltung.torch._geometry import TYPES, Geometry, joined
+
+MODULE_CALL = nn.Module.__call__.__code__
+# Further sizes of a layer share a row, so that a stream of them takes no more memory.
+_MOST_SIZES = 8
+_PASSES = ("forward", "backward_data", "backward_filter", "backward_bias", "backward")
+
+
+def _name_of_running_module() -> str:
+    """Within the outermost one that has it as a part."""
+    modules = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    for outer in reversed(modules):
+        for name, module in outer.named_modules():
+            if module is modules[0]:
+                return str(name)
+    return ""
+
+
+def _text_of(x: Tensor, w: Tensor, geometry: Geometry) -> str:
+    def field(name: str, values: tuple[int, ...], usual: int) -> list[str]:
+        kinds = set(values)
+        return [f"{name}={joined(values if len(kinds) > 1 else values[:1])}"] * (kinds != {usual})
+
+    return " ".join(
+        [
+            f"w={joined(w.shape)}",
+            *field("stride", geometry.stride, 1),
+            *field("pad", geometry.padding, 0),
+            *field("dilation", geometry.dilation, 1),
+            *field("groups", (geometry.groups,), 1),
+            *["transposed"] * geometry.transposed,
+            TYPES.get(x.dtype, str(x.dtype)),
+            str(x.device),
+        ]
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One pass of the layers that have the same shapes."""
+
+    name: str
+    """Of the first module that ran it."""
+    layer: str
+    direction: str
+    calls: int
+    pick: str
+    """One of Faltung's candidates, or "PyTorch"."""
+    seconds: float | None
+    """For one call of Faltung's best. None unless both sides were timed."""
+    pytorch_seconds: float | None
+    saved_seconds: float
+    """Over all calls."""
+    note: str
+    """Why PyTorch ran it, or why PyTorch's kernel is out of the race."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: list[Row]
+    steps: int
+    """The calls of the layer that ran least often."""
+
+    @property
+    def saved_seconds_per_step(self) -> float:
+        return sum(row.saved_seconds for row in self.rows) / max(self.steps, 1)
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return "Faltung has seen no convolution."
+        lines = [f"{'':18}{'calls':>8}{'Faltung us':>12}{'PyTorch us':>12}  pick"]
+        heading = None
+        for row in self.rows:
+            if heading != (row.name, row.layer):
+                heading = row.name, row.layer
+                lines.append(f"{row.name}: {row.layer}" if row.name else row.layer)
+            times = (row.seconds, row.pytorch_seconds)
+            columns = "".join(
+                f"{'-':>12}" if one is None else f"{one * 1e6:12.1f}" for one in times
+            )
+            lines.append(f"  {row.direction:16}{row.calls:8}{columns}  {row.pick}")
+            lines += [f"    {row.note}"] * bool(row.note)
+        return "\n".join([*lines, self._total()])
+
+    def _total(self) -> str:
+        before = sum((row.pytorch_seconds or 0) * row.calls for row in self.rows) / self.steps
+        if before == 0:
+            return "No layer was timed on both sides."
+        saved = self.saved_seconds_per_step
+        return (
+            f"In each of {self.steps} step{'s' * (self.steps > 1)}, Faltung "
+            f"{'saves' if saved >= 0 else 'costs'} {abs(saved) * 1e3:.3f} ms: convolutions take "
+            f"{(before - saved) * 1e3:.3f} ms, and with PyTorch's kernels {before * 1e3:.3f} ms."
+        )
+
+
+class Layer:
+    def __init__(self) -> None:
+        self.name = _name_of_running_module()
+        self.tallies: dict[str, _native.Tally] = {}
+
+    def tally(self, direction: str) -> _native.Tally:
+        return self.tallies.setdefault(direction, _native.Tally())
+
+
+def _row_of(layer: Layer, text: str, direction: str) -> Row:
+    tally = layer.tallies[direction]
+    timed = tally.timed_calls
+    is_ours = tally.pick not in ("", "host")
+    notes = [tally.refusal and f"PyTorch ran {tally.delegated}: {tally.refusal}"]
+    notes += [tally.rivals_reason and f"PyTorch's kernel is out: {tally.rivals_reason}"] * is_ours
+    return Row(
+        name=layer.name,
+        layer=text,
+        direction=direction,
+        calls=tally.calls,
+        pick=tally.pick if is_ours else "PyTorch",
+        seconds=tally.own_seconds / timed if timed else None,
+        pytorch_seconds=tally.host_seconds / timed if timed else None,
+        saved_seconds=tally.saved_seconds * tally.calls / max(timed, 1),
+        note=". ".join(filter(None, notes)),
+    )
+
+
+class Layers:
+    """Those that one engine has met, in order."""
+
+    def __init__(self) -> None:
+        self._layers: dict[tuple[str, str], Layer] = {}
+        self._sizes: Counter[str] = Counter()
+
+    def find(self, x: Tensor, w: Tensor, geometry: Geometry) -> Layer:
+        text = _text_of(x, w, geometry)
+        key = joined(x.shape), text
+        if key not in self._layers and self._sizes[text] >= _MOST_SIZES:
+            key = "others", text
+        if key not in self._layers:
+            self._sizes[text] += 1
+            self._layers.setdefault(key, Layer())
+        return self._layers[key]
+
+    def delegated(self) -> int:
+        layers = list(self._layers.values())
+        return sum(tally.delegated for one in layers for tally in list(one.tallies.values()))
+
+    def summary(self) -> Summary:
+        rows = []
+        calls: Counter[str] = Counter()
+        for (size, text), layer in list(self._layers.items()):
+            ran = [name for name in _PASSES if name in layer.tallies and layer.tallies[name].calls]
+            rows += [_row_of(layer, f"x={size} {text}", name) for name in ran]
+            calls[text] += layer.tallies[ran[0]].calls if ran else 0
+        return Summary(rows, min(filter(None, calls.values()), default=0))
