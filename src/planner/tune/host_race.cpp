@@ -16,9 +16,9 @@ namespace {
 constexpr double winning_ratio = 0.99;
 // Plain sums that would take this many times the pick's time at the device's peak are not run. They
 // can take minutes, and all the memory.
-constexpr double hopeless_ratio = 2;
+constexpr double unreachable_ratio = 2;
 // A disturbed time that might hide this much of a lead has to be taken again.
-constexpr double doubtful_ratio = 1.25;
+constexpr double retiming_ratio = 1.25;
 
 class HostPlan final : public Executable {
  public:
@@ -103,7 +103,7 @@ std::vector<CandidateRecord> time_both(const DeviceContext& context, const Probl
   own.seconds = timings[0].seconds;
   host.record.seconds = timings[1].seconds;
   const std::size_t loser = beats(host.record, own) ? 0 : 1;
-  own.is_disturbed = timings[loser].at_best * doubtful_ratio < timings[1 - loser].seconds;
+  own.is_disturbed = timings[loser].at_best * retiming_ratio < timings[1 - loser].seconds;
   if (loser == 0) {
     host.plan = std::make_shared<CheckedHostPlan>(plan, context.backend, stream);
     runner.check(host);
@@ -125,7 +125,7 @@ void race_host(const DeviceContext& context, Rankings& rankings, const Problem& 
   };
   const double width = double(size_of(problem.dtype())) / 2;
   const double peak = context.backend.flops_per_second() / width / width;
-  if (problem.flops() / peak > hopeless_ratio * pick.record.seconds)
+  if (problem.flops() / peak > unreachable_ratio * pick.record.seconds)
     return pass_over("not timed: plain sums cannot come near the pick");
 
   RankingKey key = rankings.key_of(problem, request);
