@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 version: str
 
@@ -8,12 +8,11 @@ class Selection: ...
 class StoreSettings: ...
 class Allocator: ...
 
-class PyTorch:
-    def __init__(self, functions: object, /) -> None: ...
+class Exchange:
+    def __init__(self, tensor_class: type, /) -> None: ...
     def allocator(self) -> Allocator: ...
 
 class Scope:
-    is_everywhere: bool
     def __init__(
         self,
         function_code: object,
@@ -25,7 +24,7 @@ class Scope:
         /,
     ) -> None: ...
 
-class Tally:
+class Totals:
     calls: int
     delegated: int
     refusal: str
@@ -36,6 +35,10 @@ class Tally:
     pick: str
     rivals_reason: str
 
+class Tally:
+    def totals(self) -> Totals: ...
+    def set_refusal(self, refusal: str, /) -> None: ...
+
 class EagerPass:
     problem: str
     def __init__(
@@ -43,29 +46,22 @@ class EagerPass:
     ) -> None: ...
 
 class EagerCall:
-    def __init__(
-        self,
-        device: str,
-        dtype: object,
-        passes: Sequence[EagerPass],
-        layouts: tuple[object, ...],
-        is_strict: bool,
-        /,
-    ) -> None: ...
-    @staticmethod
-    def declined(tally: Tally, /) -> EagerCall: ...
+    @overload
+    def __init__(self, device: str, passes: Sequence[EagerPass], is_strict: bool, /) -> None: ...
+    @overload
+    def __init__(self, declined: Tally, /) -> None: ...
 
 class Kernels:
-    def __init__(
-        self,
-        torch: PyTorch,
+    is_everywhere: bool
+    @staticmethod
+    def start(
+        functions: object,
         scope: Scope,
         describe_forward: Callable[..., EagerCall],
         describe_backward: Callable[..., EagerCall],
         /,
-    ) -> None: ...
-    def forward(self, original: Callable[..., object], /, *arguments: object) -> object: ...
-    def backward(self, original: Callable[..., object], /, *arguments: object) -> object: ...
+    ) -> Kernels: ...
+    def set_installed(self, is_installed: bool, /) -> None: ...
     def forget(self) -> None: ...
 
 class Array:
@@ -137,7 +133,7 @@ class Store:
     def prune(self, max_days: float | None) -> int: ...
     def clear(self) -> int: ...
 
-def with_host(engine: Engine, name: str, bind: Callable[..., object], /) -> Engine: ...
+def with_host(engine: Engine, exchange: Exchange, name: str, is_transposed: bool, /) -> Engine: ...
 def import_array(name: str, source: object, is_output: bool, /) -> Array | None: ...
 def prepare_to_fill(result: Array, /) -> None: ...
 def allocate_like(engine: Engine, like: Array, shape: Sequence[int], /) -> object: ...

@@ -1,8 +1,6 @@
 // The engine's calls into Python. They come on any thread, without the GIL.
 #pragma once
 
-#include <memory>
-
 #include "bindings.hpp"
 
 namespace faltung::python {
@@ -24,9 +22,6 @@ void call_python(const char* what, const Call& call) {
     }
   }
 }
-
-/// The engine may drop its last copy on any thread, or after the interpreter has gone.
-std::shared_ptr<PyObject> share(nb::handle object);
 
 /// Lets Ctrl-C interrupt tuning. `log` may be None.
 void set_callbacks(Settings& settings, nb::handle log);

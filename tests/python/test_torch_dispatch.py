@@ -1,7 +1,10 @@
 """`enable`, the race with PyTorch's own kernel, and the summary."""
 
 import re
+import signal
 import sys
+import time
+import weakref
 
 import faltung.torch
 import pytest
@@ -36,47 +39,67 @@ def step(layer, x):
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_pytorchs_kernel_runs_where_the_store_says_that_it_wins(monkeypatch, kind):
-    layer, x = kind(4, 4, 3, 2).double(), whole_tensor(2, 4, 9, 9).requires_grad_()
+def test_pytorchs_kernel_runs_the_passes_that_it_wins(kind):
+    layer, x = kind(32, 32, 3, 2).double(), whole_tensor(2, 32, 21, 21).requires_grad_()
     expected = step(layer, x)
-    bind = faltung.torch._host.bind
-
-    # It takes no time in the race, for all passes but one. The check still gets its real results.
-    def instant(is_transposed, name, *rest):
-        run = bind(is_transposed, name, *rest)
-        if name == "backward_filter":
-            raise RuntimeError("no such pass")
-        return run if rest[-1] else lambda stream: None
-
-    monkeypatch.setattr(faltung.torch._host, "bind", instant)
-    faltung.torch.configure()
+    # Without workspace we have only plain loops, which take some thirty times as long.
+    faltung.torch.configure(workspace_limit=0, algorithm={"backward_filter": "simple"})
     with faltung.torch.enable():
         actual = step(layer, x)
     torch.testing.assert_close(actual, expected)
     assert torch.equal(actual[0], expected[0])
-    rows = {row.direction: row for row in faltung.torch.summary().rows}
-    assert rows["forward"].pick == rows["backward_data"].pick == "PyTorch"
-    assert rows["backward_filter"].note == "PyTorch's kernel is out: no such pass"
+    picks = [row.pick for row in faltung.torch.summary().rows]
+    assert picks[:2] == ["PyTorch", "PyTorch"]
+    assert "simple" in picks[2]
 
 
-def test_a_faster_kernel_of_pytorchs_that_is_wrong_loses_and_the_summary_says_so(monkeypatch):
-    monkeypatch.setattr(faltung.torch._host, "bind", lambda *_: lambda stream: None)
-    faltung.torch.configure()
-    assert (faltung.torch.conv2d(torch.ones(2, 8, 30, 30), torch.ones(8, 8, 3, 3)) == 72).all()
+def test_a_faster_kernel_of_pytorchs_that_fails_the_check_loses_and_the_summary_says_so():
+    faltung.torch.configure(workspace_limit=0)
+    # It rounds each tap's sum to the type.
+    x, w = torch.ones(2, 32, 30, 30, dtype=torch.half), torch.ones(32, 32, 3, 3, dtype=torch.half)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert (faltung.torch.conv_transpose2d(x, w)[..., 9, 9] == 288).all()
     (row,) = faltung.torch.summary().rows
-    assert row.pick != "PyTorch"
-    assert "failed the check" in row.note
+    assert row.pick == "simple"
+    assert "PyTorch's kernel is out: failed the check" in row.note
     assert "Faltung costs" in str(faltung.torch.summary())
 
 
-def test_ctrl_c_in_pytorchs_kernel_reaches_the_caller(monkeypatch):
-    def interrupt(stream):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_a_signal_during_tuning_reaches_the_caller_as_its_own_exception(kind):
+    def handle(*_):
+        raise kind
 
-    monkeypatch.setattr(faltung.torch._host, "bind", lambda *_: interrupt)
-    faltung.torch.configure()
-    with pytest.raises(KeyboardInterrupt):
-        faltung.torch.conv1d(torch.ones(1, 1, 9), torch.ones(1, 1, 2))
+    def call_while_tuning():
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        faltung.torch.conv2d(x, w)
+        time.sleep(0)
+
+    x, w = torch.ones(4, 64, 56, 56), torch.ones(64, 64, 3, 3)
+    faltung.torch.configure(select="exhaustive")
+    earlier = signal.signal(signal.SIGVTALRM, handle)
+    try:
+        with pytest.raises(kind):
+            call_while_tuning()
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert faltung.torch.engine().statistics().tunings == 0
+
+
+def test_pytorchs_errors_keep_their_types():
+    faltung.torch.enable()
+    with pytest.raises(NotImplementedError, match="Bool"):
+        torch.conv1d(torch.ones(1, 1, 3, dtype=torch.bool), torch.ones(1, 1, 2, dtype=torch.bool))
+
+
+def test_a_call_keeps_no_tensor_alive():
+    faltung.torch.enable()
+    for dtype in (torch.float32, torch.int64):
+        tensors = [torch.ones(shape, dtype=dtype) for shape in [(1, 1, 3), (1, 1, 2), (1,)]]
+        tensors += [torch.conv1d(*tensors) for _ in range(2)]
+        storages = [weakref.ref(one.untyped_storage()) for one in tensors]
+        del tensors
+        assert [one() for one in storages] == [None] * 5
 
 
 def test_the_summary_has_each_layers_calls_and_times(device):
@@ -112,13 +135,14 @@ def test_the_summary_says_why_pytorch_ran_a_layer():
         torch.ones(1, 1, 3, dtype=torch.int64), torch.ones(1, 1, 2, dtype=torch.int64)
     )
     faltung.torch.conv1d(torch.ones(0, 1, 3), torch.ones(1, 1, 2))
+    faltung.torch.conv1d(torch.ones(1, 1, 4), torch.ones(1, 1, 2))
     torch.backends.mkldnn.conv.fp32_precision = "bf16"
     try:
         faltung.torch.conv1d(torch.ones(1, 1, 4), torch.ones(1, 1, 2))
     finally:
         torch.backends.mkldnn.conv.fp32_precision = "none"
     rows = faltung.torch.summary().rows
-    assert {row.pick for row in rows} == {"PyTorch"}
+    assert [row.pick == "PyTorch" for row in rows] == [True, True, False]
     for row, cause in zip(rows, ["torch.int64", "empty", "bf16"], strict=True):
         assert cause in row.note
 

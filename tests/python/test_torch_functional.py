@@ -246,13 +246,13 @@ def test_it_follows_the_determinism_switch(device):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_it_follows_the_tf32_switch(monkeypatch, precision):
+def test_it_follows_the_tf32_switch():
     lines = []
     faltung.torch.configure(log=lines.append)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
-    strided(*operands("cuda"))
-    assert ("allow_tf32=1" in lines[-1]) == (precision == "tf32")
+    for allows in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allows):
+            strided(*operands("cuda"))
+        assert ("allow_tf32=1" in lines[-1]) == allows
 
 
 def test_workspace_comes_from_pytorch():

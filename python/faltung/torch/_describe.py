@@ -83,8 +83,8 @@ class _Call:
             except (RuntimeError, ValueError, IndexError) as error:
                 reason = str(error)
         tally = self.layer.tally(direction)
-        tally.refusal = reason
-        return _native.EagerCall.declined(tally)
+        tally.set_refusal(reason)
+        return _native.EagerCall(tally)
 
     def forward(self, bias: Tensor | None) -> _native.EagerCall:
         x, w = Operand.of(0, self.x), Operand.of(1, self.w)
@@ -100,7 +100,7 @@ class _Call:
                 for one in (self.x, self.w, bias)
             ]
             self._compile([*passes, *gradient_passes(self.geometry, (y, x, w), gradients)])
-        return self._call_of(passes, [y])
+        return self._call_of(passes)
 
     def backward(self, dy: Tensor, mask: Sequence[bool]) -> _native.EagerCall:
         formats = Formats(self.x, self.w, None, self.geometry)
@@ -110,7 +110,7 @@ class _Call:
         shapes = (self.x.shape, self.w.shape, shape[1:2])
         layouts = zip(shapes, (*formats.of_gradients(dy), False), strict=True)
         results = [Operand.packed(at, *one) if mask[at] else None for at, one in enumerate(layouts)]
-        return self._call_of(gradient_passes(self.geometry, inputs, results), results)
+        return self._call_of(gradient_passes(self.geometry, inputs, results))
 
     @functools.cached_property
     def _math(self) -> str:
@@ -121,22 +121,20 @@ class _Call:
             problems = [f"{one.problem(self.geometry)[0]} {self._math}" for one in passes]
             self.engine._native.compile(problems, str(self.x.device))
 
-    def _call_of(
-        self, passes: Sequence[Pass], results: Sequence[Operand | None]
-    ) -> _native.EagerCall:
+    def _call_of(self, passes: Sequence[Pass]) -> _native.EagerCall:
         device, is_transposed = str(self.x.device), self.geometry.transposed
-        runner = self.engine._against_pytorch(device, is_transposed)
+        racing = self.engine._against_pytorch(device, is_transposed)
         described = []
         for one in passes:
             problem, places = one.problem(self.geometry)
             tally = self.layer.tally(one.name)
+            runner = self.engine._native if one.name == "backward_bias" else racing
             described.append(_native.EagerPass(runner, f"{problem} {self._math}", places, tally))
             if self.rehearsal is not None:
                 task = Task(device, described[-1].problem, is_transposed)
                 self.rehearsal.names.setdefault(task, self.layer.name)
-        layouts = tuple(one and (one.shape, one.strides) for one in results)
         is_strict = bool(self.engine._settings.get("strict"))
-        return _native.EagerCall(device, self.x.dtype, described, layouts, is_strict)
+        return _native.EagerCall(device, described, is_strict)
 
 
 def describe_forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> _native.EagerCall:

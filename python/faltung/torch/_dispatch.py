@@ -17,7 +17,7 @@ from torch import Tensor
 
 from faltung import _native
 from faltung.torch import _describe, _pytorch
-from faltung.torch._engine import PYTORCH, Engine, engine, replace_engine
+from faltung.torch._engine import Engine, engine, replace_engine
 from faltung.torch._summary import MODULE_CALL, Layers, Summary
 
 MARK = "_faltung"
@@ -39,7 +39,6 @@ _marks: weakref.WeakSet[Mark] = weakref.WeakSet()
 _uses: set[str] = set()
 # By identity, since a module need not be hashable.
 _has_marked_part: dict[int, bool] = {}
-_libraries: dict[str, torch.library.Library] = {}
 
 
 def _note_use(use: str) -> None:
@@ -78,32 +77,31 @@ _scope = _native.Scope(
     _pytorch.COMPILER_FILE,
     _serves_compiled,
 )
-_kernels = _native.Kernels(PYTORCH, _scope, _describe.describe_forward, _describe.describe_backward)
+_kernels = _native.Kernels.start(
+    _pytorch, _scope, _describe.describe_forward, _describe.describe_backward
+)
 
 
-def _register(library: torch.library.Library) -> None:
-    forward = functools.partial(_kernels.forward, _pytorch.own_forward)
+@functools.cache
+def _spend_the_warning() -> None:
+    """PyTorch prints one when a kernel is first replaced. Only Python's calls can filter it."""
+    library = torch.library.Library("faltung", "FRAGMENT")
+    library.define("replaced() -> ()")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for device, original in _pytorch.OWN_BACKWARD.items():
-            backward = functools.partial(_kernels.backward, original)
-            library.impl("convolution", forward, device.upper())
-            library.impl("convolution_backward", backward, device.upper())
+        warnings.simplefilter("ignore")
+        for _ in range(2):
+            library.impl("replaced", lambda: None, "CPU", allow_override=True)
 
 
 def update() -> None:
     """Without any user, PyTorch's kernels are back in their places, and calls cost nothing more."""
     _has_marked_part.clear()
-    if _scope.is_everywhere or _marks or _uses:
-        library = torch.library.Library("aten", "IMPL")
-        if _libraries.setdefault("aten", library) is library:
-            _register(library)
-    elif (library := _libraries.pop("aten", None)) is not None:
-        library._destroy()
+    _spend_the_warning()
+    _kernels.set_installed(bool(_kernels.is_everywhere or _marks or _uses))
 
 
 def _set_everywhere(is_everywhere: bool) -> None:
-    _scope.is_everywhere = is_everywhere
+    _kernels.is_everywhere = is_everywhere
     update()
 
 
@@ -120,7 +118,7 @@ class _Enabled(contextlib.AbstractContextManager[None]):
 
 def enable() -> contextlib.AbstractContextManager[None]:
     """Runs every convolution of the process on Faltung. In a `with`, that ends with the block."""
-    context = _Enabled(_scope.is_everywhere)
+    context = _Enabled(_kernels.is_everywhere)
     _set_everywhere(True)
     return context
 

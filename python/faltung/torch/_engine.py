@@ -4,12 +4,24 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
+
 import faltung
 from faltung import _native, _values
-from faltung.torch import _host, _pytorch
+from faltung.torch import _pytorch
 from faltung.torch._summary import Layers
 
-PYTORCH = _native.PyTorch(_pytorch)
+_EXCHANGE = _native.Exchange(_pytorch.Tensor)
+
+
+def _name_of_host(device: str, is_transposed: bool) -> str:
+    """With all that decides which kernel PyTorch runs."""
+    traits = {
+        "transposed": is_transposed,
+        "benchmark": device != "cpu" and torch.backends.cudnn.benchmark,
+        "without oneDNN": device == "cpu" and not torch.backends.mkldnn.enabled,
+    }
+    return ", ".join([f"PyTorch {torch.__version__}", *(key for key in traits if traits[key])])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +39,7 @@ class Engine(faltung.Engine):
         self._with_hosts: dict[tuple[_native.Engine, str], _native.Engine] = {}
 
     def _make_allocator(self) -> _native.Allocator:
-        return PYTORCH.allocator()
+        return _EXCHANGE.allocator()
 
     @functools.cached_property
     def _device_names(self) -> dict[str, str]:
@@ -38,10 +50,10 @@ class Engine(faltung.Engine):
         if not self._races_pytorch:
             return self._native
         # The engines from with_selection share the dictionary.
-        key = self._native, _host.name_of_host(device, is_transposed)
+        key = self._native, _name_of_host(device, is_transposed)
         if key not in self._with_hosts:
-            bind = functools.partial(_host.bind, is_transposed)
-            self._with_hosts.setdefault(key, _native.with_host(*key, bind))
+            with_host = _native.with_host(self._native, _EXCHANGE, key[1], is_transposed)
+            self._with_hosts.setdefault(key, with_host)
         return self._with_hosts[key]
 
     def statistics(self) -> Statistics:

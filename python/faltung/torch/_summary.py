@@ -118,7 +118,7 @@ class Layer:
 
 
 def _row_of(layer: Layer, text: str, direction: str) -> Row:
-    tally = layer.tallies[direction]
+    tally = layer.tallies[direction].totals()
     timed = tally.timed_calls
     is_ours = tally.pick not in ("", "host")
     notes = [tally.refusal and f"PyTorch ran {tally.delegated}: {tally.refusal}"]
@@ -155,13 +155,14 @@ class Layers:
 
     def delegated(self) -> int:
         layers = list(self._layers.values())
-        return sum(tally.delegated for one in layers for tally in list(one.tallies.values()))
+        return sum(tally.totals().delegated for one in layers for tally in list(one.tallies.values()))
 
     def summary(self) -> Summary:
         rows = []
         calls: Counter[str] = Counter()
         for (size, text), layer in list(self._layers.items()):
-            ran = [name for name in _PASSES if name in layer.tallies and layer.tallies[name].calls]
-            rows += [_row_of(layer, f"x={size} {text}", name) for name in ran]
-            calls[text] += layer.tallies[ran[0]].calls if ran else 0
+            ran = [_row_of(layer, f"x={size} {text}", name) for name in _PASSES if name in layer.tallies]
+            ran = [row for row in ran if row.calls]
+            rows += ran
+            calls[text] += ran[0].calls if ran else 0
         return Summary(rows, min(filter(None, calls.values()), default=0))

@@ -1,19 +1,13 @@
 #include "allocator.hpp"
 
-#include <pthread.h>
-
 #include <mutex>
 #include <unordered_map>
 
 #include "../callbacks.hpp"
+#include "state_lock.hpp"
 
 namespace faltung::python {
 namespace {
-
-// One for all engines, so that a fork can wait until no other thread holds it.
-constinit std::mutex blocks_mutex;
-[[maybe_unused]] const int guards_blocks = pthread_atfork(
-    [] { blocks_mutex.lock(); }, [] { blocks_mutex.unlock(); }, [] { blocks_mutex.unlock(); });
 
 std::size_t bytes_in_cache(Device device) {
   std::size_t bytes = 0;
@@ -45,13 +39,13 @@ class Blocks {
     block.is_for_other_stream =
         is_on_gpu && stream.handle != exchange_.current_stream(device).handle;
     if (block.is_for_other_stream) synchronize(device);
-    const std::scoped_lock lock(blocks_mutex);
+    const std::scoped_lock lock(state_mutex);
     blocks_.emplace(address, std::move(block));
     return address;
   }
 
   void release(void* address, Device device) {
-    std::unique_lock lock(blocks_mutex);
+    std::unique_lock lock(state_mutex);
     const auto entry = blocks_.extract(address);
     lock.unlock();
     if (entry.mapped().is_for_other_stream) synchronize(device);

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <nanobind/stl/shared_ptr.h>
 
 #include "allocator.hpp"
@@ -8,21 +9,25 @@ namespace faltung::python {
 namespace {
 
 void bind_tally(nb::module_& module) {
-  nb::class_<Tally>(module, "Tally")
-      .def(nb::init<>())
-      .def_ro("calls", &Tally::calls)
-      .def_ro("delegated", &Tally::delegated)
-      .def_rw("refusal", &Tally::refusal)
-      .def_ro("timed_calls", &Tally::timed_calls)
-      .def_ro("own_seconds", &Tally::own_seconds)
-      .def_ro("host_seconds", &Tally::host_seconds)
-      .def_ro("saved_seconds", &Tally::saved_seconds)
+  using Totals = Tally::Totals;
+  nb::class_<Totals>(module, "Totals")
+      .def_ro("calls", &Totals::calls)
+      .def_ro("delegated", &Totals::delegated)
+      .def_ro("refusal", &Totals::refusal)
+      .def_ro("timed_calls", &Totals::timed_calls)
+      .def_ro("own_seconds", &Totals::own_seconds)
+      .def_ro("host_seconds", &Totals::host_seconds)
+      .def_ro("saved_seconds", &Totals::saved_seconds)
       .def_prop_ro(
           "pick",
-          [](const Tally& self) { return self.plan ? to_string(self.plan->candidate()) : ""; })
-      .def_prop_ro("rivals_reason", [](const Tally& self) {
+          [](const Totals& self) { return self.plan ? to_string(self.plan->candidate()) : ""; })
+      .def_prop_ro("rivals_reason", [](const Totals& self) {
         return self.plan ? self.plan->rival().value_or(Candidate()).reason : "";
       });
+  nb::class_<Tally>(module, "Tally")
+      .def(nb::init<>())
+      .def("totals", &Tally::totals)
+      .def("set_refusal", &Tally::set_refusal);
 }
 
 void make_pass(EagerPass* self, const Engine& engine, std::string_view text,
@@ -34,16 +39,9 @@ void make_pass(EagerPass* self, const Engine& engine, std::string_view text,
   new (self) EagerPass{engine, problem, places, std::move(tally)};
 }
 
-void make_call(EagerCall* self, std::string_view device, nb::object dtype,
-               std::vector<EagerPass> passes, nb::tuple layouts, bool is_strict) {
-  new (self) EagerCall{Device::parse(device), std::move(dtype), std::move(passes),
-                       std::move(layouts),    is_strict,        {}};
-}
-
-EagerCall declined_call(std::shared_ptr<Tally> tally) {
-  EagerCall call;
-  call.declined = std::move(tally);
-  return call;
+void make_call(EagerCall* self, std::string_view device, std::vector<EagerPass> passes,
+               bool is_strict) {
+  new (self) EagerCall(Device::parse(device), std::move(passes), is_strict);
 }
 
 }  // namespace
@@ -51,23 +49,23 @@ EagerCall declined_call(std::shared_ptr<Tally> tally) {
 void bind_torch(nb::module_& module) {
   bind_tally(module);
   module.def("with_host", with_host);
-  nb::class_<PyTorch>(module, "PyTorch")
+  nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::handle>())
-      .def("allocator", [](const PyTorch& self) { return allocator_of(self.exchange()); });
+      .def("allocator", allocator_of);
   nb::class_<Scope>(module, "Scope")
-      .def(nb::init<nb::handle, nb::handle, nb::str, nb::handle, nb::str, nb::callable>())
-      .def_rw("is_everywhere", &Scope::is_everywhere);
+      .def(nb::init<nb::handle, nb::handle, nb::str, nb::handle, nb::str, nb::callable>());
   nb::class_<EagerPass>(module, "EagerPass")
       .def("__init__", make_pass)
       .def_prop_ro("problem", [](const EagerPass& self) { return to_string(self.problem); });
   nb::class_<EagerCall>(module, "EagerCall")
       .def("__init__", make_call)
-      .def_static("declined", declined_call);
+      .def(nb::init<std::shared_ptr<Tally>>());
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<const PyTorch&, Scope&, nb::callable, nb::callable>(), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>())
-      .def("forward", &Kernels::forward)
-      .def("backward", &Kernels::backward)
+      .def_static("start", &Kernels::start, nb::rv_policy::reference)
+      .def_prop_rw(
+          "is_everywhere", [](const Kernels& self) { return self.is_everywhere.load(); },
+          [](Kernels& self, bool value) { self.is_everywhere = value; })
+      .def("set_installed", &Kernels::set_installed)
       .def("forget", &Kernels::forget);
 }
 

@@ -1,5 +1,7 @@
 #include "eager_call.hpp"
 
+#include <fmt/core.h>
+
 namespace faltung::python {
 namespace {
 
@@ -12,58 +14,69 @@ void set_address(Tensors& tensors, const OperandEntry& entry, void* address) {
   }
 }
 
-}  // namespace
-
-EagerCall::Mask EagerCall::run(const PyTorch& torch, const Addresses& inputs, Results& results) {
-  Mask left;
-  for (std::size_t at = 0; at < passes.size() && !declined; ++at) {
-    try {
-      run_pass(torch, passes[at], inputs, results, left);
-    } catch (const Error& error) {
-      if (is_strict) throw;
-      declined = passes[at].tally;
-      declined->refusal = error.what();
-    }
-  }
-  if (!declined) return left;
-  ++declined->calls;
-  ++declined->delegated;
-  results = {};
-  return left.set();
-}
-
-void EagerCall::run_pass(const PyTorch& torch, const EagerPass& pass, const Addresses& inputs,
-                         Results& results, Mask& left) const {
-  const Stream stream = torch.exchange().current_stream(device);
-  Engine engine = pass.engine;
-  const Plan plan = without_gil([&] { return engine.plan_for_call(pass.problem, device, stream); });
-  const bool is_ours = !is_host(plan.candidate());
+// Makes the pass's results, and returns the addresses for its run.
+Tensors addresses_for(const EagerPass& pass, Device device, const libtorch::Tensor& like,
+                      const Inputs& inputs, libtorch::Results& results) {
   Tensors tensors;
   for (auto place = pass.places.begin(); const OperandEntry& entry : pass.problem.operands()) {
     const std::size_t at = *place++;
-    if (!entry.is_written()) {
-      set_address(tensors, entry, inputs.at(at));
-    } else if (is_ours) {
-      const nb::tuple layout(layouts[at]);
-      results.at(at) = torch.new_tensor(device, dtype, layout[0], layout[1]);
-      void* const address = address_of(torch.exchange().read(results.at(at)).value_or(DLTensor{}));
+    void* address = inputs.at(at).address;
+    if (entry.is_written()) {
+      results.at(at) = like.new_like(entry.desc.shape, entry.desc.strides);
+      address = results.at(at).info().address;
       prepare_to_fill({address, entry.desc, device});
-      set_address(tensors, entry, address);
-    } else {
-      left.set(at);
+    }
+    set_address(tensors, entry, address);
+  }
+  return tensors;
+}
+
+void add_results_of(const EagerPass& pass, libtorch::Mask& mask) {
+  for (auto place = pass.places.begin(); const OperandEntry& entry : pass.problem.operands())
+    mask.at(*place++) |= entry.is_written();
+}
+
+}  // namespace
+
+libtorch::Results EagerCall::run(const Exchange& exchange, const Interpreter& interpreter,
+                                 libtorch::Arguments& arguments, const Inputs& inputs) {
+  libtorch::Results results;
+  libtorch::Mask left{};
+  for (std::size_t at = 0; at < passes_.size() && declined_ == nullptr; ++at) {
+    EagerPass& pass = passes_[at];
+    try {
+      const Stream stream = exchange.current_stream(device_);
+      const Plan plan = pass.engine.plan_for_call(pass.problem, device_, stream);
+      if (is_host(plan.candidate())) {
+        add_results_of(pass, left);
+      } else if (const Tensors tensors =
+                     addresses_for(pass, device_, arguments.tensors[0], inputs, results);
+                 libtorch::is_profiling()) {
+        interpreter.profile(fmt::format("faltung::{} {}", to_string(pass.problem.pass()),
+                                        to_string(plan.candidate())),
+                            [&] { plan.run(tensors, stream); });
+      } else {
+        plan.run(tensors, stream);
+      }
+      pass.tally->count(plan);
+    } catch (const Error& error) {
+      if (is_strict_) throw;
+      pass.tally->set_refusal(error.what());
+      declined_ = pass.tally.get();
     }
   }
-  if (is_ours) {
-    const auto launch = [&] { without_gil([&] { plan.run(tensors, stream); }); };
-    if (torch.is_profiling()) {
-      torch.profile(fmt::format("faltung::{} {}", to_string(pass.problem.pass()),
-                                to_string(plan.candidate())),
-                    launch);
-    } else {
-      launch();
-    }
+  if (Tally* const tally = declined_) {
+    tally->count_delegation();
+    results = {};
+    return libtorch::own_kernel(arguments);
   }
-  pass.tally->count(plan);
+  if (left == libtorch::Mask{}) return results;
+  if (arguments.mask) arguments.mask = left;
+  libtorch::Results rest = libtorch::own_kernel(arguments);
+  for (std::size_t at = 0; at < left.size(); ++at) {
+    if (left.at(at)) results.at(at) = std::move(rest.at(at));
+  }
+  return results;
 }
 
 }  // namespace faltung::python

@@ -2,16 +2,15 @@
 // addresses and a stream from PyTorch.
 #pragma once
 
-#include <array>
-#include <bitset>
+#include <atomic>
 
-#include "pytorch.hpp"
+#include "exchange.hpp"
+#include "interpreter.hpp"
 #include "tally.hpp"
 
 namespace faltung::python {
 
-/// An operator has at most this many tensors as inputs, and as results.
-inline constexpr std::size_t most_tensors = 3;
+using Inputs = std::array<libtorch::TensorInfo, libtorch::most_tensors>;
 
 struct EagerPass {
   Engine engine;
@@ -21,27 +20,25 @@ struct EagerPass {
   std::shared_ptr<Tally> tally;
 };
 
-struct EagerCall {
-  using Addresses = std::array<void*, most_tensors>;
-  using Results = std::array<nb::object, most_tensors>;
-  using Mask = std::bitset<most_tensors>;
+class EagerCall {
+ public:
+  /// With `is_strict` the engine's errors are raised, and do not send the call to PyTorch.
+  EagerCall(Device device, std::vector<EagerPass> passes, bool is_strict)
+      : device_(device), passes_(std::move(passes)), is_strict_(is_strict) {}
+  /// One that the engine does not take.
+  explicit EagerCall(std::shared_ptr<Tally> tally)
+      : own_tally_(std::move(tally)), declined_(own_tally_.get()) {}
 
-  /// Fills in results. Returns those that it leaves to PyTorch, which are all if it declines.
-  Mask run(const PyTorch& torch, const Addresses& inputs, Results& results);
-
-  Device device;
-  nb::object dtype;
-  std::vector<EagerPass> passes;
-  /// For each result, its shape and strides, or None.
-  nb::tuple layouts;
-  /// The engine's errors are raised, and do not send the call to PyTorch.
-  bool is_strict = false;
-  /// Set if the engine does not take the call.
-  std::shared_ptr<Tally> declined;
+  libtorch::Results run(const Exchange& exchange, const Interpreter& interpreter,
+                        libtorch::Arguments& arguments, const Inputs& inputs);
 
  private:
-  void run_pass(const PyTorch& torch, const EagerPass& pass, const Addresses& inputs,
-                Results& results, Mask& left) const;
+  Device device_;
+  std::vector<EagerPass> passes_;
+  bool is_strict_ = false;
+  std::shared_ptr<Tally> own_tally_;
+  /// Set once the call goes to PyTorch as a whole.
+  std::atomic<Tally*> declined_ = nullptr;
 };
 
 }  // namespace faltung::python

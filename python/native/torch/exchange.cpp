@@ -22,7 +22,7 @@ struct Exchange::Table {
                   void (*report)(void* context, const char* kind, const char* message));
   void* export_owned;
   void* import_owned;
-  int (*describe)(void* tensor, DLTensor* description);
+  void* describe;
   int (*current_stream)(DLDeviceType type, std::int32_t index, void** stream);
 };
 
@@ -31,21 +31,11 @@ Exchange::Exchange(nb::handle tensor_class)
           nb::cast<nb::capsule>(tensor_class.attr("__dlpack_c_exchange_api__"))
               .data("dlpack_exchange_api"))) {
   while (table_->major_version > 1 && table_->older != nullptr) table_ = table_->older;
-  if (table_->major_version != 1 || table_->describe == nullptr) {
-    throw Error(fmt::format("{} has DLPack {}.{}, expected version 1 with borrowed tensors",
+  if (table_->major_version != 1) {
+    throw Error(fmt::format("{} has DLPack {}.{}, expected version 1",
                             nb::type_name(tensor_class).c_str(), table_->major_version,
                             table_->minor_version));
   }
-}
-
-std::optional<DLTensor> Exchange::read(nb::handle tensor) const {
-  DLTensor description{};
-  if (table_->describe(tensor.ptr(), &description) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
-  if (description.ndim > 0 && description.strides == nullptr) return std::nullopt;
-  return description;
 }
 
 Stream Exchange::current_stream(Device device) const {

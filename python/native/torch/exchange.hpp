@@ -1,4 +1,4 @@
-// Reads a framework's tensors through DLPack's table of C functions, which makes no Python object.
+// A framework's streams and memory, through DLPack's table of C functions.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -9,18 +9,10 @@
 
 namespace faltung::python {
 
-inline void* address_of(const DLTensor& tensor) {
-  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
-}
-
 class Exchange {
  public:
   /// The class must have `__dlpack_c_exchange_api__`.
   explicit Exchange(nb::handle tensor_class);
-
-  /// Absent for a tensor that DLPack cannot describe. Its pointers last while the tensor is
-  /// unchanged.
-  std::optional<DLTensor> read(nb::handle tensor) const;
 
   /// These two need no GIL.
   Stream current_stream(Device device) const;

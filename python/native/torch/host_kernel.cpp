@@ -1,65 +1,92 @@
 #include "host_kernel.hpp"
 
-#include <array>
-
-#include "../callbacks.hpp"
+#include "libtorch.hpp"
 
 namespace faltung::python {
 namespace {
 
-// PyTorch refuses work with a RuntimeError. Anything else comes from a signal handler.
-template <class Call>
-auto call_pytorch(const Call& call) {
-  const nb::gil_scoped_acquire acquire;
-  try {
-    return call();
-  } catch (nb::python_error& error) {
-    if (error.matches(PyExc_RuntimeError)) throw Error(nb::str(error.value()).c_str());
-    error.restore();
-    throw Interrupted("PyTorch's kernel was interrupted");
-  }
-}
+// A call of PyTorch's kernel, and for each of its results the tensor that the engine expects it in.
+struct HostCall {
+  libtorch::Arguments arguments;
+  libtorch::Results outputs;
+};
 
-nb::object tensor_at(const Tensors& tensors, const OperandEntry& entry, Device device) {
-  const std::array inputs{tensors.x, tensors.w, tensors.dy, tensors.bias};
-  const void* output = entry.role == Role::output ? tensors.out : tensors.db;
-  const void* address =
-      entry.is_written() ? output : inputs.at(static_cast<std::size_t>(entry.operand));
-  const TensorDesc& desc = entry.desc;
-  const std::vector<std::size_t> shape(desc.shape.begin(), desc.shape.end());
-  using Code = nb::dlpack::dtype_code;
-  const nb::dlpack::dtype dtype{
-      std::uint8_t(desc.dtype == DType::bf16 ? Code::Bfloat : Code::Float),
-      std::uint8_t(8 * size_of(desc.dtype)), 1};
-  const int type = device == Device::cpu() ? nb::device::cpu::value : nb::device::cuda::value;
-  return nb::cast(
-      nb::ndarray<nb::pytorch>(const_cast<void*>(address), shape.size(), shape.data(), nb::handle(),
-                               integers_from(desc.strides).data(), dtype, type, device.index),
-      nb::rv_policy::reference);
-}
-
-HostKernel::Run bind_to(nb::handle bind, const Problem& problem, const Tensors& tensors,
-                        Device device, bool keeps_results) {
-  std::vector<nb::object> operands(4, nb::none());
-  for (const OperandEntry& entry : problem.operands())
-    operands.at(static_cast<std::size_t>(entry.operand)) = tensor_at(tensors, entry, device);
+// The positions at the end of x that no output reaches.
+Integers output_padding_of(const Problem& problem) {
   const Options& options = problem.options();
-  const nb::tuple geometry =
-      nb::make_tuple(integers_from(options.stride), integers_from(options.padding.before),
-                     integers_from(options.dilation), options.groups);
-  return [run = share(bind(to_string(problem.pass()), operands, geometry, keeps_results))](
-             Stream stream) {
-    call_pytorch([&] { nb::handle(run.get())(std::bit_cast<std::uintptr_t>(stream.handle)); });
-  };
+  Integers extra;
+  for (int axis = 0; axis < options.stride.size(); ++axis) {
+    const std::int64_t reached = (problem.y().shape[axis + 2] - 1) * options.stride[axis] +
+                                 (problem.w().shape[axis + 2] - 1) * options.dilation[axis] + 1;
+    extra.push_back(problem.x().shape[axis + 2] + 2 * options.padding.before[axis] - reached);
+  }
+  return extra;
+}
+
+HostCall call_of(const Problem& problem, const Tensors& tensors, Device device,
+                 bool is_transposed) {
+  if (problem.pass() == Pass::backward_bias) throw Error("it has no such pass of its own");
+  const std::array inputs{tensors.x, tensors.w, tensors.dy, tensors.bias};
+  std::array<libtorch::Tensor, inputs.size()> operands;
+  for (const OperandEntry& entry : problem.operands()) {
+    const auto place = static_cast<std::size_t>(entry.operand);
+    void* const output = entry.role == Role::output ? tensors.out : tensors.db;
+    operands.at(place) = {entry.is_written() ? output : const_cast<void*>(inputs.at(place)),
+                          entry.desc, device};
+  }
+  auto& [x, w, y, bias] = operands;
+  if (is_transposed) std::swap(x, y);
+  const Options& options = problem.options();
+  HostCall call{{{},
+                 integers_from(options.stride),
+                 integers_from(options.padding.before),
+                 integers_from(options.dilation),
+                 is_transposed,
+                 is_transposed ? output_padding_of(problem) : Integers(options.stride.size()),
+                 options.groups},
+                {}};
+  if (problem.pass() == (is_transposed ? Pass::backward_data : Pass::forward)) {
+    call.arguments.tensors = {std::move(x), std::move(w), std::move(bias)};
+    call.outputs[0] = std::move(y);
+    return call;
+  }
+  // PyTorch takes only the shape and the format of the tensor whose gradient it computes.
+  call.arguments.tensors = {std::move(y), x.alias(), w.alias()};
+  if (bias) call.arguments.bias_sizes = {problem.y().shape[1]};
+  const bool of_filter = problem.pass() == Pass::backward_filter;
+  call.arguments.mask = {!of_filter, of_filter, static_cast<bool>(bias)};
+  call.outputs = of_filter ? libtorch::Results{libtorch::Tensor(), std::move(w), std::move(bias)}
+                           : libtorch::Results{std::move(x)};
+  return call;
+}
+
+void run(const HostCall& call, bool keeps_results) {
+  try {
+    const libtorch::Results results = libtorch::own_kernel(call.arguments);
+    for (std::size_t at = 0; at < results.size() && keeps_results; ++at) {
+      if (call.outputs.at(at)) call.outputs.at(at).assign(results.at(at));
+    }
+  } catch (const std::exception& error) {
+    // A backtrace follows the message.
+    const std::string_view message = error.what();
+    throw Error(std::string(message.substr(0, message.find('\n'))));
+  }
 }
 
 }  // namespace
 
-Engine with_host(const Engine& engine, const std::string& name, nb::handle bind) {
-  const auto bind_in_python = [function = share(bind)](const auto&... arguments) {
-    return call_pytorch([&] { return bind_to(function.get(), arguments...); });
+Engine with_host(const Engine& engine, const Exchange& exchange, const std::string& name,
+                 bool is_transposed) {
+  const auto bind = [=](const Problem& problem, const Tensors& tensors, Device device,
+                        bool keeps_results) {
+    return [=, call = std::make_shared<HostCall>(call_of(problem, tensors, device, is_transposed))](
+               Stream stream) {
+      if (stream.handle != exchange.current_stream(device).handle)
+        throw Error("it runs only on PyTorch's current stream");
+      run(*call, keeps_results);
+    };
   };
-  return engine.with({.host = std::make_shared<HostKernel>(HostKernel{name, bind_in_python})});
+  return engine.with({.host = std::make_shared<HostKernel>(HostKernel{name, bind})});
 }
 
 }  // namespace faltung::python

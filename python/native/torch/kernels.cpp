@@ -1,101 +1,129 @@
 #include "kernels.hpp"
 
+#include <fmt/format.h>
+#include <nanobind/stl/shared_ptr.h>
+
 namespace faltung::python {
 namespace {
 
 constexpr std::size_t most_calls = 4096;
 
-// Weights that are mapped from a file can start at any byte.
-bool is_misaligned(const DLTensor& tensor) {
-  const std::size_t bytes = tensor.dtype.bits / 8;
-  return tensor.dtype.code != kDLComplex && bytes > 0 &&
-         std::bit_cast<std::uintptr_t>(address_of(tensor)) % bytes != 0;
-}
+Kernels* process_kernels = nullptr;
 
-nb::object call_with(nb::handle function, const nb::tuple& arguments) {
-  nb::object result = nb::steal(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
-  if (!result) throw nb::python_error();
-  return result;
-}
+// Calls with equal keys differ only in their tensors' contents, and in addresses that are aligned
+// alike.
+class CallKey {
+ public:
+  CallKey(const libtorch::Arguments& arguments, const Inputs& inputs) {
+    for (const auto& [shape, strides, dtype, device_type, device_index, address] : inputs) {
+      add(shape);
+      add(strides);
+      const auto bits = std::bit_cast<std::uintptr_t>(address) | TensorDesc::full_alignment;
+      add_each(dtype, device_type, device_index, address == nullptr ? -1 : std::countr_zero(bits));
+    }
+    for (const auto* list :
+         {&arguments.stride, &arguments.padding, &arguments.dilation, &arguments.output_padding})
+      add(*list);
+    add_each(arguments.transposed, arguments.groups, libtorch::switches_for(inputs[0]));
+    if (const auto& mask = arguments.mask) add_each((*mask)[0], (*mask)[1], (*mask)[2]);
+  }
 
-nb::tuple replaced(const nb::tuple& arguments, std::size_t place, nb::handle value) {
-  const nb::list changed{nb::handle(arguments)};
-  changed[place] = value;
-  return nb::tuple(changed);
-}
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(std::int64_t)};
+  }
+
+ private:
+  void add_each(auto... numbers) { (words_.push_back(static_cast<std::int64_t>(numbers)), ...); }
+
+  void add(std::span<const std::int64_t> values) {
+    add_each(values.size());
+    for (const std::int64_t value : values) words_.push_back(value);
+  }
+
+  fmt::basic_memory_buffer<std::int64_t, 80> words_;
+};
 
 }  // namespace
 
-nb::object Kernels::forward(nb::handle original, const nb::args& arguments) {
-  const PyTorch::Uncompiled uncompiled(torch_);
-  const std::optional<Inputs> inputs = read(arguments);
-  EagerCall::Results results;
-  if (inputs && scope_.covers_forward((*inputs)[0], (*inputs)[1]) &&
-      run(describe_forward_, arguments, *inputs, results).none()) {
-    return results[0];
-  }
-  return call_with(original, arguments);
+Kernels::Kernels(nb::handle functions, Scope scope, nb::callable describe_forward,
+                 nb::callable describe_backward)
+    : exchange_(functions.attr("Tensor")),
+      interpreter_(functions),
+      scope_(std::move(scope)),
+      describe_forward_(std::move(describe_forward)),
+      describe_backward_(std::move(describe_backward)) {}
+
+Kernels& Kernels::start(nb::handle functions, Scope scope, nb::callable describe_forward,
+                        nb::callable describe_backward) {
+  libtorch::open();
+  process_kernels = new Kernels(functions, std::move(scope), std::move(describe_forward),
+                                std::move(describe_backward));
+  return *process_kernels;
 }
 
-nb::object Kernels::backward(nb::handle original, const nb::args& arguments) {
-  const PyTorch::Uncompiled uncompiled(torch_);
-  const std::optional<Inputs> inputs = read(arguments);
-  if (!inputs || !scope_.covers_backward((*inputs)[1], (*inputs)[2]))
-    return call_with(original, arguments);
-  EagerCall::Results results;
-  const EagerCall::Mask left = run(describe_backward_, arguments, *inputs, results);
-  if (left.all()) return call_with(original, arguments);
-  if (left.any()) {
-    const nb::tuple mask = nb::make_tuple(left.test(0), left.test(1), left.test(2));
-    const nb::object rest = call_with(original, replaced(arguments, arguments.size() - 1, mask));
-    for (std::size_t at = 0; at < most_tensors; ++at) {
-      if (left.test(at)) results.at(at) = rest[at];
+void Kernels::set_installed(bool is_installed) {
+  if (!is_installed) registration_ = nullptr;
+  if (!is_installed || registration_) return;
+  registration_ = libtorch::replace_kernels([](libtorch::Arguments& arguments) {
+    // The tracer records what PyTorch's kernel calls, and would take our result for a constant.
+    if (!nb::is_alive() || libtorch::is_tracing()) return libtorch::own_kernel(arguments);
+    const auto run = [&] { return process_kernels->run(arguments); };
+    // The engine may wait for a thread that is tuning, and that thread takes the GIL.
+    return PyGILState_Check() != 0 ? without_gil(run) : run();
+  });
+}
+
+void Kernels::forget() {
+  // They are dropped after the lock.
+  Calls earlier;
+  const std::scoped_lock lock(state_mutex);
+  earlier.swap(calls_);
+}
+
+libtorch::Results Kernels::run(libtorch::Arguments& arguments) {
+  Inputs inputs;
+  std::ranges::transform(arguments.tensors, inputs.begin(), &libtorch::Tensor::info);
+  try {
+    if (!is_everywhere && !covers(arguments, inputs)) return libtorch::own_kernel(arguments);
+    for (std::size_t at = 0; at < inputs.size(); ++at) {
+      // Weights that are mapped from a file can start at any byte.
+      if (!inputs.at(at).is_misaligned()) continue;
+      arguments.tensors.at(at) = arguments.tensors.at(at).clone();
+      inputs.at(at) = arguments.tensors.at(at).info();
     }
+    return call_for(arguments, inputs)->run(exchange_, interpreter_, arguments, inputs);
+  } catch (const Interrupted&) {
+    Interpreter::raise_later();
+    return libtorch::own_kernel(arguments);
   }
-  for (nb::object& result : results) {
-    if (!result) result = nb::none();
-  }
-  return nb::make_tuple(results[0], results[1], results[2]);
 }
 
-std::optional<Kernels::Inputs> Kernels::read(const nb::tuple& arguments) const {
-  if (torch_.is_tracing()) return std::nullopt;
-  Inputs inputs{};
-  for (std::size_t at = 0; at < most_tensors; ++at) {
-    if (arguments[at].is_none()) continue;
-    const std::optional<DLTensor> tensor = torch_.exchange().read(arguments[at]);
-    if (!tensor) return std::nullopt;
-    inputs.at(at) = *tensor;
-  }
-  return inputs;
+bool Kernels::covers(const libtorch::Arguments& arguments, const Inputs& inputs) {
+  bool is_covered = false;
+  interpreter_.call([&] {
+    is_covered = arguments.mask ? scope_.covers_backward(inputs[1], inputs[2])
+                                : scope_.covers_forward(inputs[0], inputs[1]);
+  });
+  return is_covered;
 }
 
-EagerCall::Mask Kernels::run(nb::handle describe, const nb::tuple& arguments, const Inputs& inputs,
-                             EagerCall::Results& results) {
-  if (const auto* odd = std::ranges::find_if(inputs, is_misaligned); odd != inputs.end()) {
-    const std::size_t place = odd - inputs.begin();
-    const nb::tuple aligned = replaced(arguments, place, arguments[place].attr("clone")());
-    const std::optional<Inputs> again = read(aligned);
-    return again ? run(describe, aligned, *again, results) : EagerCall::Mask().set();
-  }
-  CallKey key;
-  for (const DLTensor& tensor : inputs) key.add_tensor(tensor);
-  bool has_key = true;
-  for (std::size_t at = most_tensors; at < arguments.size(); ++at)
-    has_key = has_key && key.add_value(arguments[at]);
-  if (!has_key) return EagerCall::Mask().set();
-  torch_.add_switches(key, inputs[0]);
-
-  const auto known = calls_.find(key.bytes());
-  // It is held, since another thread may empty the cache while this one has let go of the GIL.
-  nb::object call = known == calls_.end() ? nb::object() : known->second;
-  if (!call) {
-    call = call_with(describe, arguments);
-    if (calls_.size() >= most_calls) forget();
-    calls_.emplace(key.bytes(), call);
-  }
-  return nb::cast<EagerCall&>(call).run(
-      torch_, {address_of(inputs[0]), address_of(inputs[1]), address_of(inputs[2])}, results);
+std::shared_ptr<EagerCall> Kernels::call_for(const libtorch::Arguments& arguments,
+                                             const Inputs& inputs) {
+  const CallKey key(arguments, inputs);
+  std::unique_lock lock(state_mutex);
+  if (const auto known = calls_.find(key.bytes()); known != calls_.end()) return known->second;
+  const bool is_full = calls_.size() >= most_calls;
+  lock.unlock();
+  if (is_full) forget();
+  std::shared_ptr<EagerCall> call;
+  interpreter_.call([&] {
+    const nb::callable& describe = arguments.mask ? describe_backward_ : describe_forward_;
+    call = nb::cast<std::shared_ptr<EagerCall>>(describe(*interpreter_.to_python(arguments)));
+  });
+  lock.lock();
+  calls_.emplace(key.bytes(), call);
+  lock.unlock();
+  return call;
 }
 
 }  // namespace faltung::python

@@ -1,5 +1,5 @@
-// Our kernels for aten::convolution and aten::convolution_backward. Python describes each kind of
-// call once, and calls like it then stay in C++.
+// Our kernel for aten::convolution and aten::convolution_backward. Python describes each kind of
+// call once, and calls like it then run without the GIL.
 #pragma once
 
 #include <unordered_map>
@@ -11,40 +11,39 @@ namespace faltung::python {
 
 class Kernels {
  public:
-  /// Both functions take an operator's arguments, and return an EagerCall.
-  Kernels(const PyTorch& torch, Scope& scope, nb::callable describe_forward,
-          nb::callable describe_backward)
-      : torch_(torch),
-        scope_(scope),
-        describe_forward_(std::move(describe_forward)),
-        describe_backward_(std::move(describe_backward)) {}
+  /// Makes the one of the process, which is never freed: a kernel may run to the very end. Both
+  /// functions take an operator's arguments, and return an EagerCall.
+  static Kernels& start(nb::handle functions, Scope scope, nb::callable describe_forward,
+                        nb::callable describe_backward);
 
-  /// `original` is PyTorch's kernel.
-  nb::object forward(nb::handle original, const nb::args& arguments);
-  nb::object backward(nb::handle original, const nb::args& arguments);
-
+  /// Without it, the dispatcher has PyTorch's own kernels.
+  void set_installed(bool is_installed);
   /// Has every call described again.
-  void forget() { std::exchange(calls_, {}).clear(); }
+  void forget();
+
+  /// It serves every call, whatever the scope says.
+  std::atomic<bool> is_everywhere = false;
 
  private:
-  /// The first three arguments. One that is None has no axes.
-  using Inputs = std::array<DLTensor, most_tensors>;
-
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
   };
+  using Calls = std::unordered_map<std::string, std::shared_ptr<EagerCall>, Hash, std::equal_to<>>;
 
-  /// Nothing for a call that only PyTorch can run.
-  std::optional<Inputs> read(const nb::tuple& arguments) const;
-  EagerCall::Mask run(nb::handle describe, const nb::tuple& arguments, const Inputs& inputs,
-                      EagerCall::Results& results);
+  Kernels(nb::handle functions, Scope scope, nb::callable describe_forward,
+          nb::callable describe_backward);
 
-  const PyTorch& torch_;
-  Scope& scope_;
+  libtorch::Results run(libtorch::Arguments& arguments);
+  bool covers(const libtorch::Arguments& arguments, const Inputs& inputs);
+  std::shared_ptr<EagerCall> call_for(const libtorch::Arguments& arguments, const Inputs& inputs);
+
+  Exchange exchange_;
+  Interpreter interpreter_;
+  Scope scope_;
   nb::callable describe_forward_;
   nb::callable describe_backward_;
-  /// The GIL guards it.
-  std::unordered_map<std::string, nb::object, Hash, std::equal_to<>> calls_;
+  std::shared_ptr<void> registration_;
+  Calls calls_;
 };
 
 }  // namespace faltung::python

@@ -13,12 +13,13 @@ std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
 
 // With the filter's address, and without. The second serves where a filter has been offloaded,
 // gathered or cast again in between.
-std::array<std::uint64_t, 2> hashes_of(const DLTensor& x, const DLTensor& w) {
+std::array<std::uint64_t, 2> hashes_of(const libtorch::TensorInfo& x,
+                                       const libtorch::TensorInfo& w) {
   std::uint64_t hash = 0;
-  for (const DLTensor* tensor : {&x, &w}) {
-    for (int axis = 0; axis < tensor->ndim; ++axis) hash = mix(hash, tensor->shape[axis]);
+  for (const auto* tensor : {&x, &w}) {
+    for (const std::int64_t size : tensor->shape) hash = mix(hash, size);
   }
-  return {mix(hash, std::bit_cast<std::uintptr_t>(address_of(w))), hash};
+  return {mix(hash, std::bit_cast<std::uintptr_t>(w.address)), hash};
 }
 
 template <class Object>
@@ -37,16 +38,14 @@ Scope::Scope(nb::handle function_code, nb::handle module_code, nb::str mark, nb:
       compiler_file_(std::move(compiler_file)),
       serves_compiled_(std::move(serves_compiled)) {}
 
-bool Scope::covers_forward(const DLTensor& x, const DLTensor& w) {
-  if (is_everywhere) return true;
+bool Scope::covers_forward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w) {
   const bool is_covered = covers_caller();
   if (forwards_.size() >= most_forwards) forwards_.clear();
   for (const std::uint64_t hash : hashes_of(x, w)) forwards_[hash] = is_covered;
   return is_covered;
 }
 
-bool Scope::covers_backward(const DLTensor& x, const DLTensor& w) const {
-  if (is_everywhere) return true;
+bool Scope::covers_backward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w) const {
   const auto [with_address, of_shapes] = hashes_of(x, w);
   if (const auto found = forwards_.find(with_address); found != forwards_.end())
     return found->second;

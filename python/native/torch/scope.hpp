@@ -4,7 +4,8 @@
 
 #include <unordered_map>
 
-#include "exchange.hpp"
+#include "../bindings.hpp"
+#include "libtorch.hpp"
 
 namespace faltung::python {
 
@@ -16,11 +17,9 @@ class Scope {
   Scope(nb::handle function_code, nb::handle module_code, nb::str mark, nb::handle graph_class,
         nb::str compiler_file, nb::callable serves_compiled);
 
-  bool covers_forward(const DLTensor& x, const DLTensor& w);
+  bool covers_forward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w);
   /// A backward pass has no stack, so it follows the forward pass that it belongs to.
-  bool covers_backward(const DLTensor& x, const DLTensor& w) const;
-
-  bool is_everywhere = false;
+  bool covers_backward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w) const;
 
  private:
   bool covers_caller() const;
