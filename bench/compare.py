@@ -11,6 +11,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import faltung.torch
@@ -62,6 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     by_model.add_argument("model", nargs="*", default=workload.SUITE, help="or any of timm's")
     by_model.add_argument("--stage", type=names(["training", "inference", "start"]), default=[None])
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
+    by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
     by_call = modes.add_parser("calls", parents=[shared])
     by_call.add_argument("--channels", type=positive, default=8)
     by_call.add_argument("--side", type=positive, default=4, help="of the square image")
@@ -113,15 +115,16 @@ def compare_layers(
 
 def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> Iterator[models.Row]:
     print(f"\n{report.MODEL_HEADER}")
-    for stage, setting in itertools.product(arguments.stage, settings):
-        is_repeated = setting.layout == "nhwc" and "nchw" in arguments.layout
+    for stage in arguments.stage:
         jobs = [
             models.Job(name, setting, stage, arguments.batch, arguments.ways)
-            for name in arguments.model
-            if not (is_repeated and name in workload.ONE_LAYOUT)
+            for name, setting in itertools.product(arguments.model, settings)
+            if name not in workload.ONE_LAYOUT or setting.layout == arguments.layout[0]
         ]
-        firsts = itertools.chain.from_iterable(map(starts.measure, jobs))
-        for row in firsts if stage == "start" else models.measure(jobs, arguments.store):
+        waves = [jobs[at : at + arguments.jobs] for at in range(0, len(jobs), arguments.jobs)]
+        measure = partial(models.measure, store=arguments.store)
+        runs = map(starts.measure, jobs) if stage == "start" else map(measure, waves)
+        for row in itertools.chain.from_iterable(runs):
             print(report.model_line(row), flush=True)
             yield row
 

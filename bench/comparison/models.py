@@ -4,6 +4,7 @@ Each model has a process. They compile side by side, and then tune and are timed
 """
 
 import multiprocessing
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
@@ -52,7 +53,7 @@ _prepared: list[tuple[str, dict[str, Step]]] = []
 def _prepare(job: Job, store: str) -> None:
     """Compiles for both sides. It times nothing, since other processes are using the device."""
     job.setting.apply()
-    engine = faltung.torch.configure(store=store, retune="always")
+    engine = faltung.torch.configure(store=store)
     work = Workload(job.name, job.setting, job.stage, job.batch)
     steps = {mode: work.step(mode == "compiled") for mode in job.modes}
     with ThreadPoolExecutor(1) as compiler, faltung.torch.enable():
@@ -132,6 +133,7 @@ def measure(jobs: Sequence[Job], store: str) -> Iterator[Row]:
             except Exception as error:
                 # The others have taken minutes to compile.
                 errors.append(error)
+                print(f"{job.name} in {job.setting} failed: {error}", file=sys.stderr, flush=True)
             process.submit(torch.cuda.empty_cache)
             process.shutdown(wait=False)
         if errors:

@@ -155,13 +155,19 @@ class Layers:
 
     def delegated(self) -> int:
         layers = list(self._layers.values())
-        return sum(tally.totals().delegated for one in layers for tally in list(one.tallies.values()))
+        return sum(
+            tally.totals().delegated for one in layers for tally in list(one.tallies.values())
+        )
 
     def summary(self) -> Summary:
         rows = []
         calls: Counter[str] = Counter()
         for (size, text), layer in list(self._layers.items()):
-            ran = [_row_of(layer, f"x={size} {text}", name) for name in _PASSES if name in layer.tallies]
+            ran = [
+                _row_of(layer, f"x={size} {text}", name)
+                for name in _PASSES
+                if name in layer.tallies
+            ]
             ran = [row for row in ran if row.calls]
             rows += ran
             calls[text] += ran[0].calls if ran else 0
