@@ -71,6 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     table.add_argument("json", type=Path, help="what --json has written")
     table.add_argument("page", type=Path)
     table.add_argument("name", help="as in the page's <!-- table NAME -->")
+    table.add_argument("--brief", action="store_true", help="of models, each side's better layout")
     return parser.parse_args()
 
 
@@ -152,7 +153,8 @@ def compare_calls(arguments: argparse.Namespace, settings: list[Setting]) -> lis
 def main() -> None:
     arguments = parse_arguments()
     if arguments.mode == "table":
-        tables.write(json.loads(arguments.json.read_text()), arguments.page, arguments.name)
+        run = json.loads(arguments.json.read_text())
+        tables.write(run, arguments.page, arguments.name, arguments.brief)
         return
     device = arguments.device
     types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]

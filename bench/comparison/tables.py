@@ -58,14 +58,25 @@ def _models(rows: _Rows) -> _Cells:
     return table
 
 
+def _best_layouts(rows: _Rows) -> _Cells:
+    def cell(members: _Rows) -> str:
+        peer, own = (
+            min(row[side] for row in members) for side in ("pytorch_seconds", "faltung_seconds")
+        )
+        return f"{peer * 1e3:.1f} to {own * 1e3:.1f} ms, {peer / own:.2f}x"
+
+    return _pivot(rows, ["name", "stage"], "part", cell)
+
+
 _TABLES = {"layers": _layers, "calls": _calls, "models": _models}
 
 
-def write(run: dict[str, Any], page: Path, name: str) -> None:
+def write(run: dict[str, Any], page: Path, name: str, is_brief: bool) -> None:
     """Replaces what stands between `<!-- table NAME -->` and `<!-- end -->`."""
     if run["mode"] not in _TABLES:
         raise ValueError(f"the run is of {run['mode']}, expected one of {', '.join(_TABLES)}")
-    head, *body = _TABLES[run["mode"]](run["rows"])
+    make = _best_layouts if is_brief and run["mode"] == "models" else _TABLES[run["mode"]]
+    head, *body = make(run["rows"])
     lines = [head, ["---", *["---:"] * (len(head) - 1)], *body]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
     start = f"<!-- table {name} -->\n"

@@ -14,6 +14,9 @@ import numpy as np
 y = faltung.forward(np.ones((2, 8, 16, 16), np.float32), np.ones((4, 8, 3, 3), np.float32))
 assert (y == 72).all()
 
+unwinder = "with an unwinder of its own, each error of PyTorch's would abort the process"
+assert b"libgcc_s.so.1" in Path(faltung._native.__file__).read_bytes(), unwinder
+
 command = Path(sys.executable).with_name("faltung")
 subprocess.run([command, "verify", "x=2x8x16x16 w=4x8x3x3"], check=True, stdout=subprocess.DEVNULL)
 cpu, *gpus = json.loads(subprocess.check_output([command, "devices", "--json"]))["devices"]

@@ -78,6 +78,8 @@ def test_compare_models_and_their_table(run, tmp_path, device):
     assert (before, after) == ("Before", "After")
     assert written[-1].split(" | ")[3] == speed_up
     assert ", commit " in source
+    run(*COMPARE, "table", "rows.json", page, "steps", "--brief")
+    assert f" ms, {speed_up}x |" in page.read_text()
 
 
 @pytest.mark.slow
