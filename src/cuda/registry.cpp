@@ -40,8 +40,8 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_split_bias());
   registry.push_back(make_split_prologue(
       [&gpu](const TensorDesc& from, const TensorDesc& to, const Prologue& prologue) {
-        Dims shift = to.shape;
-        for (int axis = 0; axis < shift.size(); ++axis) shift[axis] = 0;
+        Dims shift;
+        while (shift.size() < to.shape.size()) shift.push_back(0);
         return plan_copy(gpu, {from, to, shift, {.activation = prologue.activation}});
       },
       gpu.limits().rates.bytes / 2, version_with({})));

@@ -72,6 +72,12 @@ Call transposed_call(const TensorView& x, const TensorView& w, const TensorView*
   return call;
 }
 
+// One gradient must not land on another, or on an input that only another reads.
+void check_apart(const Call& call, const std::optional<Call>& other) {
+  if (other && &*other != &call)
+    check_apart(call.problem, call.tensors, other->problem, other->tensors);
+}
+
 void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream stream) {
   device.check_reach(call.problem, call.tensors, stream);
   device.call(call.problem, policy, call.tensors, stream);
@@ -133,11 +139,7 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   for (const auto& call : calls) {
     if (!call) continue;
     state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
-    // One gradient must not land on another, or on an input that only another reads.
-    for (const auto& other : calls) {
-      if (other && &other != &call)
-        check_apart(call->problem, call->tensors, other->problem, other->tensors);
-    }
+    for (const auto& other : calls) check_apart(*call, other);
   }
   for (const auto& call : calls) {
     if (call) state_->open(call->device)->call(call->problem, policy_, call->tensors, stream);

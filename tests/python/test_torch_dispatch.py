@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import faltung.torch
 import pytest
@@ -31,6 +32,23 @@ def test_enable_and_disable_nest(torch_engine):
     assert is_served()
     faltung.torch.disable()
     assert not is_served()
+
+
+def test_threads_convolve_while_another_turns_it_on_and_off():
+    x, w = torch.ones(1, 4, 64), torch.ones(4, 4, 3, requires_grad=True)
+
+    def sums(_):
+        y = torch.conv1d(x, w)
+        return y.sum().item(), torch.autograd.grad(y.sum(), w)[0].sum().item()
+
+    with ThreadPoolExecutor(3) as pool:
+        with faltung.torch.enable():
+            pool.submit(sums, 0).result()
+        results = pool.map(sums, range(500))
+        for _ in range(500):
+            with faltung.torch.enable():
+                time.sleep(0)
+        assert set(results) == {(12 * 4 * 62, 62 * 48)}
 
 
 def step(layer, x):

@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-QUICK = ["nf_resnet26", "test_efficientnet", "test_convnext"]
+QUICK = ["test_nfnet", "test_efficientnet", "test_convnext"]
 OTHERS = """
-    resnet18 resnext26ts densenet121 mobilenetv3_small_050 mobilenetv4_conv_small tf_efficientnet_b0
-    regnety_002 ghostnet_050 mixnet_s repvgg_a0 convnextv2_atto inception_next_atto xception41
+    nf_resnet26 resnet18 resnext26ts densenet121 mobilenetv3_small_050 mobilenetv4_conv_small
+    tf_efficientnet_b0 regnety_002 ghostnet_050 mixnet_s repvgg_a0 convnextv2_atto
+    inception_next_atto xception41
     dla34 hrnet_w18_small res2net50_14w_8s resnest14d skresnet18 eca_resnet33ts mobilevit_xxs
     edgenext_xx_small efficientvit_b0 fastvit_t8 poolformer_s12 rexnet_100 resnetblur18
-    convmixer_1024_20_ks9_p14 tf_efficientnet_cc_b0_4e
+    convmixer_1024_20_ks9_p14 vovnet39a tf_efficientnet_cc_b0_4e
 """.split()  # noqa: SIM905
 
 

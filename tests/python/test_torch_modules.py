@@ -132,19 +132,6 @@ def test_a_parametrization_comes_and_goes(torch_engine, order):
     assert_runs_on(torch_engine, module, x, expected)
 
 
-def test_inductor_trains_a_converted_model(device, torch_engine):
-    plain = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.ConvTranspose2d(4, 2, 2, 2))
-    plain.to(device, torch.float64, memory_format=torch.channels_last)
-    converted = faltung.torch.accelerate(copy.deepcopy(plain))
-    x = torch.randn(2, 2, 6, 6, device=device, dtype=torch.float64)
-    for model in (plain, torch.compile(converted, fullgraph=True)):
-        model(x).square().sum().backward()
-    torch.testing.assert_close(
-        *([one.grad for one in model.parameters()] for model in (converted, plain))
-    )
-    assert calls_on(torch_engine) >= 5
-
-
 def test_what_is_no_module_is_refused():
     with pytest.raises(TypeError, match="the model is a dict"):
         faltung.torch.accelerate({})

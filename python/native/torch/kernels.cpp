@@ -62,7 +62,8 @@ Kernels& Kernels::start(nb::handle functions, Scope scope, nb::callable describe
 }
 
 void Kernels::set_installed(bool is_installed) {
-  if (!is_installed) registration_ = nullptr;
+  note_thread();
+  if (!is_installed && !has_several_threads_) registration_ = nullptr;
   if (!is_installed || registration_) return;
   registration_ = libtorch::replace_kernels([](libtorch::Arguments& arguments) {
     // The tracer records what PyTorch's kernel calls, and would take our result for a constant.
@@ -73,6 +74,14 @@ void Kernels::set_installed(bool is_installed) {
   });
 }
 
+void Kernels::note_thread() {
+  std::thread::id first = first_thread_;
+  const std::thread::id own = std::this_thread::get_id();
+  if (first == own || has_several_threads_) return;
+  if (first != std::thread::id() || !first_thread_.compare_exchange_strong(first, own))
+    has_several_threads_ = true;
+}
+
 void Kernels::forget() {
   // They are dropped after the lock.
   Calls earlier;
@@ -81,6 +90,8 @@ void Kernels::forget() {
 }
 
 libtorch::Results Kernels::run(libtorch::Arguments& arguments) {
+  // Autograd's own threads run only while the thread that has called it waits.
+  if (!arguments.mask) note_thread();
   Inputs inputs;
   std::ranges::transform(arguments.tensors, inputs.begin(), &libtorch::Tensor::info);
   try {

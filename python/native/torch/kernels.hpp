@@ -2,6 +2,7 @@
 // call once, and calls like it then run without the GIL.
 #pragma once
 
+#include <thread>
 #include <unordered_map>
 
 #include "eager_call.hpp"
@@ -16,7 +17,8 @@ class Kernels {
   static Kernels& start(nb::handle functions, Scope scope, nb::callable describe_forward,
                         nb::callable describe_backward);
 
-  /// Without it, the dispatcher has PyTorch's own kernels.
+  /// Without it, the dispatcher has PyTorch's own kernels. Taking a kernel out while another thread
+  /// is in it is not safe, so ours stays once another thread has convolved.
   void set_installed(bool is_installed);
   /// Has every call described again.
   void forget();
@@ -34,6 +36,7 @@ class Kernels {
           nb::callable describe_backward);
 
   libtorch::Results run(libtorch::Arguments& arguments);
+  void note_thread();
   bool covers(const libtorch::Arguments& arguments, const Inputs& inputs);
   std::shared_ptr<EagerCall> call_for(const libtorch::Arguments& arguments, const Inputs& inputs);
 
@@ -44,6 +47,8 @@ class Kernels {
   nb::callable describe_backward_;
   std::shared_ptr<void> registration_;
   Calls calls_;
+  std::atomic<std::thread::id> first_thread_;
+  std::atomic<bool> has_several_threads_ = false;
 };
 
 }  // namespace faltung::python

@@ -121,9 +121,10 @@ struct Symbols {
       find("_ZNK2at7Context23deterministicAlgorithmsEv"),
       find("_ZNK2at7Context18deterministicCuDNNEv"), find("_ZNK2at7Context16userEnabledCuDNNEv"),
       find("_ZNK2at7Context14benchmarkCuDNNEv"), find("_ZNK2at7Context17userEnabledMkldnnEv")};
-  enum Backend : int { on_cuda = 1, on_onednn = 2 };
-  enum Operation : int { in_convolutions = 1 };
-  int (*precision)(void* context, Backend, Operation) =
+  static constexpr int on_cuda = 1;
+  static constexpr int on_onednn = 2;
+  static constexpr int in_convolutions = 1;
+  int (*precision)(void* context, int backend, int operation) =
       find("_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE");
   bool (*is_profiling)() = find("_ZN5torch8profiler4impl15profilerEnabledEv");
   /// Null in a PyTorch without TorchScript.

@@ -95,7 +95,7 @@ void TestTensors::spoil(Operand which, const Dims& index, double value) {
   const TestTensor& tensor = operand(which);
   const std::size_t size = size_of(tensor.desc.dtype);
   Pattern::constant(tensor.desc.dtype, 1, value)
-.fill(backend_, tensor.memory.data() + tensor.offset_of(index) * size, size);
+      .fill(backend_, tensor.memory.data() + tensor.offset_of(index) * size, size);
 }
 
 }  // namespace faltung

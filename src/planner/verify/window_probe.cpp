@@ -83,8 +83,8 @@ void add_offsets(const TensorDesc& desc, const Outputs& outputs, int axis, std::
 // another.
 std::vector<Dims> choose_places(const Problem& problem, const Dims& shape, std::uint64_t seed) {
   const bool is_gradient = problem.pass() == Pass::backward_filter;
-  std::vector<Dims> places(is_gradient ? std::min<std::int64_t>(most_places, shape[1]) : most_places,
-                           shape);
+  std::vector<Dims> places(
+      is_gradient ? std::min<std::int64_t>(most_places, shape[1]) : most_places, shape);
   std::mt19937_64 generator(seed);
   for (std::int64_t number = 0; Dims& place : places) {
     for (int axis = 0; axis < shape.size(); ++axis) {
@@ -115,7 +115,8 @@ std::string probe_with(double special, TestTensors& test_tensors, const Executab
 
   const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
   const bool is_nan = std::isnan(special);
-  const auto shows = [&, results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
+  const auto shows = [&,
+                      results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
     const auto result = ComputeType<Element>(results[at]);
     return is_nan ? std::isnan(result) : !std::isfinite(result);
   };
@@ -178,7 +179,8 @@ std::string probe_integers(TestTensors& test_tensors, const Executable& plan, vo
     const double expected = narrow_to<Element>(spot.value);
     const bool is_as_near = !is_exact && std::abs(result - spot.value) <=
                                              std::abs(expected - spot.value) + 0x1p-16 * spot.total;
-    if (result != expected && !is_as_near && spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
+    if (result != expected && !is_as_near &&
+        spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
       return fmt::format("on integers, element [{}] is {}, expected {}",
                          fmt::join(spot.index.begin(), spot.index.end(), ", "), result, expected);
     }
