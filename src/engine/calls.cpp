@@ -73,9 +73,11 @@ Call transposed_call(const TensorView& x, const TensorView& w, const TensorView*
 }
 
 // One gradient must not land on another, or on an input that only another reads.
-void check_apart(const Call& call, const std::optional<Call>& other) {
-  if (other && &*other != &call)
-    check_apart(call.problem, call.tensors, other->problem, other->tensors);
+void check_apart(const Call& call, std::span<const std::optional<Call>> calls) {
+  for (const std::optional<Call>& other : calls) {
+    if (other && &*other != &call)
+      check_apart(call.problem, call.tensors, other->problem, other->tensors);
+  }
 }
 
 void run(DeviceState& device, const PolicyPtr& policy, const Call& call, Stream stream) {
@@ -139,7 +141,7 @@ void Engine::backward(const TensorView& x, const TensorView& w, const TensorView
   for (const auto& call : calls) {
     if (!call) continue;
     state_->open(call->device)->check_reach(call->problem, call->tensors, stream);
-    for (const auto& other : calls) check_apart(*call, other);
+    check_apart(*call, calls);
   }
   for (const auto& call : calls) {
     if (call) state_->open(call->device)->call(call->problem, policy_, call->tensors, stream);

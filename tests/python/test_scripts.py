@@ -62,6 +62,7 @@ def test_compare_fusion(run, tmp_path, device):
     assert printed.split()[-1] == f"{causal['fused_seconds'] / causal['plain_seconds']:.2f}"
 
 
+@pytest.mark.slow
 def test_compare_models_and_their_table(run, tmp_path, device):
     flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
     ways = ["eager", "graph"] if device == "cuda" else ["eager"]
@@ -97,3 +98,9 @@ def test_compare_calls(run, tmp_path, device):
     assert [row["stage"] for row in rows] == ["inference", "forward", "backward"] * 3
     for side in ("pytorch_seconds", "faltung_seconds"):
         assert all(row[side] > 0 for row in rows)
+
+    page = tmp_path / "page.md"
+    page.write_text("<!-- table calls -->\n<!-- end -->\n")
+    run(*COMPARE, "table", "rows.json", page, "calls")
+    times = (rows[0][side] * 1e6 for side in ("pytorch_seconds", "faltung_seconds"))
+    assert "| {:.1f} / {:.1f} |".format(*times) in page.read_text().splitlines()[3]
