@@ -2,7 +2,7 @@
 add_compile_options($<$<CONFIG:Release>:-O1>)
 
 add_executable(faltung_bench_selection selection.cpp)
-target_link_libraries(faltung_bench_selection PRIVATE faltung_commands faltung_internals)
+target_link_libraries(faltung_bench_selection PRIVATE faltung_commands)
 
 add_executable(faltung_bench_scaling scaling.cpp)
 target_link_libraries(faltung_bench_scaling PRIVATE faltung_commands faltung_internals)

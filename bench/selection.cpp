@@ -9,7 +9,6 @@
 #include <random>
 
 #include "jobs.hpp"
-#include "problem/operands.hpp"
 #include "report.hpp"
 
 namespace faltung::bench {
@@ -89,7 +88,7 @@ void measure_start(const std::vector<Layer>& layers, Device device) {
     Tensors tensors;
     for (const OperandEntry& entry : plan.problem().operands()) {
       const Buffer& written = entry.role == Role::output ? out : side;
-      set_address(tensors, entry, (entry.is_written() ? written : in).data());
+      tensors.set_address(entry, (entry.is_written() ? written : in).data());
     }
     plan.run(tensors);
   }

@@ -121,6 +121,10 @@ std::ostream& operator<<(std::ostream& stream, const Problem& problem);
 
 /// The addresses for one run. A pass sets the inputs it reads, `out` and its side outputs.
 struct Tensors {
+  /// For code that walks a problem's table of operands.
+  const void* address_of(const OperandEntry& entry) const;
+  void set_address(const OperandEntry& entry, void* address);
+
   const void* x = nullptr;
   const void* w = nullptr;
   const void* dy = nullptr;

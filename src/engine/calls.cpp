@@ -45,7 +45,7 @@ void bind(Call& call, const Views& views) {
       reject("{} is on {}, expected {} like the output", name_in(pass, entry.operand),
              to_string(view.device), to_string(call.device));
     }
-    set_address(call.tensors, entry, const_cast<void*>(view.data));
+    call.tensors.set_address(entry, const_cast<void*>(view.data));
   }
   check_tensors(call.problem, call.tensors);
 }

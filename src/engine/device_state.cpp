@@ -109,7 +109,7 @@ void DeviceState::check_reach(std::string_view name, const void* address, Stream
 void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, Stream stream) const {
   for (const OperandEntry& entry : problem.operands()) {
     if (entry.desc.element_count() > 0)
-      check_reach(name_in(problem.pass(), entry.operand), address_of(tensors, entry), stream);
+      check_reach(name_in(problem.pass(), entry.operand), tensors.address_of(entry), stream);
   }
 }
 

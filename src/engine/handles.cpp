@@ -31,7 +31,7 @@ void check_workspace(const Problem& problem, const Tensors& tensors, const void*
   const TensorDesc used = TensorDesc::packed(
       problem.dtype(), static_cast<std::int64_t>(ceil_div(needed, size_of(problem.dtype()))));
   for (const OperandEntry& entry : problem.operands()) {
-    const void* address = address_of(tensors, entry);
+    const void* address = tensors.address_of(entry);
     if (address != nullptr && overlap(workspace, used, address, entry.desc)) {
       reject("the workspace overlaps {}, expected separate memory",
              name_in(problem.pass(), entry.operand));

@@ -56,22 +56,6 @@ constexpr const void* Tensors::* input_slot(Operand operand) {
   return slots[static_cast<std::size_t>(operand)];
 }
 
-constexpr void* Tensors::* output_slot(const OperandEntry& entry) {
-  return entry.role == Role::output ? &Tensors::out : &Tensors::db;
-}
-
-inline const void* address_of(const Tensors& tensors, const OperandEntry& entry) {
-  return entry.is_written() ? tensors.*output_slot(entry) : tensors.*input_slot(entry.operand);
-}
-
-inline void set_address(Tensors& tensors, const OperandEntry& entry, void* address) {
-  if (entry.is_written()) {
-    tensors.*output_slot(entry) = address;
-  } else {
-    tensors.*input_slot(entry.operand) = address;
-  }
-}
-
 /// The bytes of all operands, each counted once.
 inline double operand_bytes(const Problem& problem) {
   double bytes = 0;

@@ -172,6 +172,19 @@ Problem Problem::gradient(Operand input) const {
   return {writers[static_cast<std::size_t>(input)], operands, options};
 }
 
+const void* Tensors::address_of(const OperandEntry& entry) const {
+  if (!entry.is_written()) return this->*input_slot(entry.operand);
+  return entry.role == Role::output ? out : db;
+}
+
+void Tensors::set_address(const OperandEntry& entry, void* address) {
+  if (entry.is_written()) {
+    (entry.role == Role::output ? out : db) = address;
+  } else {
+    this->*input_slot(entry.operand) = address;
+  }
+}
+
 std::size_t Problem::hash() const {
   auto state = static_cast<std::uint64_t>(pass_) << 8U | static_cast<std::uint64_t>(dtype());
   // The multiplications do not wait for each other.

@@ -136,9 +136,9 @@ void check_apart(const Problem& problem, const Tensors& tensors, const Problem& 
   for (const OperandEntry& written : problem.operands()) {
     if (!written.is_written()) continue;
     for (const OperandEntry& entry : other.operands()) {
-      const void* address = address_of(others, entry);
+      const void* address = others.address_of(entry);
       if (&entry == &written || address == nullptr ||
-          !overlap(address_of(tensors, written), written.desc, address, entry.desc)) {
+          !overlap(tensors.address_of(written), written.desc, address, entry.desc)) {
         continue;
       }
       reject("the output {} overlaps the {} {}, expected separate memory",
@@ -158,7 +158,7 @@ void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_
     reject("db has an address, expected none: the problem was made without that side output");
   for (const OperandEntry& entry : problem.operands()) {
     if (entry.operand == Operand::w && has_own_filter) continue;
-    check_address(name_in(problem.pass(), entry.operand), address_of(tensors, entry), entry.desc);
+    check_address(name_in(problem.pass(), entry.operand), tensors.address_of(entry), entry.desc);
   }
   check_apart(problem, tensors, problem, tensors);
 }

@@ -87,7 +87,7 @@ class Case {
       const GuardedTensor& input = inputs_.emplace_back(backend_, entry.desc, values, edge_);
       // Read back, since a broadcast keeps only some of the values.
       values = input.values();
-      set_address(tensors_, entry, input.data());
+      tensors_.set_address(entry, input.data());
     }
     return operands;
   }
@@ -123,7 +123,7 @@ class Case {
     Tensors tensors = tensors_;
     std::deque<GuardedTensor> written;
     for (const auto& [entry, old, contract] : outputs_)
-      set_address(tensors, entry, written.emplace_back(backend_, entry.desc, old, edge_).data());
+      tensors.set_address(entry, written.emplace_back(backend_, entry.desc, old, edge_).data());
     if (prepared == nullptr) {
       plan.run(tensors, workspace.data(), backend_.own_stream());
     } else {

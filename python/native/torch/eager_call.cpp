@@ -5,15 +5,6 @@
 namespace faltung::python {
 namespace {
 
-void set_address(Tensors& tensors, const OperandEntry& entry, void* address) {
-  constexpr std::array inputs{&Tensors::x, &Tensors::w, &Tensors::dy, &Tensors::bias};
-  if (entry.is_written()) {
-    (entry.role == Role::output ? tensors.out : tensors.db) = address;
-  } else {
-    tensors.*inputs.at(static_cast<std::size_t>(entry.operand)) = address;
-  }
-}
-
 // Makes the pass's results, and returns the addresses for its run.
 Tensors addresses_for(const EagerPass& pass, Device device, const libtorch::Tensor& like,
                       const Inputs& inputs, libtorch::Results& results) {
@@ -26,7 +17,7 @@ Tensors addresses_for(const EagerPass& pass, Device device, const libtorch::Tens
       address = results.at(at).info().address;
       prepare_to_fill({address, entry.desc, device});
     }
-    set_address(tensors, entry, address);
+    tensors.set_address(entry, address);
   }
   return tensors;
 }

@@ -26,13 +26,10 @@ Integers output_padding_of(const Problem& problem) {
 HostCall call_of(const Problem& problem, const Tensors& tensors, Device device,
                  bool is_transposed) {
   if (problem.pass() == Pass::backward_bias) throw Error("it has no such pass of its own");
-  const std::array inputs{tensors.x, tensors.w, tensors.dy, tensors.bias};
-  std::array<libtorch::Tensor, inputs.size()> operands;
+  std::array<libtorch::Tensor, 4> operands;
   for (const OperandEntry& entry : problem.operands()) {
-    const auto place = static_cast<std::size_t>(entry.operand);
-    void* const output = entry.role == Role::output ? tensors.out : tensors.db;
-    operands.at(place) = {entry.is_written() ? output : const_cast<void*>(inputs.at(place)),
-                          entry.desc, device};
+    operands.at(static_cast<std::size_t>(entry.operand)) = {
+        const_cast<void*>(tensors.address_of(entry)), entry.desc, device};
   }
   auto& [x, w, y, bias] = operands;
   if (is_transposed) std::swap(x, y);

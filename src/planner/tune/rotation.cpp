@@ -14,7 +14,7 @@ void Rotation::outgrow_cache(std::size_t most_sets) {
       const Memory& from = original.memory;
       const Memory& to = copies_.emplace_back(heap_, from.size(), backend_.own_stream());
       backend_.copy(to.data(), from.data(), from.size(), backend_.own_stream());
-      set_address(set, entry, to.data() + (original.address() - from.data()));
+      set.set_address(entry, to.data() + (original.address() - from.data()));
     }
     sets_.push_back(set);
   }

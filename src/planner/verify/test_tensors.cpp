@@ -45,7 +45,7 @@ TestTensors::TestTensors(Backend& backend, Heap& heap, const Problem& problem, s
     const TestTensor& tensor = operands_[static_cast<std::size_t>(entry.operand)].emplace(
         make_tensor(backend, heap, entry.desc, entry.operand, is_poisoned, seed));
     if (!entry.is_written()) poison_margins(backend, tensor);
-    set_address(tensors_, entry, tensor.address());
+    tensors_.set_address(entry, tensor.address());
   }
 }
 
