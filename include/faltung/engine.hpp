@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "faltung/call.hpp"
 #include "faltung/device.hpp"
 #include "faltung/options.hpp"
 #include "faltung/problem.hpp"
@@ -176,6 +177,8 @@ class Engine {
                   const Options& options = {}, const Dims& output_padding = 0, Stream stream = {});
   void transposed(const TensorView& x, const TensorView& w, const TensorView& bias, const Tensor& y,
                   const Options& options = {}, const Dims& output_padding = 0, Stream stream = {});
+  /// Any of the above.
+  void run(const Call& call, Stream stream = {});
 
   /// The choice that a call makes once warm-up is over.
   Plan plan(const Problem& problem, Device device = Device::cpu());

@@ -184,6 +184,14 @@ faltung_status faltung_plan_run(const faltung_plan* plan, const void* x, const v
                                 const void* dy, const void* bias, void* out, void* workspace,
                                 size_t workspace_bytes, void* stream);
 
+enum { FALTUNG_X, FALTUNG_W, FALTUNG_Y, FALTUNG_BIAS };
+
+/// The same with each operand's address at its place, read or written. So it also takes the bias
+/// gradient of a backward-filter plan. Places past `count` are null.
+faltung_status faltung_plan_run_operands(const faltung_plan* plan, void* const* addresses,
+                                         size_t count, void* workspace, size_t workspace_bytes,
+                                         void* stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,7 @@
 // Faltung's C++ interface. Start at Engine.
 #pragma once
 
+#include "faltung/call.hpp"
 #include "faltung/device.hpp"
 #include "faltung/engine.hpp"
 #include "faltung/error.hpp"

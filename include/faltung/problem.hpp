@@ -24,6 +24,7 @@ std::string_view to_string(Pass pass);
 
 /// Tensors keep the names they have in the forward pass: a gradient goes by its tensor's name.
 enum class Operand : std::uint8_t { x, w, y, bias };
+inline constexpr std::size_t operand_count = 4;
 
 /// What a pass does with an operand. It multiplies two factors and sums the products, or just sums
 /// dy. A side output is a further sum that it has the terms for.
@@ -46,6 +47,7 @@ struct Operands {
   std::optional<TensorDesc> y = {};
   /// The forward and backward-data passes add one value to each channel of their output.
   /// Backward-filter writes the bias gradient, as a side output with the same alpha and beta.
+  /// That gradient may be f32 where the factors have a half type.
   std::optional<TensorDesc> bias = {};
 
   bool operator==(const Operands&) const = default;
@@ -109,7 +111,7 @@ class [[gnu::visibility("default")]] Problem {
 
   Pass pass_ = Pass::forward;
   /// It starts with x, w and y. The rows in use start at y if the pass has no x and w.
-  std::array<OperandEntry, 4> table_;
+  std::array<OperandEntry, operand_count> table_;
   std::uint8_t first_ = 0;
   std::uint8_t count_ = 0;
   Options options_;

@@ -158,6 +158,20 @@ class Call:
         _native.prepare_to_fill(result.array)
         return result
 
+    def run(
+        self,
+        operation: str,
+        operands: Sequence[_native.Array | None],
+        plans: _native.FilterPlans | None = None,
+        output_padding: Sequence[int] = (0,),
+    ) -> None:
+        """The operands are in the order of a problem's table."""
+        call = _native.make_call(operation, operands, self.options, output_padding)
+        if plans is None:
+            self.engine.run(call, self.stream)
+        else:
+            plans.run(self.engine, call, self.stream)
+
     def finish(self, result: Operand) -> Any:
         if not self._has_stream:
             self.engine.wait_for_default_stream(result.array)

@@ -79,25 +79,7 @@ class Engine:
     def statistics(self) -> dict[str, Any]: ...
     def devices(self) -> list[tuple[str, str]]: ...
     def reset(self) -> None: ...
-    def forward(
-        self, x: Array, w: Array, bias: Array | None, y: Array, options: Options, stream: int
-    ) -> None: ...
-    def transposed(
-        self,
-        x: Array,
-        w: Array,
-        bias: Array | None,
-        y: Array,
-        options: Options,
-        output_padding: Sequence[int],
-        stream: int,
-    ) -> None: ...
-    def backward_data(
-        self, dy: Array, w: Array, dx: Array, options: Options, stream: int, /
-    ) -> None: ...
-    def backward_filter(
-        self, x: Array, dy: Array, dw: Array, options: Options, stream: int, /
-    ) -> None: ...
+    def run(self, call: Call, stream: int, /) -> None: ...
     def backward(
         self,
         x: Array,
@@ -113,17 +95,9 @@ class Engine:
     def wait_for_default_stream(self, on_device: Array, /) -> None: ...
 
 class FilterPlans:
-    def run(
-        self,
-        engine: Engine,
-        x: Array,
-        w: Array,
-        bias: Array | None,
-        y: Array,
-        options: Options,
-        output_padding: Sequence[int] | None,
-        stream: int,
-    ) -> None: ...
+    def run(self, engine: Engine, call: Call, stream: int, /) -> None: ...
+
+class Call: ...
 
 class Store:
     def __init__(self, settings: StoreSettings, /) -> None: ...
@@ -152,6 +126,13 @@ def transposed_shape(
 def check_input_shape(dy: Array, w: Array, shape: Sequence[int], options: Options, /) -> None: ...
 def check_filter_shape(x: Array, dy: Array, shape: Sequence[int], options: Options, /) -> None: ...
 def read_layers(contents: str, device: str, batch: int | None) -> list[dict[str, Any]]: ...
+def make_call(
+    operation: str,
+    operands: Sequence[Array | None],
+    options: Options,
+    output_padding: Sequence[int],
+    /,
+) -> Call: ...
 def make_options(
     stride: Sequence[int],
     padding_rule: str,

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 ArrayT = TypeVar("ArrayT")
 
 
+def _plans_of(w: Any, keywords: Keywords) -> _native.FilterPlans | None:
+    return w._plans_for(keywords) if isinstance(w, PreparedFilter) else None
+
+
 def forward(
     x: ArrayT,
     w: Any,
@@ -37,12 +41,7 @@ def forward(
     weights = call.take("w", array_of(w), call.filter_format).array
     shape = _native.forward_shape(image, weights, call.options)
     y = call.result(out, shape, call.data_format, like=call.first)
-    offsets = call.bias(bias)
-    arguments = (image, weights, offsets, y.array, call.options)
-    if isinstance(w, PreparedFilter):
-        w._plans_for(keywords).run(call.engine, *arguments, None, call.stream)
-    else:
-        call.engine.forward(*arguments, call.stream)
+    call.run("forward", [image, weights, y.array, call.bias(bias)], _plans_of(w, keywords))
     return cast(ArrayT, call.finish(y))
 
 
@@ -69,12 +68,8 @@ def transposed(
     extra = _values.integers("output_padding", output_padding)
     shape = _native.transposed_shape(image, weights, call.options, extra)
     y = call.result(out, shape, call.data_format, like=call.first)
-    offsets = call.bias(bias)
-    arguments = (image, weights, offsets, y.array, call.options, extra, call.stream)
-    if isinstance(w, PreparedFilter):
-        w._plans_for(keywords).run(call.engine, *arguments)
-    else:
-        call.engine.transposed(*arguments)
+    operands = [image, weights, y.array, call.bias(bias)]
+    call.run("transposed", operands, _plans_of(w, keywords), extra)
     return cast(ArrayT, call.finish(y))
 
 
@@ -96,7 +91,7 @@ def backward_data(
     shape = _axes.to_engine(_values.integers("input_shape", input_shape), call.data_format)
     _native.check_input_shape(call.first.array, weights, shape, call.options)
     dx = call.result(out, shape, call.data_format, like=call.first)
-    call.engine.backward_data(call.first.array, weights, dx.array, call.options, call.stream)
+    call.run("backward_data", [dx.array, weights, call.first.array])
     return cast(ArrayT, call.finish(dx))
 
 
@@ -118,7 +113,7 @@ def backward_filter(
     shape = _axes.to_engine(_values.integers("filter_shape", filter_shape), call.filter_format)
     _native.check_filter_shape(call.first.array, gradient, shape, call.options)
     dw = call.result(out, shape, call.filter_format, like=call.first)
-    call.engine.backward_filter(call.first.array, gradient, dw.array, call.options, call.stream)
+    call.run("backward_filter", [call.first.array, dw.array, gradient])
     return cast(ArrayT, call.finish(dw))
 
 

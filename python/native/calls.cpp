@@ -48,34 +48,22 @@ void check_filter_shape(const Array& x, const Array& dy, const Integers& shape,
   static_cast<void>(Problem(Pass::backward_filter, {x.tensor.desc, dw, dy.tensor.desc}, options));
 }
 
-void forward(Engine& engine, const Array& x, const Array& w, const Array* bias, const Array& y,
-             const Options& options, std::uintptr_t stream) {
-  if (bias == nullptr) {
-    engine.forward(x.tensor, w.tensor, y.tensor, options, stream_at(stream));
-  } else {
-    engine.forward(x.tensor, w.tensor, bias->tensor, y.tensor, options, stream_at(stream));
+Call call_named(std::string_view operation, const std::vector<const Array*>& operands,
+                const Options& options, const Integers& output_padding) {
+  OperandViews views{};
+  std::array<std::optional<TensorView>, operand_count> tensors;
+  for (std::size_t place = 0; place < operands.size(); ++place) {
+    if (operands[place] != nullptr)
+      views.at(place) = &tensors.at(place).emplace(operands[place]->tensor);
   }
+  if (operation == "transposed")
+    return Call::transposed(views, options, dims_from("output_padding", output_padding));
+  return {enum_named<Pass>("the pass", operation, {"forward", "backward_data", "backward_filter"}),
+          views, options};
 }
 
-void transposed(Engine& engine, const Array& x, const Array& w, const Array* bias, const Array& y,
-                const Options& options, const Integers& output_padding, std::uintptr_t stream) {
-  const Dims extra = dims_from("output_padding", output_padding);
-  if (bias == nullptr) {
-    engine.transposed(x.tensor, w.tensor, y.tensor, options, extra, stream_at(stream));
-  } else {
-    engine.transposed(x.tensor, w.tensor, bias->tensor, y.tensor, options, extra,
-                      stream_at(stream));
-  }
-}
-
-void backward_data(Engine& engine, const Array& dy, const Array& w, const Array& dx,
-                   const Options& options, std::uintptr_t stream) {
-  engine.backward_data(dy.tensor, w.tensor, dx.tensor, options, stream_at(stream));
-}
-
-void backward_filter(Engine& engine, const Array& x, const Array& dy, const Array& dw,
-                     const Options& options, std::uintptr_t stream) {
-  engine.backward_filter(x.tensor, dy.tensor, dw.tensor, options, stream_at(stream));
+void run_call(Engine& engine, const Call& call, std::uintptr_t stream) {
+  engine.run(call, stream_at(stream));
 }
 
 void backward(Engine& engine, const Array& x, const Array& w, const Array& dy, const Array& dx,
@@ -99,13 +87,9 @@ void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
   module.def("transposed_shape", transposed_shape);
   module.def("check_input_shape", check_input_shape);
   module.def("check_filter_shape", check_filter_shape);
-  engine
-      .def("forward", forward, "x"_a, "w"_a, "bias"_a.none(), "y"_a, "options"_a, "stream"_a,
-           WithoutGil())
-      .def("transposed", transposed, "x"_a, "w"_a, "bias"_a.none(), "y"_a, "options"_a,
-           "output_padding"_a, "stream"_a, WithoutGil())
-      .def("backward_data", backward_data, WithoutGil())
-      .def("backward_filter", backward_filter, WithoutGil())
+  const nb::class_<Call> call(module, "Call");
+  module.def("make_call", call_named);
+  engine.def("run", run_call, WithoutGil())
       .def("backward", backward, WithoutGil())
       .def("wait_for_default_stream", wait_for_default_stream, WithoutGil());
 }

@@ -7,6 +7,8 @@ namespace faltung {
 std::string_view Algorithm::refusal_to_fuse(const Problem& problem) const {
   if (has_prologue(problem) && !fusions().prologue) return "it takes no prologue";
   if (has_side_outputs(problem) && !fusions().side_outputs) return "it has no side outputs";
+  if (has_mixed_types(problem) && !fusions().mixed_types)
+    return "it takes one type for all operands";
   return "";
 }
 

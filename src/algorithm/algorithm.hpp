@@ -89,6 +89,8 @@ inline std::optional<Config> take_config(Offer offer, std::string_view name) {
 struct Fusions {
   bool prologue = false;
   bool side_outputs = false;
+  /// Operands of another type than the factors.
+  bool mixed_types = false;
 };
 
 /// Bound to one device, and otherwise without state: any thread may call it.

@@ -72,4 +72,15 @@ decltype(auto) visit_element(DType dtype, const Visitor& visitor) {
   return visitor(BFloat16{});
 }
 
+/// The same for a type and that of its sums, which is itself or f32.
+template <class Visitor>
+decltype(auto) visit_elements(DType terms, DType sums, const Visitor& visitor) {
+  return visit_element(terms, [&]<class Element>(Element element) {
+    if constexpr (sizeof(Element) == 2) {
+      if (sums == DType::f32) return visitor(element, float());
+    }
+    return visitor(element, element);
+  });
+}
+
 }  // namespace faltung

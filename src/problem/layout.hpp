@@ -58,4 +58,9 @@ void for_each_offset(const TensorDesc& desc, std::int64_t origin, const Visit& v
   if (desc.element_count() > 0) walk(walk, 0, origin);
 }
 
+/// With the alignment that its address has.
+inline TensorDesc describe(const TensorView& view) {
+  return {view.desc.dtype, view.desc.shape, view.desc.strides, alignment_of(view.data)};
+}
+
 }  // namespace faltung

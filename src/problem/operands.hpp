@@ -8,8 +8,6 @@
 
 namespace faltung {
 
-inline constexpr std::size_t operand_count = 4;
-
 constexpr Operand output_of(Pass pass) {
   constexpr std::array outputs{Operand::y, Operand::x, Operand::w, Operand::bias};
   return outputs[static_cast<std::size_t>(pass)];
@@ -37,6 +35,13 @@ inline bool has_prologue(const Problem& problem) {
 
 inline bool has_side_outputs(const Problem& problem) {
   return std::ranges::count(problem.operands(), Role::side_output, &OperandEntry::role) > 0;
+}
+
+/// Whether an operand has another type than the factors.
+inline bool has_mixed_types(const Problem& problem) {
+  return std::ranges::any_of(problem.operands(), [&](const OperandEntry& entry) {
+    return entry.desc.dtype != problem.dtype();
+  });
 }
 
 inline Operands operands_of(const Problem& problem) {

@@ -56,9 +56,7 @@ Layout inferred_layout(const TensorDesc& x, const TensorDesc& w) {
 
 Problem::Problem(Pass pass, const Operands& operands, const Options& options)
     : pass_(pass), options_(options) {
-  if (static_cast<std::size_t>(pass) >= pass_names.size()) {
-    reject("pass is number {}, expected one of the four passes", static_cast<int>(pass));
-  }
+  check_pass(pass);
   const auto name = [&](Operand operand) { return name_in(pass, operand); };
   const auto add_factor = [&](Operand operand, const TensorDesc& desc, int least, int most) {
     add(operand, operand == output_of(pass) ? Role::output : Role::factor, desc);
@@ -87,7 +85,11 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
     const bool is_summed = pass == Pass::backward_filter;
     TensorDesc bias = *operands.bias;
     check_tensor(name(Operand::bias), bias, 1, 1);
-    expect_tensor(name(Operand::bias), bias, dtype(), (is_summed ? y() : output()).shape[1]);
+    if (is_summed) {
+      expect_channel_sums(name(Operand::bias), bias, y());
+    } else {
+      expect_tensor(name(Operand::bias), bias, dtype(), output().shape[1]);
+    }
     add(Operand::bias, is_summed ? Role::side_output : Role::epilogue_input, bias);
   }
   check_outputs(*this);
@@ -106,7 +108,7 @@ Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const
   problem.add(Operand::bias, Role::output, db);
   check_tensor("dy", problem.table_[2].desc, 3, Dims::capacity);
   check_tensor("db", problem.table_[3].desc, 1, 1);
-  expect_tensor("db", db, dy.dtype, dy.shape[1]);
+  expect_channel_sums("db", db, dy);
   problem.options_ = {.alpha = options.alpha, .beta = options.beta, .math = options.math};
   check_outputs(problem);
   return problem;
@@ -186,14 +188,14 @@ void Tensors::set_address(const OperandEntry& entry, void* address) {
 }
 
 std::size_t Problem::hash() const {
-  auto state = static_cast<std::uint64_t>(pass_) << 8U | static_cast<std::uint64_t>(dtype());
+  auto state = static_cast<std::uint64_t>(pass_);
   // The multiplications do not wait for each other.
   const auto mix = [&](std::int64_t value) {
     state = std::rotl(state, 23) + static_cast<std::uint64_t>(value) * 0x9e3779b97f4a7c15U;
   };
   for (const auto& [operand, role, desc] : operands()) {
     const bool empty = std::ranges::find(desc.shape, 0) != desc.shape.end();
-    mix(desc.alignment);
+    mix(desc.alignment * 256 + static_cast<int>(desc.dtype));
     for (int axis = 0; axis < desc.shape.size(); ++axis) {
       mix(desc.shape[axis]);
       mix(empty ? 0 : effective_stride(desc, axis));

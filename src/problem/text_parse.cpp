@@ -18,7 +18,7 @@ constexpr auto field_names = std::to_array<std::string_view>({
     "x", "w", "y", "stride", "pad", "dilation", "groups", "output_padding", "flip", "dtype",
     "layout", "filter", "bias", "alpha", "beta", "activation", "input_activation", "allow_tf32",
     "allow_half_accumulation", "deterministic", "allow_transforms", "x_strides", "w_strides",
-    "y_strides", "bias_strides", "x_align", "w_align", "y_align", "bias_align"});
+    "y_strides", "bias_strides", "x_align", "w_align", "y_align", "bias_align", "bias_dtype"});
 // clang-format on
 
 template <class Words>
@@ -86,7 +86,8 @@ class Reader {
   }
 
   TensorDesc tensor(const std::string& name, const Dims& shape) const {
-    const auto dtype = static_cast<DType>(index_in(dtype_names, "dtype", text("dtype", "f32")));
+    const std::string type_key = has(name + "_dtype") ? name + "_dtype" : "dtype";
+    const auto dtype = static_cast<DType>(index_in(dtype_names, type_key, text(type_key, "f32")));
     TensorDesc desc = TensorDesc::packed(dtype, shape, name == "w" ? filter_layout() : layout());
     if (const std::string key = name + "_strides"; has(key)) {
       desc.strides = parse_dims(key, text(key, ""));
@@ -174,8 +175,8 @@ Problem problem_from(const Fields& fields) {
   if (reader.flag("bias") || pass == Pass::backward_bias) {
     operands.bias = reader.tensor(
         "bias", pass == Pass::backward_data ? inferred.x().shape[1] : inferred.y().shape[1]);
-  } else if (reader.has("bias_strides") || reader.has("bias_align")) {
-    reject("got bias_strides or bias_align, expected bias=1 with them");
+  } else if (reader.has("bias_strides") || reader.has("bias_align") || reader.has("bias_dtype")) {
+    reject("got bias_strides, bias_align or bias_dtype, expected bias=1 with them");
   }
   return make();
 }

@@ -100,6 +100,7 @@ std::string to_string(const Problem& problem) {
   add_flag("allow_transforms", options.math.allow_transforms, true);
   for (const auto& [operand, role, desc] : problem.operands()) {
     const std::string name(to_string(operand));
+    add(name + "_dtype", to_string(desc.dtype), to_string(problem.dtype()));
     if (!is_packed(desc, operand == Operand::w ? filter : layout)) {
       add(name + "_strides", to_string(effective_strides(desc)), "");
     }

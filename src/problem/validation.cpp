@@ -37,6 +37,11 @@ void check_extent(std::string_view name, const TensorDesc& desc) {
 
 }  // namespace
 
+void check_pass(Pass pass) {
+  if (static_cast<std::size_t>(pass) >= pass_names.size())
+    reject("pass is number {}, expected one of the four passes", static_cast<int>(pass));
+}
+
 void check_address(std::string_view name, const void* address, const TensorDesc& desc) {
   const auto bits = reinterpret_cast<std::uintptr_t>(address);
   const bool is_aligned = (bits & (desc.alignment - 1U)) == 0;
@@ -83,6 +88,11 @@ void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, c
   if (desc.shape != shape) {
     reject("{} has shape {}, expected {}", name, to_string(desc.shape), to_string(shape));
   }
+}
+
+void expect_channel_sums(std::string_view name, const TensorDesc& sums, const TensorDesc& terms) {
+  const bool is_widened = sums.dtype == DType::f32 && size_of(terms.dtype) == 2;
+  expect_tensor(name, sums, is_widened ? DType::f32 : terms.dtype, terms.shape[1]);
 }
 
 void expect_filter(std::string_view name, const TensorDesc& filter, std::string_view image_name,

@@ -29,6 +29,8 @@ struct Sample {
   double seconds;
   /// For how much of that, at most, other programs are known to have held the work up.
   double delay = 0;
+  /// What the host took to queue the work, where that is apart from `seconds` and not recorded.
+  double queueing = 0;
 };
 
 /// Runs recorded work once more, and waits for it.

@@ -230,12 +230,33 @@ static void test_plans_pins_and_callbacks(void) {
   EXPECT(ledger.lines == 2 && ledger.allocations > 1 && ledger.releases == ledger.allocations);
 }
 
+static void test_side_output(faltung_engine* engine) {
+  float gradient[] = {1, 0, 2};
+  float dw[2];
+  float db[1];
+  const DLTensor x = TENSOR(signal, 1, 1, 4);
+  const DLTensor w = TENSOR(dw, 1, 1, 2);
+  const DLTensor y = TENSOR(gradient, 1, 1, 3);
+  const DLTensor bias = TENSOR(db, 1);
+  faltung_plan* plan = NULL;
+  EXPECT_OK(
+      faltung_plan_create(engine, FALTUNG_BACKWARD_FILTER, &x, &w, &y, &bias, NULL, NULL, &plan));
+  void* const addresses[] = {
+      [FALTUNG_X] = signal, [FALTUNG_W] = dw, [FALTUNG_Y] = gradient, [FALTUNG_BIAS] = db};
+  EXPECT_REFUSAL(faltung_plan_run_operands(plan, addresses, 3, NULL, 0, NULL), "db is null");
+  EXPECT_OK(faltung_plan_run_operands(plan, addresses, 4, NULL, 0, NULL));
+  EXPECT_VALUES(dw, 7, 10);
+  EXPECT_VALUES(db, 3);
+  faltung_plan_destroy(plan);
+}
+
 int main(void) {
   faltung_engine* engine = NULL;
   EXPECT_OK(faltung_engine_create(NULL, &engine));
   test_passes(engine);
   test_options_and_views(engine);
   test_bad_input(engine);
+  test_side_output(engine);
   faltung_engine_destroy(engine);
   test_structs_of_other_releases();
   test_plans_pins_and_callbacks();

@@ -21,6 +21,7 @@ constexpr std::align_val_t alignment{Heap::allocation_alignment};
 // equal runs time as equal whatever ran before them.
 thread_local std::chrono::nanoseconds clock_time{0};
 thread_local double delayed_seconds = 0;
+thread_local double queueing_seconds = 0;
 using Seconds = std::chrono::duration<double>;
 
 class ScriptedPlan final : public Executable {
@@ -212,12 +213,14 @@ std::uintptr_t ScriptedBackend::queue_identity(Stream stream) const {
   return reinterpret_cast<std::uintptr_t>(stream.handle);
 }
 
+void ScriptedBackend::spend_queueing(double seconds) { queueing_seconds += seconds; }
+
 Replay ScriptedBackend::record(const Work& work) {
   return [this, work] {
     ++waits;
-    delayed_seconds = 0;
+    delayed_seconds = queueing_seconds = 0;
     const double seconds = run_timed(work, own_stream())(true).value_or(0);
-    return Sample{seconds, delayed_seconds};
+    return Sample{seconds, delayed_seconds, queueing_seconds};
   };
 }
 

@@ -22,6 +22,8 @@ class ScriptedBackend final : public Backend {
  public:
   /// For a plan's run: moves the clock on by the time that it takes.
   static void spend(double seconds);
+  /// The same for the host's time to queue it.
+  static void spend_queueing(double seconds);
 
   void begin_capture(Stream stream);
   /// The graph lives as long as the result.

@@ -59,6 +59,30 @@ TEST(Block, ASideOutputNeedsMemoryOfItsOwn) {
   EXPECT_EQ(data[12], 3);
 }
 
+TEST(Block, AnF32BiasGradientKeepsWhatItsTermsTypeWouldRound) {
+  constexpr std::uint16_t one_in_bf16 = 0x3f80;
+  const std::vector<std::uint16_t> dy(257, one_in_bf16);
+  float db = 0;
+  Engine({.store = {.folder = ""}})
+      .backward_bias({dy.data(), TensorDesc::packed(DType::bf16, {1, 1, 257})},
+                     {&db, TensorDesc::packed(DType::f32, 1)});
+  EXPECT_EQ(db, 257);
+}
+
+TEST(Block, OtherMixesOfTypesAreRefused) {
+  EXPECT_THAT([] { Problem::parse("x=1x2x5 w=3x2x3 dtype=f16 bias=1 bias_dtype=f32"); },
+              is_rejected_with("bias has type f32, expected f16"));
+  EXPECT_THAT([] { Problem::parse("backward_bias y=1x2x5 dtype=f64 bias_dtype=f32"); },
+              is_rejected_with("db has type f32, expected f64"));
+}
+
+TEST(Call, NamesTheOperandThatIsMissing) {
+  const std::vector<float> data(4);
+  const TensorView view(data.data(), TensorDesc::packed(DType::f32, {1, 1, 4}));
+  const auto without_dw = [&] { return Call(Pass::backward_filter, {&view, nullptr, &view}); };
+  EXPECT_THAT(without_dw, is_rejected_with("dw is null, expected a tensor"));
+}
+
 class Blocks : public OnEachDevice {};
 
 TEST_P(Blocks, EveryFormOfEveryActivationPassesTheCheck) {
@@ -76,6 +100,23 @@ TEST_P(Blocks, EveryFormOfEveryActivationPassesTheCheck) {
         EXPECT_EQ(plan.verify().reason, "") << problem << " by " << to_string(plan.candidate());
       }
     }
+  }
+}
+
+TEST_P(Blocks, TheBiasGradientOfAHalfTypeMayBeF32) {
+  const Engine engine({.selection = {.mode = Select::heuristic}, .store = {.folder = ""}});
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"backward_bias y=2x5x9 dtype=f16 beta=1 bias_strides=2", "simple"},
+      {"backward_bias y=2x5x9 dtype=f16 beta=1 bias_strides=2", "channel_sums"},
+      {"backward_bias y=9x16x60x64 dtype=bf16 layout=nhwc", "channel_sums"},
+      {"backward_filter x=3x4x30x30 w=4x1x3x3 groups=4 bias=1 dtype=bf16", ""}};
+  for (const auto& [layer, pin] : cases) {
+    const Problem problem = Problem::parse(layer + " bias_dtype=f32");
+    EXPECT_EQ(Problem::parse(to_string(problem)), problem);
+    EXPECT_NE(Problem::parse(layer), problem);
+    const Plan plan =
+        engine.with({.pins = {.backward_bias = pin}, .strict = true}).plan(problem, GetParam());
+    EXPECT_EQ(plan.verify().reason, "") << problem << " by " << to_string(plan.candidate());
   }
 }
 

@@ -53,6 +53,16 @@ TEST_F(HostKernelTest, TheFasterOneRunsAndTheOtherIsItsRival) {
   EXPECT_EQ(host_runs, 1);
 }
 
+TEST_F(HostKernelTest, OursHasToRepayTheHostsTimeForItsLaunches) {
+  script.front().noise = [](int) {
+    ScriptedBackend::spend_queueing(8e-6);
+    return 1.0;
+  };
+  start();
+  EXPECT_EQ(choice_for(with_host(105, 0, "close"))->candidate.algorithm, "host");
+  EXPECT_EQ(choice_for(with_host(110, 0, "far"))->candidate.algorithm, "own");
+}
+
 TEST_F(HostKernelTest, ItHasToPassTheCheck) {
   start();
   const ChoicePtr choice = choice_for(with_host(50, 1));

@@ -35,7 +35,9 @@ class SplitBias final : public Algorithm {
  public:
   std::string_view name() const override { return "split_bias"; }
   std::string version() const override { return source_version({"algorithm/rewrites/split"}); }
-  Fusions fusions() const override { return {.prologue = true, .side_outputs = true}; }
+  Fusions fusions() const override {
+    return {.prologue = true, .side_outputs = true, .mixed_types = true};
+  }
 
   Offer make_offer(const Problem& problem) const override {
     if (!has_side_outputs(problem)) return refuse("there is no bias gradient beside the output");
@@ -103,7 +105,9 @@ class SplitPrologue final : public Algorithm {
 
   std::string_view name() const override { return "split_prologue"; }
   std::string version() const override { return version_; }
-  Fusions fusions() const override { return {.prologue = true, .side_outputs = true}; }
+  Fusions fusions() const override {
+    return {.prologue = true, .side_outputs = true, .mixed_types = true};
+  }
 
   Offer make_offer(const Problem& problem) const override {
     if (!has_prologue(problem)) return refuse("there is no prologue");

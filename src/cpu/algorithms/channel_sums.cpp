@@ -23,7 +23,7 @@ std::array<Loop, 4> pixel_loops(const TensorDesc& dy) {
   return loops;
 }
 
-template <class Element>
+template <class Element, class Out>
 class ChannelSumsPlan final : public Executable {
  public:
   explicit ChannelSumsPlan(const Problem& problem)
@@ -50,9 +50,9 @@ class ChannelSumsPlan final : public Executable {
     for (Index channel = 0; channel < channels_; ++channel) {
       double sum = 0;
       for (Index number = 0; number < slices; ++number) sum += sums[number * pitch_ + channel];
-      Element& out = static_cast<Element*>(tensors.out)[channel * out_stride_];
-      out = narrow_to<Element>(epilogue_.alpha * sum +
-                               (epilogue_.beta == 0 ? 0 : epilogue_.beta * out));
+      Out& out = static_cast<Out*>(tensors.out)[channel * out_stride_];
+      out =
+          narrow_to<Out>(epilogue_.alpha * sum + (epilogue_.beta == 0 ? 0 : epilogue_.beta * out));
     }
   }
 
@@ -111,6 +111,7 @@ class ChannelSums final : public Algorithm {
  public:
   std::string_view name() const override { return "channel_sums"; }
   std::string version() const override { return version_with({"cpu/algorithms/channel_sums"}); }
+  Fusions fusions() const override { return {.mixed_types = true}; }
 
   Offer make_offer(const Problem& problem) const override {
     if (problem.pass() != Pass::backward_bias) return refuse("it has only the bias gradient");
@@ -120,9 +121,10 @@ class ChannelSums final : public Algorithm {
 
   ExecutablePtr plan(const Problem& problem, const Config& /*config*/,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return visit_element(problem.dtype(), [&]<class Element>(Element) -> ExecutablePtr {
-      return std::make_shared<ChannelSumsPlan<Element>>(problem);
-    });
+    return visit_elements(problem.dtype(), problem.output().dtype,
+                          [&]<class Element, class Out>(Element, Out) -> ExecutablePtr {
+                            return std::make_shared<ChannelSumsPlan<Element, Out>>(problem);
+                          });
   }
 };
 

@@ -14,7 +14,7 @@ constexpr double flops_per_thread = 2e9;
 // Below this, waking other threads takes longer than the work.
 constexpr double least_parallel_flops = 2e4;
 
-template <class Element>
+template <class Element, class Out>
 class SimplePlan final : public Executable {
  public:
   explicit SimplePlan(const Problem& problem)
@@ -29,12 +29,11 @@ class SimplePlan final : public Executable {
     const auto* bias = static_cast<const Element*>(tensors.bias);
     const auto compute = [&](Index number) {
       const Position at = position_of(number, walk_.channels, walk_.space, walk_.channels_last);
-      Element& out =
-          static_cast<Element*>(tensors.out)[walk_.origin + offset_of(at, walk_.strides)];
+      Out& out = static_cast<Out*>(tensors.out)[walk_.origin + offset_of(at, walk_.strides)];
       double value = epilogue_.alpha * sum(tensors, at);
       if (epilogue_.beta != 0) value += epilogue_.beta * out;
       if (bias != nullptr) value += bias[at.channel * geometry_.bias_stride];
-      out = narrow_to<Element>(activate(epilogue_.activation, value));
+      out = narrow_to<Out>(activate(epilogue_.activation, value));
     };
     // With an `if` clause, OpenMP would still allocate a team.
     if (parallel_) {
@@ -74,7 +73,7 @@ class Simple final : public Algorithm {
  public:
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cpu/algorithms/simple"}); }
-  Fusions fusions() const override { return {.prologue = true}; }
+  Fusions fusions() const override { return {.prologue = true, .mixed_types = true}; }
 
   Offer make_offer(const Problem& problem) const override {
     const double least = problem.flops() / flops_per_thread / team_size();
@@ -83,9 +82,10 @@ class Simple final : public Algorithm {
 
   ExecutablePtr plan(const Problem& problem, const Config& /*config*/,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
-    return visit_element(problem.dtype(), [&]<class Element>(Element) -> ExecutablePtr {
-      return std::make_shared<SimplePlan<Element>>(problem);
-    });
+    return visit_elements(problem.dtype(), problem.output().dtype,
+                          [&]<class Element, class Out>(Element, Out) -> ExecutablePtr {
+                            return std::make_shared<SimplePlan<Element, Out>>(problem);
+                          });
   }
 };
 

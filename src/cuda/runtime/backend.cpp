@@ -241,12 +241,15 @@ Replay CudaBackend::record(const Work& work) {
 Replay CudaBackend::record_as_calls(const Work& work, Stream stream) {
   return [this, work, stream] {
     Stopwatch stopwatch;
+    double queueing = 0;
     {
       const Context::SideScope scope(context_);
       const StreamHold hold(stream);
+      const double start = now();
       stopwatch = run_timed(work, stream);
+      queueing = now() - start;
     }
-    return Sample{stopwatch(true).value_or(0)};
+    return Sample{stopwatch(true).value_or(0), 0, queueing};
   };
 }
 

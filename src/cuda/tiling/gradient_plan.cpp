@@ -84,7 +84,7 @@ class GradientPlan final : public GatedPlan {
     if (is_plain) adding_run_ = packed_partial_run;
     add_ = gpu.load({"device/partials.cuh",
                      fmt::format("{}<{}>", is_plain ? "add_packed_partials" : "add_partials",
-                                 device_type(problem.dtype())),
+                                 device_type(problem.output().dtype)),
                      "AddPartialsArguments", partial_threads, 1, 0, true});
   }
 

@@ -102,7 +102,7 @@ std::optional<Tensor> optional_tensor_from(std::string_view name, const DLTensor
 
 Pass pass_from(std::int64_t pass) { return enum_from("pass", pass, Pass::backward_bias); }
 
-TransposedOptions transposed_options_from(const faltung_options* given, const Tensor& image) {
+TransposedOptions transposed_options_from(const faltung_options* given, const TensorView& image) {
   const faltung_options read =
       read_struct("options", given, FALTUNG_OPTIONS_INIT, first_options_size);
   if (read.flags >= std::uint64_t{2} * FALTUNG_FORBID_TRANSFORMS) {
@@ -129,7 +129,7 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
           dims_from(read.output_padding, axes)};
 }
 
-Options options_from(const faltung_options* given, const Tensor& image) {
+Options options_from(const faltung_options* given, const TensorView& image) {
   const auto [options, output_padding] = transposed_options_from(given, image);
   if (std::ranges::any_of(output_padding, [](std::int64_t extra) { return extra != 0; })) {
     reject("output_padding is {}, expected 0 unless the convolution is transposed",

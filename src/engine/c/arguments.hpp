@@ -22,14 +22,14 @@ std::optional<Tensor> optional_tensor_from(std::string_view name, const DLTensor
 Pass pass_from(std::int64_t pass);
 
 /// `image` tells the number of spatial axes. Refuses output padding.
-Options options_from(const faltung_options* given, const Tensor& image);
+Options options_from(const faltung_options* given, const TensorView& image);
 
 struct TransposedOptions {
   Options options;
   Dims output_padding;
 };
 
-TransposedOptions transposed_options_from(const faltung_options* given, const Tensor& image);
+TransposedOptions transposed_options_from(const faltung_options* given, const TensorView& image);
 Settings settings_from(const faltung_settings* given);
 Selection selection_from(const faltung_selection* given);
 void write_statistics(const Statistics& totals, faltung_statistics* target);

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <span>
 
 #include "engine/c/arguments.hpp"
+#include "problem/names.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are the C header's.
 struct faltung_engine {
@@ -51,6 +53,46 @@ faltung_status create(Handle** created, const Make& make) {
 }
 
 Engine& engine_of(faltung_engine* handle) { return required("engine", handle).engine; }
+
+using DlOperands = std::array<const DLTensor*, operand_count>;
+
+class GivenOperands {
+ public:
+  GivenOperands(Pass pass, const DlOperands& given) : pass_(pass) {
+    for (std::size_t place = 0; place < given.size(); ++place)
+      tensors_[place] = optional_tensor_from(name_in(pass, Operand(place)), given[place]);
+  }
+
+  OperandViews views() const {
+    OperandViews views;
+    std::ranges::transform(tensors_, views.begin(),
+                           [](auto& one) { return one ? &*one : nullptr; });
+    return views;
+  }
+
+  const TensorView& image() const {
+    return required(name_in(pass_, image_of(pass_)), views()[std::size_t(image_of(pass_))]);
+  }
+
+ private:
+  Pass pass_;
+  std::array<std::optional<TensorView>, operand_count> tensors_;
+};
+
+faltung_status run_pass(faltung_engine* engine, Pass pass, const DlOperands& given,
+                        const faltung_options* options, void* stream) {
+  return guarded([&] {
+    const GivenOperands operands(pass, given);
+    const Options read = options_from(options, operands.image());
+    engine_of(engine).run({pass, operands.views(), read}, {stream});
+  });
+}
+
+void run_plan(const Plan& plan, const Tensors& tensors, void* workspace,
+              std::size_t workspace_bytes, void* stream) {
+  if (workspace == nullptr) return plan.run(tensors, {stream});
+  plan.run_in(workspace, workspace_bytes, tensors, {stream});
+}
 
 }  // namespace
 }  // namespace faltung::c
@@ -105,63 +147,34 @@ faltung_status faltung_transposed_shape(const DLTensor* x, const DLTensor* w,
 faltung_status faltung_forward(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
                                const DLTensor* bias, const DLTensor* y,
                                const faltung_options* options, void* stream) {
-  return guarded([&] {
-    const Tensor image = tensor_from("x", x);
-    const Tensor filter = tensor_from("w", w);
-    const Tensor out = tensor_from("y", y);
-    const Options read = options_from(options, image);
-    if (bias == nullptr) {
-      engine_of(engine).forward(image, filter, out, read, {stream});
-    } else {
-      engine_of(engine).forward(image, filter, tensor_from("bias", bias), out, read, {stream});
-    }
-  });
+  return run_pass(engine, Pass::forward, {x, w, y, bias}, options, stream);
 }
 
 faltung_status faltung_transposed(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
                                   const DLTensor* bias, const DLTensor* y,
                                   const faltung_options* options, void* stream) {
   return guarded([&] {
-    const Tensor image = tensor_from("x", x);
-    const Tensor filter = tensor_from("w", w);
-    const Tensor out = tensor_from("y", y);
-    const auto [read, extra] = transposed_options_from(options, image);
-    if (bias == nullptr) {
-      engine_of(engine).transposed(image, filter, out, read, extra, {stream});
-    } else {
-      engine_of(engine).transposed(image, filter, tensor_from("bias", bias), out, read, extra,
-                                   {stream});
-    }
+    const GivenOperands operands(Pass::forward, {x, w, y, bias});
+    const auto [read, extra] = transposed_options_from(options, operands.image());
+    engine_of(engine).run(Call::transposed(operands.views(), read, extra), {stream});
   });
 }
 
 faltung_status faltung_backward_data(faltung_engine* engine, const DLTensor* dy, const DLTensor* w,
                                      const DLTensor* dx, const faltung_options* options,
                                      void* stream) {
-  return guarded([&] {
-    const Tensor image = tensor_from("dy", dy);
-    engine_of(engine).backward_data(image, tensor_from("w", w), tensor_from("dx", dx),
-                                    options_from(options, image), {stream});
-  });
+  return run_pass(engine, Pass::backward_data, {dx, w, dy}, options, stream);
 }
 
 faltung_status faltung_backward_filter(faltung_engine* engine, const DLTensor* x,
                                        const DLTensor* dy, const DLTensor* dw,
                                        const faltung_options* options, void* stream) {
-  return guarded([&] {
-    const Tensor image = tensor_from("x", x);
-    engine_of(engine).backward_filter(image, tensor_from("dy", dy), tensor_from("dw", dw),
-                                      options_from(options, image), {stream});
-  });
+  return run_pass(engine, Pass::backward_filter, {x, dw, dy}, options, stream);
 }
 
 faltung_status faltung_backward_bias(faltung_engine* engine, const DLTensor* dy, const DLTensor* db,
                                      const faltung_options* options, void* stream) {
-  return guarded([&] {
-    const Tensor image = tensor_from("dy", dy);
-    engine_of(engine).backward_bias(image, tensor_from("db", db), options_from(options, image),
-                                    {stream});
-  });
+  return run_pass(engine, Pass::backward_bias, {nullptr, nullptr, dy, db}, options, stream);
 }
 
 faltung_status faltung_backward(faltung_engine* engine, const DLTensor* x, const DLTensor* w,
@@ -221,11 +234,22 @@ faltung_status faltung_plan_run(const faltung_plan* plan, const void* x, const v
                                 const void* dy, const void* bias, void* out, void* workspace,
                                 size_t workspace_bytes, void* stream) {
   return guarded([&] {
+    run_plan(required("plan", plan).plan, {x, w, dy, bias, out}, workspace, workspace_bytes,
+             stream);
+  });
+}
+
+faltung_status faltung_plan_run_operands(const faltung_plan* plan, void* const* addresses,
+                                         size_t count, void* workspace, size_t workspace_bytes,
+                                         void* stream) {
+  return guarded([&] {
     const Plan& planned = required("plan", plan).plan;
-    if (workspace == nullptr) {
-      planned.run({x, w, dy, bias, out}, {stream});
-    } else {
-      planned.run_in(workspace, workspace_bytes, {x, w, dy, bias, out}, {stream});
+    const std::span given(&required("addresses", addresses), count);
+    Tensors tensors;
+    for (const OperandEntry& entry : planned.problem().operands()) {
+      if (const auto place = static_cast<std::size_t>(entry.operand); place < count)
+        tensors.set_address(entry, given[place]);
     }
+    run_plan(planned, tensors, workspace, workspace_bytes, stream);
   });
 }

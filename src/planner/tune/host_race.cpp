@@ -12,7 +12,7 @@
 namespace faltung {
 namespace {
 
-// In a tie ours stays, since it takes less of the host's time.
+// In a tie ours stays, since it needs no further check.
 constexpr double winning_ratio = 0.99;
 // Plain sums that would take this many times the pick's time at the device's peak are not run. They
 // can take minutes, and all the memory.
@@ -100,7 +100,8 @@ std::vector<CandidateRecord> time_both(const DeviceContext& context, const Probl
     context.backend.synchronize(stream);
     throw;
   }
-  own.seconds = timings[0].seconds;
+  // A step may be bound by the host, so ours has to repay its further launches too.
+  own.seconds = timings[0].seconds + std::max(0.0, timings[0].queueing - timings[1].queueing);
   host.record.seconds = timings[1].seconds;
   const std::size_t loser = beats(host.record, own) ? 0 : 1;
   own.is_disturbed = timings[loser].at_best * retiming_ratio < timings[1 - loser].seconds;

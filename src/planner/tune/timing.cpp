@@ -64,6 +64,7 @@ class Samples {
     const double seconds = sample.seconds / runs;
     second_ = std::min(second_, std::max(least_, seconds));
     least_ = std::min(least_, seconds);
+    queueing_ = std::min(queueing_, sample.queueing / runs);
     const bool is_delayed = sample.delay > most_delay * sample.seconds;
     undelayed_ = std::min(undelayed_, seconds - (is_delayed ? sample.delay / runs : 0));
     if (!is_delayed) least_clean_ = std::min(least_clean_, seconds);
@@ -72,9 +73,9 @@ class Samples {
   double least() const { return least_; }
 
   Timing timing() const {
-    if (least_clean_ > agreement * least_) return {least_, undelayed_};
+    if (least_clean_ > agreement * least_) return {least_, undelayed_, queueing_};
     const bool is_confirmed = std::isinf(second_) || second_ < agreement * least_ + jitter_seconds;
-    return {least_, is_confirmed ? least_ : least_ * least_ / second_};
+    return {least_, is_confirmed ? least_ : least_ * least_ / second_, queueing_};
   }
 
  private:
@@ -84,6 +85,7 @@ class Samples {
   double second_ = none;
   double least_clean_ = none;
   double undelayed_ = none;
+  double queueing_ = none;
 };
 
 }  // namespace
@@ -107,8 +109,8 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat) {
     if (sample > 0 && samples.least() > out_of_reach_ratio * time_to_beat) break;
   }
   for (int left = runs_to_fill(2 * sampling_seconds, one_sample, 8); left > 0; --left) {
-    const auto [seconds, at_best] = samples.timing();
-    if (at_best >= std::min(seconds, time_to_beat)) break;
+    const Timing so_far = samples.timing();
+    if (so_far.at_best >= std::min(so_far.seconds, time_to_beat)) break;
     samples.add(replay(), batch);
   }
   return samples.timing();
@@ -131,22 +133,23 @@ std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& wor
 }
 
 std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream) {
-  std::vector<double> firsts;
+  std::vector<Sample> firsts;
   for (const Work& work : works) {
     // A library plans, and may tune, in its first run.
     work(stream);
     backend.synchronize(stream);
-    firsts.push_back(backend.record_as_calls(work, stream)().seconds);
+    firsts.push_back(backend.record_as_calls(work, stream)());
   }
-  const double longest = std::ranges::max(firsts);
+  const auto [quickest, slowest] = std::ranges::minmax(firsts, {}, &Sample::seconds);
+  const double longest = slowest.seconds;
   const int batch = runs_to_fill(final_batch_seconds, longest, 8);
   std::vector<Replay> replays;
   std::vector<Samples> samples(works.size());
   for (std::size_t at = 0; at < works.size(); ++at) {
     replays.push_back(backend.record_as_calls(repeated(works[at], batch), stream));
-    if (batch == 1) samples[at].add({firsts[at]}, 1);
+    if (batch == 1) samples[at].add(firsts[at], 1);
   }
-  const bool is_clear = longest > sampling_seconds && longest > 2 * std::ranges::min(firsts);
+  const bool is_clear = longest > sampling_seconds && longest > 2 * quickest.seconds;
   for (int round = is_clear ? -1 : runs_to_fill(sampling_seconds, longest * batch, 5); round >= 0;
        --round) {
     for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);

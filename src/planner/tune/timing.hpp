@@ -13,6 +13,8 @@ struct Timing {
   double seconds;
   /// The same, unless other work disturbed them all. Then it is what the time may be without that.
   double at_best;
+  /// The least of Sample::queueing.
+  double queueing = 0;
 };
 
 /// Of a few runs after a warm-up. It stops early once the work is clearly slower than

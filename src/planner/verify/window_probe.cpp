@@ -221,7 +221,7 @@ std::string probe_windows(TestTensors& test_tensors, const Executable& plan, voi
     return fault.empty() ? probe_equal_terms<Element>(test_tensors, plan, workspace) : fault;
   };
   try {
-    std::string fault = visit_element(test_tensors.problem().dtype(), probe);
+    std::string fault = visit_element(test_tensors.output().desc.dtype, probe);
     test_tensors.redraw(test_tensors.seed());
     return fault;
   } catch (const Error&) {

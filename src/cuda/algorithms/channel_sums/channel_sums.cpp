@@ -3,6 +3,7 @@
 #include "cuda/tiling/kernel_family.hpp"
 #include "cuda/tiling/plans.hpp"
 #include "problem/checked.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -45,9 +46,10 @@ class ChannelSums final : public KernelFamilyOf<SumsParams, KernelLayout<SumsSha
   std::optional<KernelLayout<SumsShape>> layout_of(const SumsParams& params) const override {
     const int loads = params.loads;
     const Image& image = dy_.image;
+    const int is_widened = has_mixed_types(problem_) ? 1 : 0;
     const SumsShape shape = dy_.has_contiguous_channels()
-                                ? SumsShape{dy_.channel_run(), 1, 0, loads}
-                                : SumsShape{1, dy_.column_run(), 1, loads};
+                                ? SumsShape{dy_.channel_run(), 1, 0, loads, is_widened}
+                                : SumsShape{1, dy_.column_run(), 1, loads, is_widened};
     const int runs = image.space[2] / shape.columns;
     const double count = double(image.batch) * image.space[0] * image.space[1] * runs;
     if (count > 0x1p30 || loads > 16) return std::nullopt;
@@ -107,7 +109,8 @@ FamilyOffer channel_sums_for(const Problem& problem, const GpuLimits& limits) {
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "channel_sums", channel_sums_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "channel_sums", channel_sums_for,
+                                           Fusions{.mixed_types = true});
 }
 
 }  // namespace faltung::cuda

@@ -49,9 +49,13 @@ void channel_sums(const GradientArguments& arguments) {
   }
   add_over_workers<sums_threads, Shape.is_planar != 0>(sums, lanes, [&](int lane, int c, auto sum) {
     const int k = (first_vector + lane) * channels + c;
-    if (k < arguments.dy.channels)
-      write_partial<Element>(partials, int(partial), partials.biases, k * partials.bias_stride,
-                             sum);
+    if (k >= arguments.dy.channels) return;
+    const Index offset = k * partials.bias_stride;
+    if constexpr (Shape.is_widened != 0) {
+      write_partial<ComputeType<Element>>(partials, int(partial), partials.biases, offset, sum);
+    } else {
+      write_partial<Element>(partials, int(partial), partials.biases, offset, sum);
+    }
   });
 }
 

@@ -14,6 +14,8 @@ struct SumsShape {
   int is_planar = 0;
   /// Those that it starts before it waits for one.
   int loads = 1;
+  /// The sums are written in the compute type.
+  int is_widened = 0;
 };
 
 }  // namespace faltung::cuda

@@ -20,7 +20,8 @@ KernelSpec kernel_for(const Problem& problem) {
           writes_image(problem.pass())
               ? fmt::format("simple_image<{}, {}, {}>", type, problem.pass() == Pass::backward_data,
                             prologue)
-              : fmt::format("simple_filter<{}, {}>", type, prologue),
+              : fmt::format("simple_filter<{}, {}, {}>", type, device_type(problem.output().dtype),
+                            prologue),
           "SimpleArguments", simple_threads};
 }
 
@@ -64,7 +65,7 @@ class Simple final : public Algorithm {
 
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cuda/algorithms/simple/"}); }
-  Fusions fusions() const override { return {.prologue = true}; }
+  Fusions fusions() const override { return {.prologue = true, .mixed_types = true}; }
 
   Offer make_offer(const Problem& problem) const override {
     // A gradient of the filter takes one block for each element, which may leave most of a GPU

@@ -31,7 +31,7 @@ void simple_image(const SimpleArguments& arguments) {
 }
 
 /// The filter or bias gradient, with a block for each output. It sums in a fixed order.
-template <class Element, int Prologue>
+template <class Element, class Out, int Prologue>
 void simple_filter(const SimpleArguments& arguments) {
   __shared__ double partials[simple_threads];
   const OutputWalk& walk = arguments.walk;
@@ -48,7 +48,7 @@ void simple_filter(const SimpleArguments& arguments) {
       __syncthreads();
       if (thread < half) partials[thread] += partials[thread + half];
     }
-    if (thread == 0) finish_at<Element>(arguments, at, partials[0]);
+    if (thread == 0) finish_at<Out>(arguments, at, partials[0]);
     __syncthreads();
   }
 }
