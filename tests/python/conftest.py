@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -28,6 +29,15 @@ def whole():
     """Makes arrays of small integers, on which every float type is exact."""
     random = np.random.default_rng(0)
     return lambda *shape: random.integers(-2, 3, shape).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def default_torch_engine(store):
+    """The settings that one test gives to faltung.torch must not reach the next."""
+    if "faltung.torch" in sys.modules:
+        module = sys.modules["faltung.torch"]
+        if module.engine()._settings != {"race_pytorch": True}:
+            module.configure()
 
 
 @pytest.fixture
