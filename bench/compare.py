@@ -61,7 +61,9 @@ def parse_arguments() -> argparse.Namespace:
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
     by_model = modes.add_parser("models", parents=[shared])
     by_model.add_argument("model", nargs="*", default=workload.SUITE, help="or any of timm's")
-    by_model.add_argument("--stage", type=names(["training", "inference", "start"]), default=[None])
+    stages = names(["training", "inference", "start", "sizes"])
+    by_model.add_argument("--stage", type=stages, default=[None])
+    by_model.add_argument("--seconds", type=positive, default=60, help="of steps after a start")
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
     by_call = modes.add_parser("calls", parents=[shared])
@@ -123,8 +125,10 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
             if name not in workload.ONE_LAYOUT or setting.layout == arguments.layout[0]
         ]
         waves = [jobs[at : at + arguments.jobs] for at in range(0, len(jobs), arguments.jobs)]
-        measure = partial(models.measure, store=arguments.store)
-        runs = map(starts.measure, jobs) if stage == "start" else map(measure, waves)
+        runs = {
+            "start": (starts.measure_steps(job, arguments.seconds) for job in jobs),
+            "sizes": map(starts.measure_sizes, jobs),
+        }.get(stage, map(partial(models.measure, store=arguments.store), waves))
         for row in itertools.chain.from_iterable(runs):
             print(report.model_line(row), flush=True)
             yield row
@@ -159,7 +163,7 @@ def main() -> None:
     device = arguments.device
     types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]
     settings = [Setting(device, name, layout) for name in types for layout in arguments.layout]
-    engine = faltung.torch.configure(store=arguments.store, retune="always")
+    engine = faltung.torch.configure(store=arguments.store, select="tune", retune="always")
     if device == "cuda" and "cuda:0" not in engine.devices():
         raise ValueError("Faltung has no GPU here; `faltung devices` says why")
     model = engine.devices()["cuda:0" if device == "cuda" else "cpu"]

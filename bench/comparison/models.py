@@ -53,7 +53,7 @@ _prepared: list[tuple[str, dict[str, Step]]] = []
 def _prepare(job: Job, store: str) -> None:
     """Compiles for both sides. It times nothing, since other processes are using the device."""
     job.setting.apply()
-    engine = faltung.torch.configure(store=store)
+    engine = faltung.torch.configure(store=store, select="tune")
     work = Workload(job.name, job.setting, job.stage, job.batch)
     steps = {mode: work.step(mode == "compiled") for mode in job.modes}
     with ThreadPoolExecutor(1) as compiler, faltung.torch.enable():

@@ -1,5 +1,6 @@
 """Writes the rows of a run as a table into a Markdown page, with its commit and its machine."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -68,6 +69,14 @@ def _best_layouts(rows: _Rows) -> _Cells:
     return _pivot(rows, ["name", "stage"], "part", cell)
 
 
+def _starts(rows: _Rows) -> _Cells:
+    def cell(members: _Rows) -> str:
+        times = (members[0][side] for side in ("pytorch_seconds", "faltung_seconds"))
+        return " / ".join("-" if math.isnan(one) else f"{one:.3g}" for one in times)
+
+    return _pivot(rows, ["part"], "name", cell)
+
+
 _TABLES = {"layers": _layers, "calls": _calls, "models": _models}
 
 
@@ -76,6 +85,8 @@ def write(run: dict[str, Any], page: Path, name: str, is_brief: bool) -> None:
     if run["mode"] not in _TABLES:
         raise ValueError(f"the run is of {run['mode']}, expected one of {', '.join(_TABLES)}")
     make = _best_layouts if is_brief and run["mode"] == "models" else _TABLES[run["mode"]]
+    if run["rows"] and run["rows"][0].get("stage") in ("start", "sizes"):
+        make = _starts
     head, *body = make(run["rows"])
     lines = [head, ["---", *["---:"] * (len(head) - 1)], *body]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

@@ -91,6 +91,13 @@ class Workload:
             torch.randn(shape, dtype=dtype, device=setting.device), setting.layout
         )
 
+    def resize(self, sides: list[int]) -> None:
+        """Gives later steps an image of another size."""
+        if len(sides) != self._input.dim() - 2:
+            raise ValueError(f"the model takes {self._input.dim() - 2}-D input, expected images")
+        image = self._input.new_empty([*self._input.shape[:2], *sides]).normal_()
+        self._input = _in_layout(image, self._setting.layout)
+
     def step(self, is_compiled: bool = False) -> Step:
         """Each call returns the loss, or the output."""
         call: Any = torch.compile(self._model.call) if is_compiled else self._model.call

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -75,6 +76,8 @@ struct Statistics {
   /// Held now, and at most, with tuning's.
   std::size_t workspace_bytes = 0;
   std::size_t peak_workspace_bytes = 0;
+  /// Problems that calls have met and that Engine::wait would tune now.
+  std::size_t pending = 0;
 };
 
 /// A plan's results on random data, held against float64.
@@ -97,6 +100,8 @@ class Plan {
   /// The loser, if the engine's best has raced a HostKernel. A host's kernel that was faster but
   /// failed the check has both a time and a reason.
   const std::optional<Candidate>& rival() const;
+  /// Whether Engine::plan_for_call gave it for a problem whose tuning was still to come.
+  bool is_pending() const;
 
   /// Queues the work on `stream`. It times nothing, and allocates only when the stream's workspace
   /// has to grow. If that fails, the next candidate in the ranking is planned and runs.
@@ -147,9 +152,8 @@ struct Gradients {
   std::optional<Tensor> db = {};
 };
 
-/// Safe to share between threads. The first call on a problem chooses an algorithm, on tensors of
-/// the engine's own; later calls reuse the choice. A call runs on the device that holds its
-/// tensors.
+/// Safe to share between threads. It chooses an algorithm for each problem, on tensors of its own,
+/// and later calls reuse the choice. A call runs on the device that holds its tensors.
 class Engine {
  public:
   Engine();
@@ -180,7 +184,10 @@ class Engine {
   /// Any of the above.
   void run(const Call& call, Stream stream = {});
 
-  /// The choice that a call makes once warm-up is over.
+  /// Tunes the problems that are pending, and tells `progress` before the first and after each.
+  void wait(const std::function<void(std::size_t done, std::size_t total)>& progress = {});
+
+  /// The choice that a call makes once warm-up and tuning are over.
   Plan plan(const Problem& problem, Device device = Device::cpu());
   /// For a stream that may be capturing a CUDA graph, or have work queued that would upset timing.
   Plan plan(const Problem& problem, Device device, Stream stream);

@@ -51,7 +51,12 @@ typedef struct faltung_settings {
   {sizeof(faltung_settings), NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL}
 
 enum { FALTUNG_UNSET = -1 };
-enum { FALTUNG_SELECT_HEURISTIC, FALTUNG_SELECT_TUNE, FALTUNG_SELECT_EXHAUSTIVE };
+enum {
+  FALTUNG_SELECT_HEURISTIC,
+  FALTUNG_SELECT_TUNE,
+  FALTUNG_SELECT_EXHAUSTIVE,
+  FALTUNG_SELECT_DEFERRED
+};
 enum { FALTUNG_RETUNE_NEVER, FALTUNG_RETUNE_WHEN_FAR, FALTUNG_RETUNE_ALWAYS };
 enum { FALTUNG_FORWARD, FALTUNG_BACKWARD_DATA, FALTUNG_BACKWARD_FILTER, FALTUNG_BACKWARD_BIAS };
 
@@ -94,6 +99,8 @@ faltung_status faltung_engine_with(const faltung_engine* engine, const faltung_s
 /// Null is allowed. Plans outlive their engine.
 void faltung_engine_destroy(faltung_engine* engine);
 faltung_status faltung_engine_statistics(const faltung_engine* engine, faltung_statistics* totals);
+/// Tunes the problems that calls have met and that are still pending.
+faltung_status faltung_engine_wait(faltung_engine* engine);
 faltung_status faltung_engine_reset(faltung_engine* engine);
 
 // ---- One call. Axes are batch, channels, space for an image, and output channels, input channels

@@ -17,7 +17,7 @@
 #pragma GCC visibility push(default)
 namespace faltung {
 
-/// In rising effort. A ranking made with one serves those before it too.
+/// The first three are in rising effort. A ranking made with one serves those before it too.
 enum class Select : std::uint8_t {
   /// Times nothing: a stored ranking if there is one, otherwise a cost model.
   heuristic,
@@ -25,6 +25,9 @@ enum class Select : std::uint8_t {
   tune,
   /// Times every candidate.
   exhaustive,
+  /// As `tune`, but a call runs the best plan that is ready, and the races take a share of the time
+  /// of later calls. On a GPU it is the same as `tune`.
+  deferred,
 };
 
 std::string_view to_string(Select mode);
@@ -42,7 +45,8 @@ struct Pins {
 };
 
 /// The convolution of the framework that embeds the engine. The engine's pick has to beat it, and
-/// it runs as the algorithm "host" where it is faster and passes the check.
+/// it runs as the algorithm "host" where it is faster and passes the check, and while tuning is
+/// pending.
 struct HostKernel {
   /// Queues the work. Throws Error.
   using Run = std::function<void(Stream)>;
@@ -57,7 +61,7 @@ struct HostKernel {
 inline constexpr std::string_view host_algorithm = "host";
 
 struct Selection {
-  /// FALTUNG_SELECT. Default: tune.
+  /// FALTUNG_SELECT. Default: deferred.
   std::optional<Select> mode = {};
   /// Default: when_far.
   std::optional<Retune> retune = {};

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
@@ -61,10 +62,11 @@ class Statistics:
     computing_seconds: float
     workspace_bytes: int
     peak_workspace_bytes: int
+    pending: int
 
 
 class Selection(TypedDict, total=False):
-    select: Literal["heuristic", "tune", "exhaustive"] | None
+    select: Literal["heuristic", "tune", "exhaustive", "deferred"] | None
     retune: Literal["never", "when_far", "always"] | None
     tuning_seconds: float | None
     algorithm: str | Mapping[str, str] | None
@@ -97,6 +99,13 @@ def _selection(given: Mapping[str, Any]) -> _native.Selection:
         read("strict", _values.flag),
         read("workspace_per_call", _values.count),
     )
+
+
+def _show_progress(done: int, total: int) -> None:
+    if total > 0 and sys.stderr is not None and sys.stderr.isatty():
+        bar = f"{'#' * (30 * done // total):30}"
+        end = "\n" if done == total else ""
+        print(f"\rFaltung is tuning [{bar}] {done}/{total}", end=end, file=sys.stderr, flush=True)
 
 
 class Engine:
@@ -152,6 +161,10 @@ class Engine:
         problem = _values.text("problem", problem)
         algorithm = _values.text("algorithm", algorithm)
         return Support(*self._native.supports(problem, str(device), algorithm))
+
+    def wait(self) -> None:
+        """Tunes the problems that calls have met and that are pending. A terminal shows a bar."""
+        self._native.wait(_show_progress)
 
     def statistics(self) -> Statistics:
         return Statistics(**self._native.statistics())

@@ -16,7 +16,8 @@ Selection make_selection(std::optional<std::string_view> mode,
                       .strict = strict,
                       .workspace_per_call = workspace_per_call};
   if (mode)
-    selection.mode = enum_named<Select>("select", *mode, {"heuristic", "tune", "exhaustive"});
+    selection.mode =
+        enum_named<Select>("select", *mode, {"heuristic", "tune", "exhaustive", "deferred"});
   if (retune)
     selection.retune = enum_named<Retune>("retune", *retune, {"never", "when_far", "always"});
   return selection;
@@ -86,7 +87,17 @@ nb::dict statistics_of(const Engine& engine) {
   record["computing_seconds"] = totals.computing_seconds;
   record["workspace_bytes"] = totals.workspace_bytes;
   record["peak_workspace_bytes"] = totals.peak_workspace_bytes;
+  record["pending"] = totals.pending;
   return record;
+}
+
+void wait_for_tuning(Engine& engine, const nb::callable& progress) {
+  without_gil([&] {
+    engine.wait([&](std::size_t done, std::size_t total) {
+      const nb::gil_scoped_acquire acquire;
+      progress(done, total);
+    });
+  });
 }
 
 std::vector<std::pair<std::string, std::string>> devices_of(Engine& engine) {
@@ -110,6 +121,7 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("find", find_candidates)
       .def("compile", compile_kernels, WithoutGil())
       .def("supports", supports, WithoutGil())
+      .def("wait", wait_for_tuning)
       .def("statistics", statistics_of)
       .def("devices", devices_of, WithoutGil())
       .def("reset", &Engine::reset, WithoutGil());

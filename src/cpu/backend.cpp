@@ -47,6 +47,11 @@ class CpuBackend final : public Backend {
   // Between the layers of a model a CPU's tensors do stay in its cache.
   std::size_t cache_bytes_to_defeat() const override { return 0; }
 
+  // A run then takes about 10 ms. The check goes over the tensors on one thread.
+  std::optional<WorkSize> largest_deferred_race() const override {
+    return WorkSize{5e8 * threads(), 2e7};
+  }
+
   void* allocate(std::size_t bytes, Stream /*stream*/) override {
     expect_room_on_host(bytes);
     void* memory = operator new(bytes, alignment, std::nothrow);

@@ -10,6 +10,7 @@
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
 #include "engine/own_filter.hpp"
+#include "planner/tune/host_race.hpp"
 #include "problem/checked.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
@@ -164,7 +165,11 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
               : workspace.lease(stream, bytes, choice->claim);
     if (lease) {
       if (fallback) engine_context->telemetry.add(&Statistics::fallbacks);
-      return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
+      try {
+        return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
+      } catch (const HostRefusal&) {
+        if (!choice->is_pending) throw;
+      }
     }
     if (choice->claim != Claim::modest) {
       throw OutOfMemory(fmt::format(

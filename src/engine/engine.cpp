@@ -44,6 +44,17 @@ Engine Engine::with(const Selection& selection) const {
   return engine;
 }
 
+void Engine::wait(const std::function<void(std::size_t done, std::size_t total)>& progress) {
+  if (callback_depth() > 0) throw Error("a callback or a signal handler cannot wait for tuning");
+  std::vector<std::function<void()>> tunings;
+  for (const auto& device : state_->opened())
+    std::ranges::move(device->plan_cache.pending(), std::back_inserter(tunings));
+  for (std::size_t done = 0; done <= tunings.size(); ++done) {
+    if (progress) progress(done, tunings.size());
+    if (done < tunings.size()) tunings[done]();
+  }
+}
+
 Plan Engine::plan(const Problem& problem, Device device) {
   auto state = state_->open(device);
   ChoicePtr choice = state->plan_cache.for_plan(problem, policy_, {});
@@ -88,6 +99,7 @@ Statistics Engine::statistics() const {
     const Workspace::Usage usage = device->workspace.usage();
     totals.workspace_bytes += usage.held;
     totals.peak_workspace_bytes += usage.peak;
+    totals.pending += device->plan_cache.pending().size();
     totals.computing_seconds += device->clock.seconds();
   }
   return totals;

@@ -49,6 +49,8 @@ const Candidate& Plan::candidate() const { return state_->choice->candidate; }
 
 const std::optional<Candidate>& Plan::rival() const { return state_->choice->rival; }
 
+bool Plan::is_pending() const { return state_->choice->is_pending; }
+
 void Plan::run(const Tensors& tensors, Stream stream) const {
   check_tensors(problem(), tensors, state_->with_own_filter != nullptr);
   DeviceState& device = *DeviceState::for_caller(state_->device);

@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "planner/select/layer.hpp"
+#include "runtime/threads.hpp"
 
 namespace faltung {
 namespace {
 
 // Doubles each time that the pick is still provisional, so that trying again costs ever less.
 constexpr std::int64_t first_retry_interval = 256;
+// A problem that has had this many calls is likely to stay.
+constexpr std::int64_t steady_calls = 8;
 
 Countdown countdown_from(std::int64_t calls) {
   return std::make_shared<std::atomic<std::int64_t>>(calls);
@@ -19,7 +22,17 @@ Countdown countdown_from(std::int64_t calls) {
 
 // Counts one call. Under capture any choice serves, since a better one cannot be made.
 bool serves_call(const ChoicePtr& choice, const CallerStream& caller) {
-  return choice && (!choice->calls_left || caller.is_capturing || (*choice->calls_left)-- > 0);
+  if (!choice || caller.is_capturing) return choice != nullptr;
+  if (choice->task) return !choice->task->is_done;
+  return !choice->calls_left || (*choice->calls_left)-- > 0;
+}
+
+bool is_final(const Choice& choice) { return !choice.calls_left && !choice.task; }
+
+void retry_later(Choice& choice, const Choice* stale) {
+  const std::int64_t doubled = stale == nullptr ? 0 : 2 * stale->retry_interval;
+  choice.retry_interval = std::clamp(doubled, first_retry_interval, std::int64_t{1} << 40);
+  choice.calls_left = countdown_from(choice.retry_interval);
 }
 
 std::shared_ptr<Choice> choice_of(const Problem& problem, const Request& request,
@@ -30,10 +43,7 @@ std::shared_ptr<Choice> choice_of(const Problem& problem, const Request& request
       Choice{pick.plan, candidate_of(pick.record, pick.is_estimated), request,
              has_no_fallback ? firm_claim_for(problem) : Claim::modest, pick.is_fallback});
   if (pick.rival) choice->rival = rival_of(pick);
-  if (pick.is_provisional) {
-    choice->retry_interval = first_retry_interval;
-    choice->calls_left = countdown_from(first_retry_interval);
-  }
+  if (pick.is_provisional) retry_later(*choice, nullptr);
   return choice;
 }
 
@@ -61,6 +71,7 @@ PlanCache::PlanCache(const DeviceContext& context, Registry registry, EngineCont
       warmup_calls_(engine_context.settings.warmup_calls),
       planner_(context, std::move(registry), engine_context.store_cache,
                engine_context.settings.max_plans),
+      queue_(context, planner_, engine_context.settings.max_plans),
       warmups_(engine_context.settings.max_plans),
       choices_(engine_context.settings.max_plans) {}
 
@@ -68,8 +79,13 @@ ChoicePtr PlanCache::for_call(const Problem& problem, const PolicyPtr& policy,
                               const CallerStream& caller) {
   const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
-  if (!serves_call(choice, caller)) return replace(key, choice, caller, true);
-  context_.telemetry.add(&Statistics::cache_hits);
+  if (serves_call(choice, caller)) {
+    context_.telemetry.add(&Statistics::cache_hits);
+  } else {
+    choice = replace(key, choice, caller, true);
+  }
+  if (choice->task && !caller.is_capturing)
+    queue_.count_call(choice->task, work_of(problem), (*choice->calls_until_steady)-- <= 0);
   return choice;
 }
 
@@ -77,7 +93,7 @@ ChoicePtr PlanCache::for_plan(const Problem& problem, const PolicyPtr& policy,
                               const CallerStream& caller) {
   const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
-  if (!choice || (choice->calls_left && !caller.is_capturing)) {
+  if (!choice || (!is_final(*choice) && !caller.is_capturing)) {
     return replace(key, choice, caller, false);
   }
   context_.telemetry.add(&Statistics::cache_hits);
@@ -132,12 +148,16 @@ ChoicePtr PlanCache::fallback_of(const Choice& choice, const Problem& problem,
   if (serves_call(stale, caller)) return stale;
   const auto layer_lock = lock_layer(problem);
   if (ChoicePtr fresh = known(); fresh != stale) return fresh;
-  context_.log(problem,
-               fmt::format("falling back from {}: there is no room for its {} bytes of workspace",
-                           to_string(choice.candidate), choice.candidate.workspace_bytes));
   Request request = choice.request;
   request.mode = Select::heuristic;
-  request.workspace_limit = choice.candidate.workspace_bytes - 1;
+  if (choice.candidate.algorithm == host_algorithm) {
+    request.host = nullptr;
+  } else {
+    context_.log(problem,
+                 fmt::format("falling back from {}: there is no room for its {} bytes of workspace",
+                             to_string(choice.candidate), choice.candidate.workspace_bytes));
+    request.workspace_limit = choice.candidate.workspace_bytes - 1;
+  }
   ChoicePtr fresh = select(problem, request, caller, stale.get());
   const std::scoped_lock lock(mutex_);
   return choice.fallback = std::move(fresh);
@@ -164,7 +184,17 @@ void PlanCache::compile(std::span<const Problem> problems, const PolicyPtr& poli
   context_.telemetry.add(&Statistics::selecting_seconds, context_.backend.now() - start);
 }
 
+std::vector<std::function<void()>> PlanCache::pending() {
+  std::vector<std::function<void()>> tunings;
+  const std::scoped_lock lock(mutex_);
+  choices_.for_each([&](const Key& key, const ChoicePtr& choice) {
+    if (choice->is_pending) tunings.emplace_back([this, key] { tune_pending(key); });
+  });
+  return tunings;
+}
+
 void PlanCache::forget() {
+  queue_.clear();
   planner_.forget();
   const std::scoped_lock lock(mutex_);
   warmups_.clear();
@@ -188,22 +218,22 @@ void PlanCache::remember(KeyView key, ChoicePtr choice) {
 }
 
 ChoicePtr PlanCache::replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
-                             bool may_warm_up) {
+                             bool is_for_call) {
+  const Countdown warmup = is_for_call && !caller.is_capturing ? warmup_of(key.problem) : nullptr;
+  // The buffers grew when more memory was free.
+  if (!warmup && stale && stale->is_warmup) context_.workspace.trim();
+  if (is_for_call && !warmup && !caller.is_capturing && defers(key)) return defer(key, stale.get());
   const auto layer_lock = lock_layer(key.problem);
   // Another thread may have chosen while this one waited.
   if (ChoicePtr fresh = cached(key);
-      fresh && fresh != stale && (may_warm_up ? serves_call(fresh, caller) : !fresh->calls_left)) {
+      fresh && fresh != stale &&
+      (is_for_call ? (warmup && fresh->is_warmup) || serves_call(fresh, caller)
+                   : is_final(*fresh))) {
     context_.telemetry.add(&Statistics::cache_hits);
     return fresh;
   }
   Request request = key.policy->request_for(key.problem.pass());
-  const Countdown warmup = may_warm_up && !caller.is_capturing ? warmup_of(key.problem) : nullptr;
-  if (warmup) {
-    request.mode = Select::heuristic;
-  } else if (stale && stale->is_warmup) {
-    // The buffers grew when more memory was free.
-    context_.workspace.trim();
-  }
+  if (warmup) request.mode = Select::heuristic;
   const std::shared_ptr<Choice> choice = select(key.problem, request, caller, stale.get());
   if (warmup) {
     choice->calls_left = warmup;
@@ -211,6 +241,57 @@ ChoicePtr PlanCache::replace(KeyView key, const ChoicePtr& stale, const CallerSt
   }
   remember(key, choice);
   return choice;
+}
+
+// A pin is to hold from the first call, and so is a pick that must repeat.
+bool PlanCache::defers(KeyView key) const {
+  return key.policy->mode == Select::deferred && context_.backend.largest_deferred_race() &&
+         key.policy->pins[static_cast<std::size_t>(key.problem.pass())].empty() &&
+         !key.problem.options().math.deterministic;
+}
+
+ChoicePtr PlanCache::defer(KeyView key, const Choice* stale) {
+  const SelectionTimer timer(context_);
+  const Request request = key.policy->request_for(key.problem.pass());
+  const Pick pick = planner_.choose_at_once(key.problem, request);
+  const std::shared_ptr<Choice> choice = choice_of(key.problem, request, pick);
+  choice->is_pending = pick.is_untuned;
+  if (pick.is_untuned || pick.is_provisional) {
+    const Problem raced =
+        reduced(key.problem, context_.backend.largest_deferred_race().value_or(WorkSize{}));
+    const bool has_task = stale != nullptr && stale->task;
+    const bool was_raced = has_task && stale->task->problem == raced;
+    const bool is_retry = stale != nullptr && !has_task && stale->retry_interval > 0;
+    if (is_retry || (pick.is_untuned && !was_raced)) {
+      choice->task = queue_.task_for(raced, key.policy);
+      choice->calls_until_steady =
+          has_task ? stale->calls_until_steady : countdown_from(steady_calls);
+      choice->calls_left = nullptr;
+      choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
+    } else {
+      retry_later(*choice, stale);
+    }
+  }
+  remember(key, choice);
+  return choice;
+}
+
+void PlanCache::tune_pending(const Key& key) {
+  context_.stop_if_asked();
+  const TeamSizeScope threads(key.threads);
+  const ChoicePtr stale = cached(key);
+  if (!stale || !stale->is_pending || context_.backend.threads() != key.threads) return;
+  // The race for a near size may have settled it.
+  const ChoicePtr again = defer(key, stale.get());
+  try {
+    if (again->is_pending) replace(key, again, {}, false);
+  } catch (const Error& error) {
+    // What has run so far goes on running, and the other problems still get their turn.
+    context_.log(key.problem, fmt::format("tuning failed: {}", error.what()));
+  }
+  for (const ChoicePtr& choice : {stale, again}) {
+    if (choice->task) queue_.drop(choice->task);
+  }
 }
 
 // Counts one call. Null once the layer's warm-up is over.
@@ -232,10 +313,8 @@ std::shared_ptr<Choice> PlanCache::select(const Problem& problem, const Request&
   if (caller.is_capturing) {
     choice->retry_interval = 0;
     choice->calls_left = countdown_from(0);
-  } else if (choice->calls_left && stale != nullptr) {
-    choice->retry_interval =
-        std::clamp(2 * stale->retry_interval, first_retry_interval, std::int64_t{1} << 40);
-    *choice->calls_left = choice->retry_interval;
+  } else if (choice->calls_left) {
+    retry_later(*choice, stale);
   }
   return choice;
 }

@@ -9,6 +9,7 @@
 
 #include "engine/engine_context.hpp"
 #include "engine/policy.hpp"
+#include "engine/tuning_queue.hpp"
 #include "planner/planner.hpp"
 #include "runtime/keyed_mutex.hpp"
 #include "runtime/lru.hpp"
@@ -32,6 +33,11 @@ struct Choice {
   /// What calls_left began at, for a provisional pick.
   std::int64_t retry_interval = 0;
   std::optional<Candidate> rival = {};
+  /// Engine::wait would tune its problem.
+  bool is_pending = false;
+  /// It is made again once this is done.
+  TuningTaskPtr task = {};
+  Countdown calls_until_steady = {};
   /// Under the plan cache's lock.
   mutable ChoicePtr fallback = {};
 };
@@ -54,10 +60,12 @@ class PlanCache {
   ChoicePtr for_prepared_filter(const ChoicePtr& choice, const Problem& problem, Stream stream);
   /// The same candidate for the caller's present threads, with no timing. Null if it cannot be had.
   ChoicePtr for_present_threads(const Choice& choice, const Problem& problem);
-  /// The next in the ranking that needs less workspace.
+  /// The next in the ranking that needs less workspace, or ours in the place of the host's kernel.
   ChoicePtr fallback_of(const Choice& choice, const Problem& problem, const CallerStream& caller);
   std::vector<Candidate> list(const Problem& problem, const PolicyPtr& policy);
   void compile(std::span<const Problem> problems, const PolicyPtr& policy);
+  /// For each problem that is pending, a function that tunes it.
+  std::vector<std::function<void()>> pending();
   void forget();
 
   const Planner& planner() const { return planner_; }
@@ -92,7 +100,10 @@ class PlanCache {
   ChoicePtr cached(KeyView key);
   void remember(KeyView key, ChoicePtr choice);
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
-                    bool may_warm_up);
+                    bool is_for_call);
+  bool defers(KeyView key) const;
+  ChoicePtr defer(KeyView key, const Choice* stale);
+  void tune_pending(const Key& key);
   Countdown warmup_of(const Problem& problem);
   std::shared_ptr<Choice> select(const Problem& problem, const Request& request,
                                  const CallerStream& caller, const Choice* stale);
@@ -100,6 +111,7 @@ class PlanCache {
   DeviceContext context_;
   std::int64_t warmup_calls_;
   Planner planner_;
+  TuningQueue queue_;
   /// Threads that meet one layer wait for one choice, which may serve them all, whatever their
   /// sizes.
   KeyedMutex layers_;

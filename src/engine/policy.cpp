@@ -6,7 +6,7 @@
 namespace faltung {
 
 Request Policy::request_for(Pass pass) const {
-  return {mode,
+  return {mode == Select::deferred ? Select::tune : mode,
           retune,
           tuning_seconds,
           pins[static_cast<std::size_t>(pass)],
@@ -24,8 +24,8 @@ PolicyPtr overlay(const Selection& selection, Policy policy) {
   if (selection.host) policy.host = selection.host;
   if (policy.host && !policy.host->bind)
     reject("the host's kernel has no bind, expected a function");
-  if (policy.mode > Select::exhaustive) {
-    reject("mode is number {}, expected heuristic, tune or exhaustive",
+  if (policy.mode > Select::deferred) {
+    reject("mode is number {}, expected heuristic, tune, exhaustive or deferred",
            static_cast<int>(policy.mode));
   }
   if (policy.retune > Retune::always) {

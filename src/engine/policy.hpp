@@ -17,7 +17,7 @@ struct internal::Policy {
 
   /// First, so that unequal policies differ at once.
   std::size_t hash = 0;
-  Select mode = Request().mode;
+  Select mode = Select::deferred;
   Retune retune = Request().retune;
   double tuning_seconds = Request().tuning_seconds;
   /// In the order of Pass.

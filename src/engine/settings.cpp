@@ -37,10 +37,11 @@ std::optional<std::size_t> read_bytes(std::string_view text) {
 }
 
 Select select_named(std::string_view text) {
-  for (const Select mode : {Select::heuristic, Select::tune, Select::exhaustive}) {
+  for (const Select mode :
+       {Select::heuristic, Select::tune, Select::exhaustive, Select::deferred}) {
     if (lower_case(trim(text)) == to_string(mode)) return mode;
   }
-  reject("FALTUNG_SELECT is {}, expected heuristic, tune or exhaustive", quote(text));
+  reject("FALTUNG_SELECT is {}, expected heuristic, tune, exhaustive or deferred", quote(text));
 }
 
 Telemetry::Sink sink_named(const std::string& name) {

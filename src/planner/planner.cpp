@@ -43,6 +43,17 @@ void Planner::hold_to_budget(const Problem& problem, Request& request) const {
       std::min(request.workspace_limit, context_.workspace.budget(firm_claim_for(problem)));
 }
 
+// Measuring free memory takes longer than all else for a new size. A run that finds less falls
+// back.
+std::size_t Planner::recent_budget() {
+  constexpr double valid_seconds = 1;
+  if (const double now = context_.backend.now(); now >= budget_expiry_) {
+    budget_ = context_.workspace.budget(Claim::firm);
+    budget_expiry_ = now + valid_seconds;
+  }
+  return budget_;
+}
+
 // Takes the pin out of `request` if it cannot be kept.
 template <class Step>
 auto Planner::keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step) {
@@ -83,6 +94,27 @@ Pick Planner::choose(const Problem& given, const Request& request) {
   pick.is_fallback |= met.pin != request.pin;
   race_host(context_, rankings_, problem, met, pick);
   return announce(problem, std::move(pick));
+}
+
+Pick Planner::choose_at_once(const Problem& given, Request request) {
+  const Problem problem = as_allowed(given);
+  request.is_deferred = true;
+  request.may_run = false;
+  request.workspace_limit = std::min(request.workspace_limit, recent_budget());
+  Search search(context_, source_, rankings_, problem, request);
+  std::optional<Pick> pick = search.recall();
+  if (pick) {
+    race_host(context_, rankings_, problem, request, *pick);
+    pick->is_untuned = races_host(problem, request) && !pick->rival;
+  } else if (races_host(problem, request)) {
+    context_.log(problem, "the host's kernel runs until it is tuned");
+    return untuned_host(context_, problem, request);
+  } else {
+    pick = search.decide();
+    pick->is_untuned = true;
+  }
+  if (pick->is_untuned) pick->origin += ", until it is tuned";
+  return announce(problem, std::move(*pick));
 }
 
 std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& given,

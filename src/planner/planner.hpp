@@ -1,6 +1,7 @@
 // Chooses among the algorithms of one device. It names no algorithm and no device.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -27,6 +28,8 @@ class Planner {
 
   /// Throws Error when no candidate gives right results, or a strict pin cannot be kept.
   Pick choose(const Problem& given, const Request& request);
+  /// The best plan that is ready, for a request without a pin. It times and checks nothing.
+  Pick choose_at_once(const Problem& given, Request request);
   /// Returns the pick too, which is the first of the candidates.
   std::pair<Pick, std::vector<Candidate>> list(const Problem& given, const Request& request);
   /// One of the candidates that list() gives a time. Throws InvalidArgument for any other.
@@ -44,11 +47,14 @@ class Planner {
   auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
   Problem as_allowed(const Problem& problem) const;
   void hold_to_budget(const Problem& problem, Request& request) const;
+  std::size_t recent_budget();
   Pick announce(const Problem& problem, Pick pick);
 
   DeviceContext context_;
   Rankings rankings_;
   CandidateSource source_;
+  std::atomic<std::size_t> budget_ = 0;
+  std::atomic<double> budget_expiry_ = -infinity;
 };
 
 }  // namespace faltung

@@ -12,6 +12,8 @@
 
 namespace faltung {
 
+class Slices;
+
 struct Request {
   Select mode = Select::tune;
   Retune retune = Retune::when_far;
@@ -26,6 +28,11 @@ struct Request {
   bool may_run = true;
   /// The caller's, whose queued work would upset timing.
   std::optional<Stream> busy_stream = {};
+  /// A config of ours that has passed on a near size then needs no further check, and a large
+  /// problem may follow the ranking of its reduced one.
+  bool is_deferred = false;
+  /// With it, the selection may throw Paused, and goes on when it is asked for again.
+  Slices* slices = nullptr;
 };
 
 struct Pick {
@@ -42,6 +49,8 @@ struct Pick {
   bool is_fallback = false;
   /// Of the engine's best and the host's kernel, the one that lost.
   std::optional<CandidateRecord> rival = {};
+  /// It was made without a race that its problem needs.
+  bool is_untuned = false;
 };
 
 }  // namespace faltung

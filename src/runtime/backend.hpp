@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -47,6 +48,12 @@ struct MemoryStatus {
   std::size_t total;
 };
 
+struct WorkSize {
+  double flops;
+  /// Of x and y.
+  double image_bytes;
+};
+
 /// A source of one device's memory.
 class Heap {
  public:
@@ -87,6 +94,10 @@ class Backend : public Heap {
   /// A benchmark rotates over more data than this, to keep its tensors out of the cache.
   virtual std::size_t cache_bytes_to_defeat() const = 0;
 
+  /// The largest problem whose race has only short steps, and so fits between a program's calls.
+  /// Absent on a device where a race cannot be put off.
+  virtual std::optional<WorkSize> largest_deferred_race() const { return std::nullopt; }
+
   /// Either side may be the host's memory. It follows the stream's work, and returns when done.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
 
@@ -112,6 +123,8 @@ class Backend : public Heap {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
         .count();
   }
+  /// The seconds for which this process has kept cores busy.
+  virtual double busy_seconds() const { return double(std::clock()) / CLOCKS_PER_SEC; }
   /// Prepares work for timing, without the host's cost of launching it where the device allows.
   virtual Replay record(const Work& work) = 0;
   /// The same for work that allocates or waits, and so is queued anew each time, on any stream.

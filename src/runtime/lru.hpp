@@ -38,6 +38,12 @@ class Lru {
     return entry.value;
   }
 
+  /// From the one that was used last.
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for (const Key* key : by_use_) visit(*key, entries_.find(*key)->second.value);
+  }
+
   void clear() {
     by_use_.clear();
     entries_.clear();

@@ -51,6 +51,12 @@ int team_size() {
   return std::min({omp_get_max_threads(), omp_get_thread_limit(), own_quota()});
 }
 
+TeamSizeScope::TeamSizeScope(int threads) : outer_(omp_get_max_threads()) {
+  omp_set_num_threads(threads);
+}
+
+TeamSizeScope::~TeamSizeScope() { omp_set_num_threads(outer_); }
+
 int usable_cores() { return std::min(omp_get_num_procs(), own_quota()); }
 
 int cpu_quota(const std::filesystem::path& root) {

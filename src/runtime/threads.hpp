@@ -10,6 +10,18 @@ namespace faltung {
 /// parallel region, unless those nest.
 int team_size();
 
+/// Has OpenMP offer the calling thread that many, for as long as it lives.
+class TeamSizeScope {
+ public:
+  explicit TeamSizeScope(int threads);
+  TeamSizeScope(const TeamSizeScope&) = delete;
+  TeamSizeScope& operator=(const TeamSizeScope&) = delete;
+  ~TeamSizeScope();
+
+ private:
+  int outer_;
+};
+
 /// The cores that this process can keep busy, whatever OpenMP is set to.
 int usable_cores();
 

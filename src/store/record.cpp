@@ -100,7 +100,9 @@ Ranking ranking_of(const Json& json) {
 
 }  // namespace
 
-std::string_view to_string(Select mode) { return effort_names.at(static_cast<std::size_t>(mode)); }
+std::string_view to_string(Select mode) {
+  return mode == Select::deferred ? "deferred" : effort_names.at(static_cast<std::size_t>(mode));
+}
 
 std::string join_name(std::string_view algorithm, std::string_view config) {
   const bool joins = config.empty() || config.starts_with('(');

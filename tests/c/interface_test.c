@@ -250,12 +250,22 @@ static void test_side_output(faltung_engine* engine) {
   faltung_plan_destroy(plan);
 }
 
+static void test_waiting(faltung_engine* engine) {
+  faltung_statistics before = FALTUNG_STATISTICS_INIT;
+  faltung_statistics after = FALTUNG_STATISTICS_INIT;
+  EXPECT_OK(faltung_engine_statistics(engine, &before));
+  EXPECT_OK(faltung_engine_wait(engine));
+  EXPECT_OK(faltung_engine_statistics(engine, &after));
+  EXPECT(after.tunings > before.tunings);
+}
+
 int main(void) {
   faltung_engine* engine = NULL;
   EXPECT_OK(faltung_engine_create(NULL, &engine));
   test_passes(engine);
   test_options_and_views(engine);
   test_bad_input(engine);
+  test_waiting(engine);
   test_side_output(engine);
   faltung_engine_destroy(engine);
   test_structs_of_other_releases();

@@ -32,7 +32,13 @@ def whole():
 
 
 @pytest.fixture(autouse=True)
-def default_torch_engine(store):
+def tuned_calls(store, monkeypatch):
+    """A test's few calls would otherwise never reach the winner of a race."""
+    monkeypatch.setenv("FALTUNG_SELECT", "tune")
+
+
+@pytest.fixture(autouse=True)
+def default_torch_engine(tuned_calls):
     """The settings that one test gives to faltung.torch must not reach the next."""
     if "faltung.torch" in sys.modules:
         module = sys.modules["faltung.torch"]

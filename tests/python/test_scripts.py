@@ -86,10 +86,11 @@ def test_compare_models_and_their_table(run, tmp_path, device):
 @pytest.mark.slow
 def test_compare_starts_and_compiled_inference(run, tmp_path, device):
     flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
-    run(*COMPARE, "models", "test_resnet", "--stage=inference,start", "--as=compiled", *flags)
-    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert [row["part"] for row in rows] == ["compiled", "empty store", "warm store"]
-    assert all(min(row["pytorch_seconds"], row["faltung_seconds"]) > 0 for row in rows)
+    stages = ["--stage=inference,start,sizes", "--seconds=2", "--as=compiled"]
+    run(*COMPARE, "models", "test_resnet", *stages, *flags)
+    rows = {row["part"]: row for row in json.loads((tmp_path / "rows.json").read_text())["rows"]}
+    for part in ("compiled", "first step", "final step", "worst image, warm store"):
+        assert min(rows[part]["pytorch_seconds"], rows[part]["faltung_seconds"]) > 0
 
 
 def test_compare_calls(run, tmp_path, device):

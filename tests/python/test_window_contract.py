@@ -5,7 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as functional
 
-pytestmark = pytest.mark.usefixtures("torch_engine")
+
+@pytest.fixture(autouse=True, params=["tune", "deferred"])
+def engine(request):
+    """The default runs the cost model's pick at first, and later the winner of a race."""
+    faltung.torch.configure(select=request.param, race_pytorch=False)
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,10 @@ class ScriptedBackend final : public Backend {
   std::atomic<std::size_t> largest_block = std::numeric_limits<std::size_t>::max();
   std::size_t cache_bytes = 0;
   bool forbids_tf32 = false;
+  /// Without it, the first call on a problem tunes.
+  std::optional<WorkSize> largest_race = {};
+  /// The part of the time spent in which the program did not work.
+  double idle_seconds = 0;
   std::atomic<int> allocations = 0;
   /// Copies, frees, replays and explicit waits.
   std::atomic<int> waits = 0;
@@ -59,6 +63,8 @@ class ScriptedBackend final : public Backend {
   std::optional<GraphId> capture_on(Stream stream) const override;
   std::weak_ptr<void> watch_capture(Stream /*stream*/) override { return graph_; }
   double now() const override;
+  double busy_seconds() const override { return now() - idle_seconds; }
+  std::optional<WorkSize> largest_deferred_race() const override { return largest_race; }
   Replay record(const Work& work) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
 

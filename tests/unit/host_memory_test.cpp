@@ -7,6 +7,7 @@
 
 #include "faltung/faltung.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/threads.hpp"
 #include "support/expectations.hpp"
 #include "support/scratch_folder.hpp"
 
@@ -73,6 +74,29 @@ TEST(HeapUse, StaysFlatOverManyCallsOnManyShapes) {
   EXPECT_EQ(out[0], 1);
   EXPECT_EQ(engine.statistics().selections, shapes);
   EXPECT_LT(heap_bytes(), halfway + 100'000);
+}
+
+TEST(HeapUse, StaysFlatOverAStreamOfSizesWhileItIsTuned) {
+  const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  if (heap_bytes() == 0) GTEST_SKIP() << "the C library is not the allocator";
+  const TeamSizeScope one_thread(1);
+  Engine engine;
+  constexpr int most_side = 47;
+  const std::vector<float> ones(std::size_t{most_side} * most_side * most_side, 1);
+  std::vector<float> out(ones.size());
+  const TensorDesc one = TensorDesc::packed(DType::f32, {1, 1, 1, 1});
+  std::size_t halfway = 0;
+  for (int size = 0; size < 100'000; ++size) {
+    if (size == 50'000) halfway = heap_bytes();
+    const TensorDesc image =
+        TensorDesc::packed(DType::f32, {1 + size / most_side % most_side, 1, 1 + size % most_side,
+                                        1 + size / most_side / most_side});
+    engine.forward({ones.data(), image}, {ones.data(), one}, {out.data(), image});
+  }
+  EXPECT_EQ(out[0], 1);
+  EXPECT_GE(engine.statistics().selections, 100'000U);
+  // That would be 20 bytes for each size.
+  EXPECT_LT(heap_bytes(), halfway + 1'000'000);
 }
 
 TEST(HeapUse, TheCheckOfALongSignalTakesNoneOfItsOwn) {

@@ -1,6 +1,6 @@
 """PyTorch's convolutions on Faltung: `enable()` for all, or `accelerate(model)` for one model's."""
 
-from faltung.torch._dispatch import configure, disable, enable, summary
+from faltung.torch._dispatch import configure, disable, enable, summary, wait
 from faltung.torch._distributed import tune_across_ranks
 from faltung.torch._engine import engine
 from faltung.torch._functional import (
@@ -33,6 +33,7 @@ __all__ = [
     "restore",
     "summary",
     "tune_across_ranks",
+    "wait",
 ]
 
 _operator_library = define_operator()

@@ -139,6 +139,12 @@ def configure(**settings: Any) -> Engine:
     return made
 
 
+def wait() -> None:
+    """Returns when the layers met so far are tuned. A terminal shows a progress bar."""
+    engine().wait()
+    _kernels.note_picks()
+
+
 def summary() -> Summary:
     """Each layer that the present engine has met: its calls, its pick, and both sides' times."""
     return engine()._layers.summary()

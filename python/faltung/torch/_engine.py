@@ -56,6 +56,11 @@ class Engine(faltung.Engine):
             self._with_hosts.setdefault(key, with_host)
         return self._with_hosts[key]
 
+    def wait(self) -> None:
+        # PyTorch's kernel is to race in the problem's own type.
+        with torch.autocast("cpu", enabled=False):
+            super().wait()
+
     def statistics(self) -> Statistics:
         totals = dataclasses.asdict(super().statistics())
         return Statistics(**totals, delegated=self._layers.delegated())

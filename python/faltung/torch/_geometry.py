@@ -1,5 +1,6 @@
 """The arguments of PyTorch's convolutions, and the engine's problems for them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,18 +47,16 @@ class Geometry(NamedTuple):
             raise ValueError(f"the output would be {joined(shape)}, expected elements")
         return tuple(shape)
 
-    def fields(self) -> str:
-        # A whole stride of extra output would otherwise call for one more input position.
-        ends = (
-            f"{padding}:{padding - (extra if self.transposed and extra >= step else 0)}"
-            for padding, extra, step in zip(
-                self.padding, self.output_padding, self.stride, strict=True
-            )
-        )
-        return (
-            f"stride={joined(self.stride)} pad={joined(list(ends))} "
-            f"dilation={joined(self.dilation)} groups={self.groups}"
-        )
+
+@functools.lru_cache(1024)
+def _fields_of(geometry: Geometry) -> str:
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    # A whole stride of extra output would otherwise call for one more input position.
+    ends = [
+        f"{before}:{before - (extra if transposed and extra >= step else 0)}"
+        for before, extra, step in zip(padding, output_padding, stride, strict=True)
+    ]
+    return f"stride={joined(stride)} pad={joined(ends)} dilation={joined(dilation)} groups={groups}"
 
 
 class Operand(NamedTuple):
@@ -105,7 +104,7 @@ class Pass(NamedTuple):
         given = {key: operand for key, operand in operands.items() if operand is not None}
         fields = [name, *(operand.fields(key) for key, operand in given.items())]
         if x is not None:
-            fields.append(geometry.fields())
+            fields.append(_fields_of(geometry))
         return " ".join(fields), [operand.place for operand in given.values()]
 
 

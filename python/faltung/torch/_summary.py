@@ -1,9 +1,11 @@
 """What each layer has run on, and what that has gained."""
 
+import functools
 import inspect
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from faltung import _native
@@ -30,21 +32,22 @@ def _name_of_running_module() -> str:
     return ""
 
 
-def _text_of(x: Tensor, w: Tensor, geometry: Geometry) -> str:
+@functools.lru_cache(1024)
+def _text_of(w: torch.Size, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> str:
     def field(name: str, values: tuple[int, ...], usual: int) -> list[str]:
         kinds = set(values)
         return [f"{name}={joined(values if len(kinds) > 1 else values[:1])}"] * (kinds != {usual})
 
     return " ".join(
         [
-            f"w={joined(w.shape)}",
+            f"w={joined(w)}",
             *field("stride", geometry.stride, 1),
             *field("pad", geometry.padding, 0),
             *field("dilation", geometry.dilation, 1),
             *field("groups", (geometry.groups,), 1),
             *["transposed"] * geometry.transposed,
-            TYPES.get(x.dtype, str(x.dtype)),
-            str(x.device),
+            TYPES.get(dtype, str(dtype)),
+            str(device),
         ]
     )
 
@@ -65,6 +68,8 @@ class Row:
     pytorch_seconds: float | None
     saved_seconds: float
     """Over all calls."""
+    is_pending: bool
+    """Its tuning is still to come."""
     note: str
     """Why PyTorch ran it, or why PyTorch's kernel is out of the race."""
 
@@ -92,8 +97,11 @@ class Summary:
             columns = "".join(
                 f"{'-':>12}" if one is None else f"{one * 1e6:12.1f}" for one in times
             )
-            lines.append(f"  {row.direction:16}{row.calls:8}{columns}  {row.pick}")
+            pick = f"{row.pick}, tuning is pending" if row.is_pending else row.pick
+            lines.append(f"  {row.direction:16}{row.calls:8}{columns}  {pick}")
             lines += [f"    {row.note}"] * bool(row.note)
+        if pending := sum(row.is_pending for row in self.rows):
+            lines.append(f"Pending: {pending} of {len(self.rows)}. faltung.torch.wait() tunes them.")
         return "\n".join([*lines, self._total()])
 
     def _total(self) -> str:
@@ -132,6 +140,7 @@ def _row_of(layer: Layer, text: str, direction: str) -> Row:
         seconds=tally.own_seconds / timed if timed else None,
         pytorch_seconds=tally.host_seconds / timed if timed else None,
         saved_seconds=tally.saved_seconds * tally.calls / max(timed, 1),
+        is_pending=tally.is_pending,
         note=". ".join(filter(None, notes)),
     )
 
@@ -144,7 +153,7 @@ class Layers:
         self._sizes: Counter[str] = Counter()
 
     def find(self, x: Tensor, w: Tensor, geometry: Geometry) -> Layer:
-        text = _text_of(x, w, geometry)
+        text = _text_of(w.shape, geometry, x.dtype, x.device)
         key = joined(x.shape), text
         if key not in self._layers and self._sizes[text] >= _MOST_SIZES:
             key = "others", text

@@ -21,6 +21,8 @@ void bind_tally(nb::module_& module) {
       .def_prop_ro(
           "pick",
           [](const Totals& self) { return self.plan ? to_string(self.plan->candidate()) : ""; })
+      .def_prop_ro("is_pending",
+                   [](const Totals& self) { return self.plan && self.plan->is_pending(); })
       .def_prop_ro("rivals_reason", [](const Totals& self) {
         return self.plan ? self.plan->rival().value_or(Candidate()).reason : "";
       });
@@ -66,6 +68,7 @@ void bind_torch(nb::module_& module) {
           "is_everywhere", [](const Kernels& self) { return self.is_everywhere.load(); },
           [](Kernels& self, bool value) { self.is_everywhere = value; })
       .def("set_installed", &Kernels::set_installed)
+      .def("note_picks", &Kernels::note_picks)
       .def("forget", &Kernels::forget);
 }
 

@@ -70,4 +70,12 @@ libtorch::Results EagerCall::run(const Exchange& exchange, const Interpreter& in
   return results;
 }
 
+void EagerCall::note_picks() {
+  for (EagerPass& pass : passes_) {
+    const std::optional<Plan> last = pass.tally->totals().plan;
+    if (last && last->is_pending() && last->problem() == pass.problem)
+      pass.tally->count(pass.engine.plan_for_call(pass.problem, device_, {}), 0);
+  }
+}
+
 }  // namespace faltung::python

@@ -31,6 +31,8 @@ class EagerCall {
 
   libtorch::Results run(const Exchange& exchange, const Interpreter& interpreter,
                         libtorch::Arguments& arguments, const Inputs& inputs);
+  /// After a wait, brings the tallies up to date in which tuning was pending.
+  void note_picks();
 
  private:
   Device device_;

@@ -89,6 +89,15 @@ void Kernels::forget() {
   earlier.swap(calls_);
 }
 
+void Kernels::note_picks() {
+  std::unique_lock lock(state_mutex);
+  const Calls known = calls_;
+  lock.unlock();
+  without_gil([&] {
+    for (const auto& [key, call] : known) call->note_picks();
+  });
+}
+
 libtorch::Results Kernels::run(libtorch::Arguments& arguments) {
   // Autograd's own threads run only while the thread that has called it waits.
   if (!arguments.mask) note_thread();

@@ -22,6 +22,8 @@ class Kernels {
   void set_installed(bool is_installed);
   /// Has every call described again.
   void forget();
+  /// See EagerCall::note_picks.
+  void note_picks();
 
   /// It serves every call, whatever the scope says.
   std::atomic<bool> is_everywhere = false;

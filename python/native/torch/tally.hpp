@@ -29,12 +29,13 @@ class Tally {
     return totals_;
   }
 
-  void count(const Plan& plan) {
+  /// With 0 `calls` it only notes what the next call will run.
+  void count(const Plan& plan, int calls = 1) {
     const Candidate& pick = plan.candidate();
     // It is dropped after the lock.
     std::optional<Plan> earlier;
     const std::scoped_lock lock(state_mutex);
-    ++totals_.calls;
+    totals_.calls += calls;
     if (!totals_.plan || &totals_.plan->candidate() != &pick)
       earlier = std::exchange(totals_.plan, plan);
     const std::optional<Candidate>& rival = plan.rival();

@@ -175,7 +175,7 @@ Selection selection_from(const faltung_selection* given) {
   const auto pin = [&](int pass) { return read.pins[pass] == nullptr ? "" : read.pins[pass]; };
   Selection selection{.pins = {pin(FALTUNG_FORWARD), pin(FALTUNG_BACKWARD_DATA),
                                pin(FALTUNG_BACKWARD_FILTER), pin(FALTUNG_BACKWARD_BIAS)}};
-  if (read.mode != FALTUNG_UNSET) selection.mode = enum_from("mode", read.mode, Select::exhaustive);
+  if (read.mode != FALTUNG_UNSET) selection.mode = enum_from("mode", read.mode, Select::deferred);
   if (read.retune != FALTUNG_UNSET) {
     selection.retune = enum_from("retune", read.retune, Retune::always);
   }

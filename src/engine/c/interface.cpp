@@ -119,6 +119,10 @@ faltung_status faltung_engine_statistics(const faltung_engine* engine, faltung_s
   return guarded([&] { write_statistics(required("engine", engine).engine.statistics(), totals); });
 }
 
+faltung_status faltung_engine_wait(faltung_engine* engine) {
+  return guarded([&] { engine_of(engine).wait(); });
+}
+
 faltung_status faltung_engine_reset(faltung_engine* engine) {
   return guarded([&] { engine_of(engine).reset(); });
 }

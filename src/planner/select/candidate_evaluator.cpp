@@ -26,13 +26,15 @@ void CandidateEvaluator::prepare(CandidateState& candidate, const Pin& pin) {
   was_hindered_ |= candidate.ran_short_under(request_.workspace_limit);
 }
 
-bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin) {
+bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin, bool has_passed_nearby) {
   prepare(candidate, pin);
   if (!candidate.plan) return false;
   const CandidateRecord* listed = find_candidate(own_, candidate.record);
   std::optional<CandidateRecord> known;
   if (listed != nullptr && listed->parts == candidate.record.parts) known = *listed;
   candidate.record.checked_by = known ? known->checked_by : 0;
+  if (!is_checked(candidate.record) && has_passed_nearby && is_covered(candidate))
+    candidate.record.checked_by = checker_version;
   if (is_checked(candidate.record)) return true;
   if (request_.may_run) check(candidate);
   if (candidate.record.outcome == Outcome::barred) keep_verdict_(candidate.record);
@@ -44,9 +46,7 @@ bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin) {
     return true;
   }
   was_hindered_ = true;
-  // A rewrite's parts have been admitted in the same way.
-  if (candidate.algorithm->is_vendors() ||
-      !take_config(candidate.algorithm->offer(problem_), candidate.config.name)) {
+  if (!is_covered(candidate)) {
     candidate.drop(Outcome::failed,
                    request_.may_run
                        ? "it has not passed the check, and there is no memory to take it"
@@ -82,6 +82,12 @@ void CandidateEvaluator::plan_with_parts(CandidateState& candidate, const Pin& p
   // Leaner parts may leave room for the rewrite's own copies.
   if (candidate.record.workspace_bytes > limit && own_bytes <= limit)
     plan_within(limit - own_bytes);
+}
+
+// By the conformance tests. A rewrite's parts have been admitted in the same way.
+bool CandidateEvaluator::is_covered(const CandidateState& candidate) const {
+  return !candidate.algorithm->is_vendors() &&
+         take_config(candidate.algorithm->offer(problem_), candidate.config.name);
 }
 
 void CandidateEvaluator::check(CandidateState& candidate) {

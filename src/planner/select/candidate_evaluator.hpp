@@ -28,14 +28,16 @@ class CandidateEvaluator {
   /// Leaves the candidate with a plan that fits the limit, or out with a reason.
   void prepare(CandidateState& candidate, const Pin& pin);
   /// Prepares it, and checks it unless the ranking says that it has passed. If it cannot be run
-  /// here, it is admitted only if the conformance tests cover it.
-  bool admit(CandidateState& candidate, const Pin& pin);
+  /// here, it is admitted only if the conformance tests cover it. Such a one needs no check if it
+  /// `has_passed_nearby`.
+  bool admit(CandidateState& candidate, const Pin& pin, bool has_passed_nearby = false);
 
   /// Memory ran short, or a candidate could not be checked.
   bool was_hindered() const { return was_hindered_; }
 
  private:
   void plan_with_parts(CandidateState& candidate, const Pin& pin);
+  bool is_covered(const CandidateState& candidate) const;
   void check(CandidateState& candidate);
 
   DeviceContext context_;

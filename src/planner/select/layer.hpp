@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "faltung/problem.hpp"
+#include "runtime/backend.hpp"
 
 namespace faltung {
 
@@ -21,5 +22,11 @@ std::vector<std::int64_t> sizes_of(const Problem& problem);
 double distance_between(std::span<const std::int64_t> first, std::span<const std::int64_t> second);
 
 Problem with_batch(const Problem& problem, std::int64_t batch);
+
+WorkSize work_of(const Problem& problem);
+
+/// The same layer with its batch halved, and then its image, until it is no larger than `largest`
+/// or would be too small to stand for the problem.
+Problem reduced(Problem problem, WorkSize largest);
 
 }  // namespace faltung

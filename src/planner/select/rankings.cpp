@@ -50,17 +50,42 @@ RankingKey Rankings::key_of(const Problem& problem, const Request& request) cons
           sizes_of(problem)};
 }
 
-RankingPtr Rankings::exact(const RankingKey& key, const StoreCache::Filter& serves) {
-  const std::scoped_lock lock(mutex_);
-  return exact_locked(key, serves);
+// A call cannot afford files for each new size, so it has a layer's read once. What other processes
+// store later is found when a race is due.
+bool Rankings::asks_store(const RankingKey& key, const Request& request) {
+  if (!request.is_deferred || request.may_run) return true;
+  Layer& layer = layer_of(key.layer);
+  if (layer.has_all_stored) return !*layer.has_all_stored;
+  layer.has_all_stored = true;
+  const auto distance = [&](std::span<const std::int64_t> sizes) {
+    return distance_between(key.sizes, sizes);
+  };
+  store_cache_.find_nearest(key.layer, distance, [&](const Ranking& stored) {
+    const auto is_same = [&](const RankingPtr& known) { return known->key == stored.key; };
+    if (std::ranges::any_of(layer.shapes, is_same)) return false;
+    const bool is_full = layer.shapes.size() == most_shapes_per_layer;
+    layer.has_all_stored = !is_full;
+    if (is_full) return true;
+    context_.telemetry.add(&Statistics::store_hits);
+    remember(without_outdated(stored));
+    return false;
+  });
+  return !layer.has_all_stored.value_or(false);
 }
 
-RankingPtr Rankings::exact_locked(const RankingKey& key, const StoreCache::Filter& serves) {
+RankingPtr Rankings::exact(const RankingKey& key, const Request& request,
+                           const StoreCache::Filter& serves) {
+  const std::scoped_lock lock(mutex_);
+  return exact_locked(key, asks_store(key, request), serves);
+}
+
+RankingPtr Rankings::exact_locked(const RankingKey& key, bool may_ask_store,
+                                  const StoreCache::Filter& serves) {
   RankingPtr known;
-  for (const RankingPtr& ranking : shapes_of(key.layer)) {
+  for (const RankingPtr& ranking : layer_of(key.layer).shapes) {
     if (ranking->key == key) known = ranking;
   }
-  if (known && serves(*known)) return known;
+  if (!may_ask_store || (known && serves(*known))) return known;
   std::optional<Ranking> stored = store_cache_.find(key);
   if (stored) stored = without_outdated(std::move(*stored));
   if (!stored || (known && !serves(*stored))) return known;
@@ -68,24 +93,38 @@ RankingPtr Rankings::exact_locked(const RankingKey& key, const StoreCache::Filte
   return remember(std::move(*stored));
 }
 
-RankingPtr Rankings::nearest(const RankingKey& key, double radius,
+RankingPtr Rankings::near(const RankingKey& key, const Problem& problem, const Request& request,
+                          const StoreCache::Filter& serves) {
+  if (request.retune == Retune::never) return nearest(key, request, key.sizes, infinity, serves);
+  const std::optional<WorkSize> largest = context_.backend.largest_deferred_race();
+  if (!request.is_deferred || !largest) return nearest(key, request, key.sizes, 1, serves);
+  const double radius = request.retune == Retune::always ? 0 : 1;
+  if (RankingPtr found = nearest(key, request, key.sizes, radius, serves)) return found;
+  const std::vector<std::int64_t> sizes = sizes_of(reduced(problem, *largest));
+  return sizes == key.sizes ? nullptr : nearest(key, request, sizes, radius, serves);
+}
+
+RankingPtr Rankings::nearest(const RankingKey& key, const Request& request,
+                             std::span<const std::int64_t> sizes, double radius,
                              const StoreCache::Filter& serves) {
   const std::scoped_lock lock(mutex_);
+  const bool may_ask_store = asks_store(key, request);
   const auto qualifies = [&](const Ranking& ranking) {
     return ranking.key != key && serves(ranking);
   };
   RankingPtr best;
   double least = infinity;
-  const auto if_nearer = [&](std::span<const std::int64_t> sizes) {
-    const double distance = distance_between(key.sizes, sizes);
+  const auto if_nearer = [&](std::span<const std::int64_t> others) {
+    const double distance = distance_between(sizes, others);
     return distance <= radius && distance < least ? distance : infinity;
   };
-  for (const RankingPtr& ranking : shapes_of(key.layer)) {
+  for (const RankingPtr& ranking : layer_of(key.layer).shapes) {
     const double distance = if_nearer(ranking->key.sizes);
     if (!std::isfinite(distance) || !qualifies(*ranking)) continue;
     best = ranking;
     least = distance;
   }
+  if (!may_ask_store) return best;
   std::optional<Ranking> stored = store_cache_.find_nearest(
       key.layer, if_nearer, [&](const Ranking& one) { return qualifies(without_outdated(one)); });
   if (!stored) return best;
@@ -107,7 +146,7 @@ RankingPtr Rankings::keep_locked(Ranking ranking) {
 
 RankingPtr Rankings::amend(const RankingKey& key, const CandidateRecord& record) {
   const std::scoped_lock lock(mutex_);
-  const RankingPtr known = exact_locked(key, [](const Ranking&) { return true; });
+  const RankingPtr known = exact_locked(key, true, [](const Ranking&) { return true; });
   Ranking amended = known ? *known : Ranking{key};
   const auto old = std::ranges::find_if(amended.candidates, [&](const CandidateRecord& other) {
     return is_same_config(other, record);
@@ -154,14 +193,18 @@ Ranking Rankings::without_outdated(Ranking stored) const {
   return stored;
 }
 
-std::vector<RankingPtr>& Rankings::shapes_of(const LayerKey& key) {
+Rankings::Layer& Rankings::layer_of(const LayerKey& key) {
   return layers_[key.device + '\n' + key.layer + '\n' + key.pin];
 }
 
 RankingPtr Rankings::remember(Ranking ranking) {
-  std::vector<RankingPtr>& shapes = shapes_of(ranking.key.layer);
+  Layer& layer = layer_of(ranking.key.layer);
+  std::vector<RankingPtr>& shapes = layer.shapes;
   std::erase_if(shapes, [&](const RankingPtr& known) { return known->key == ranking.key; });
-  if (shapes.size() == most_shapes_per_layer) shapes.erase(shapes.begin());
+  if (shapes.size() == most_shapes_per_layer) {
+    shapes.erase(shapes.begin());
+    layer.has_all_stored = false;
+  }
   return shapes.emplace_back(std::make_shared<const Ranking>(std::move(ranking)));
 }
 

@@ -44,9 +44,11 @@ class Rankings {
 
   /// Null if there is none. One in memory that `serves` spares a look at the store, where another
   /// process may have left a better one.
-  RankingPtr exact(const RankingKey& key, const StoreCache::Filter& serves);
-  /// Of the rankings of other problems of the layer within `radius` that `serves` accepts.
-  RankingPtr nearest(const RankingKey& key, double radius, const StoreCache::Filter& serves);
+  RankingPtr exact(const RankingKey& key, const Request& request, const StoreCache::Filter& serves);
+  /// Of the rankings of other problems of the layer, the nearest that `serves` accepts and the
+  /// request may follow.
+  RankingPtr near(const RankingKey& key, const Problem& problem, const Request& request,
+                  const StoreCache::Filter& serves);
 
   RankingPtr keep(Ranking ranking);
   /// Records what a check found out about one candidate.
@@ -57,9 +59,20 @@ class Rankings {
   bool covers_all_algorithms(const Ranking& ranking) const;
 
  private:
-  RankingPtr exact_locked(const RankingKey& key, const StoreCache::Filter& serves);
+  struct Layer {
+    std::vector<RankingPtr> shapes;
+    /// Whether they are all that the store had when it was read for this layer. Absent until then.
+    std::optional<bool> has_all_stored;
+  };
+
+  bool asks_store(const RankingKey& key, const Request& request);
+  RankingPtr nearest(const RankingKey& key, const Request& request,
+                     std::span<const std::int64_t> sizes, double radius,
+                     const StoreCache::Filter& serves);
+  RankingPtr exact_locked(const RankingKey& key, bool may_ask_store,
+                          const StoreCache::Filter& serves);
   RankingPtr keep_locked(Ranking ranking);
-  std::vector<RankingPtr>& shapes_of(const LayerKey& key);
+  Layer& layer_of(const LayerKey& key);
   RankingPtr remember(Ranking ranking);
   /// Nothing if it names an algorithm that the device lacks.
   std::optional<std::string> version_of(const CandidateRecord& record) const;
@@ -69,7 +82,7 @@ class Rankings {
   StoreCache& store_cache_;
   std::map<std::string, std::string, std::less<>> versions_;
   std::mutex mutex_;
-  Lru<std::string, std::vector<RankingPtr>> layers_;
+  Lru<std::string, Layer> layers_;
 };
 
 }  // namespace faltung

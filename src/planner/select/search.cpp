@@ -7,7 +7,7 @@
 #include "planner/select/layer.hpp"
 #include "planner/tune/compiler_pool.hpp"
 #include "planner/tune/pruning_policy.hpp"
-#include "planner/tune/race.hpp"
+#include "planner/tune/slices.hpp"
 #include "problem/operands.hpp"
 
 namespace faltung {
@@ -38,7 +38,7 @@ Search::Search(const DeviceContext& context, const CandidateSource& source, Rank
             return Search(context_, source_, rankings_, part, asked).decide();
           }) {
   if (!request_.may_run) request_.mode = Select::heuristic;
-  own_ = rankings.exact(key_, [&](const Ranking& ranking) { return suffices(ranking); });
+  own_ = rankings.exact(key_, request_, [&](const Ranking& ranking) { return suffices(ranking); });
 }
 
 Pick Search::decide() {
@@ -52,6 +52,21 @@ Pick Search::decide() {
   pick->is_provisional |= lacked_room_to_tune_ || evaluator_.was_hindered();
   pick->plan->on_picked();
   return std::move(*pick);
+}
+
+std::optional<Pick> Search::recall() {
+  const RankingPtr own = own_;
+  for (const bool is_own : {true, false}) {
+    const RankingPtr ranking = is_own ? own : near_ranking();
+    std::optional<Pick> pick = ranking ? follow(*ranking, true) : std::nullopt;
+    if (!pick) continue;
+    pick->origin = origin_in(*ranking) + pick->origin;
+    pick->is_provisional = !is_complete(*ranking, Select::tune) || evaluator_.was_hindered();
+    pick->plan->on_picked();
+    if (!is_own) context_.telemetry.add(&Statistics::near_reuses);
+    return pick;
+  }
+  return std::nullopt;
 }
 
 RankingPtr Search::rank() {
@@ -112,23 +127,31 @@ void Search::foresee(const std::vector<CandidateState>& candidates,
 }
 
 bool Search::suffices(const Ranking& ranking) const {
-  if (request_.mode == Select::heuristic) return has_times(ranking);
+  return request_.mode == Select::heuristic ? has_times(ranking)
+                                            : is_complete(ranking, request_.mode);
+}
+
+bool Search::is_complete(const Ranking& ranking, Select mode) const {
   const auto some_fit = [&](Outcome outcome) {
     return std::ranges::any_of(ranking.candidates, [&](const CandidateRecord& record) {
       return record.outcome == outcome && record.workspace_bytes <= request_.workspace_limit;
     });
   };
-  return ranking.effort >= request_.mode && some_fit(Outcome::timed) &&
-         !some_fit(Outcome::over_budget) && !is_in_doubt(ranking.candidates) &&
+  return ranking.effort >= mode && some_fit(Outcome::timed) && !some_fit(Outcome::over_budget) &&
+         !is_in_doubt(ranking.candidates) &&
          (!request_.pin.empty() || rankings_.covers_all_algorithms(ranking));
 }
 
 RankingPtr Search::near_ranking() {
   if (may_time() && request_.retune == Retune::always) return nullptr;
-  const bool is_final = request_.retune == Retune::never;
-  return rankings_.nearest(key_, is_final ? infinity : 1, [&](const Ranking& other) {
-    return is_final ? has_times(other) : suffices(other);
+  return rankings_.near(key_, problem_, request_, [&](const Ranking& other) {
+    return request_.retune == Retune::never ? has_times(other) : suffices(other);
   });
+}
+
+std::string Search::origin_in(const Ranking& ranking) const {
+  if (ranking.key == key_) return "from its ranking";
+  return fmt::format("from the ranking at {}", fmt::join(ranking.key.sizes, "x"));
 }
 
 std::optional<Pick> Search::follow_own_ranking() {
@@ -136,7 +159,7 @@ std::optional<Pick> Search::follow_own_ranking() {
   // A copy, since a check amends the ranking.
   const RankingPtr ranking = own_;
   std::optional<Pick> pick = follow(*ranking, !may_time());
-  if (pick) pick->origin = "from its ranking" + pick->origin;
+  if (pick) pick->origin = origin_in(*ranking) + pick->origin;
   return pick;
 }
 
@@ -147,8 +170,7 @@ std::optional<Pick> Search::follow_near_ranking() {
   std::optional<Pick> pick = follow(*near, is_final || !may_time());
   if (!pick) return is_final ? std::optional(follow_cost_model()) : std::nullopt;
   context_.telemetry.add(&Statistics::near_reuses);
-  pick->origin =
-      fmt::format("from the ranking at {}{}", fmt::join(near->key.sizes, "x"), pick->origin);
+  pick->origin = origin_in(*near) + pick->origin;
   return pick;
 }
 
@@ -163,12 +185,19 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
   for (const CandidateRecord& record : ranking.candidates) {
     if (record.outcome != Outcome::timed) continue;
     if (!settles_for_any && record.seconds > runner_up_ratio * unusable_seconds) break;
+    // A check on another size is not stored, so no call could go by it.
+    const bool needs_verdict =
+        request_.is_deferred && request_.retune != Retune::never && !(is_own && request_.may_run);
+    if (needs_verdict && !is_checked(record)) {
+      unusable_seconds = std::min(unusable_seconds, record.seconds);
+      continue;
+    }
     CandidateState candidate = source_.recall(problem_, record);
     if (is_own && record.parts.empty()) {
       candidate.record.workspace_bytes = record.workspace_bytes;
       candidate.hold_to(request_.workspace_limit);
     }
-    if (evaluator_.admit(candidate, pin_)) {
+    if (evaluator_.admit(candidate, pin_, request_.is_deferred && is_checked(record))) {
       candidate.record.outcome = Outcome::timed;
       candidate.record.seconds = record.seconds * scale;
       return Pick{candidate.record, candidate.plan, !is_own, too_large, false, !too_large.empty()};
@@ -193,7 +222,7 @@ Pick Search::follow_cost_model() {
   fail_all(problem_, candidates);
 }
 
-Pick Search::tune() {
+std::unique_ptr<Race> Search::enter_race() {
   std::vector<CandidateState> candidates = source_.enter(problem_, pin_);
   std::vector<CandidateRecord> detours;
   if (effort() != Select::exhaustive) detours = remove_long_detours(candidates);
@@ -210,9 +239,18 @@ Pick Search::tune() {
                             known->parts == candidate.record.parts;
     if (keeps_time || known->outcome == Outcome::barred) candidate.record = *known;
   }
-  RaceResult result = race(context_, problem_, request_, std::move(candidates));
+  return std::make_unique<Race>(context_, problem_, std::move(candidates), std::move(detours));
+}
+
+Pick Search::tune() {
+  RaceProgress unsliced;
+  auto& [race, winner] = request_.slices == nullptr ? unsliced : request_.slices->progress_of(key_);
+  // A ranking in doubt would otherwise have each slice begin its race again.
+  if (winner && winner->record.workspace_bytes <= request_.workspace_limit) return *winner;
+  if (!race) race = enter_race();
+  RaceResult result = race->run(request_);
+  race = nullptr;
   context_.telemetry.add(&Statistics::tunings);
-  result.candidates.insert(result.candidates.end(), detours.begin(), detours.end());
   own_ = rankings_.keep({key_, effort(), std::move(result.candidates)});
   result.winner.origin =
       fmt::format("by timing {} of {} candidates",
@@ -222,6 +260,8 @@ Pick Search::tune() {
     result.winner.origin += ", for now: the device was busy with other work";
     result.winner.is_provisional = true;
   }
+  winner = result.winner;
+  pause_if_due(context_, request_);
   return std::move(result.winner);
 }
 

@@ -10,6 +10,7 @@
 #include "planner/select/candidate_evaluator.hpp"
 #include "planner/select/candidate_source.hpp"
 #include "planner/select/rankings.hpp"
+#include "planner/tune/race.hpp"
 
 namespace faltung {
 
@@ -22,6 +23,8 @@ class Search {
 
   /// Keeps the pin. Throws Error when no candidate gives right results.
   Pick decide();
+  /// For a request that may not run: the pick of a ranking, if one applies.
+  std::optional<Pick> recall();
   /// The problem's own ranking, after a race if it needs one. Without timing, the cost model's
   /// estimates stand in for times, and the effort says so.
   RankingPtr rank();
@@ -36,16 +39,19 @@ class Search {
   bool goes_by_times() const { return !problem_.options().math.deterministic; }
   /// Whether a race under the request could add nothing to the ranking.
   bool suffices(const Ranking& ranking) const;
+  bool is_complete(const Ranking& ranking, Select mode) const;
   bool has_own_ranking() const { return own_ && suffices(*own_); }
   /// Of the ranking that a race would leave.
   Select effort() const { return own_ ? std::max(own_->effort, request_.mode) : request_.mode; }
   RankingPtr near_ranking();
+  std::string origin_in(const Ranking& ranking) const;
   void foresee(const std::vector<CandidateState>& candidates,
                std::vector<Compilation>& compilations);
   std::optional<Pick> follow_own_ranking();
   std::optional<Pick> follow_near_ranking();
   std::optional<Pick> follow(const Ranking& ranking, bool settles_for_any);
   Pick follow_cost_model();
+  std::unique_ptr<Race> enter_race();
   Pick tune();
   Pick tune_within_memory();
 

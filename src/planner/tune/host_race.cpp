@@ -19,6 +19,8 @@ constexpr double winning_ratio = 0.99;
 constexpr double unreachable_ratio = 2;
 // A disturbed time that might hide this much of a lead has to be taken again.
 constexpr double retiming_ratio = 1.25;
+// The race is one step, so between a program's calls each side is sampled for this long.
+constexpr double sliced_seconds = 0.02;
 
 class HostPlan final : public Executable {
  public:
@@ -27,10 +29,14 @@ class HostPlan final : public Executable {
 
   HostKernel::Run bind(const Tensors& tensors, bool keeps_results) const {
     const CallbackScope binding;
-    return [run = host_->bind(problem_, tensors, device_, keeps_results)](Stream stream) {
-      const CallbackScope running;
-      run(stream);
-    };
+    try {
+      return [run = host_->bind(problem_, tensors, device_, keeps_results)](Stream stream) {
+        const CallbackScope running;
+        run(stream);
+      };
+    } catch (const Error& error) {
+      throw HostRefusal(error.what());
+    }
   }
 
   void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
@@ -94,8 +100,9 @@ std::vector<CandidateRecord> time_both(const DeviceContext& context, const Probl
   const TimedHostPlan timed(plan);
   std::vector<Timing> timings;
   try {
-    timings = time_as_calls(
-        context.backend, {runner.work_of(*pick.plan, false), runner.work_of(timed, false)}, stream);
+    timings = time_as_calls(context.backend,
+                            {runner.work_of(*pick.plan, false), runner.work_of(timed, false)},
+                            stream, request.slices == nullptr ? infinity : sliced_seconds);
   } catch (...) {
     context.backend.synchronize(stream);
     throw;
@@ -115,12 +122,20 @@ std::vector<CandidateRecord> time_both(const DeviceContext& context, const Probl
 
 }  // namespace
 
+bool races_host(const Problem& problem, const Request& request) {
+  return request.host && request.pin.empty() && !problem.options().math.deterministic &&
+         !is_empty(problem);
+}
+
+Pick untuned_host(const DeviceContext& context, const Problem& problem, const Request& request) {
+  return {.record = {.algorithm = std::string(host_algorithm)},
+          .plan = std::make_shared<const HostPlan>(request.host, problem, context.backend.device()),
+          .is_untuned = true};
+}
+
 void race_host(const DeviceContext& context, Rankings& rankings, const Problem& problem,
                const Request& request, Pick& pick) {
-  if (!request.host || !request.pin.empty() || problem.options().math.deterministic ||
-      is_empty(problem)) {
-    return;
-  }
+  if (!races_host(problem, request)) return;
   const auto pass_over = [&](std::string reason) {
     pick.rival = {.algorithm = std::string(host_algorithm), .reason = std::move(reason)};
   };
@@ -137,10 +152,10 @@ void race_host(const DeviceContext& context, Rankings& rankings, const Problem& 
     return two.size() == 2 && is_host(two[1]) && name_of(two[0]) == name_of(pick.record) &&
            (!may_time || !is_in_doubt(two)) && (!beats(two[1], two[0]) || is_checked(two[1]));
   };
-  RankingPtr ranking = rankings.exact(key, serves);
+  RankingPtr ranking = rankings.exact(key, request, serves);
   if (ranking && !serves(*ranking)) ranking = nullptr;
-  if (!ranking && pick.is_estimated)
-    ranking = rankings.nearest(key, request.retune == Retune::never ? infinity : 1, serves);
+  if (!ranking && (pick.is_estimated || request.is_deferred))
+    ranking = rankings.near(key, problem, request, serves);
   const auto plan =
       std::make_shared<const HostPlan>(request.host, problem, context.backend.device());
   if (!ranking) {
@@ -151,8 +166,8 @@ void race_host(const DeviceContext& context, Rankings& rankings, const Problem& 
     } catch (const Error& error) {
       return pass_over(error.what());
     }
-    pick.is_provisional |= is_in_doubt(ranking->candidates);
   }
+  if (may_time || request.is_deferred) pick.is_provisional |= is_in_doubt(ranking->candidates);
 
   const CandidateRecord& own = ranking->candidates[0];
   CandidateRecord host = ranking->candidates[1];

@@ -116,15 +116,16 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat) {
   return samples.timing();
 }
 
-std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works,
-                                  double one_run) {
+std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run,
+                                  double seconds_each) {
   if (works.size() < 2 || one_run > sampling_seconds) return {};
   const int batch = runs_to_fill(final_batch_seconds, one_run, 32);
   std::vector<Replay> replays;
   replays.reserve(works.size());
   for (const Work& work : works) replays.push_back(record_repeated(backend, work, batch));
   std::vector<Samples> samples(works.size());
-  for (int round = runs_to_fill(sampling_seconds, one_run * batch, 6); round >= 0; --round) {
+  const double seconds = std::min(seconds_each, sampling_seconds);
+  for (int round = runs_to_fill(seconds, one_run * batch, 6); round >= 0; --round) {
     for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);
   }
   std::vector<Timing> timings(works.size());
@@ -132,7 +133,8 @@ std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& wor
   return timings;
 }
 
-std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream) {
+std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream,
+                                  double seconds_each) {
   std::vector<Sample> firsts;
   for (const Work& work : works) {
     // A library plans, and may tune, in its first run.
@@ -150,8 +152,8 @@ std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& wor
     if (batch == 1) samples[at].add(firsts[at], 1);
   }
   const bool is_clear = longest > sampling_seconds && longest > 2 * quickest.seconds;
-  for (int round = is_clear ? -1 : runs_to_fill(sampling_seconds, longest * batch, 5); round >= 0;
-       --round) {
+  const double seconds = std::min(seconds_each, sampling_seconds);
+  for (int round = is_clear ? -1 : runs_to_fill(seconds, longest * batch, 5); round >= 0; --round) {
     for (std::size_t at = 0; at < works.size(); ++at) samples[at].add(replays[at](), batch);
   }
   std::vector<Timing> timings(works.size());

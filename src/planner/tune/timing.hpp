@@ -21,12 +21,14 @@ struct Timing {
 /// `time_to_beat`, and goes on for a while if its samples are disturbed.
 Timing race_time(Backend& backend, const Work& work, double time_to_beat);
 
-/// For each, from rounds in which they take turns. Empty if there is nothing to
-/// compare, or `one_run` takes so many seconds that noise does not matter.
-std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run);
+/// For each, from rounds in which they take turns, for about `seconds_each` at most. Empty if there
+/// is nothing to compare, or `one_run` takes so many seconds that noise does not matter.
+std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run,
+                                  double seconds_each);
 
-/// For each, from rounds in which they take turns on `stream`. They need not suit a graph.
-std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream);
+/// The same on `stream`. They need not suit a graph.
+std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream,
+                                  double seconds_each);
 
 /// The median seconds of many runs, rotating over more tensors than the device's cache holds.
 double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, const Executable& plan,
