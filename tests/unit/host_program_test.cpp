@@ -144,6 +144,15 @@ TEST_F(ThreadCount, ACallFollowsIt) {
   expect_growth_with([&] { ones.forward(engine); });
 }
 
+TEST_F(ThreadCount, ARaceHasPlansForAllOfThem) {
+  Engine racing({.selection = {.mode = Select::exhaustive, .pins = {.forward = "direct"}},
+                 .store = {.folder = ""}});
+  const Candidate winner = racing.plan(problem, host).candidate();
+  EXPECT_GT(racing.statistics().candidates_timed, 1U);
+  const Plan again = engine.with({.pins = {.forward = to_string(winner)}}).plan(problem, host);
+  EXPECT_EQ(winner.workspace_bytes, again.candidate().workspace_bytes);
+}
+
 TEST_F(ThreadCount, APlanFollowsIt) {
   std::unique_ptr<Plan> plan;
   inside_a_region([&] { plan = std::make_unique<Plan>(engine.plan(problem, host)); });

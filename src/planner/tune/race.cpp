@@ -91,9 +91,13 @@ void Race::plan(CandidateState& candidate) {
 bool Race::time_wave(TestRunner& runner) {
   const std::vector<CandidateState*> wave = pruning().next_wave();
   if (wave.empty()) return false;
-  // Planning is mostly compiling, so it gains from threads.
-  runner.yield_during(
-      [&] { for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); }); });
+  runner.yield_during([&] {
+    // Planning is mostly compiling, so it gains from threads. But a plan that runs on the host's
+    // threads would be made for just one of them inside a parallel region.
+    if (context_.backend.threads() == 1)
+      return for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); });
+    for (CandidateState* candidate : wave) plan(*candidate);
+  });
   for (CandidateState* candidate : wave) {
     context_.stop_if_asked();
     const PruningPolicy now = pruning();
