@@ -101,7 +101,9 @@ class Summary:
             lines.append(f"  {row.direction:16}{row.calls:8}{columns}  {pick}")
             lines += [f"    {row.note}"] * bool(row.note)
         if pending := sum(row.is_pending for row in self.rows):
-            lines.append(f"Pending: {pending} of {len(self.rows)}. faltung.torch.wait() tunes them.")
+            lines.append(
+                f"Pending: {pending} of {len(self.rows)}. faltung.torch.wait() tunes them."
+            )
         return "\n".join([*lines, self._total()])
 
     def _total(self) -> str:
