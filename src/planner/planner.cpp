@@ -96,6 +96,22 @@ Pick Planner::choose(const Problem& given, const Request& request) {
   return announce(problem, std::move(pick));
 }
 
+// As under a long filter, where a host's plain sums can take minutes, and all the memory.
+bool Planner::needs_transform(const Problem& problem) const {
+  constexpr double clear_ratio = 5;
+  if (problem.pass() == Pass::backward_bias ||
+      problem.flops() <= context_.backend.largest_deferred_race().value_or(WorkSize{}).flops) {
+    return false;
+  }
+  const auto best_seconds = [&](const Problem& one) {
+    return source_.enter(one, Pin("")).at(0).likely_seconds;
+  };
+  Options plain = problem.options();
+  plain.math.allow_transforms = false;
+  return clear_ratio * best_seconds(problem) <
+         best_seconds({problem.pass(), operands_of(problem), plain});
+}
+
 Pick Planner::choose_at_once(const Problem& given, Request request) {
   const Problem problem = as_allowed(given);
   request.is_deferred = true;
@@ -106,7 +122,7 @@ Pick Planner::choose_at_once(const Problem& given, Request request) {
   if (pick) {
     race_host(context_, rankings_, problem, request, *pick);
     pick->is_untuned = races_host(problem, request) && !pick->rival;
-  } else if (races_host(problem, request)) {
+  } else if (races_host(problem, request) && !needs_transform(problem)) {
     context_.log(problem, "the host's kernel runs until it is tuned");
     return untuned_host(context_, problem, request);
   } else {

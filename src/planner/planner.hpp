@@ -48,6 +48,7 @@ class Planner {
   Problem as_allowed(const Problem& problem) const;
   void hold_to_budget(const Problem& problem, Request& request) const;
   std::size_t recent_budget();
+  bool needs_transform(const Problem& problem) const;
   Pick announce(const Problem& problem, Pick pick);
 
   DeviceContext context_;

@@ -18,6 +18,7 @@ def by_default(default_torch_engine, monkeypatch):
     monkeypatch.delenv("FALTUNG_SELECT")
     yield
     faltung.torch.disable()
+    faltung.torch.configure(select="tune")
 
 
 @pytest.fixture
@@ -61,6 +62,14 @@ def test_steps_alone_finish_the_tuning_and_the_next_process_has_it(model):
     later = faltung.torch.configure()
     gradients(model, x)
     assert (later.statistics().pending, later.statistics().candidates_timed) == (0, 0)
+
+
+def test_a_long_filter_gets_the_fft_from_its_first_call():
+    faltung.torch.configure()
+    y = faltung.torch.conv1d(torch.ones(1, 1, 200_000), torch.ones(1, 1, 16_384))
+    assert (y == 16_384).all()
+    (row,) = faltung.torch.summary().rows
+    assert (row.pick.split(":")[0], row.is_pending) == ("fft", True)
 
 
 def convolve(engine, length=99):
