@@ -4,15 +4,33 @@
 
 namespace faltung {
 
-/// GELU is the exact one, by the error function.
-enum class Activation : unsigned char { none, relu, gelu, silu };
+/// Each is as in PyTorch. `gelu` is the exact one, by the error function. Those after `silu` run on
+/// a CPU only.
+enum class Activation : unsigned char {
+  none,
+  relu,
+  gelu,
+  silu,
+  leaky_relu,
+  relu6,
+  hardswish,
+  gelu_tanh,
+  sigmoid,
+  hardsigmoid,
+};
 
 /// In the order of the enumeration.
-inline constexpr const char* activation_names[] = {"none", "relu", "gelu", "silu"};
+inline constexpr const char* activation_names[] = {
+    "none",  "relu",      "gelu",      "silu",    "leaky_relu",
+    "relu6", "hardswish", "gelu_tanh", "sigmoid", "hardsigmoid"};
+
+/// Of `leaky_relu`, below zero.
+inline constexpr double default_slope = 0.01;
 
 /// Whether it turns integers into integers.
 constexpr bool keeps_integers(Activation activation) {
-  return activation == Activation::none || activation == Activation::relu;
+  return activation == Activation::none || activation == Activation::relu ||
+         activation == Activation::relu6;
 }
 
 }  // namespace faltung

@@ -107,7 +107,18 @@ faltung_status faltung_engine_reset(faltung_engine* engine);
 // per group, space for a filter; the strides tell the layout. `stream` is a cudaStream_t or null.
 
 enum { FALTUNG_PADDING_GIVEN, FALTUNG_PADDING_SAME, FALTUNG_PADDING_CAUSAL, FALTUNG_PADDING_FULL };
-enum { FALTUNG_NO_ACTIVATION, FALTUNG_RELU, FALTUNG_GELU, FALTUNG_SILU };
+enum {
+  FALTUNG_NO_ACTIVATION,
+  FALTUNG_RELU,
+  FALTUNG_GELU,
+  FALTUNG_SILU,
+  FALTUNG_LEAKY_RELU,
+  FALTUNG_RELU6,
+  FALTUNG_HARDSWISH,
+  FALTUNG_GELU_TANH,
+  FALTUNG_SIGMOID,
+  FALTUNG_HARDSIGMOID,
+};
 enum {
   FALTUNG_FLIP = 1,
   FALTUNG_ALLOW_TF32 = 2,
@@ -132,10 +143,24 @@ typedef struct faltung_options {
   double beta;
   int64_t activation;
   uint64_t flags;
+  /// Of FALTUNG_LEAKY_RELU, below zero.
+  double slope;
 } faltung_options;
 
 #define FALTUNG_OPTIONS_INIT \
-  {sizeof(faltung_options), {1, 1, 1}, {1, 1, 1}, 0, {0, 0, 0}, {0, 0, 0}, {0, 0, 0}, 1, 1, 0, 0, 0}
+  {sizeof(faltung_options),  \
+   {1, 1, 1},                \
+   {1, 1, 1},                \
+   0,                        \
+   {0, 0, 0},                \
+   {0, 0, 0},                \
+   {0, 0, 0},                \
+   1,                        \
+   1,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   0}
 
 /// Both write x->ndim sizes, and read no data.
 faltung_status faltung_forward_shape(const DLTensor* x, const DLTensor* w,

@@ -45,6 +45,7 @@ inline constexpr Padding full(Padding::Rule::full);
 /// rounded to the image's type, and padding comes after them.
 struct Prologue {
   Activation activation = Activation::none;
+  double slope = default_slope;
 
   bool operator==(const Prologue&) const = default;
 };
@@ -78,6 +79,8 @@ struct Options {
   Activation activation = Activation::none;
   MathPolicy math = {};
   Prologue prologue = {};
+  /// Of the activation, if that is leaky_relu.
+  double slope = default_slope;
 
   bool operator==(const Options&) const = default;
 };

@@ -74,6 +74,9 @@ struct Selection {
   std::optional<std::size_t> workspace_per_call = {};
   /// It does not race a pin, a prepared filter or a deterministic problem. Default: none.
   std::shared_ptr<const HostKernel> host = {};
+  /// Races leave out the work that Plan::with_filter does ahead, which then keeps the plan's pick
+  /// and times nothing. Default: no.
+  std::optional<bool> prepares_filter = {};
 };
 
 /// The budget of each device, for all its streams and for tuning together.

@@ -18,7 +18,8 @@ class Keywords(TypedDict, total=False):
     flip: bool
     alpha: float
     beta: float
-    activation: Literal["none", "relu", "gelu", "silu"] | None
+    activation: str | None
+    slope: float
     allow_tf32: bool
     allow_half_accumulation: bool
     deterministic: bool
@@ -53,6 +54,7 @@ def _options(
         _values.real("alpha", keywords.get("alpha", 1)),
         _values.real("beta", keywords.get("beta", 0)),
         "none" if activation is None else _values.text("activation", activation),
+        _values.real("slope", keywords.get("slope", 0.01)),
         _values.flag("allow_tf32", keywords.get("allow_tf32", False)),
         _values.flag("allow_half_accumulation", keywords.get("allow_half_accumulation", False)),
         _values.flag("deterministic", keywords.get("deterministic", False)),

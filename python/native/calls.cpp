@@ -7,8 +7,8 @@ namespace {
 Options make_options(const Integers& stride, std::string_view padding_rule, const Integers& before,
                      const Integers& after, const Integers& dilation, std::int64_t groups,
                      bool flip, double alpha, double beta, std::string_view activation,
-                     bool allow_tf32, bool allow_half_accumulation, bool deterministic,
-                     bool allow_transforms) {
+                     double slope, bool allow_tf32, bool allow_half_accumulation,
+                     bool deterministic, bool allow_transforms) {
   Padding padding = Padding::uneven(dims_from("padding", before), dims_from("padding", after));
   padding.rule =
       enum_named<Padding::Rule>("padding", padding_rule, {"valid", "same", "causal", "full"});
@@ -20,7 +20,9 @@ Options make_options(const Integers& stride, std::string_view padding_rule, cons
           alpha,
           beta,
           enum_named<Activation>("activation", activation, activation_names),
-          {allow_tf32, allow_half_accumulation, deterministic, allow_transforms}};
+          {allow_tf32, allow_half_accumulation, deterministic, allow_transforms},
+          {},
+          slope};
 }
 
 Integers output_shape(const Problem& problem) { return integers_from(problem.output().shape); }

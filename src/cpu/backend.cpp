@@ -41,6 +41,7 @@ class CpuBackend final : public Backend {
   }
   int threads() const override { return team_size(); }
   MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }
+  Activation last_activation() const override { return Activation::hardsigmoid; }
   double bytes_per_second() const override { return 2e10 * threads(); }
   double flops_per_second() const override { return 2e12 * threads(); }
 

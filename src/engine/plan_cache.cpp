@@ -113,7 +113,7 @@ ChoicePtr PlanCache::for_candidate(const Problem& problem, const Policy& policy,
 
 ChoicePtr PlanCache::for_prepared_filter(const ChoicePtr& choice, const Problem& problem,
                                          Stream stream) {
-  if (choice->is_named) return choice;
+  if (choice->is_named || choice->request.prepares_filter) return choice;
   Request request = choice->request;
   request.host = nullptr;
   // Without timing, only a ranking of the unprepared problem is likely to be there.

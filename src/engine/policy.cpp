@@ -12,7 +12,8 @@ Request Policy::request_for(Pass pass) const {
           pins[static_cast<std::size_t>(pass)],
           strict,
           workspace_per_call,
-          host};
+          host,
+          prepares_filter && pass <= Pass::backward_data};
 }
 
 PolicyPtr overlay(const Selection& selection, Policy policy) {
@@ -21,6 +22,7 @@ PolicyPtr overlay(const Selection& selection, Policy policy) {
   policy.tuning_seconds = selection.tuning_seconds.value_or(policy.tuning_seconds);
   policy.strict = selection.strict.value_or(policy.strict);
   policy.workspace_per_call = selection.workspace_per_call.value_or(policy.workspace_per_call);
+  policy.prepares_filter = selection.prepares_filter.value_or(policy.prepares_filter);
   if (selection.host) policy.host = selection.host;
   if (policy.host && !policy.host->bind)
     reject("the host's kernel has no bind, expected a function");

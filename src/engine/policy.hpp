@@ -25,6 +25,7 @@ struct internal::Policy {
   bool strict = Request().strict;
   std::size_t workspace_per_call = Request().workspace_limit;
   std::shared_ptr<const HostKernel> host = {};
+  bool prepares_filter = false;
 };
 
 using internal::Policy;

@@ -80,7 +80,7 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
                           options);
     return;
   }
-  check_operations(pass, options);
+  resolve_operations(pass, options_);
   if (operands.bias) {
     const bool is_summed = pass == Pass::backward_filter;
     TensorDesc bias = *operands.bias;
@@ -100,7 +100,8 @@ void Problem::add(Operand operand, Role role, const TensorDesc& desc) {
 }
 
 Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const Options& options) {
-  check_operations(Pass::backward_bias, options);
+  Options checked = options;
+  resolve_operations(Pass::backward_bias, checked);
   Problem problem;
   problem.pass_ = Pass::backward_bias;
   problem.first_ = 2;
@@ -208,6 +209,7 @@ std::size_t Problem::hash() const {
   // Adding zero turns -0.0 into 0.0, which compares equal to it.
   mix(std::bit_cast<std::int64_t>(o.alpha + 0.0));
   mix(std::bit_cast<std::int64_t>(o.beta + 0.0));
+  mix(std::bit_cast<std::int64_t>(o.slope + 2 * o.prologue.slope + 0.0));
   mix(static_cast<std::int64_t>(o.activation));
   mix(static_cast<std::int64_t>(o.prologue.activation));
   for (const bool flag : {o.flip, o.math.allow_tf32, o.math.allow_half_accumulation,

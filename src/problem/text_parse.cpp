@@ -16,9 +16,10 @@ namespace {
 // clang-format off
 constexpr auto field_names = std::to_array<std::string_view>({
     "x", "w", "y", "stride", "pad", "dilation", "groups", "output_padding", "flip", "dtype",
-    "layout", "filter", "bias", "alpha", "beta", "activation", "input_activation", "allow_tf32",
-    "allow_half_accumulation", "deterministic", "allow_transforms", "x_strides", "w_strides",
-    "y_strides", "bias_strides", "x_align", "w_align", "y_align", "bias_align", "bias_dtype"});
+    "layout", "filter", "bias", "alpha", "beta", "activation", "slope", "input_activation",
+    "input_slope", "allow_tf32", "allow_half_accumulation", "deterministic", "allow_transforms",
+    "x_strides", "w_strides", "y_strides", "bias_strides", "x_align", "w_align", "y_align",
+    "bias_align", "bias_dtype"});
 // clang-format on
 
 template <class Words>
@@ -75,6 +76,10 @@ class Reader {
     return static_cast<Activation>(index_in(activation_names, key, text(key, "none")));
   }
 
+  double slope(std::string_view key) const {
+    return has(key) ? parse_real(key, text(key, "")) : default_slope;
+  }
+
   Layout layout() const {
     constexpr std::array<std::string_view, 6> words{"nchw", "nhwc", "ncw", "nwc", "ncdhw", "ndhwc"};
     return static_cast<Layout>(index_in(words, "layout", text("layout", "nchw")) % 2);
@@ -112,7 +117,8 @@ class Reader {
                      .allow_half_accumulation = flag("allow_half_accumulation"),
                      .deterministic = flag("deterministic"),
                      .allow_transforms = flag("allow_transforms", true)},
-            .prologue = {activation("input_activation")}};
+            .prologue = {activation("input_activation"), slope("input_slope")},
+            .slope = slope("slope")};
   }
 
  private:

@@ -93,7 +93,10 @@ std::string to_string(const Problem& problem) {
   add("alpha", fmt::format("{}", options.alpha + 0.0), "1");
   add("beta", fmt::format("{}", options.beta + 0.0), "0");
   add("activation", to_string(options.activation), "none");
+  const std::string usual_slope = fmt::format("{}", default_slope);
+  add("slope", fmt::format("{}", options.slope + 0.0), usual_slope);
   add("input_activation", to_string(options.prologue.activation), "none");
+  add("input_slope", fmt::format("{}", options.prologue.slope + 0.0), usual_slope);
   add_flag("allow_tf32", options.math.allow_tf32);
   add_flag("allow_half_accumulation", options.math.allow_half_accumulation);
   add_flag("deterministic", options.math.deterministic);

@@ -125,20 +125,25 @@ void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least
   while (values.size() < axes) values.push_back(values[0]);
 }
 
-void check_operations(Pass pass, const Options& options) {
+void resolve_operations(Pass pass, Options& options) {
   if (!std::isfinite(options.alpha) || !std::isfinite(options.beta)) {
     reject("alpha is {} and beta is {}, expected finite numbers", options.alpha, options.beta);
   }
-  const auto check = [&](std::string_view name, Activation activation, bool is_allowed) {
+  const auto check = [&](std::string_view name, Activation activation, double& slope,
+                         bool is_allowed) {
     if (static_cast<std::size_t>(activation) >= std::size(activation_names)) {
       reject("{} is number {}, expected one of {}", name, static_cast<int>(activation),
              fmt::join(activation_names, ", "));
     }
     if (activation != Activation::none && !is_allowed)
       reject("{} got {} {}, expected none", to_string(pass), name, to_string(activation));
+    if (activation != Activation::leaky_relu) slope = default_slope;
+    if (!(std::abs(slope) <= 1)) reject("the slope of {} is {}, expected -1 to 1", name, slope);
   };
-  check("activation", options.activation, pass == Pass::forward || pass == Pass::backward_data);
-  check("input_activation", options.prologue.activation, pass != Pass::backward_bias);
+  check("activation", options.activation, options.slope,
+        pass == Pass::forward || pass == Pass::backward_data);
+  check("input_activation", options.prologue.activation, options.prologue.slope,
+        pass != Pass::backward_bias);
 }
 
 void check_apart(const Problem& problem, const Tensors& tensors, const Problem& other,

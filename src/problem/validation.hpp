@@ -28,7 +28,8 @@ void expect_filter(std::string_view name, const TensorDesc& filter, std::string_
 void spell_out(std::string_view name, Dims& values, int axes, std::int64_t least);
 
 /// Checks the prologue and the epilogue.
-void check_operations(Pass pass, const Options& options);
+/// Resets a slope that its activation does not use.
+void resolve_operations(Pass pass, Options& options);
 
 void check_address(std::string_view name, const void* address, const TensorDesc& desc);
 

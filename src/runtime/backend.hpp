@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 
+#include "faltung/activation.hpp"
 #include "faltung/device.hpp"
 #include "faltung/error.hpp"
 
@@ -87,6 +88,8 @@ class Backend : public Heap {
   virtual MemoryStatus memory_status() const = 0;
   /// False if the user has forbidden TF32 for the whole process.
   virtual bool allows_tf32() const { return true; }
+  /// Its kernels have the activations up to this one.
+  virtual Activation last_activation() const { return Activation::silu; }
   /// Roughly, and on the high side.
   virtual double bytes_per_second() const = 0;
   /// For a half type, and on the high side. Twice the width gets a quarter at most.

@@ -253,6 +253,13 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
                          (backend_.device() != Device::cpu() || seed % 4 == 0);
   if (sums_bias) operands.bias = {problem.dtype(), problem.y().shape[1], 2};
   if (seed % 8 == 4) options.prologue = {Activation::relu};
+  if (seed % 8 == 2 && backend_.device() == Device::cpu() &&
+      problem.pass() <= Pass::backward_data) {
+    constexpr std::array functions{Activation::leaky_relu, Activation::relu6, Activation::hardswish,
+                                   Activation::gelu_tanh};
+    options.activation = functions[seed / 8 % functions.size()];
+    options.slope = 0.2;
+  }
   if (const Problem block(problem.pass(), operands, options); block != problem)
     check_alone(block, seed);
 }

@@ -25,7 +25,8 @@ void copy(const CopySpec& spec, const Element* from, Element* to, const Element*
     }
     if (present) value += spec.epilogue.alpha * from[from_offset];
     if (spec.epilogue.beta != 0) value += spec.epilogue.beta * to[to_offset];
-    to[to_offset] = narrow_to<Element>(cpu::activate(spec.epilogue.activation, value));
+    to[to_offset] =
+        narrow_to<Element>(cpu::activate({.activation = spec.epilogue.activation}, value));
   }
 }
 

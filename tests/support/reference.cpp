@@ -79,7 +79,8 @@ void add_products(const Problem& problem, const OperandValues& in, Expectation& 
   }
 }
 
-double apply(Activation activation, double value) {
+double apply(Activation activation, double slope, double value) {
+  if (std::isnan(value)) return value;
   switch (activation) {
     case Activation::relu:
       return value < 0 ? 0 : value;
@@ -87,6 +88,20 @@ double apply(Activation activation, double value) {
       return 0.5 * value * (1 + std::erf(value / std::numbers::sqrt2));
     case Activation::silu:
       return 0.5 * value * (1 + std::tanh(value / 2));
+    case Activation::leaky_relu:
+      return value * (value < 0 ? slope : 1);
+    case Activation::relu6:
+      return std::fmin(std::fmax(value, 0), 6);
+    case Activation::hardswish:
+      return value * apply(Activation::hardsigmoid, slope, value);
+    case Activation::gelu_tanh:
+      return 0.5 * value *
+             (1 +
+              std::tanh(std::sqrt(2 / std::numbers::pi) * value * (1 + 0.044715 * value * value)));
+    case Activation::sigmoid:
+      return 0.5 * (1 + std::tanh(value / 2));
+    case Activation::hardsigmoid:
+      return std::fmin(std::fmax(value / 6 + 0.5, 0), 1);
     default:
       return value;
   }
@@ -108,7 +123,7 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     OperandValues factors = operands;
     if (const Activation activation = options.prologue.activation; activation != Activation::none) {
       for (double& value : problem.pass() == Pass::backward_data ? factors.y : factors.x)
-        value = round_to(problem.dtype(), apply(activation, value));
+        value = round_to(problem.dtype(), apply(activation, options.prologue.slope, value));
     }
     add_products(problem, factors, result);
   }
@@ -119,7 +134,7 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     const double bias =
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
     result.sums[at] = options.alpha * (result.values[at] + result.sums[at]) + kept + bias;
-    result.values[at] = apply(options.activation, result.sums[at]);
+    result.values[at] = apply(options.activation, options.slope, result.sums[at]);
     result.totals[at] =
         std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
     result.magnitudes[at] =

@@ -91,9 +91,13 @@ TEST_P(Blocks, EveryFormOfEveryActivationPassesTheCheck) {
                           "backward_data x=2x4x300 w=4x4x5 stride=2 y_strides=1300x320x2 dtype=f64",
                           "backward_filter x=3x4x9x9 w=4x1x3x3 groups=4 bias=1 beta=1"};
   for (const char* layer : layers) {
-    for (const char* activation : {"relu", "gelu", "silu"}) {
+    for (const char* activation : std::span(activation_names).subspan(1)) {
       const Problem problem =
-          Problem::parse(std::string(layer) + " input_activation=" + activation);
+          Problem::parse(std::string(layer) + " input_slope=-0.4 input_activation=" + activation);
+      if (GetParam() != Device::cpu() && problem.options().prologue.activation > Activation::silu) {
+        EXPECT_FALSE(engine.supports(problem, GetParam(), "simple"));
+        continue;
+      }
       for (const char* pin : {"simple", "split_prologue"}) {
         const Plan plan =
             engine.with({.pins = {pin, pin, pin}, .strict = true}).plan(problem, GetParam());

@@ -68,15 +68,20 @@ TEST_P(CpuKernels, DoublesPastTheRangeOfAFloatBecomeInfinite) {
 TEST_P(CpuKernels, ActivationsHoldOverTheWholeRange) {
   std::vector<float> inputs{NAN, INFINITY, -INFINITY, 3e38F, -3e38F, 1e-30F, -1e-30F, 0};
   for (int step = -4000; step < 4088; ++step) inputs.push_back(float(step) / 32);
-  for (const auto function : {Activation::relu, Activation::gelu, Activation::silu}) {
+  for (std::size_t number = 0; number < std::size(activation_names); ++number) {
+    const cpu::EpilogueOp function{.activation = static_cast<Activation>(number), .slope = 0.3};
     std::vector<float> results = inputs;
-    cpu::finish_kernel(DType::f32)({pointer_to(results), {}, {}, {.activation = function}},
+    cpu::finish_kernel(DType::f32)({pointer_to(results), {}, {}, function},
                                    {{{}, {}, {std::ssize(results), 0, 1}}});
     for (std::size_t at = 0; at < inputs.size(); ++at) {
       const double expected = cpu::activate<double>(function, inputs[at]);
-      const bool is_near = std::abs(results[at] - expected) <= 2e-6 * std::abs(expected) + 1e-30;
+      // Far out in its tail, the rounding of the exponent counts many times.
+      const bool is_tail = function.activation == Activation::gelu_tanh && inputs[at] < -4;
+      const bool is_near =
+          std::abs(results[at] - expected) <= (is_tail ? 2e-5 : 2e-6) * std::abs(expected) + 1e-30;
       ASSERT_TRUE(is_near || is_same_value(results[at], float(expected)))
-          << int(function) << " of " << inputs[at] << " is " << results[at] << ", not " << expected;
+          << activation_names[number] << " of " << inputs[at] << " is " << results[at] << ", not "
+          << expected;
     }
   }
 }

@@ -2,6 +2,7 @@
 // then added in a fixed order.
 #include "algorithm/direct_sums.hpp"
 #include "cpu/algorithms/algorithms.hpp"
+#include "cpu/kernels/activation.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/tasks.hpp"
 #include "problem/element.hpp"
@@ -35,7 +36,7 @@ class ChannelSumsPlan final : public Executable {
         pixels_(problem.y().element_count() / channels_),
         slice_(ceil_div<Index>(pixels_, team_.threads)),
         pitch_(round_up<Index>(channels_, line_bytes / sizeof(double))),
-        epilogue_(epilogue_of(problem)) {
+        epilogue_(epilogue_op_of(problem)) {
     team_.shared.reserve(double(pitch_) * team_.threads, sizeof(double));
   }
 
@@ -104,7 +105,7 @@ class ChannelSumsPlan final : public Executable {
   Index pixels_;
   Index slice_;
   Index pitch_;
-  Epilogue epilogue_;
+  EpilogueOp epilogue_;
 };
 
 class ChannelSums final : public Algorithm {

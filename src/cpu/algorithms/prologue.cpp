@@ -21,7 +21,7 @@ class ProloguePass {
   ProloguePass(const TensorDesc& from, const TensorDesc& to, const Prologue& prologue)
       : moves_(move_kernels(from.dtype, from.dtype)),
         finish_(finish_kernel(from.dtype)),
-        activation_(prologue.activation),
+        function_{.activation = prologue.activation, .slope = prologue.slope},
         element_bytes_(Index(size_of(from.dtype))),
         count_(to.element_count()) {
     const AxisOrder order = memory_order(to);
@@ -72,14 +72,14 @@ class ProloguePass {
       moves_.load(source + offset_of(first + done), values + done, row(piece, inner.from));
       done += piece;
     }
-    finish_({values, {}, {}, {.activation = activation_}}, row(count, 0));
+    finish_({values, {}, {}, function_}, row(count, 0));
     moves_.store(values, Pointer{static_cast<std::byte*>(to), element_bytes_} + first,
                  row(count, 1));
   }
 
   MoveKernels moves_;
   FinishKernel finish_;
-  Activation activation_;
+  EpilogueOp function_;
   Index element_bytes_;
   Index count_;
   /// Over the source, the innermost first.

@@ -20,8 +20,9 @@ class SimplePlan final : public Executable {
   explicit SimplePlan(const Problem& problem)
       : pass_(problem.pass()),
         geometry_(geometry_of(problem)),
-        prologue_(problem.options().prologue.activation),
-        epilogue_(epilogue_of(problem)),
+        prologue_{.activation = problem.options().prologue.activation,
+                  .slope = problem.options().prologue.slope},
+        epilogue_(epilogue_op_of(problem)),
         walk_(output_walk_of(problem)),
         parallel_(problem.flops() > least_parallel_flops) {}
 
@@ -33,7 +34,7 @@ class SimplePlan final : public Executable {
       double value = epilogue_.alpha * sum(tensors, at);
       if (epilogue_.beta != 0) value += epilogue_.beta * out;
       if (bias != nullptr) value += bias[at.channel * geometry_.bias_stride];
-      out = narrow_to<Out>(activate(epilogue_.activation, value));
+      out = narrow_to<Out>(activate(epilogue_, value));
     };
     // With an `if` clause, OpenMP would still allocate a team.
     if (parallel_) {
@@ -46,7 +47,7 @@ class SimplePlan final : public Executable {
 
  private:
   double sum(const Tensors& tensors, const Position& at) const {
-    if (prologue_ == Activation::none) return sum(tensors, at, std::identity());
+    if (prologue_.activation == Activation::none) return sum(tensors, at, std::identity());
     return sum(tensors, at, [&](Element value) {
       return narrow_to<Element>(activate(prologue_, static_cast<double>(value)));
     });
@@ -63,8 +64,8 @@ class SimplePlan final : public Executable {
 
   Pass pass_;
   Geometry geometry_;
-  Activation prologue_;
-  Epilogue epilogue_;
+  EpilogueOp prologue_;
+  EpilogueOp epilogue_;
   OutputWalk walk_;
   bool parallel_;
 };

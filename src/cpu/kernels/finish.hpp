@@ -1,6 +1,7 @@
 // The epilogue, applied to a tile of sums while it is still in the cache.
 #pragma once
 
+#include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "faltung/tensor.hpp"
 
@@ -11,7 +12,7 @@ struct Finishing {
   Pointer sums;
   Pointer old;
   Pointer bias;
-  Epilogue epilogue;
+  EpilogueOp epilogue;
 };
 
 /// In the slab, `from` is the bias and `to` the sums. The innermost loop covers whole vectors of

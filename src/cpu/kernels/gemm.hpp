@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 
+#include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/matrix_view.hpp"
 #include "faltung/tensor.hpp"
 
@@ -19,7 +20,7 @@ struct Product {
   /// Whether the rows of `out` are the channels that the bias goes with, or else its columns.
   bool bias_by_row = false;
   Index bias_stride = 0;
-  Epilogue epilogue;
+  EpilogueOp epilogue;
 
   /// The same result with the factors swapped, which turns the vector lanes along the other side.
   Product transposed() const {

@@ -125,7 +125,8 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
            .math = {.allow_tf32 = has(FALTUNG_ALLOW_TF32),
                     .allow_half_accumulation = has(FALTUNG_ALLOW_HALF_ACCUMULATION),
                     .deterministic = has(FALTUNG_DETERMINISTIC),
-                    .allow_transforms = !has(FALTUNG_FORBID_TRANSFORMS)}},
+                    .allow_transforms = !has(FALTUNG_FORBID_TRANSFORMS)},
+           .slope = read.slope},
           dims_from(read.output_padding, axes)};
 }
 

@@ -186,10 +186,32 @@ double value_at(const TestTensor& tensor, const Dims& index) {
   return tensor.pattern.values()[tensor.offset_of(index) % tensor.pattern.period()];
 }
 
-double activated(Activation activation, double value) {
-  if (activation == Activation::relu) return std::max(value, 0.0);
-  if (activation == Activation::gelu) return value * std::erfc(-value / std::numbers::sqrt2) / 2;
-  if (activation == Activation::silu) return value / (1 + std::exp(-value));
+double activated(Activation activation, double slope, double value) {
+  const auto logistic = [](double of) { return 1 / (1 + std::exp(-of)); };
+  const double ramp = std::clamp(value + 3, 0.0, 6.0) / 6;
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return std::max(value, 0.0);
+    case Activation::gelu:
+      return value * std::erfc(-value / std::numbers::sqrt2) / 2;
+    case Activation::silu:
+      return value * logistic(value);
+    case Activation::leaky_relu:
+      return value < 0 ? slope * value : value;
+    case Activation::relu6:
+      return std::clamp(value, 0.0, 6.0);
+    case Activation::hardswish:
+      return value * ramp;
+    case Activation::gelu_tanh:
+      return value *
+             logistic(std::sqrt(8 / std::numbers::pi) * (value + 0.044715 * std::pow(value, 3)));
+    case Activation::sigmoid:
+      return logistic(value);
+    case Activation::hardsigmoid:
+      return ramp;
+  }
   return value;
 }
 
@@ -199,9 +221,10 @@ std::vector<double> image_values(const TestTensors& test_tensors) {
   const TestTensor& image = test_tensors.operand(image_of(problem.pass()));
   std::vector<double> values = image.pattern.values();
   if (!has_prologue(problem)) return values;
+  const Prologue& prologue = problem.options().prologue;
   visit_element(image.desc.dtype, [&]<class Element>(Element) {
     for (double& value : values)
-      value = narrow_to<Element>(activated(problem.options().prologue.activation, value));
+      value = narrow_to<Element>(activated(prologue.activation, prologue.slope, value));
   });
   return values;
 }
@@ -221,9 +244,12 @@ void compute(const TestTensors& test_tensors, Operand written, const std::vector
   const double bias = reads(problem, Operand::bias)
                           ? value_at(test_tensors.operand(Operand::bias), spot.index[1])
                           : 0;
-  spot.value = activated(options.activation, options.alpha * spot.value + old + bias);
-  spot.magnitude = std::hypot(options.alpha * std::sqrt(spot.magnitude), old, bias);
-  spot.total = std::abs(options.alpha) * spot.total + std::abs(old) + std::abs(bias);
+  spot.value =
+      activated(options.activation, options.slope, options.alpha * spot.value + old + bias);
+  // A sigmoid is rounded near a half, however small the terms are.
+  const double added = std::abs(bias) + activated(options.activation, options.slope, 0);
+  spot.magnitude = std::hypot(options.alpha * std::sqrt(spot.magnitude), old, added);
+  spot.total = std::abs(options.alpha) * spot.total + std::abs(old) + added;
 }
 
 std::vector<Spot> choose_spots(const TensorDesc& output, std::int64_t count, std::uint64_t seed) {

@@ -55,7 +55,8 @@ void set_batch(Fields& fields, std::int64_t batch) {
 Problem problem_of(const LayerRecord& record, Pass pass) {
   Fields fields = record.fields;
   if (pass != Pass::forward) {
-    for (const char* key : {"activation", "input_activation"}) take(fields, key);
+    for (const char* key : {"activation", "slope", "input_activation", "input_slope"})
+      take(fields, key);
   }
   if (pass != Pass::forward && (pass != Pass::backward_filter || record.is_transposed)) {
     for (const char* key : {"bias", "bias_strides", "bias_align"}) take(fields, key);

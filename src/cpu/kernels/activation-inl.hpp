@@ -1,0 +1,152 @@
+// The activations on vectors. Highway includes this once for each target.
+#if defined(FALTUNG_ACTIVATION_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef FALTUNG_ACTIVATION_INL
+#undef FALTUNG_ACTIVATION_INL
+#else
+#define FALTUNG_ACTIVATION_INL
+#endif
+
+#include <hwy/highway.h>
+
+#include <numbers>
+#include <type_traits>
+
+#include "cpu/kernels/activation.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace faltung::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// These two keep a NaN, which Highway leaves open. x86 gives the second operand then.
+inline constexpr bool limits_keep_nan = HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3;
+
+template <class Vector>
+HWY_INLINE Vector at_least(Vector limit, Vector values) {
+  if constexpr (limits_keep_nan) return hn::Max(limit, values);
+  return hn::IfThenElse(hn::Lt(values, limit), limit, values);
+}
+
+template <class Vector>
+HWY_INLINE Vector at_most(Vector limit, Vector values) {
+  if constexpr (limits_keep_nan) return hn::Min(limit, values);
+  return hn::IfThenElse(hn::Gt(values, limit), limit, values);
+}
+
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> clamped(Tag tag, hn::Vec<Tag> values, float least, float most) {
+  return at_most(hn::Set(tag, most), at_least(hn::Set(tag, least), values));
+}
+
+// addend + exp(-values), in f32. It is infinite below -88.4, and exp stays above 1.6e-38. The
+// polynomial is a minimax fit for half a power of two each way, with a relative error below 1e-7.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> plus_decay(Tag tag, float addend, hn::Vec<Tag> values) {
+  const auto distance = clamped(tag, values, -89.0F, 87.0F);
+  // Adding it rounds to an integer, and leaves that with the exponent's bias in the low bits.
+  const auto shifter = hn::Set(tag, 0x1.8p23F + 127);
+  const auto shifted = hn::MulAdd(distance, hn::Set(tag, -std::numbers::log2e_v<float>), shifter);
+  const auto power = hn::Sub(shifted, shifter);
+  // ln 2 comes in two parts, of which the first times `power` is exact.
+  auto rest = hn::MulAdd(power, hn::Set(tag, 0.693359375F), distance);
+  rest = hn::MulAdd(power, hn::Set(tag, -2.12194440e-4F), rest);
+  auto sum = hn::Set(tag, -0.00829022937F);
+#pragma GCC unroll 5
+  for (const float term : {0.0418983921F, -0.166676402F, 0.499991447F, -0.999999702F, 1.0F})
+    sum = hn::MulAdd(sum, rest, hn::Set(tag, term));
+  const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), shifted));
+  return hn::MulAdd(sum, hn::BitCast(tag, bits), hn::Set(tag, addend));
+}
+
+// The share of a normal distribution that lies below `values`. The polynomial is a least-squares
+// fit of erfc(z) * exp(z * z) / 2, with a relative error below 4e-7.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> normal_share(Tag tag, hn::Vec<Tag> values) {
+  constexpr float terms[] = {0.0237964734F, -0.0846040565F, 0.0698372325F,
+                             0.0144101752F, 0.0587522943F,  0.0893031365F,
+                             0.102675996F,  0.112999944F,   0.112828965F};
+  const auto one = hn::Set(tag, 1.0F);
+  const auto distance = hn::Abs(values);
+  const auto t =
+      hn::Div(one, hn::MulAdd(distance, hn::Set(tag, 0.4F / std::numbers::sqrt2_v<float>), one));
+  auto sum = hn::Zero(tag);
+#pragma GCC unroll 9
+  for (const float term : terms) sum = hn::Mul(hn::Add(sum, hn::Set(tag, term)), t);
+  const auto exponent = hn::Mul(hn::Mul(distance, distance), hn::Set(tag, 0.5F));
+  // Further out the tail is subnormal, which is slow.
+  sum = hn::IfThenZeroElse(hn::Gt(exponent, hn::Set(tag, 82.0F)), sum);
+  const auto tail = hn::Mul(sum, plus_decay(tag, 0, exponent));
+  return hn::IfThenElse(hn::Lt(values, hn::Zero(tag)), tail, hn::Sub(one, tail));
+}
+
+/// Calls `visit` with the activation as a function of a vector, if that is a few instructions, and
+/// tells whether it did. A kernel can afford a copy of its last loop for each of these.
+template <class Tag, class Visit>
+HWY_INLINE bool visit_short_activation(Tag tag, const EpilogueOp& epilogue, const Visit& visit) {
+  using Vector = hn::Vec<Tag>;
+  if (epilogue.activation == Activation::none) {
+    visit([](Vector values) HWY_ATTR { return values; });
+  } else if (epilogue.activation == Activation::relu) {
+    visit([tag](Vector values) HWY_ATTR { return at_least(hn::Zero(tag), values); });
+  } else if (epilogue.activation == Activation::relu6) {
+    visit([tag](Vector values) HWY_ATTR { return clamped(tag, values, 0, 6); });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+/// The same for any activation.
+template <class Tag, class Visit>
+HWY_INLINE void visit_activation(Tag tag, const EpilogueOp& epilogue, const Visit& visit) {
+  using Real = hn::TFromD<Tag>;
+  using Vector = hn::Vec<Tag>;
+  if (visit_short_activation(tag, epilogue, visit)) return;
+  const auto ramp = [tag](Vector values) HWY_ATTR {
+    const Vector raised = clamped(tag, hn::Add(values, hn::Set(tag, 3)), 0, 6);
+    return hn::Mul(raised, hn::Set(tag, Real{1} / 6));
+  };
+  const Activation function = epilogue.activation;
+  if (function == Activation::leaky_relu) {
+    return visit([tag, slope = Real(epilogue.slope)](Vector values) HWY_ATTR {
+      const Vector sloped = hn::Mul(values, hn::Set(tag, slope));
+      return hn::IfThenElse(hn::Lt(values, hn::Zero(tag)), sloped, values);
+    });
+  }
+  if (function == Activation::hardsigmoid) return visit(ramp);
+  if (function == Activation::hardswish)
+    return visit([ramp](Vector values) HWY_ATTR { return hn::Mul(values, ramp(values)); });
+  if constexpr (std::is_same_v<Real, float>) {
+    if (function == Activation::silu) {
+      return visit([tag](Vector values)
+                       HWY_ATTR { return hn::Div(values, plus_decay(tag, 1, values)); });
+    }
+    if (function == Activation::sigmoid) {
+      return visit([tag](Vector values)
+                       HWY_ATTR { return hn::Div(hn::Set(tag, 1), plus_decay(tag, 1, values)); });
+    }
+    if (function == Activation::gelu) {
+      return visit([tag](Vector values)
+                       HWY_ATTR { return hn::Mul(values, normal_share(tag, values)); });
+    }
+    if (function == Activation::gelu_tanh) {
+      return visit([tag](Vector values) HWY_ATTR {
+        const Vector gain = hn::MulAdd(hn::Mul(values, values), hn::Set(tag, float(gelu_cubic)),
+                                       hn::Set(tag, float(gelu_linear)));
+        return hn::Div(values, plus_decay(tag, 1, hn::Mul(values, gain)));
+      });
+    }
+  }
+  // A function needs no vector form to run.
+  visit([tag, &epilogue](Vector values) HWY_ATTR {
+    Real lanes[hn::MaxLanes(Tag())];
+    hn::StoreU(values, tag, lanes);
+    for (Real& lane : lanes) lane = activate(epilogue, lane);
+    return hn::LoadU(tag, lanes);
+  });
+}
+
+}  // namespace faltung::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
