@@ -53,7 +53,7 @@ def _refusal(tensors: Sequence[Tensor], runner: Engine) -> str | None:
     return None
 
 
-def _math_fields(tensor: Tensor) -> str:
+def math_fields(tensor: Tensor) -> str:
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     allows_tf32 = False
     if tensor.is_cuda:
@@ -114,7 +114,7 @@ class _Call:
 
     @functools.cached_property
     def _math(self) -> str:
-        return _math_fields(self.x)
+        return math_fields(self.x)
 
     def _compile(self, passes: Sequence[Pass]) -> None:
         if not torch.cuda.is_current_stream_capturing():

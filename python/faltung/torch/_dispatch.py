@@ -80,6 +80,8 @@ _scope = _native.Scope(
 _kernels = _native.Kernels.start(
     _pytorch, _scope, _describe.describe_forward, _describe.describe_backward
 )
+# Each brings some rows of the summary up to date.
+after_waits: list[Callable[[], None]] = [_kernels.note_picks]
 
 
 @functools.cache
@@ -142,7 +144,8 @@ def configure(**settings: Any) -> Engine:
 def wait() -> None:
     """Returns when the layers met so far are tuned. A terminal shows a progress bar."""
     engine().wait()
-    _kernels.note_picks()
+    for note_picks in after_waits:
+        note_picks()
 
 
 def summary() -> Summary:

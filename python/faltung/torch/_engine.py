@@ -11,7 +11,7 @@ from faltung import _native, _values
 from faltung.torch import _pytorch
 from faltung.torch._summary import Layers
 
-_EXCHANGE = _native.Exchange(_pytorch.Tensor)
+EXCHANGE = _native.Exchange(_pytorch.Tensor)
 
 
 def _name_of_host(device: str, is_transposed: bool) -> str:
@@ -39,7 +39,7 @@ class Engine(faltung.Engine):
         self._with_hosts: dict[tuple[_native.Engine, str], _native.Engine] = {}
 
     def _make_allocator(self) -> _native.Allocator:
-        return _EXCHANGE.allocator()
+        return EXCHANGE.allocator()
 
     @functools.cached_property
     def _device_names(self) -> dict[str, str]:
@@ -52,7 +52,7 @@ class Engine(faltung.Engine):
         # The engines from with_selection share the dictionary.
         key = self._native, _name_of_host(device, is_transposed)
         if key not in self._with_hosts:
-            with_host = _native.with_host(self._native, _EXCHANGE, key[1], is_transposed)
+            with_host = _native.with_host(self._native, EXCHANGE, key[1], is_transposed)
             self._with_hosts.setdefault(key, with_host)
         return self._with_hosts[key]
 

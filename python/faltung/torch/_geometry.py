@@ -49,12 +49,14 @@ class Geometry(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _fields_of(geometry: Geometry) -> str:
+def _fields_of(geometry: Geometry, padding_after: tuple[int, ...]) -> str:
     stride, padding, dilation, transposed, output_padding, groups = geometry
     # A whole stride of extra output would otherwise call for one more input position.
     ends = [
-        f"{before}:{before - (extra if transposed and extra >= step else 0)}"
-        for before, extra, step in zip(padding, output_padding, stride, strict=True)
+        f"{before}:{after - (extra if transposed and extra >= step else 0)}"
+        for before, after, extra, step in zip(
+            padding, padding_after, output_padding, stride, strict=True
+        )
     ]
     return f"stride={joined(stride)} pad={joined(ends)} dilation={joined(dilation)} groups={groups}"
 
@@ -77,7 +79,7 @@ class Operand(NamedTuple):
         strides, step = [0] * rank, 1
         for axis in [1, *range(rank - 1, 1, -1), 0] if channels_last else range(rank - 1, -1, -1):
             strides[axis] = step
-            step *= shape[axis]
+            step = step * shape[axis]
         return cls(place, tuple(shape), tuple(strides))
 
     def fields(self, name: str) -> str:
@@ -94,7 +96,9 @@ class Pass(NamedTuple):
     y: Operand
     bias: Operand | None = None
 
-    def problem(self, geometry: Geometry) -> tuple[str, list[int]]:
+    def problem(
+        self, geometry: Geometry, padding_after: tuple[int, ...] = ()
+    ) -> tuple[str, list[int]]:
         """Without its type, and then the places of its operands."""
         name, x, y = self.name, self.x, self.y
         if geometry.transposed and x is not None:
@@ -104,7 +108,7 @@ class Pass(NamedTuple):
         given = {key: operand for key, operand in operands.items() if operand is not None}
         fields = [name, *(operand.fields(key) for key, operand in given.items())]
         if x is not None:
-            fields.append(_fields_of(geometry))
+            fields.append(_fields_of(geometry, padding_after or geometry.padding))
         return " ".join(fields), [operand.place for operand in given.values()]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,3 +29,39 @@ def backend_of(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[Any
 
 def memory_format_of(first: Tensor, second: Tensor, backend: Any) -> Any:
     return torch._C._conv_determine_backend_memory_format(first, second, backend)
+
+
+def axis_order(tensor: Tensor) -> list[int]:
+    """From the outermost to the innermost. The tensor's sizes may be symbolic."""
+    order, _ = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)
+    return list(order)
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    from torch._inductor import config, list_mode_options
+
+    given = {key.replace("-", "_"): value for key, value in (options or {}).items()}
+    return {"freezing": config.freezing, **list_mode_options(mode or "default"), **given}
+
+
+def inductor(module: Any, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    from torch._inductor import compile
+
+    return compile(module, inputs, settings)
+
+
+def inductor_after(
+    rewrite: Callable[[Any], None], module: Any, inputs: list[Any], settings: dict[str, Any]
+) -> Any:
+    """`rewrite` gets the graph without mutations, before Inductor takes its operators apart."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def as_it_is(graph: Any, examples: list[Any]) -> Any:
+        return make_boxed_func(inductor(graph, examples, settings))
+
+    def rewritten(graph: Any, examples: list[Any]) -> Any:
+        rewrite(graph)
+        return as_it_is(graph, examples)
+
+    return aot_autograd(fw_compiler=as_it_is, inference_compiler=rewritten)(module, inputs)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,7 @@ from faltung.torch._geometry import TYPES, Geometry, joined
 MODULE_CALL = nn.Module.__call__.__code__
 # Further sizes of a layer share a row, so that a stream of them takes no more memory.
 _MOST_SIZES = 8
-_PASSES = ("forward", "backward_data", "backward_filter", "backward_bias", "backward")
+_PASSES = ("forward", "backward_data", "backward_filter", "backward_bias", "backward", "block")
 
 
 def _name_of_running_module() -> str:
@@ -72,6 +73,8 @@ class Row:
     """Its tuning is still to come."""
     note: str
     """Why PyTorch ran it, or why PyTorch's kernel is out of the race."""
+    fused: str = ""
+    """What a block of backend="faltung" does besides its convolution."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class Summary:
     rows: list[Row]
     steps: int
     """The calls of the layer that ran least often."""
+    unfused: tuple[str, ...] = ()
+    """Why backend="faltung" has left convolutions out of its blocks."""
 
     @property
     def saved_seconds_per_step(self) -> float:
@@ -100,6 +105,8 @@ class Summary:
             pick = f"{row.pick}, tuning is pending" if row.is_pending else row.pick
             lines.append(f"  {row.direction:16}{row.calls:8}{columns}  {pick}")
             lines += [f"    {row.note}"] * bool(row.note)
+            lines += [f"    fused: {row.fused}"] * bool(row.fused)
+        lines += self.unfused
         if pending := sum(row.is_pending for row in self.rows):
             lines.append(
                 f"Pending: {pending} of {len(self.rows)}. faltung.torch.wait() tunes them."
@@ -119,8 +126,9 @@ class Summary:
 
 
 class Layer:
-    def __init__(self) -> None:
-        self.name = _name_of_running_module()
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fused = ""
         self.tallies: dict[str, _native.Tally] = {}
 
     def tally(self, direction: str) -> _native.Tally:
@@ -144,6 +152,7 @@ def _row_of(layer: Layer, text: str, direction: str) -> Row:
         saved_seconds=tally.saved_seconds * tally.calls / max(timed, 1),
         is_pending=tally.is_pending,
         note=". ".join(filter(None, notes)),
+        fused=layer.fused,
     )
 
 
@@ -151,18 +160,33 @@ class Layers:
     """Those that one engine has met, in order."""
 
     def __init__(self) -> None:
-        self._layers: dict[tuple[str, str], Layer] = {}
-        self._sizes: Counter[str] = Counter()
+        self._layers: dict[tuple[str, str, str], Layer] = {}
+        self._sizes: Counter[tuple[str, str]] = Counter()
+        self._unfused: dict[str, dict[str, None]] = {}
 
     def find(self, x: Tensor, w: Tensor, geometry: Geometry) -> Layer:
         text = _text_of(w.shape, geometry, x.dtype, x.device)
-        key = joined(x.shape), text
-        if key not in self._layers and self._sizes[text] >= _MOST_SIZES:
-            key = "others", text
+        return self._find(x.shape, text, "", _name_of_running_module)
+
+    def find_block(
+        self, x: Sequence[int], w: torch.Size, geometry: Geometry, name: str, fused: str
+    ) -> Layer:
+        text = _text_of(w, geometry, torch.float32, torch.device("cpu"))
+        layer = self._find(x, text, f"block {fused}", lambda: name)
+        layer.fused = fused
+        return layer
+
+    def _find(self, x: Sequence[int], text: str, kind: str, name: Callable[[], str]) -> Layer:
+        key = joined(x), text, kind
+        if key not in self._layers and self._sizes[text, kind] >= _MOST_SIZES:
+            key = "others", text, kind
         if key not in self._layers:
-            self._sizes[text] += 1
-            self._layers.setdefault(key, Layer())
+            self._sizes[text, kind] += 1
+            self._layers.setdefault(key, Layer(name()))
         return self._layers[key]
+
+    def note_unfused(self, reason: str, names: Sequence[str]) -> None:
+        self._unfused.setdefault(reason, {}).update(dict.fromkeys(filter(None, names)))
 
     def delegated(self) -> int:
         layers = list(self._layers.values())
@@ -173,7 +197,7 @@ class Layers:
     def summary(self) -> Summary:
         rows = []
         calls: Counter[str] = Counter()
-        for (size, text), layer in list(self._layers.items()):
+        for (size, text, _), layer in list(self._layers.items()):
             ran = [
                 _row_of(layer, f"x={size} {text}", name)
                 for name in _PASSES
@@ -182,4 +206,8 @@ class Layers:
             ran = [row for row in ran if row.calls]
             rows += ran
             calls[text] += ran[0].calls if ran else 0
-        return Summary(rows, min(filter(None, calls.values()), default=0))
+        unfused = tuple(
+            f"Not fused: {reason}" + f" ({', '.join(names)})" * bool(names)
+            for reason, names in list(self._unfused.items())
+        )
+        return Summary(rows, min(filter(None, calls.values()), default=0), unfused)

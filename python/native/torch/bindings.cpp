@@ -2,6 +2,7 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include "allocator.hpp"
+#include "chain.hpp"
 #include "host_kernel.hpp"
 #include "kernels.hpp"
 
@@ -50,6 +51,7 @@ void make_call(EagerCall* self, std::string_view device, std::vector<EagerPass> 
 
 void bind_torch(nb::module_& module) {
   bind_tally(module);
+  bind_chains(module);
   module.def("with_host", with_host);
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::handle>())

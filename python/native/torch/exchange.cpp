@@ -22,7 +22,7 @@ struct Exchange::Table {
                   void (*report)(void* context, const char* kind, const char* message));
   void* export_owned;
   void* import_owned;
-  void* describe;
+  int (*describe)(void* object, DLTensor* description);
   int (*current_stream)(DLDeviceType type, std::int32_t index, void** stream);
 };
 
@@ -45,6 +45,12 @@ Stream Exchange::current_stream(Device device) const {
     throw nb::python_error();
   }
   return stream;
+}
+
+DLTensor Exchange::describe(nb::handle tensor) const {
+  DLTensor description{};
+  if (table_->describe(tensor.ptr(), &description) != 0) throw nb::python_error();
+  return description;
 }
 
 std::shared_ptr<void> Exchange::allocate(std::size_t bytes, Device device) const {

@@ -18,6 +18,8 @@ class Exchange {
   Stream current_stream(Device device) const;
   /// Memory for the device's current stream. Null when there is no room.
   std::shared_ptr<void> allocate(std::size_t bytes, Device device) const;
+  /// It lasts while the tensor is unchanged.
+  DLTensor describe(nb::handle tensor) const;
 
  private:
   struct Owned;

@@ -185,6 +185,14 @@ bool is_tracing() { return api().tracing_state != nullptr && api().tracing_state
 
 bool is_profiling() { return api().is_profiling(); }
 
+void parallel_for(std::int64_t count, std::int64_t grain,
+                  std::function<void(std::int64_t begin, std::int64_t end)> work) {
+  const auto call = [](std::int64_t begin, std::int64_t end, void* function) {
+    (*static_cast<decltype(work)*>(function))(begin, end);
+  };
+  check(api().parallel_for(0, count, grain, call, &work));
+}
+
 std::shared_ptr<void> replace_kernels(Results (*kernel)(Arguments&)) {
   our_kernel = kernel;
   const auto libraries = std::make_shared<std::vector<std::shared_ptr<void>>>();

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -86,6 +87,10 @@ std::int64_t switches_for(const TensorInfo& tensor);
 /// By TorchScript, on this thread.
 bool is_tracing();
 bool is_profiling();
+
+/// Shares 0 to `count` among PyTorch's threads, in ranges of `grain` or more.
+void parallel_for(std::int64_t count, std::int64_t grain,
+                  std::function<void(std::int64_t begin, std::int64_t end)> work);
 
 /// Makes `kernel` that of both operators on the CPU and on CUDA, for as long as the result lasts.
 std::shared_ptr<void> replace_kernels(Results (*kernel)(Arguments& arguments));

@@ -77,6 +77,9 @@ struct Symbols {
   Status (*device_type)(void*, std::int32_t*) = find("aoti_torch_get_device_type");
   Status (*device_index)(void*, std::int32_t*) = find("aoti_torch_get_device_index");
   Status (*address)(void*, void**) = find("torch_get_const_data_ptr");
+  Status (*parallel_for)(std::int64_t begin, std::int64_t end, std::int64_t grain,
+                         void (*)(std::int64_t begin, std::int64_t end, void*),
+                         void*) = find("torch_parallel_for");
   Status (*new_device_guard)(std::int32_t index, void**) = find("aoti_torch_create_device_guard");
   Status (*delete_device_guard)(void*) = find("aoti_torch_delete_device_guard");
 

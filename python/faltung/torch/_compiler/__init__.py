@@ -1,0 +1,71 @@
+"""`torch.compile(model, backend="faltung")`: blocks run on Faltung, and Inductor does the rest."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from faltung.torch import _pytorch
+from faltung.torch._compiler.blocks import find_blocks
+from faltung.torch._compiler.chains import replace_blocks
+from faltung.torch._compiler.layouts import find_exposed, restore_strides
+from faltung.torch._dispatch import on_faltung
+from faltung.torch._engine import engine
+
+
+def _fuse(module: GraphModule, is_frozen: bool) -> None:
+    graph = module.graph
+    graph.eliminate_dead_code()
+    blocks, refusals = find_blocks(graph)
+    for reason, names in refusals.items():
+        engine()._layers.note_unfused(reason, names)
+    if not blocks:
+        return
+    exposed = find_exposed(graph, {block.nodes[-1] for block in blocks})
+    members = {node for block in blocks for node in block.nodes}
+    for block in blocks:
+        # The last block can as well write the caller's order itself.
+        result = block.nodes[-1]
+        if result in exposed and members.isdisjoint(result.users):
+            is_plain = _pytorch.axis_order(result.meta["val"])[-1] != 1
+            block.step = block.step._replace(has_channels_last=not is_plain)
+    restore_strides(graph, exposed, members)
+    replace_blocks(graph, blocks, is_frozen)
+    module.recompile()
+
+
+def _refusal(module: GraphModule) -> str:
+    """From Dynamo's graph, so that Inductor can have it as it is."""
+
+    def tensors_of(nodes: Sequence[Node]) -> list[torch.Tensor]:
+        values = (node.meta.get("example_value") for node in nodes)
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
+    nodes = list(module.graph.nodes)
+    if any(one.requires_grad for one in tensors_of(nodes[-1].all_input_nodes)):
+        return "gradients are recorded, and blocks are for inference: use torch.no_grad()"
+    if not all(one.is_cpu for one in tensors_of(nodes)):
+        return "the graph uses a GPU, and blocks run on a CPU"
+    return ""
+
+
+def backend(
+    module: GraphModule,
+    inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's."""
+    settings = _pytorch.inductor_settings(mode, options)
+    if not any("conv" in str(node.target) for node in module.graph.nodes if node.op[:4] == "call"):
+        compiled = _pytorch.inductor(module, inputs, settings)
+    elif reason := _refusal(module):
+        engine()._layers.note_unfused(reason, [])
+        compiled = _pytorch.inductor(module, inputs, settings)
+    else:
+        fuse = functools.partial(_fuse, is_frozen=bool(settings["freezing"]))
+        compiled = _pytorch.inductor_after(fuse, module, inputs, {**settings, "freezing": False})
+    return functools.partial(on_faltung, compiled)

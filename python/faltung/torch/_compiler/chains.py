@@ -1,0 +1,94 @@
+"""Replaces each run of blocks in a graph by one call of faltung::chain."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from faltung.torch._compiler.blocks import Block
+from faltung.torch._compiler.layouts import with_channels_last
+from faltung.torch._compiler.operator import chain
+from faltung.torch._compiler.steps import Affine, Recipe
+
+
+def _weights_of(block: Block) -> list[Node]:
+    terms = [block.filter, block.bias, *(term for _, terms in block.affines for term in terms)]
+    return [term for term in terms if isinstance(term, Node)]
+
+
+def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
+    """A chain runs where its last block ends, so it closes once anything else needs a result."""
+    by_result = {block.nodes[-1]: block for block in blocks}
+    claimed = {node for block in blocks for node in block.nodes}
+    chains: list[list[Block]] = [[]]
+    results: set[Node] = set()
+    for node in graph.nodes:
+        block = by_result.get(node)
+        if block is None and node in claimed:
+            continue
+        if results.intersection(node.all_input_nodes if block is None else _weights_of(block)):
+            chains.append([])
+            results = set()
+        if block is not None:
+            chains[-1].append(block)
+            results.add(node)
+    return [one for one in chains if one]
+
+
+def _origin(node: Node) -> Node:
+    """The graph's input or constant that a tensor is computed from, by first arguments."""
+    while tensors := [one for one in node.all_input_nodes if hasattr(one.meta.get("val"), "shape")]:
+        node = tensors[0]
+    return node
+
+
+def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_frozen: bool) -> None:
+    """`now` gives what has taken the place of the results of earlier chains."""
+    results = [block.nodes[-1] for block in blocks]
+    members = {node for block in blocks for node in block.nodes}
+    inputs = list(
+        dict.fromkeys(one for block in blocks for one in block.inputs if one not in members)
+    )
+    weights = list(dict.fromkeys(one for block in blocks for one in _weights_of(block)))
+    values = {node: number for number, node in enumerate([*inputs, *results])}
+    numbers = {node: number for number, node in enumerate(weights)}
+
+    def number_of(term: Any) -> Any:
+        return numbers[term] if isinstance(term, Node) else term
+
+    steps = tuple(
+        block.step._replace(
+            inputs=tuple(values[one] for one in block.inputs),
+            filter=number_of(block.filter) or 0,
+            bias=number_of(block.bias),
+            affines=tuple(
+                Affine(kind, tuple(map(number_of, terms))) for kind, terms in block.affines
+            ),
+        )
+        for block in blocks
+    )
+    outputs = [node for node in results if not members.issuperset(node.users)]
+    weights = [now.get(one, one) for one in weights]
+    # What the graph computes may depend on its other inputs.
+    is_frozen = is_frozen and all(one.op == "placeholder" for one in weights)
+    recipe = Recipe(steps, tuple(values[one] for one in outputs), is_frozen)
+    with graph.inserting_before(results[-1]):
+        given = [now.get(one) or with_channels_last(graph, one) for one in inputs]
+        owner = _origin((weights or given)[0])
+        call = graph.call_function(chain, (given, weights, owner, recipe.text()))
+        for at, output in enumerate(outputs):
+            now[output] = graph.call_function(operator.getitem, (call, at))
+            now[output].meta["val"] = output.meta["val"]
+
+
+def replace_blocks(graph: Graph, blocks: Sequence[Block], is_frozen: bool) -> None:
+    now: dict[Node, Node] = {}
+    for one in _group(graph, blocks):
+        _replace(graph, one, now, is_frozen)
+    for old, new in now.items():
+        old.replace_all_uses_with(new)
+    replaced = {node for block in blocks for node in block.nodes}
+    for node in reversed(graph.nodes):
+        if node in replaced:
+            graph.erase_node(node)

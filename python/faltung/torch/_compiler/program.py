@@ -1,0 +1,124 @@
+"""A chain for one set of input shapes: its problems for the engine, and its memory."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from faltung import _native
+from faltung.torch._compiler.memory import Place, lay_out
+from faltung.torch._compiler.steps import Recipe, Step
+from faltung.torch._describe import math_fields
+from faltung.torch._engine import Engine
+from faltung.torch._geometry import Operand, Pass
+
+
+def _sample_of(operand: Operand, step_bytes: int) -> Operand:
+    alignment = math.gcd(operand.alignment, step_bytes)
+    return operand._replace(shape=(1, *operand.shape[1:]), alignment=alignment)
+
+
+def _fusions(step: Step) -> str:
+    words = {"mul": "scale", "div": "scale", "add": "shift", "sub": "shift", "norm": "batch norm"}
+    parts = [
+        f"{step.prologue.name} before it" * (step.prologue.name != "none"),
+        "bias" * (step.bias is not None),
+        *dict.fromkeys(words[one.kind] for one in step.affines),
+        "residual" * (len(step.inputs) > 1),
+        step.activation.name * (step.activation.name != "none"),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+class Program:
+    """A run's addresses are those of `Place.base`, and then each step's bias and filter."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        engine: Engine,
+        prepares: bool,
+    ) -> None:
+        self.prepares = prepares
+        self._recipe, self._engine = recipe, engine
+        self._dtype, self._math = inputs[0].dtype, math_fields(inputs[0])
+        shapes = recipe.shapes(inputs, weights)
+        self._places, self._shared_bytes = lay_out(recipe, shapes, self._dtype.itemsize)
+        self._values = [Operand.of(*one) for one in enumerate(inputs)]
+        for value, step in enumerate(recipe.steps, len(inputs)):
+            self._values.append(Operand.packed(value, shapes[value], step.has_channels_last))
+        self._outputs = [self._values[value] for value in recipe.outputs]
+        first_bias = len(inputs) + len(recipe.outputs) + 1
+        steps = []
+        for at, step in enumerate(recipe.steps):
+            y = self._values[len(inputs) + at]
+            if step.kind == "convolution":
+                own = Place(first_bias + at), Place(first_bias + len(recipe.steps) + at)
+                steps.append(self._convolution(step, y, weights[step.filter].shape, *own))
+            else:
+                steps.append(self._for_each_sample(step, y))
+        self.unplanned = _native.Chain(steps)
+
+    def run(
+        self, chain: _native.Chain, inputs: Sequence[Tensor], addresses: Sequence[int]
+    ) -> list[Tensor]:
+        like = inputs[0]
+        outputs = [like.new_empty_strided(one.shape, one.strides) for one in self._outputs]
+        shared = like.new_empty(self._shared_bytes, dtype=torch.uint8)
+        for tensor in (*outputs, shared):
+            _native.prepare_bytes_to_fill(tensor.data_ptr(), tensor.nbytes)
+        chain.run([*(one.data_ptr() for one in (*inputs, *outputs, shared)), *addresses])
+        return outputs
+
+    def _convolution(
+        self, step: Step, y: Operand, w: torch.Size, bias_place: Place, filter_place: Place
+    ) -> _native.ChainStep:
+        x = self._values[step.inputs[0]]
+        places = {**dict(enumerate(self._places)), -1: filter_place, -2: bias_place}
+        forward = Pass("forward", x, Operand.packed(-1, w), y, Operand.packed(-2, y.shape[1:2]))
+        problem, numbers = forward.problem(step.geometry, step.padding_after)
+        epilogue = f"beta={step.beta!r} {step.activation.fields()} {step.prologue.fields('input_')}"
+        copied = [
+            (places[value], self._values[value].strides)
+            for value in step.inputs[1:]
+            if places[value] != places[y.place]
+        ]
+        layer = self._engine._layers.find_block(
+            x.shape, w, step.geometry, step.name, _fusions(step)
+        )
+        return _native.ChainStep(
+            self._engine._native,
+            self.prepares,
+            f"{problem} {epilogue} {self._math}",
+            [places[number] for number in numbers],
+            1,
+            copied[0] if copied else None,
+            layer.tally("block"),
+        )
+
+    def _for_each_sample(self, step: Step, y: Operand) -> _native.ChainStep:
+        """A mean is the engine's sum for a bias, and a gate its depthwise filter of one tap."""
+        whole = [*(self._values[value] for value in step.inputs), y]
+        places = [
+            self._places[one.place]._replace(step=one.strides[0] * self._dtype.itemsize)
+            for one in whole
+        ]
+        x, *rest = (_sample_of(one, place.step) for one, place in zip(whole, places, strict=True))
+        channels, ones = x.shape[1], [1] * len(x.shape[2:])
+        if step.kind == "mean":
+            sums = rest[0]._replace(strides=rest[0].strides[1:2])
+            alpha = 1 / math.prod(x.shape[2:])
+            problem = f"backward_bias {x.fields('y')} {sums.fields('bias')} alpha={alpha!r}"
+        else:
+            gate, result = rest
+            w = gate._replace(shape=(channels, 1, *ones), strides=(gate.strides[1], 1, *ones))
+            problem = (
+                f"forward {x.fields('x')} {w.fields('w')} {result.fields('y')} groups={channels}"
+            )
+        problem = f"{problem} {self._math}"
+        return _native.ChainStep(
+            self._engine._native, False, problem, places, y.shape[0], None, _native.Tally()
+        )

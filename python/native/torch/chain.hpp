@@ -1,0 +1,62 @@
+// Blocks that run one after the other in one call, on a CPU. Python has laid out their tensors.
+#pragma once
+
+#include <memory>
+
+#include "../bindings.hpp"
+#include "tally.hpp"
+
+namespace faltung::python {
+
+/// Where a tensor lies, from one of the addresses that each run is given.
+struct ChainPlace {
+  std::size_t base = 0;
+  std::size_t offset = 0;
+  /// The bytes from one repeat to the next.
+  std::size_t step = 0;
+};
+
+/// A block, before its algorithm is chosen.
+struct ChainStep {
+  Engine engine;
+  Problem problem;
+  /// For each row of the problem's table.
+  std::vector<ChainPlace> places;
+  /// More than one for what treats each sample on its own.
+  std::size_t repeats = 1;
+  /// The place and the strides of a tensor that is copied into the output first.
+  std::optional<std::pair<ChainPlace, Integers>> residual;
+  std::shared_ptr<Tally> tally;
+};
+
+/// It does not change, so threads may share it.
+class Chain {
+ public:
+  explicit Chain(std::vector<ChainStep> steps)
+      : steps_(std::make_shared<std::vector<ChainStep>>(std::move(steps))),
+        plans_(steps_->size()) {}
+
+  /// Asks the engine for each step's plan, which counts as a call. Gives those that differ from
+  /// the chain's, and those of the `outdated` steps.
+  std::vector<std::pair<std::size_t, Plan>> new_picks(
+      const std::vector<std::size_t>& outdated) const;
+  /// A copy that runs that plan for a step. A `filter` other than 0 is prepared for it.
+  Chain with_pick(std::size_t step, const Plan& pick, std::uintptr_t filter) const;
+  void run(const std::vector<std::uintptr_t>& bases) const;
+  /// After a wait, brings the tallies up to date in which tuning was pending.
+  void note_picks() const;
+
+ private:
+  struct Plans {
+    Plan pick;
+    /// Tallies get the other, so that they keep no filter alive.
+    std::optional<Plan> prepared;
+  };
+
+  std::shared_ptr<std::vector<ChainStep>> steps_;
+  std::vector<std::shared_ptr<const Plans>> plans_;
+};
+
+void bind_chains(nb::module_& module);
+
+}  // namespace faltung::python

@@ -1,0 +1,12 @@
+// Tells whether weights have changed. PyTorch's version counters miss writes through `.data`,
+// through NumPy and from other processes, so this reads the memory.
+#pragma once
+
+#include "exchange.hpp"
+
+namespace faltung::python {
+
+/// Eight bytes for each CPU tensor, from its shape, its strides and all the memory that it spans.
+nb::bytes checksums(const Exchange& exchange, const nb::list& tensors);
+
+}  // namespace faltung::python
