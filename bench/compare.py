@@ -1,5 +1,6 @@
 """Measures Faltung beside PyTorch, on layers, whole models or host time per call.
 
+`serving` adds ONNX Runtime and OpenVINO, for inference on a CPU.
 `fusion` measures what a bias and a ReLU add to our forward pass. `table` puts a run into a page.
 docs/performance.md has the method.
 """
@@ -12,11 +13,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import calls, fusion, layers, models, report, starts, tables, workload
+from comparison import calls, fusion, layers, models, report, serving, starts, tables, workload
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -66,6 +68,9 @@ def parse_arguments() -> argparse.Namespace:
     by_model.add_argument("--seconds", type=positive, default=60, help="of steps after a start")
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
+    served = modes.add_parser("serving", parents=[shared])
+    served.add_argument("model", nargs="*", default=serving.SUITE, help="NAME:BATCH or NAME:SHAPE")
+    served.add_argument("--seconds", type=positive, default=40, help="of turns for each model")
     by_call = modes.add_parser("calls", parents=[shared])
     by_call.add_argument("--channels", type=positive, default=8)
     by_call.add_argument("--side", type=positive, default=4, help="of the square image")
@@ -134,6 +139,14 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
             yield row
 
 
+def compare_serving(arguments: argparse.Namespace) -> Iterator[serving.Row]:
+    for text in arguments.model:
+        row = serving.measure(text, arguments.seconds)
+        times = (f"{way} {seconds * 1e3:.2f}" for way, seconds in row.seconds.items())
+        print(f"{row.name}, in ms: {'; '.join(times)}", flush=True)
+        yield row
+
+
 def present_commit() -> str:
     command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     try:
@@ -160,7 +173,7 @@ def main() -> None:
         run = json.loads(arguments.json.read_text())
         tables.write(run, arguments.page, arguments.name, arguments.brief)
         return
-    device = arguments.device
+    device = "cpu" if arguments.mode == "serving" else arguments.device
     types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]
     settings = [Setting(device, name, layout) for name in types for layout in arguments.layout]
     engine = faltung.torch.configure(store=arguments.store, select="tune", retune="always")
@@ -174,13 +187,16 @@ def main() -> None:
     )
     machine = f"{model}, PyTorch {torch.__version__}, {peer}"
     print(machine)
-    rows: Iterable[report.AnyRow | fusion.Row]
+    rows: Iterable[report.AnyRow | fusion.Row | serving.Row]
     if arguments.mode == "layers":
         rows = compare_layers(arguments, settings, machine)
     elif arguments.mode == "fusion":
         rows = compare_fusion(arguments, settings)
     elif arguments.mode == "models":
         rows = compare_models(arguments, settings)
+    elif arguments.mode == "serving":
+        machine += "".join(f", {one} {version(one)}" for one in ("onnxruntime", "openvino"))
+        rows = compare_serving(arguments)
     else:
         rows = compare_calls(arguments, settings)
     commit = arguments.commit or present_commit()

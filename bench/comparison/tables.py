@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from comparison.serving import OURS, PEERS
+
 _Rows = Sequence[dict[str, Any]]
 _Cells = list[list[str]]
 
@@ -77,7 +79,22 @@ def _starts(rows: _Rows) -> _Cells:
     return _pivot(rows, ["part"], "name", cell)
 
 
-_TABLES = {"layers": _layers, "calls": _calls, "models": _models}
+def _serving(rows: _Rows) -> _Cells:
+    ways = list(rows[0]["seconds"])
+    table = [["Milliseconds", *ways]]
+    for row in rows:
+        seconds = row["seconds"]
+        best = min(seconds[peer] for peer in PEERS)
+        cells = (
+            f"{seconds[way] * 1e3:.{int(seconds[way] < 0.1)}f}"
+            + f" ({best / seconds[way]:.2f}x)" * (way in OURS)
+            for way in ways
+        )
+        table.append([row["name"], *cells])
+    return table
+
+
+_TABLES = {"layers": _layers, "calls": _calls, "models": _models, "serving": _serving}
 
 
 def write(run: dict[str, Any], page: Path, name: str, is_brief: bool) -> None:

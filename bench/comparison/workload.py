@@ -68,6 +68,10 @@ SUITE = [*_BUILDERS, "resnet50", "efficientnet_b0", "convnext_tiny"]
 ONE_LAYOUT = {"hifigan"}
 
 
+def build(name: str, device: str) -> Model:
+    return _BUILDERS[name]() if name in _BUILDERS else _of_timm(name, device)
+
+
 def _in_layout(tensor: Tensor, layout: str) -> Tensor:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if layout == "nhwc" else {}
     return tensor.to(memory_format=formats[tensor.dim()]) if tensor.dim() in formats else tensor
@@ -78,7 +82,7 @@ class Workload:
 
     def __init__(self, name: str, setting: Setting, stage: str | None, batch: int | None) -> None:
         torch.manual_seed(0)
-        model = _BUILDERS[name]() if name in _BUILDERS else _of_timm(name, setting.device)
+        model = build(name, setting.device)
         if stage not in (None, model.stage):
             model = replace(model, shape=[1, *model.shape[1:]], stage=str(stage))
         self.stage, self._model, self._setting = model.stage, model, setting

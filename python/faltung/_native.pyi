@@ -60,14 +60,16 @@ class ChainStep:
         engine: Engine,
         prepares_filter: bool,
         problem: str,
-        places: Sequence[tuple[int, int, int]],
+        places: Sequence[tuple[int, int, int, int]],
         repeats: int,
-        residual: tuple[tuple[int, int, int], Sequence[int]] | None,
+        residual: tuple[tuple[int, int, int, int], Sequence[int]] | None,
         tally: Tally,
     ) -> None: ...
 
 class Chain:
-    def __init__(self, steps: Sequence[ChainStep], /) -> None: ...
+    def __init__(
+        self, steps: Sequence[ChainStep], begin: int, end: int, slices: int, /
+    ) -> None: ...
     def new_picks(self, outdated: Sequence[int], /) -> list[tuple[int, Plan]]: ...
     def with_pick(self, step: int, pick: Plan, filter: int, /) -> Chain: ...
     def run(self, bases: Sequence[int], /) -> None: ...

@@ -19,6 +19,7 @@ Registry make_registry(double cache_bytes) {
   Registry registry;
   registry.push_back(make_implicit_gemm());
   registry.push_back(make_direct(cache_bytes));
+  registry.push_back(make_indirect());
   registry.push_back(make_depthwise(cache_bytes));
   registry.push_back(make_winograd(cache_bytes));
   registry.push_back(make_fft(cache_bytes));

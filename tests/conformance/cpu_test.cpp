@@ -51,10 +51,59 @@ Problem foldable_problem(std::uint64_t seed) {
   return {pass, operands, options};
 }
 
-// Few of the random problems are bias gradients or can be folded, so it adds some.
+// f32 with channels last, and enough of them for whole vectors, for edges and for several chains.
+Problem channels_last_problem(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
+    return *(values.begin() + random() % values.size());
+  };
+  const bool is_depthwise = seed % 3 == 0;
+  const std::int64_t groups = is_depthwise ? one_of({16, 16, 21, 48, 139}) : one_of({1, 1, 1, 2});
+  const auto fan = [&] { return is_depthwise ? 1 : one_of({4, 5, 16, 24, 33, 48, 80}); };
+  const std::int64_t fan_in = seed % 9 == 1 ? 270 : fan();
+  Dims x{one_of({1, 2}), groups * fan_in};
+  Dims w{groups * fan(), fan_in};
+  Options options{.stride = Dims(), .padding = Dims(), .dilation = Dims(), .groups = groups};
+  const int axes = one_of({1, 1, 2, 2, 2, 3});
+  for (int axis = axes; axis > 0; --axis) {
+    const bool is_long = axis == 1 && (is_depthwise || axes == 1);
+    w.push_back(is_long ? one_of({1, 2, 3, 3, 4, 5, 7, 11}) : one_of({1, 1, 2, 3}));
+    options.stride.push_back(one_of({1, 1, 1, 2, 2, 3}));
+    options.dilation.push_back(one_of({1, 1, 1, 2}));
+    options.padding.before.push_back(one_of({0, 0, 1, 3, -1}));
+    options.padding.after.push_back(one_of({0, 0, 1, 2}));
+    const std::int64_t span = (w[w.size() - 1] - 1) * options.dilation[axes - axis] + 1;
+    x.push_back(span + (axes == 1 ? one_of({1, 13, 40, 190}) : one_of({1, 2, axis == 1 ? 14 : 3})));
+  }
+  const Pass pass = one_of({Pass::forward, Pass::backward_data});
+  Operands operands{TensorDesc::packed(DType::f32, x, Layout::nhwc),
+                    TensorDesc::packed(DType::f32, w, one_of({Layout::nchw, Layout::nhwc}))};
+  if (one_of({true, false}))
+    operands.bias = TensorDesc::packed(DType::f32, pass == Pass::forward ? w[0] : x[1]);
+  options.flip = one_of({false, false, true});
+  options.alpha = one_of({1.0, 1.0, -2.0});
+  options.beta = one_of({0.0, 0.0, 1.0});
+  options.activation =
+      one_of({Activation::none, Activation::relu, Activation::silu, Activation::leaky_relu});
+  options.slope = 0.2;
+  return {pass, operands, options};
+}
+
+void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) {
+  Registry registry = cpu::make_registry();
+  std::erase_if(registry, [](const auto& one) { return one->name() != "indirect"; });
+  Harness harness(backend, std::move(registry));
+  for (std::uint64_t seed = first_seed; seed < first_seed + count; ++seed)
+    harness.check(channels_last_problem(seed), seed);
+  EXPECT_GT(harness.runs_of("indirect"), count / 2);
+}
+
+// Few of the random problems are bias gradients, can be folded or have many channels last, so it
+// adds some.
 void expect_all_ran(Harness& harness) {
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
     harness.check(Problem::parse("backward_data x=2x1x3x8 w=2x1x2x8"), seed);
+    harness.check(Problem::parse("x=1x4x5 w=3x4x2 layout=nhwc"), seed);
     harness.check(Problem::parse("backward_filter x=2x2x9 w=2x2x3 bias=1 input_activation=relu"),
                   seed);
   }
@@ -87,6 +136,8 @@ TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
   for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
+TEST_P(SimdTarget, ChannelsLastInPlace) { check_channels_last(*backend, 0, 100 * scale); }
+
 // With so little room, small problems are cut on every axis, as large ones are in a real cache.
 TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
   Harness cramped(*backend, cpu::make_registry(2048));
@@ -107,7 +158,8 @@ TEST(CpuConformance, AFewProblemsOfEachKind) {
        {Flavour::anything, Flavour::depthwise, Flavour::narrow, Flavour::transformable}) {
     check_problems(harness, flavour, 3000, 3);
   }
-  EXPECT_EQ(harness.runs_of("simple"), 12);
+  EXPECT_GE(harness.runs_of("simple"), 12);
+  check_channels_last(*backend, 3002, 6);
 }
 
 TEST(CpuConformance, AnyNumberOfThreads) {
@@ -119,6 +171,7 @@ TEST(CpuConformance, AnyNumberOfThreads) {
     check_problems(harness, Flavour::large, std::uint64_t{100} * threads, 10);
     check_problems(harness, Flavour::transformable, std::uint64_t{100} * threads, 10);
     check_problems(harness, Flavour::depthwise, std::uint64_t{100} * threads, 10);
+    check_channels_last(*backend, std::uint64_t{1000} * threads, 30);
   }
   omp_set_num_threads(usual);
   expect_all_ran(harness);

@@ -258,7 +258,6 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
     constexpr std::array functions{Activation::leaky_relu, Activation::relu6, Activation::hardswish,
                                    Activation::gelu_tanh};
     options.activation = functions[seed / 8 % functions.size()];
-    options.slope = 0.2;
   }
   if (const Problem block(problem.pass(), operands, options); block != problem)
     check_alone(block, seed);

@@ -1,6 +1,7 @@
-"""Other people's models give the same outputs and gradients under `enable`."""
+"""Other people's models give the same outputs and gradients under `enable`, and in blocks."""
 
 import copy
+import os
 
 import faltung.torch
 import pytest
@@ -38,6 +39,21 @@ def step(model, call, x):
     return y.detach(), torch.cat([one.flatten() for one in found if one is not None])
 
 
+@torch.no_grad()
+def assert_right_in_blocks(model, x, call):
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.modules.batchnorm._BatchNorm):
+            norm.weight.uniform_(0.5, 1)
+            norm.running_mean.normal_(0, 0.1)
+    x = x.as_subclass(torch.Tensor)
+    exact = call(copy.deepcopy(model).double(), x.double())
+    torch.compiler.reset()
+    own = torch.compile(call, backend="faltung")(model, x)
+    own_error, peer_error = ((one - exact).norm() / exact.norm() for one in (own, call(model, x)))
+    assert own_error <= max(4 * peer_error, 1e-5)
+    assert any(row.direction == "block" for row in faltung.torch.summary().rows)
+
+
 def assert_like_pytorch(model, x, call=lambda model, x: model(x)):
     model = model.eval().requires_grad_()
     in_f64 = copy.deepcopy(model).double(), call, x.double()
@@ -57,6 +73,8 @@ def assert_like_pytorch(model, x, call=lambda model, x: model(x)):
     rows = faltung.torch.summary().rows
     assert sum(row.calls for row in rows if row.direction == "forward") == 2 * counter.calls > 0
     assert calls_on(engine) == sum(row.calls for row in rows)
+    if "FALTUNG_SLOW_TESTS" in os.environ:
+        assert_right_in_blocks(model, x, call)
 
 
 @pytest.mark.parametrize(

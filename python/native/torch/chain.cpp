@@ -10,23 +10,20 @@
 namespace faltung::python {
 namespace {
 
-void* address_of(const ChainPlace& place, const std::vector<std::uintptr_t>& bases,
-                 std::size_t repeat) {
-  return std::bit_cast<void*>(bases.at(place.base) + place.offset + repeat * place.step);
-}
-
 void copy_residual(void* from, const Integers& strides, void* to, const TensorDesc& output) {
   const TensorDesc residual{output.dtype, output.shape, dims_from("the residual", strides)};
   libtorch::Tensor(to, output, Device::cpu()).assign({from, residual, Device::cpu()});
 }
 
-using Triple = std::array<std::size_t, 3>;
+using Numbers = std::array<std::size_t, 4>;
 
-ChainPlace place_from(const Triple& numbers) { return {numbers[0], numbers[1], numbers[2]}; }
+ChainPlace place_from(const Numbers& numbers) {
+  return {numbers[0], numbers[1], numbers[2], numbers[3]};
+}
 
 void make_step(ChainStep* self, const Engine& engine, bool prepares_filter, std::string_view text,
-               const std::vector<Triple>& places, std::size_t repeats,
-               const std::optional<std::pair<Triple, Integers>>& residual,
+               const std::vector<Numbers>& places, std::size_t repeats,
+               const std::optional<std::pair<Numbers, Integers>>& residual,
                std::shared_ptr<Tally> tally) {
   ChainStep step{prepares_filter ? engine.with({.prepares_filter = true}) : engine,
                  Problem::parse(text),
@@ -43,6 +40,11 @@ void make_step(ChainStep* self, const Engine& engine, bool prepares_filter, std:
 }
 
 }  // namespace
+
+Chain::Chain(std::vector<ChainStep> steps, SlicedSteps sliced)
+    : steps_(std::make_shared<std::vector<ChainStep>>(std::move(steps))),
+      sliced_(sliced),
+      plans_(steps_->size()) {}
 
 std::vector<std::pair<std::size_t, Plan>> Chain::new_picks(
     const std::vector<std::size_t>& outdated) const {
@@ -66,20 +68,32 @@ Chain Chain::with_pick(std::size_t step, const Plan& pick, std::uintptr_t filter
 
 void Chain::run(const std::vector<std::uintptr_t>& bases) const {
   if (std::ranges::count(plans_, nullptr) > 0) throw Error("a step of the chain has no plan");
-  for (auto plans = plans_.begin(); const ChainStep& step : *steps_) {
-    const auto& [pick, prepared] = **plans++;
+  run_steps(0, sliced_.begin, bases, 0);
+  for (std::size_t slice = 0; slice < sliced_.slices; ++slice)
+    run_steps(sliced_.begin, sliced_.end, bases, slice);
+  run_steps(sliced_.end, plans_.size(), bases, 0);
+}
+
+void Chain::run_steps(std::size_t begin, std::size_t end, const std::vector<std::uintptr_t>& bases,
+                      std::size_t slice) const {
+  for (std::size_t at = begin; at < end; ++at) {
+    const ChainStep& step = steps_->at(at);
+    const auto& [pick, prepared] = *plans_[at];
     for (std::size_t repeat = 0; repeat < step.repeats; ++repeat) {
+      const auto address_of = [&](const ChainPlace& place) {
+        return std::bit_cast<void*>(bases.at(place.base) + place.offset + slice * place.slice_step +
+                                    repeat * place.repeat_step);
+      };
       Tensors tensors;
       for (auto place = step.places.begin(); const OperandEntry& entry : step.problem.operands())
-        tensors.set_address(entry, address_of(*place++, bases, repeat));
+        tensors.set_address(entry, address_of(*place++));
       if (prepared) tensors.w = nullptr;
-      if (step.residual) {
-        copy_residual(address_of(step.residual->first, bases, repeat), step.residual->second,
-                      tensors.out, step.problem.output());
-      }
+      if (const auto& residual = step.residual)
+        copy_residual(address_of(residual->first), residual->second, tensors.out,
+                      step.problem.output());
       (prepared ? *prepared : pick).run(tensors);
     }
-    step.tally->count(pick);
+    if (slice == 0) step.tally->count(pick);
   }
 }
 
@@ -97,7 +111,9 @@ void bind_chains(nb::module_& module) {
       .def("__init__", make_step, "engine"_a, "prepares_filter"_a, "problem"_a, "places"_a,
            "repeats"_a, "residual"_a.none(), "tally"_a);
   nb::class_<Chain>(module, "Chain")
-      .def(nb::init<std::vector<ChainStep>>())
+      .def("__init__",
+           [](Chain* self, std::vector<ChainStep> steps, std::size_t begin, std::size_t end,
+              std::size_t slices) { new (self) Chain(std::move(steps), {begin, end, slices}); })
       .def("new_picks", &Chain::new_picks, WithoutGil())
       .def("with_pick", &Chain::with_pick, WithoutGil())
       .def("run", &Chain::run, WithoutGil())

@@ -12,8 +12,9 @@ namespace faltung::python {
 struct ChainPlace {
   std::size_t base = 0;
   std::size_t offset = 0;
-  /// The bytes from one repeat to the next.
-  std::size_t step = 0;
+  /// The bytes from one slice of the batch to the next, and from one repeat to the next.
+  std::size_t slice_step = 0;
+  std::size_t repeat_step = 0;
 };
 
 /// A block, before its algorithm is chosen.
@@ -29,12 +30,18 @@ struct ChainStep {
   std::shared_ptr<Tally> tally;
 };
 
+/// Steps that all run on one slice of the batch before any runs on the next, so that their tensors
+/// stay in the cache.
+struct SlicedSteps {
+  std::size_t begin = 0;
+  std::size_t end = 0;
+  std::size_t slices = 1;
+};
+
 /// It does not change, so threads may share it.
 class Chain {
  public:
-  explicit Chain(std::vector<ChainStep> steps)
-      : steps_(std::make_shared<std::vector<ChainStep>>(std::move(steps))),
-        plans_(steps_->size()) {}
+  Chain(std::vector<ChainStep> steps, SlicedSteps sliced);
 
   /// Asks the engine for each step's plan, which counts as a call. Gives those that differ from
   /// the chain's, and those of the `outdated` steps.
@@ -53,7 +60,11 @@ class Chain {
     std::optional<Plan> prepared;
   };
 
+  void run_steps(std::size_t begin, std::size_t end, const std::vector<std::uintptr_t>& bases,
+                 std::size_t slice) const;
+
   std::shared_ptr<std::vector<ChainStep>> steps_;
+  SlicedSteps sliced_;
   std::vector<std::shared_ptr<const Plans>> plans_;
 };
 

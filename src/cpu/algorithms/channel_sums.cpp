@@ -76,7 +76,20 @@ class ChannelSumsPlan final : public Executable {
   void add_run(const Element* start, Index count, double* sums) const {
     const Index step = loops_[0].from;
     if (channel_stride_ == 1) {
-      for (Index pixel = 0; pixel < count; ++pixel) {
+      // A few pixels are added in the compute type first, which saves most of the conversions.
+      constexpr Index together = 8;
+      Index pixel = 0;
+      for (; pixel + together <= count; pixel += together) {
+#pragma omp simd
+        for (Index channel = 0; channel < channels_; ++channel) {
+          ComputeType<Element> sum = 0;
+#pragma GCC unroll 8
+          for (Index next = 0; next < together; ++next)
+            sum += start[(pixel + next) * step + channel];
+          sums[channel] += sum;
+        }
+      }
+      for (; pixel < count; ++pixel) {
 #pragma omp simd
         for (Index channel = 0; channel < channels_; ++channel)
           sums[channel] += start[pixel * step + channel];

@@ -79,34 +79,41 @@ HWY_INLINE hn::Vec<Tag> normal_share(Tag tag, hn::Vec<Tag> values) {
   return hn::IfThenElse(hn::Lt(values, hn::Zero(tag)), tail, hn::Sub(one, tail));
 }
 
-/// Calls `visit` with the activation as a function of a vector, if that is a few instructions, and
-/// tells whether it did. A kernel can afford a copy of its last loop for each of these.
-template <class Tag, class Visit>
-HWY_INLINE bool visit_short_activation(Tag tag, const EpilogueOp& epilogue, const Visit& visit) {
-  using Vector = hn::Vec<Tag>;
-  if (epilogue.activation == Activation::none) {
-    visit([](Vector values) HWY_ATTR { return values; });
-  } else if (epilogue.activation == Activation::relu) {
-    visit([tag](Vector values) HWY_ATTR { return at_least(hn::Zero(tag), values); });
-  } else if (epilogue.activation == Activation::relu6) {
-    visit([tag](Vector values) HWY_ATTR { return clamped(tag, values, 0, 6); });
-  } else {
-    return false;
-  }
-  return true;
+/// Whether it takes so few instructions that each kernel can afford a copy.
+constexpr bool is_short(Activation function) {
+  return function == Activation::none || function == Activation::relu ||
+         function == Activation::relu6;
 }
 
-/// The same for any activation.
+/// Does nothing for any other.
+template <class Tag, int Count>
+HWY_INLINE void apply_short_activation(Tag tag, Activation function,
+                                       hn::Vec<Tag> (&values)[Count]) {
+  if (function != Activation::relu && function != Activation::relu6) return;
+#pragma GCC unroll 32
+  for (auto& value : values) value = at_least(hn::Zero(tag), value);
+  if (function == Activation::relu) return;
+#pragma GCC unroll 32
+  for (auto& value : values) value = at_most(hn::Set(tag, 6), value);
+}
+
+/// Calls `visit` with the activation as a function of a vector.
 template <class Tag, class Visit>
 HWY_INLINE void visit_activation(Tag tag, const EpilogueOp& epilogue, const Visit& visit) {
   using Real = hn::TFromD<Tag>;
   using Vector = hn::Vec<Tag>;
-  if (visit_short_activation(tag, epilogue, visit)) return;
+  const Activation function = epilogue.activation;
+  if (is_short(function)) {
+    return visit([tag, function](Vector values) HWY_ATTR {
+      Vector one[] = {values};
+      apply_short_activation(tag, function, one);
+      return one[0];
+    });
+  }
   const auto ramp = [tag](Vector values) HWY_ATTR {
     const Vector raised = clamped(tag, hn::Add(values, hn::Set(tag, 3)), 0, 6);
     return hn::Mul(raised, hn::Set(tag, Real{1} / 6));
   };
-  const Activation function = epilogue.activation;
   if (function == Activation::leaky_relu) {
     return visit([tag, slope = Real(epilogue.slope)](Vector values) HWY_ATTR {
       const Vector sloped = hn::Mul(values, hn::Set(tag, slope));

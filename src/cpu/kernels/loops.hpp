@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "problem/geometry.hpp"
 
@@ -62,6 +63,18 @@ struct Offsets {
 inline constexpr Index most_chain = 256;
 
 inline constexpr Index line_bytes = 64;
+
+/// Memory that a kernel asks the cache for, a little at each of its steps. A burst would stall it.
+struct Lookahead {
+  void advance() {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may run past the end of an array.
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += step;
+  }
+
+  std::uintptr_t address = 0;
+  std::uintptr_t step = 0;
+};
 
 /// An odd number of cache lines, so that the rows of a block spread over all sets of the cache.
 constexpr Index pitch_bytes(Index row_bytes) {

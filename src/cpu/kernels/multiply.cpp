@@ -32,7 +32,7 @@ constexpr int rows_beside(int vectors) {
 
 template <class Real, bool Lanewise, int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const Real* right,
-                              Real* sums, const Offsets* rows) {
+                              Real* sums, const Offsets* rows, Lookahead& ahead) {
   const hn::ScalableTag<Real> tag;
   using Vector = hn::Vec<decltype(tag)>;
   const Offsets* const columns = job.columns.data();
@@ -52,6 +52,8 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
   for (const auto [to_left, to_right] : job.steps) {
     // The shorter side of the tile waits in registers while the longer one passes by.
     constexpr bool holds_rows = Rows < Vectors;
+    // Any other tile has no load to spare.
+    if constexpr (!Lanewise && Rows * Vectors >= 8 && Vectors > 1 && Rows > 1) ahead.advance();
     Vector factors[Rows];
     Vector strip[Vectors];
 #pragma GCC unroll 32
@@ -76,18 +78,20 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
 
 // The job has exactly this many columns, and a multiple of this many rows.
 template <class Real, bool Lanewise, int Rows, int Vectors>
-void multiply_strip(const Multiplication& job) {
+void multiply_strip(const Multiplication& job, Lookahead& ahead) {
+  Lookahead own = ahead;
   for (Index repeat = 0; repeat < job.repeats.count; ++repeat) {
     for (std::size_t row = 0; row < job.rows.size(); row += Rows) {
       multiply_tile<Real, Lanewise, Rows, Vectors>(
           job, job.left.as<Real>() + repeat * job.repeats.left,
           job.right.as<Real>() + repeat * job.repeats.right,
-          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row]);
+          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row], own);
     }
   }
+  ahead = own;
 }
 
-using StripKernel = void (*)(const Multiplication&);
+using StripKernel = void (*)(const Multiplication&, Lookahead&);
 
 template <class Real, bool Lanewise, int Rows, int Vectors>
 constexpr StripKernel strip_kernel() {
@@ -113,7 +117,7 @@ Index vectors_for(Index rows, Index columns) {
   return columns == 3 ? 3 : std::min(widest, columns);
 }
 
-void multiply_rows(Multiplication job, const StripKernel* by_rows) {
+void multiply_rows(Multiplication job, const StripKernel* by_rows, Lookahead& ahead) {
   const std::span rows = job.rows;
   const std::size_t height = rows_beside(static_cast<int>(job.columns.size()));
   const std::size_t whole = rows.size() / height * height;
@@ -124,7 +128,7 @@ void multiply_rows(Multiplication job, const StripKernel* by_rows) {
                               shares ? whole - (height - rest) / 2 : whole, rows.size()};
   for (std::size_t done = 0; const std::size_t end : ends) {
     job.rows = rows.subspan(done, end - done);
-    if (end > done) by_rows[std::min(height, end - done) - 1](job);
+    if (end > done) by_rows[std::min(height, end - done) - 1](job, ahead);
     done = end;
   }
 }
@@ -144,18 +148,25 @@ void multiply(const Multiplication& whole) {
   // With one tile of rows there is nothing to keep in the cache, and a call for each is too dear.
   const Index together = rows <= 6 && stages <= 1 ? whole.repeats.count : 1;
 
+  const Index repeat_bytes = whole.streams_right ? whole.repeats.right * Index{sizeof(Real)} : 0;
+  const Index all_steps = std::max<Index>(1, depth * ceil_div<Index>(rows, 6));
+  const Index ahead_step =
+      repeat_bytes == 0 ? 0 : std::min(line_bytes, ceil_div(repeat_bytes, all_steps));
+
   Multiplication job = whole;
   job.repeats.count = together;
   for (Index repeat = 0; repeat < whole.repeats.count; repeat += together) {
     job.left = whole.left + repeat * whole.repeats.left;
     job.right = whole.right + repeat * whole.repeats.right;
     job.sums = whole.sums + repeat * whole.repeats.sums;
+    Lookahead ahead{reinterpret_cast<std::uintptr_t>(job.right.address) + repeat_bytes,
+                    std::uintptr_t(ahead_step)};
     for (Index done = 0; done < depth || done == 0; done += std::max<Index>(stage_depth, 1)) {
       job.steps = whole.steps.subspan(done, std::min(stage_depth, depth - done));
       job.accumulates = whole.accumulates || done > 0;
       for (Index column = 0; column < columns; column += std::ssize(job.columns)) {
         job.columns = whole.columns.subspan(column, vectors_for<Lanewise>(rows, columns - column));
-        multiply_rows(job, &strips[(job.columns.size() - 1) * most_rows]);
+        multiply_rows(job, &strips[(job.columns.size() - 1) * most_rows], ahead);
       }
     }
   }

@@ -28,6 +28,8 @@ struct Multiplication {
     Index right = 0;
     Index sums = 0;
   } repeats = {};
+  /// `right` comes from main memory, so each repeat asks the cache for that of the next.
+  bool streams_right = false;
 };
 
 struct MultiplyKernels {

@@ -4,6 +4,8 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cmath>
 
 #include "cpu/kernels/loops.hpp"
@@ -47,6 +49,15 @@ class Ledger {
   Index bytes_ = 0;
 };
 
+/// Tasks that no thread has taken yet.
+struct alignas(line_bytes) TaskRange {
+  Index next;
+  Index end;
+};
+
+/// A thread looks at all of them before it ends.
+inline constexpr int most_ranges = 16;
+
 /// The workspace of a plan: what all threads share, and then each one's scratch memory.
 struct Team {
   int threads = 1;
@@ -68,11 +79,25 @@ struct Team {
       for (Index number = 0; number < tasks; ++number) run(number, scratch);
       return;
     }
-    // Neighbouring tasks share memory, so they go together, but cores can differ in speed.
-    const Index chunk = std::max<Index>(1, tasks / 8 / running);
-#pragma omp parallel for schedule(dynamic, chunk) num_threads(running)
-    for (Index number = 0; number < tasks; ++number) {
-      run(number, scratch + omp_get_thread_num() * own.bytes());
+    // Each thread starts on a range of its own, which is likely to be in its cache from the layer
+    // before. Cores can differ in speed, so it then helps with the others.
+    std::array<TaskRange, most_ranges> ranges;
+    const int count = std::min(running, most_ranges);
+    for (int at = 0; at < count; ++at) {
+      ranges[at].next = tasks / count * at + tasks % count * at / count;
+      ranges[at].end = tasks / count * (at + 1) + tasks % count * (at + 1) / count;
+    }
+#pragma omp parallel num_threads(running)
+    {
+      const int thread = omp_get_thread_num();
+      for (int turn = 0; turn < count; ++turn) {
+        TaskRange& range = ranges[(thread + turn) % count];
+        const std::atomic_ref next(range.next);
+        while (next.load(std::memory_order_relaxed) < range.end) {
+          const Index number = next.fetch_add(1, std::memory_order_relaxed);
+          if (number < range.end) run(number, scratch + thread * own.bytes());
+        }
+      }
     }
   }
 };

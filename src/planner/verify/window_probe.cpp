@@ -131,6 +131,11 @@ std::string probe_with(double special, TestTensors& test_tensors, const Executab
   return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
 }
 
+bool is_bounded(Activation activation) {
+  return activation == Activation::relu6 || activation == Activation::sigmoid ||
+         activation == Activation::hardsigmoid;
+}
+
 template <class Element>
 std::string probe_special_values(TestTensors& test_tensors, const Executable& plan,
                                  void* workspace) {
@@ -142,8 +147,11 @@ std::string probe_special_values(TestTensors& test_tensors, const Executable& pl
     return "";
   }
   std::string fault = probe_with<Element>(Limits::quiet_NaN(), test_tensors, plan, workspace);
-  // An activation may turn minus infinity into a number.
-  if (!fault.empty() || problem.options().activation != Activation::none) return fault;
+  // An activation may turn minus infinity into a number, and a bounded one infinity too.
+  const Options& options = problem.options();
+  if (!fault.empty() || options.activation != Activation::none ||
+      is_bounded(options.prologue.activation))
+    return fault;
   // Some of cuDNN's engines give 0 for minus infinity. The other factor has both signs.
   return probe_with<Element>(Limits::infinity(), test_tensors, plan, workspace);
 }

@@ -27,7 +27,11 @@ _ARITHMETIC = {
     for kind in ("add", "sub", "mul", "div")
     for overload in ("Tensor", "Scalar")
 }
-_NORMS = (aten._native_batch_norm_legit_no_training.default, aten._batch_norm_no_update.default)
+_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._batch_norm_no_update.default,
+    aten.native_batch_norm.default,
+)
 
 
 @dataclass
@@ -244,12 +248,12 @@ class _Matcher:
 def _take_norm(block: Block, user: Node) -> bool:
     if user.target not in _NORMS or len(block.inputs) > 1:
         return False
-    x, weight, bias, mean, variance, _, eps = _arguments(user)
+    x, weight, bias, mean, variance, *training, _, eps = _arguments(user)
     item = _only_user(user)
     terms = [mean, variance, weight, bias]
     if item is None or item.args[1] != 0 or x is not block.nodes[-1] or not isinstance(eps, float):
         return False
-    if mean is None or not all(term is None or _is_taken(term) for term in terms):
+    if any(training) or mean is None or not all(term is None or _is_taken(term) for term in terms):
         return False
     block.affines.append(("norm", [*terms, eps]))
     block.nodes += [user, item]

@@ -7,14 +7,40 @@ from typing import NamedTuple
 from faltung.torch._compiler.steps import Recipe
 
 _ALIGNMENT = 256
+# What a step's tensors may take of the cache that the cores share.
+_BYTES_PER_THREAD = 4 << 20
 
 
 class Place(NamedTuple):
     base: int
     """The inputs, then the outputs, and then the one buffer that all other values share."""
     offset: int = 0
-    step: int = 0
-    """The bytes from one sample to the next, in a step that takes them one by one."""
+    slice_step: int = 0
+    repeat_step: int = 0
+    """Both are bytes: to the next slice of the batch, and to the next sample."""
+
+
+class Slicing(NamedTuple):
+    """The steps that take the batch in slices, so that their tensors stay in the cache."""
+
+    steps: range
+    slices: int
+
+
+def choose_slicing(
+    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int, threads: int
+) -> Slicing:
+    batch, room = shapes[0][0], threads * _BYTES_PER_THREAD
+    sizes = [
+        sum(math.prod(shapes[value]) for value in (step.inputs[0], result)) * element_bytes
+        for result, step in enumerate(recipe.steps, len(shapes) - len(recipe.steps))
+    ]
+    large = [at for at, size in enumerate(sizes) if size > 2 * room]
+    if len(large) < 2 or any(shape[0] != batch for shape in shapes):
+        return Slicing(range(0), 1)
+    most_samples = max(1, room * batch // max(sizes))
+    samples = next(count for count in range(most_samples, 0, -1) if batch % count == 0)
+    return Slicing(range(large[0], large[-1] + 1), batch // samples)
 
 
 def _owners(recipe: Recipe, input_count: int, last_uses: dict[int, int]) -> list[int]:
@@ -42,9 +68,9 @@ def _lowest_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def lay_out(
-    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int
-) -> tuple[list[Place], int]:
-    """The place of each value, and the bytes of the shared buffer."""
+    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int, slicing: Slicing
+) -> tuple[list[Place], set[int], int]:
+    """The place of each value, the values that hold just one slice, and the shared bytes."""
     input_count = len(shapes) - len(recipe.steps)
     last_uses = {value: at for at, step in enumerate(recipe.steps) for value in step.inputs}
     last_uses.update(dict.fromkeys(recipe.outputs, len(recipe.steps)))
@@ -58,10 +84,21 @@ def lay_out(
         for value, owner in enumerate(owners)
         if owner not in places
     }
+    sliced = slicing.steps
+    short = {owner for owner, (first, last) in lives.items() if first in sliced and last in sliced}
+    for owner, (first, last) in lives.items():
+        if owner not in short:
+            # Other slices need it while the one before goes through all those steps.
+            first = sliced[0] if first in sliced else first
+            lives[owner] = first, sliced[-1] if last in sliced else last
     ranges: dict[int, tuple[int, int]] = {}
-    for owner, (first, _) in lives.items():
-        size = -(-math.prod(shapes[owner]) * element_bytes // _ALIGNMENT) * _ALIGNMENT
+    for owner, (first, _) in sorted(lives.items(), key=lambda item: item[1]):
+        size = math.prod(shapes[owner]) * element_bytes // (slicing.slices if owner in short else 1)
         start = _lowest_gap([ranges[other] for other in ranges if lives[other][1] >= first], size)
-        ranges[owner] = start, start + size
+        ranges[owner] = start, start + size + -size % _ALIGNMENT
         places[owner] = Place(input_count + len(recipe.outputs), start)
-    return [places[owner] for owner in owners], max((end for _, end in ranges.values()), default=0)
+    return (
+        [places[owner] for owner in owners],
+        {value for value, owner in enumerate(owners) if owner in short},
+        max((end for _, end in ranges.values()), default=0),
+    )

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._compiler.memory import Place, lay_out
+from faltung.torch._compiler.memory import Place, choose_slicing, lay_out
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._describe import math_fields
 from faltung.torch._engine import Engine
 from faltung.torch._geometry import Operand, Pass
 
+_Placed = tuple[Operand, Place]
 
-def _sample_of(operand: Operand, step_bytes: int) -> Operand:
+
+def _part_of(operand: Operand, samples: int, step_bytes: int) -> Operand:
     alignment = math.gcd(operand.alignment, step_bytes)
-    return operand._replace(shape=(1, *operand.shape[1:]), alignment=alignment)
+    return operand._replace(shape=(samples, *operand.shape[1:]), alignment=alignment)
 
 
 def _fusions(step: Step) -> str:
@@ -43,24 +45,34 @@ class Program:
         prepares: bool,
     ) -> None:
         self.prepares = prepares
-        self._recipe, self._engine = recipe, engine
+        self._engine = engine
         self._dtype, self._math = inputs[0].dtype, math_fields(inputs[0])
         shapes = recipe.shapes(inputs, weights)
-        self._places, self._shared_bytes = lay_out(recipe, shapes, self._dtype.itemsize)
-        self._values = [Operand.of(*one) for one in enumerate(inputs)]
+        slicing = choose_slicing(recipe, shapes, self._dtype.itemsize, torch.get_num_threads())
+        places, short, self._shared_bytes = lay_out(recipe, shapes, self._dtype.itemsize, slicing)
+        values = [Operand.of(*one) for one in enumerate(inputs)]
         for value, step in enumerate(recipe.steps, len(inputs)):
-            self._values.append(Operand.packed(value, shapes[value], step.has_channels_last))
-        self._outputs = [self._values[value] for value in recipe.outputs]
+            values.append(Operand.packed(value, shapes[value], step.has_channels_last))
+        self._outputs = [values[value] for value in recipe.outputs]
+
+        def tensor_of(value: int, slices: int) -> _Placed:
+            operand, samples = values[value], shapes[value][0] // slices
+            stays = slices == 1 or value in short
+            step = 0 if stays else samples * operand.strides[0] * self._dtype.itemsize
+            return _part_of(operand, samples, step), places[value]._replace(slice_step=step)
+
         first_bias = len(inputs) + len(recipe.outputs) + 1
         steps = []
         for at, step in enumerate(recipe.steps):
-            y = self._values[len(inputs) + at]
+            slices = slicing.slices if at in slicing.steps else 1
+            tensors = [tensor_of(value, slices) for value in (*step.inputs, len(inputs) + at)]
             if step.kind == "convolution":
                 own = Place(first_bias + at), Place(first_bias + len(recipe.steps) + at)
-                steps.append(self._convolution(step, y, weights[step.filter].shape, *own))
+                steps.append(self._convolution(step, tensors, weights[step.filter].shape, *own))
             else:
-                steps.append(self._for_each_sample(step, y))
-        self.unplanned = _native.Chain(steps)
+                steps.append(self._for_each_sample(step, tensors))
+        sliced = slicing.steps
+        self.unplanned = _native.Chain(steps, sliced.start, sliced.stop, slicing.slices)
 
     def run(
         self, chain: _native.Chain, inputs: Sequence[Tensor], addresses: Sequence[int]
@@ -74,18 +86,14 @@ class Program:
         return outputs
 
     def _convolution(
-        self, step: Step, y: Operand, w: torch.Size, bias_place: Place, filter_place: Place
+        self, step: Step, tensors: Sequence[_Placed], w: torch.Size, bias: Place, filter: Place
     ) -> _native.ChainStep:
-        x = self._values[step.inputs[0]]
-        places = {**dict(enumerate(self._places)), -1: filter_place, -2: bias_place}
+        (x, x_place), *residual, (y, y_place) = tensors
+        places = {x.place: x_place, y.place: y_place, -1: filter, -2: bias}
         forward = Pass("forward", x, Operand.packed(-1, w), y, Operand.packed(-2, y.shape[1:2]))
         problem, numbers = forward.problem(step.geometry, step.padding_after)
         epilogue = f"beta={step.beta!r} {step.activation.fields()} {step.prologue.fields('input_')}"
-        copied = [
-            (places[value], self._values[value].strides)
-            for value in step.inputs[1:]
-            if places[value] != places[y.place]
-        ]
+        copied = [(place, one.strides) for one, place in residual if place != y_place]
         layer = self._engine._layers.find_block(
             x.shape, w, step.geometry, step.name, _fusions(step)
         )
@@ -99,14 +107,11 @@ class Program:
             layer.tally("block"),
         )
 
-    def _for_each_sample(self, step: Step, y: Operand) -> _native.ChainStep:
+    def _for_each_sample(self, step: Step, tensors: Sequence[_Placed]) -> _native.ChainStep:
         """A mean is the engine's sum for a bias, and a gate its depthwise filter of one tap."""
-        whole = [*(self._values[value] for value in step.inputs), y]
-        places = [
-            self._places[one.place]._replace(step=one.strides[0] * self._dtype.itemsize)
-            for one in whole
-        ]
-        x, *rest = (_sample_of(one, place.step) for one, place in zip(whole, places, strict=True))
+        size, samples = self._dtype.itemsize, tensors[0][0].shape[0]
+        places = [place._replace(repeat_step=one.strides[0] * size) for one, place in tensors]
+        x, *rest = (_part_of(one, 1, one.strides[0] * size) for one, _ in tensors)
         channels, ones = x.shape[1], [1] * len(x.shape[2:])
         if step.kind == "mean":
             sums = rest[0]._replace(strides=rest[0].strides[1:2])
@@ -120,5 +125,5 @@ class Program:
             )
         problem = f"{problem} {self._math}"
         return _native.ChainStep(
-            self._engine._native, False, problem, places, y.shape[0], None, _native.Tally()
+            self._engine._native, False, problem, places, samples, None, _native.Tally()
         )

@@ -320,7 +320,8 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
            list_offsets(step_table_.in(scratch).as<Offsets>(),
                         {{inputs.channels, tools.bundle(), filter.row_stride}}),
            stage_number > 0,
-           {transform.points, image.point_stride, filter.point_stride, sums.point_stride}});
+           {transform.points, image.point_stride, filter.point_stride, sums.point_stride},
+           shares_filter});
       if (stage_number + 1 < stages()) continue;
       const auto screen = [&](const Volume& tile, Index row) {
         guard_->screen_sums(task, number, tile, row);

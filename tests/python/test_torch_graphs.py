@@ -1,0 +1,156 @@
+"""Random graphs of what backend="faltung" fuses, and of what comes close, against float64."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import faltung.torch
+from faltung.torch._compiler import _fuse, memory
+
+UNARY = [
+    torch.relu,
+    F.relu6,
+    F.silu,
+    F.gelu,
+    F.hardswish,
+    F.hardsigmoid,
+    torch.sigmoid,
+    torch.tanh,
+    torch.clone,
+    lambda x: F.gelu(x, approximate="tanh"),
+    lambda x: F.leaky_relu(x, 0.2),
+    lambda x: F.leaky_relu(x, 3),
+    lambda x: F.hardtanh(x, 0, 1),
+    lambda x: x.clamp(min=0),
+    lambda x: x * x.sigmoid(),
+    lambda x: x / 2,
+    lambda x: 1 - x,
+    lambda x: x - 0.5,
+    lambda x: x * 0,
+    lambda x: x + x,
+    lambda x: x.flatten(1).view(x.shape),
+    lambda x: F.pad(x, (2, 1)),
+    lambda x: F.pad(x, (1, 0), value=1),
+    lambda x: F.interpolate(x, scale_factor=2) if x.numel() < 2000 else x,
+]
+BINARY = [torch.add, torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=2)]
+
+
+def run_graph(seed, x, weight):
+    """`weight(*shape)` gives each next weight. Returns some of the values."""
+    pick, values, axes = random.Random(seed), [x], x.dim() - 2
+    # Such a graph is one long chain with many branches, whose values share memory.
+    is_one_chain = seed % 2 == 1
+
+    def convolve(x, channels=None, keeps_size=False):
+        groups = pick.choice([1, 1, 1, 2, x.shape[1]]) if channels is None else 1
+        groups = groups if x.shape[1] % groups == 0 else 1
+        channels = channels or (x.shape[1] if groups > 1 else pick.choice([3, 8, 8, 16, 20]))
+        taps = pick.choice([1, 3])
+        stride = 1 if keeps_size else pick.choice([1, 1, 1, 2])
+        transposed = pick.random() < 0.2 and x.numel() < 3000
+        sides = (x.shape[1], channels // groups) if transposed else (channels, x.shape[1] // groups)
+        w = (
+            weight(*sides, *[taps] * axes)
+            if is_one_chain or pick.random() < 0.9
+            else weight(*sides, *[taps] * axes).tanh()
+        )
+        bias = weight(channels) if pick.random() < 0.6 else None
+        extra = pick.randrange(stride) * transposed
+        geometry = [stride] * axes, [taps // 2] * axes, [1] * axes, transposed, [extra] * axes
+        return torch.convolution(x, w, bias, *geometry, groups)
+
+    def step(x):
+        channels = x.shape[1]
+        kind = pick.choice([0, 0, 6, 7, 7, 7]) if is_one_chain else pick.randrange(12)
+        if kind < 4:
+            return convolve(x)
+        if kind == 4:
+            affine = [weight(channels), weight(channels)] if pick.random() < 0.7 else [None] * 2
+            return F.batch_norm(x, weight(channels), weight(channels).abs() + 0.5, *affine)
+        if kind == 5:
+            shape = pick.choice(
+                [[channels, *[1] * axes], [1, channels, *[1] * axes], [], x.shape[-1:]]
+            )
+            return pick.choice(BINARY)(*pick.sample([x, weight(*shape)], 2))
+        if kind == 6:
+            return (
+                x
+                * convolve(x.mean(list(range(2, x.dim())), keepdim=True), channels, True).sigmoid()
+            )
+        if kind < 9:
+            other = pick.choice([one for one in values if one.shape[2:] == x.shape[2:]])
+            combine = torch.add if is_one_chain else pick.choice(BINARY)
+            return combine(*pick.sample([convolve(x, other.shape[1], True), other], 2))
+        return pick.choice(UNARY)(x)
+
+    values.append(convolve(x))
+    for _ in range(pick.randrange(4, 16)):
+        values.append(step(values[-1] if pick.random() < 0.75 else pick.choice(values)))
+    return [values[-1], *pick.sample(values[1:-1], pick.choice([0, 0, 1, 2]))]
+
+
+def make_case(seed):
+    torch.manual_seed(seed)
+    axes = 1 + seed % 3
+    x = (
+        torch.rand(1 + seed // 2 % 4, 8 if seed % 5 else 3, *[[11], [5, 6], [3, 2, 4]][axes - 1])
+        * 4
+        - 1
+    )
+    weights = []
+
+    def new_weight(*shape):
+        weights.append(
+            torch.randn(shape) / (1 + 2 * (len(shape) == axes + 2 and shape[0] > 1) * axes)
+        )
+        return weights[-1]
+
+    run_graph(seed, x, new_weight)
+
+    def model(x, *weights):
+        given = iter(weights)
+        return run_graph(seed, x, lambda *_: next(given))
+
+    return model, [x.movedim(1, -1).contiguous().movedim(-1, 1) if seed % 7 == 0 else x, *weights]
+
+
+def expect_right(results, model, inputs):
+    exact = model(*(one.double() for one in inputs))
+    for result, own, expected in zip(results, model(*inputs), exact, strict=True):
+        assert result.shape == expected.shape
+        assert (result - expected).norm() <= 4 * (own - expected).norm() + 2e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("first_seed", [0, 1000])
+@torch.no_grad()
+def test_rewritten_graphs(first_seed, monkeypatch):
+    engine = faltung.torch.configure(select="heuristic")
+    for seed in range(first_seed, first_seed + 80):
+        # With little room, the batch goes in slices.
+        monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << (7 + seed % 5))
+        model, inputs = make_case(seed)
+        graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
+        _fuse(graph, False)
+        assert not graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.convolution.default
+        )
+        for _ in range(2):
+            expect_right(graph(*inputs), model, inputs)
+    fused = {word for row in engine._layers.summary().rows for word in row.fused.split(", ")}
+    assert fused >= {"batch norm", "residual", "scale", "shift", "silu"}
+
+
+@pytest.mark.parametrize(
+    "seed", [2, *(pytest.param(one, marks=pytest.mark.slow) for one in range(3, 40))]
+)
+@torch.no_grad()
+def test_compiled_graphs(seed):
+    torch.compiler.reset()
+    model, inputs = make_case(seed)
+    graph = make_fx(model)(*inputs)
+    results = torch.compile(graph, backend="faltung", fullgraph=True)(*inputs)
+    expect_right(results, model, inputs)
