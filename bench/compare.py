@@ -1,6 +1,6 @@
 """Measures Faltung beside PyTorch, on layers, whole models or host time per call.
 
-`serving` adds ONNX Runtime and OpenVINO, for inference on a CPU.
+`serving` adds ONNX Runtime and OpenVINO, for inference on a CPU. `signals` is beside SciPy.
 `fusion` measures what a bias and a ReLU add to our forward pass. `table` puts a run into a page.
 docs/performance.md has the method.
 """
@@ -18,7 +18,18 @@ from pathlib import Path
 
 import faltung.torch
 import torch
-from comparison import calls, fusion, layers, models, report, serving, starts, tables, workload
+from comparison import (
+    calls,
+    fusion,
+    layers,
+    models,
+    report,
+    serving,
+    signals,
+    starts,
+    tables,
+    workload,
+)
 from comparison.settings import LAYOUTS, TYPES, Setting
 
 
@@ -71,6 +82,8 @@ def parse_arguments() -> argparse.Namespace:
     served = modes.add_parser("serving", parents=[shared])
     served.add_argument("model", nargs="*", default=serving.SUITE, help="NAME:BATCH or NAME:SHAPE")
     served.add_argument("--seconds", type=positive, default=40, help="of turns for each model")
+    by_signal = modes.add_parser("signals", parents=[shared])
+    by_signal.add_argument("shapes", nargs="*", default=signals.SUITE, help="SIGNAL:FILTER")
     by_call = modes.add_parser("calls", parents=[shared])
     by_call.add_argument("--channels", type=positive, default=8)
     by_call.add_argument("--side", type=positive, default=4, help="of the square image")
@@ -139,9 +152,8 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
             yield row
 
 
-def compare_serving(arguments: argparse.Namespace) -> Iterator[serving.Row]:
-    for text in arguments.model:
-        row = serving.measure(text, arguments.seconds)
+def printed(rows: Iterable[serving.Row]) -> Iterator[serving.Row]:
+    for row in rows:
         times = (f"{way} {seconds * 1e3:.2f}" for way, seconds in row.seconds.items())
         print(f"{row.name}, in ms: {'; '.join(times)}", flush=True)
         yield row
@@ -173,7 +185,7 @@ def main() -> None:
         run = json.loads(arguments.json.read_text())
         tables.write(run, arguments.page, arguments.name, arguments.brief)
         return
-    device = "cpu" if arguments.mode == "serving" else arguments.device
+    device = "cpu" if arguments.mode in ("serving", "signals") else arguments.device
     types = arguments.dtype or ["bf16" if device == "cuda" else "f32"]
     settings = [Setting(device, name, layout) for name in types for layout in arguments.layout]
     engine = faltung.torch.configure(store=arguments.store, select="tune", retune="always")
@@ -196,7 +208,10 @@ def main() -> None:
         rows = compare_models(arguments, settings)
     elif arguments.mode == "serving":
         machine += "".join(f", {one} {version(one)}" for one in ("onnxruntime", "openvino"))
-        rows = compare_serving(arguments)
+        rows = printed(serving.measure(text, arguments.seconds) for text in arguments.model)
+    elif arguments.mode == "signals":
+        machine += f", SciPy {version('scipy')}"
+        rows = printed(signals.measure(text, engine) for text in arguments.shapes)
     else:
         rows = compare_calls(arguments, settings)
     commit = arguments.commit or present_commit()

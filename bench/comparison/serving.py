@@ -24,7 +24,6 @@ SUITE = [
     "dynunet:1x1x64x64x64",
 ]
 PEERS = ("ONNX Runtime", "OpenVINO")
-OURS = ("Faltung", "Faltung, frozen")
 
 _Run = Callable[[], Any]
 
@@ -34,6 +33,8 @@ class Row:
     name: str
     seconds: dict[str, float]
     """For each way to run it."""
+    peers: list[str]
+    """The ways that ours are held against."""
 
 
 def _calibrate(module: torch.nn.Module, shape: list[int]) -> None:
@@ -91,11 +92,11 @@ def _in_bursts(run: _Run) -> Timer:
     return burst
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
 def measure(text: str, seconds: float) -> Row:
     """`text` is a model's name, and after a colon its batch or the input's whole shape."""
     name, _, sizes = text.partition(":")
     torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     model = build(name, "cpu")
     shape = [int(size) for size in (sizes or "1").split("x")]
     shape += model.shape[len(shape) :]
@@ -106,8 +107,8 @@ def measure(text: str, seconds: float) -> Row:
             "PyTorch": lambda: module(x),
             "torch.compile, frozen": _compiled(module, x, options={"freezing": True}),
             **_peers(module, x, folder),
-            OURS[0]: _compiled(module, x, backend="faltung"),
-            OURS[1]: _compiled(module, x, backend="faltung", options={"freezing": True}),
+            "Faltung": _compiled(module, x, backend="faltung"),
+            "Faltung, frozen": _compiled(module, x, backend="faltung", options={"freezing": True}),
         }
         expected = module(x)
         for way, run in runs.items():
@@ -116,4 +117,6 @@ def measure(text: str, seconds: float) -> Row:
                 raise ArithmeticError(f"{name} by {way} is off by {error:.2g}, expected 0.001")
         faltung.torch.wait()
         times = medians([_in_bursts(run) for run in runs.values()], seconds, 1000)
-    return Row(f"{name}, {'x'.join(map(str, shape))}", dict(zip(runs, times, strict=True)))
+    return Row(
+        f"{name}, {'x'.join(map(str, shape))}", dict(zip(runs, times, strict=True)), list(PEERS)
+    )

@@ -7,8 +7,6 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from comparison.serving import OURS, PEERS
-
 _Rows = Sequence[dict[str, Any]]
 _Cells = list[list[str]]
 
@@ -79,22 +77,28 @@ def _starts(rows: _Rows) -> _Cells:
     return _pivot(rows, ["part"], "name", cell)
 
 
-def _serving(rows: _Rows) -> _Cells:
+def _rivals(rows: _Rows) -> _Cells:
     ways = list(rows[0]["seconds"])
     table = [["Milliseconds", *ways]]
     for row in rows:
         seconds = row["seconds"]
-        best = min(seconds[peer] for peer in PEERS)
+        best = min(seconds[peer] for peer in row["peers"])
         cells = (
             f"{seconds[way] * 1e3:.{int(seconds[way] < 0.1)}f}"
-            + f" ({best / seconds[way]:.2f}x)" * (way in OURS)
+            + f" ({best / seconds[way]:.2f}x)" * way.startswith("Faltung")
             for way in ways
         )
         table.append([row["name"], *cells])
     return table
 
 
-_TABLES = {"layers": _layers, "calls": _calls, "models": _models, "serving": _serving}
+_TABLES = {
+    "layers": _layers,
+    "calls": _calls,
+    "models": _models,
+    "serving": _rivals,
+    "signals": _rivals,
+}
 
 
 def write(run: dict[str, Any], page: Path, name: str, is_brief: bool) -> None:

@@ -183,4 +183,6 @@ class Call:
 
 
 def _in_engine_order(array: _native.Array, array_format: str) -> _native.Array:
+    if array_format in ("channels_first", "oihw"):
+        return array
     return array.permuted(_axes.engine_axes(array_format, len(array.shape)))

@@ -35,7 +35,9 @@ def is_series(value: Any) -> bool:
 
 def integers(name: str, values: Any) -> list[int]:
     """One integer, or a series of them."""
-    return [integer(name, value) for value in (values if is_series(values) else [values])]
+    if type(values) is int or not is_series(values):
+        return [integer(name, values)]
+    return [integer(name, value) for value in values]
 
 
 def real(name: str, value: Any) -> float:

@@ -61,6 +61,8 @@ struct Config {
   bool has_kernels = false;
   /// It has parts for speed alone: the algorithms that run them take the problem as it is, too.
   bool is_detour = false;
+  /// About how often each part runs.
+  double part_runs = 1;
 };
 
 /// Makes one kernel, which the device then keeps.

@@ -26,6 +26,8 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_channel_sums());
   registry.push_back(make_simple());
   registry.push_back(make_fold());
+  registry.push_back(make_partition());
+  registry.push_back(make_overlap_add());
   registry.push_back(make_split_bias());
   registry.push_back(make_split_prologue(plan_prologue, copied_bytes_per_second,
                                          version_with({"cpu/algorithms/prologue"})));

@@ -98,6 +98,10 @@ static void test_options_and_views(faltung_engine* engine) {
   options.activation = FALTUNG_RELU;
   EXPECT_OK(faltung_forward(engine, &x, &w, NULL, &y, &options, NULL));
   EXPECT_VALUES(out, 0, 0, 0, 0);
+  options.activation = FALTUNG_LEAKY_RELU;
+  options.slope = 0.5;
+  EXPECT_OK(faltung_forward(engine, &x, &w, NULL, &y, &options, NULL));
+  EXPECT_VALUES(out, -21.5F, -16, -10.5F, -5);
 }
 
 static void test_bad_input(faltung_engine* engine) {

@@ -104,6 +104,7 @@ TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
   for (const char* text : {"backward_filter x=1x1x16777216 w=1x1x16",
                            "forward x=1x8x383x383 w=8x1x380x380 groups=8 layout=nhwc",
                            "forward x=1x8x16399 w=8x1x16384 groups=8 layout=nhwc",
+                           "forward x=1x1280x9x9 w=8x1280x5x5 layout=nhwc",
                            "forward x=1x16000x32x32 w=1x16000x29x29"}) {
     const Problem problem = Problem::parse(text);
     const TestTensors test_tensors(*backend, *backend, problem, 0);
@@ -112,6 +113,8 @@ TEST(CpuConformance, LongSumsStayWellWithinTheBound) {
     for (const auto& algorithm : cpu::make_registry()) {
       const Offer offer = algorithm->offer(problem);
       if (offer.configs.empty() || algorithm->name() == "simple") continue;
+      // A rewrite leaves its sums to the others.
+      if (!offer.configs.front().parts.empty()) continue;
       const ExecutablePtr plan = algorithm->plan(problem, offer.configs.front(), {});
       const Memory workspace(*backend, plan->workspace_bytes());
       const Verdict verdict = checker.check(*plan, workspace.data());

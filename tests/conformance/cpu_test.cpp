@@ -1,5 +1,6 @@
 #include "cpu/cpu.hpp"
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <omp.h>
 
@@ -7,6 +8,7 @@
 
 #include "algorithm/rewrites/rewrites.hpp"
 #include "conformance/harness.hpp"
+#include "cpu/algorithms/algorithms.hpp"
 #include "faltung/layers.hpp"
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
@@ -98,12 +100,13 @@ void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) 
   EXPECT_GT(harness.runs_of("indirect"), count / 2);
 }
 
-// Few of the random problems are bias gradients, can be folded or have many channels last, so it
-// adds some.
+// Few of the random problems reach some of the algorithms, so it adds such problems.
 void expect_all_ran(Harness& harness) {
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
     harness.check(Problem::parse("backward_data x=2x1x3x8 w=2x1x2x8"), seed);
     harness.check(Problem::parse("x=1x4x5 w=3x4x2 layout=nhwc"), seed);
+    harness.check(Problem::parse("backward_data x=1x1x20 w=2x1x10 stride=8"), seed);
+    harness.check(Problem::parse("x=1x1x270 w=1x1x260"), seed);
     harness.check(Problem::parse("backward_filter x=2x2x9 w=2x2x3 bias=1 input_activation=relu"),
                   seed);
   }
@@ -186,6 +189,36 @@ TEST(CpuConformance, FoldingTapsIntoChannels) {
   Harness harness(*backend, std::move(registry));
   for (std::uint64_t seed = 0; seed < 400; ++seed) harness.check(foldable_problem(seed), seed);
   EXPECT_GT(harness.runs_of("fold"), 80);
+}
+
+TEST(CpuConformance, PartitionsAndOverlappingPatches) {
+  const auto backend = cpu::make_backend();
+  Registry registry;
+  registry.push_back(cpu::make_partition(1, 12));
+  registry.push_back(cpu::make_overlap_add(2));
+  registry.push_back(cpu::make_implicit_gemm());
+  registry.push_back(cpu::make_simple());
+  Harness harness(*backend, std::move(registry));
+  for (std::uint64_t seed = 0; seed < 3000; ++seed) {
+    const Problem problem = random_problem(Flavour::anything, seed);
+    if (!cpu::make_partition(1, 12)->offer(problem).configs.empty() ||
+        !cpu::make_overlap_add(2)->offer(problem).configs.empty())
+      harness.check(problem, seed);
+  }
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    constexpr std::array layers{"x=2x2x90 w=4x1x29 groups=2 stride=2 dilation=2 pad=3:-1",
+                                "x=2x3x95 w=3x1x25 groups=3 stride=2 pad=full",
+                                "x=2x1x19x4 w=1x1x3x2 pad=1 beta=2 dtype=f64",
+                                "x=1x1x12x5 w=3x1x9x2 pad=2 layout=nhwc dtype=f64",
+                                "x=2x1x9x3x2 w=2x1x8x1x1 beta=2 activation=relu"};
+    harness.check(
+        Problem::parse(fmt::format("{} flip={} bias={}", layers[seed % 5], seed % 2, seed / 2 % 2)),
+        seed);
+  }
+  harness.check(Problem::parse("x=1x1x20000 w=1x1x5 bias=1"), 0);
+  harness.check(Problem::parse("backward_data x=2x2x5003 w=3x2x47 stride=20 pad=9 bias=1"), 0);
+  for (const char* name : {"partition", "overlap_add"})
+    EXPECT_GT(harness.runs_of(name), 25) << name;
 }
 
 TEST(CpuConformance, Rewrites) {

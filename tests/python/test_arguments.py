@@ -2,6 +2,7 @@ import faltung
 import numpy as np
 import pytest
 import torch
+from scipy import signal
 
 X = np.array([[[1, 2, 3, 4]]], np.float32)
 W = np.array([[[1, 10]]], np.float32)
@@ -18,11 +19,31 @@ W = np.array([[[1, 10]]], np.float32)
         ({"padding": [(-1, 1)]}, [32, 43, 4]),
         ({"dilation": (2,)}, [31, 42]),
         ({"alpha": -1, "bias": np.float32([30]), "activation": "relu"}, [9, 0, 0]),
+        ({"alpha": -1, "activation": "leaky_relu", "slope": 0.5}, [-10.5, -16, -21.5]),
+        ({"bias": np.float32([-30]), "activation": "relu6"}, [0, 2, 6]),
         ({"beta": 2, "out": np.ones((1, 1, 3), np.float32)}, [23, 34, 45]),
     ],
 )
 def test_options(keywords, expected):
     assert faltung.forward(X, W, **keywords).tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("taps", [4, 301])
+def test_the_equivalents_of_scipys_functions(whole, taps):
+    x, w = whole(1000), whole(taps)
+    full = {"padding": "full", "flip": True}
+    for expected, keywords in [
+        (signal.convolve(x, w), full),
+        (signal.convolve(x, w, "same"), {"padding": [(taps // 2, (taps - 1) // 2)], "flip": True}),
+        (signal.convolve(x, w, "valid"), {"flip": True}),
+        (signal.correlate(x, w), {"padding": "full"}),
+        (signal.lfilter(w, 1, x), {"padding": "causal", "flip": True}),
+        (signal.upfirdn(w, x, down=3), {**full, "stride": 3}),
+    ]:
+        result = faltung.forward(x[None, None], w[None, None], **keywords)
+        assert result[0, 0].tolist() == expected.round().tolist()
+    upsampled = faltung.transposed(x[None, None], w[None, None], stride=20)
+    assert upsampled[0, 0].tolist() == signal.upfirdn(w, x, up=20).tolist()
 
 
 def test_backward_adds_to_the_arrays_that_it_is_given():
@@ -70,6 +91,7 @@ def test_the_math_flags_reach_the_engine():
         ({"padding": (1, 0)}, ValueError, "padding has 2 values"),
         ({"padding": [(1, 0, 1)]}, ValueError, r"expected \(before, after\)"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+        ({"activation": "leaky_relu", "slope": 2}, ValueError, "activation is 2, expected -1 to 1"),
         ({"data_format": "NHWC"}, ValueError, "data_format is 'NHWC'"),
         ({"alpha": "1"}, TypeError, "alpha is '1'"),
         ({"flip": "no"}, TypeError, "flip is 'no'"),

@@ -69,7 +69,7 @@ def test_a_long_filter_gets_the_fft_from_its_first_call():
     y = faltung.torch.conv1d(torch.ones(1, 1, 200_000), torch.ones(1, 1, 16_384))
     assert (y == 16_384).all()
     (row,) = faltung.torch.summary().rows
-    assert (row.pick.split(":")[0], row.is_pending) == ("fft", True)
+    assert ("fft:" in row.pick, row.is_pending) == (True, True)
 
 
 def convolve(engine, length=99):

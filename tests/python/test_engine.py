@@ -18,7 +18,7 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-7], found[-7:]
+    found, refused = found[:-10], found[-10:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),
@@ -26,6 +26,9 @@ def test_find_ranks_and_its_names_pin():
         ("fft", None),
         ("channel_sums", None),
         ("fold", None),
+        ("indirect", None),
+        ("partition", None),
+        ("overlap_add", None),
         ("split_bias", None),
         ("split_prologue", None),
     }

@@ -93,6 +93,20 @@ def test_compare_starts_and_compiled_inference(run, tmp_path, device):
         assert min(rows[part]["pytorch_seconds"], rows[part]["faltung_seconds"]) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", [["serving", "test_resnet:2", "--seconds=1"], ["signals", "300x40:17x17"]]
+)
+def test_compare_with_other_libraries(run, tmp_path, command):
+    run(*COMPARE, *command, "--json=rows.json")
+    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    page = tmp_path / "page.md"
+    page.write_text("<!-- table peers -->\n<!-- end -->\n")
+    run(*COMPARE, "table", "rows.json", page, "peers")
+    best = min(row["seconds"][peer] for peer in row["peers"])
+    assert f"({best / row['seconds']['Faltung']:.2f}x)" in page.read_text()
+
+
 def test_compare_calls(run, tmp_path, device):
     run(*COMPARE, "calls", "--layout=nhwc", "--json=rows.json", "--device", device)
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]

@@ -6,13 +6,12 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from torch import nn
-
-import faltung.torch
 from faltung.torch._compiler import operator
+from torch import nn
 
 
 @pytest.fixture(autouse=True)
@@ -153,12 +152,29 @@ def test_inference_mode_and_weights_at_any_address():
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_frozen_weights_are_not_read_again(monkeypatch):
-    model, x = small().eval(), torch.rand(1, 3, 9, 9)
-    fast = compiled(model, options={"freezing": True})
-    fast(x)
-    monkeypatch.setattr("faltung._native.checksums", None)
-    expect_right(fast, model, x)
+def test_freezing_covers_parameters_alone():
+    layer, x, shift = nn.Conv2d(3, 8, 3), torch.rand(1, 3, 9, 9), torch.ones(8, 1, 1)
+    fast = compiled(lambda x, shift: layer(x) + shift, options={"freezing": True})
+    before = fast(x, shift)
+    layer.weight.data.zero_()
+    torch.testing.assert_close(fast(x, shift.add_(2)), before + 2)
+    assert blocks()[0].fused == "bias, shift"
+
+
+def test_filters_that_the_graph_makes_and_a_function_that_turns_gradients_off():
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
+
+    @torch.no_grad()
+    def model(x):
+        blurred = F.conv1d(x, torch.ones(8, 1, 5), groups=8).cumsum(2)
+        return layer(blurred).relu()
+
+    fast, x = compiled(model), torch.rand(2, 8, 30)
+    for _ in range(2):
+        with torch.enable_grad():
+            expect_right(fast, model, x)
+        layer.parametrizations.weight.original0.mul_(3)
+    assert [row.calls for row in blocks()] == [2, 2]
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -2,13 +2,12 @@
 
 import random
 
+import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from torch.fx.experimental.proxy_tensor import make_fx
-
-import faltung.torch
 from faltung.torch._compiler import _fuse, memory
+from torch.fx.experimental.proxy_tensor import make_fx
 
 UNARY = [
     torch.relu,
@@ -67,7 +66,7 @@ def run_graph(seed, x, weight):
         channels = x.shape[1]
         kind = pick.choice([0, 0, 6, 7, 7, 7]) if is_one_chain else pick.randrange(12)
         if kind < 4:
-            return convolve(x)
+            return convolve(x) if kind < 2 else pick.choice(UNARY)(convolve(x))
         if kind == 4:
             affine = [weight(channels), weight(channels)] if pick.random() < 0.7 else [None] * 2
             return F.batch_norm(x, weight(channels), weight(channels).abs() + 0.5, *affine)

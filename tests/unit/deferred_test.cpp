@@ -6,6 +6,7 @@
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "planner/select/layer.hpp"
+#include "support/expectations.hpp"
 #include "support/scripted_device.hpp"
 
 namespace faltung::test {
@@ -63,6 +64,15 @@ TEST_F(DeferredTest, TheFirstCallRunsOnePlanOnce) {
   EXPECT_EQ(call(), "slow");
   EXPECT_THAT(call_log.runs, testing::ElementsAre(testing::Pair("slow", 1)));
   EXPECT_EQ(pending(), 1U);
+}
+
+TEST_F(DeferredTest, AnActivationThatTheDeviceLacksIsRefusedByName) {
+  start_deferring();
+  const auto message =
+      "the activation is hardswish, expected one that cpu has: none, relu, gelu, silu";
+  EXPECT_THAT([&] { call(shape(8, "activation=hardswish")); }, is_rejected_with(message));
+  EXPECT_THAT([&] { call(shape(8, "input_activation=hardswish"), {.mode = Select::tune}); },
+              is_rejected_with(message));
 }
 
 TEST_F(DeferredTest, RacesTakeAShareOfTheTimeInShortSlicesAndHoldNoMemory) {

@@ -125,11 +125,28 @@ TEST(Problem, EveryFieldIsPartOfItsIdentity) {
   const std::string base = "x=2x4x8x8 w=4x4x3x3 ";
   std::unordered_set<Problem> problems{Problem::parse(base)};
   std::unordered_set<std::size_t> hashes{Problem::parse(base).hash()};
-  for (const char* field :
-       {"stride=2", "pad=1:0", "pad=0:1", "dilation=2", "flip=1", "dtype=f16", "layout=nhwc",
-        "filter=hwio", "bias=1", "alpha=2", "beta=1", "activation=silu", "allow_tf32=1",
-        "allow_half_accumulation=1", "deterministic=1", "allow_transforms=0", "x_align=4",
-        "y_strides=999x36x6x1"}) {
+  for (const char* field : {"stride=2",
+                            "pad=1:0",
+                            "pad=0:1",
+                            "dilation=2",
+                            "flip=1",
+                            "dtype=f16",
+                            "layout=nhwc",
+                            "filter=hwio",
+                            "bias=1",
+                            "alpha=2",
+                            "beta=1",
+                            "activation=silu",
+                            "activation=leaky_relu",
+                            "activation=leaky_relu slope=0.2",
+                            "input_activation=leaky_relu",
+                            "input_activation=leaky_relu input_slope=0.2",
+                            "allow_tf32=1",
+                            "allow_half_accumulation=1",
+                            "deterministic=1",
+                            "allow_transforms=0",
+                            "x_align=4",
+                            "y_strides=999x36x6x1"}) {
     EXPECT_TRUE(problems.insert(Problem::parse(base + field)).second) << field;
     EXPECT_TRUE(hashes.insert(Problem::parse(base + field).hash()).second) << field;
   }

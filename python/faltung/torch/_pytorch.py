@@ -31,12 +31,6 @@ def memory_format_of(first: Tensor, second: Tensor, backend: Any) -> Any:
     return torch._C._conv_determine_backend_memory_format(first, second, backend)
 
 
-def axis_order(tensor: Tensor) -> list[int]:
-    """From the outermost to the innermost. The tensor's sizes may be symbolic."""
-    order, _ = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(tensor)
-    return list(order)
-
-
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     from torch._inductor import config, list_mode_options
 

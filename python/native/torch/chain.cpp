@@ -118,7 +118,7 @@ void bind_chains(nb::module_& module) {
       .def("with_pick", &Chain::with_pick, WithoutGil())
       .def("run", &Chain::run, WithoutGil())
       .def("note_picks", &Chain::note_picks, WithoutGil());
-  module.def("checksums", checksums);
+  module.def("checksums", checksums, "exchange"_a, "tensors"_a, "constant"_a.none());
   module.def("prepare_bytes_to_fill", [](std::uintptr_t address, std::int64_t bytes) {
     prepare_to_fill(
         {std::bit_cast<void*>(address), TensorDesc::packed(DType::f32, bytes / 4), Device::cpu()});

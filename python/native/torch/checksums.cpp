@@ -58,7 +58,7 @@ std::uint64_t sum_units(const MemorySpan& span, std::size_t begin, std::size_t e
 
 }  // namespace
 
-nb::bytes checksums(const Exchange& exchange, const nb::list& tensors) {
+nb::bytes checksums(const Exchange& exchange, const nb::list& tensors, nb::handle constant) {
   std::vector<MemorySpan> spans;
   std::vector<std::uint64_t> sums;
   std::int64_t units = 0;
@@ -72,7 +72,9 @@ nb::bytes checksums(const Exchange& exchange, const nb::list& tensors) {
       last += (one.shape[axis] - 1) * one.strides[axis];
     }
     const bool is_empty = std::ranges::count(one.shape, one.shape + one.ndim, 0) > 0;
-    const std::size_t bytes = is_empty ? 0 : (last + 1) * (one.dtype.bits / 8);
+    const bool is_constant = !constant.is_none() && nb::isinstance(tensor, constant);
+    if (is_constant) sum += std::bit_cast<std::uintptr_t>(one.data) + one.byte_offset;
+    const std::size_t bytes = is_empty || is_constant ? 0 : (last + 1) * (one.dtype.bits / 8);
     spans.push_back({static_cast<const std::byte*>(one.data) + one.byte_offset, bytes, units});
     sums.push_back(sum);
     units += static_cast<std::int64_t>((bytes + unit_bytes - 1) / unit_bytes);

@@ -7,6 +7,7 @@
 namespace faltung::python {
 
 /// Eight bytes for each CPU tensor, from its shape, its strides and all the memory that it spans.
-nb::bytes checksums(const Exchange& exchange, const nb::list& tensors);
+/// For one of the `constant` class, if that is not None, the address stands for the memory.
+nb::bytes checksums(const Exchange& exchange, const nb::list& tensors, nb::handle constant);
 
 }  // namespace faltung::python

@@ -56,4 +56,11 @@ Real activate(const EpilogueOp& epilogue, Real value) {
   return value;
 }
 
+/// The whole epilogue, on one sum.
+template <class Real>
+void finish(const EpilogueOp& epilogue, double sum, double bias, Real& out) {
+  const double old = epilogue.beta == 0 ? 0 : epilogue.beta * out;
+  out = static_cast<Real>(activate(epilogue, epilogue.alpha * sum + old + bias));
+}
+
 }  // namespace faltung::cpu

@@ -139,7 +139,7 @@ void CandidateSource::enter_offer(std::vector<CandidateState>& candidates, const
     }
     for (std::size_t index = 0; index < parts.size() && candidate.is_in(); ++index) {
       const CandidateState best = enter(parts[index], Pin(pin.for_part(name, index))).at(0);
-      candidate.likely_seconds += best.likely_seconds;
+      candidate.likely_seconds += candidate.config.part_runs * best.likely_seconds;
       if (!best.is_in()) candidate.drop(best.record.outcome, best.record.reason);
     }
     candidates.push_back(std::move(candidate));

@@ -29,7 +29,7 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
         # The last block can as well write the caller's order itself.
         result = block.nodes[-1]
         if result in exposed and members.isdisjoint(result.users):
-            is_plain = _pytorch.axis_order(result.meta["val"])[-1] != 1
+            is_plain = result.meta["val"].dim_order()[-1] != 1
             block.step = block.step._replace(has_channels_last=not is_plain)
     restore_strides(graph, exposed, members)
     replace_blocks(graph, blocks, is_frozen)

@@ -33,11 +33,12 @@ def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
         if block is not None:
             chains[-1].append(block)
             results.add(node)
-    return [one for one in chains if one]
+    # Inductor is as good at means and gates alone.
+    return [one for one in chains if any(block.filter is not None for block in one)]
 
 
 def _origin(node: Node) -> Node:
-    """The graph's input or constant that a tensor is computed from, by first arguments."""
+    """The graph's input or the constant that a tensor is computed from, by first arguments."""
     while tensors := [one for one in node.all_input_nodes if hasattr(one.meta.get("val"), "shape")]:
         node = tensors[0]
     return node
@@ -70,12 +71,10 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
     )
     outputs = [node for node in results if not members.issuperset(node.users)]
     weights = [now.get(one, one) for one in weights]
-    # What the graph computes may depend on its other inputs.
-    is_frozen = is_frozen and all(one.op == "placeholder" for one in weights)
     recipe = Recipe(steps, tuple(values[one] for one in outputs), is_frozen)
     with graph.inserting_before(results[-1]):
         given = [now.get(one) or with_channels_last(graph, one) for one in inputs]
-        owner = _origin((weights or given)[0])
+        owner = next((one for one in map(_origin, weights) if one.op == "placeholder"), None)
         call = graph.call_function(chain, (given, weights, owner, recipe.text()))
         for at, output in enumerate(outputs):
             now[output] = graph.call_function(operator.getitem, (call, at))
@@ -84,11 +83,12 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
 
 def replace_blocks(graph: Graph, blocks: Sequence[Block], is_frozen: bool) -> None:
     now: dict[Node, Node] = {}
-    for one in _group(graph, blocks):
+    chains = _group(graph, blocks)
+    for one in chains:
         _replace(graph, one, now, is_frozen)
     for old, new in now.items():
         old.replace_all_uses_with(new)
-    replaced = {node for block in blocks for node in block.nodes}
+    replaced = {node for one in chains for block in one for node in block.nodes}
     for node in reversed(graph.nodes):
         if node in replaced:
             graph.erase_node(node)

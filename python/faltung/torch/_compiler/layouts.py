@@ -7,7 +7,6 @@ import torch
 from torch.fx import Graph, Node
 
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
-from faltung.torch._pytorch import axis_order
 
 aten = torch.ops.aten
 
@@ -72,7 +71,7 @@ def restore_strides(graph: Graph, exposed: Sequence[Node], members: set[Node]) -
     for node in exposed:
         users = [user for user in node.users if user not in members]
         with graph.inserting_before(node.next):
-            restored = _in_order(graph, node, axis_order(node.meta["val"]))
+            restored = _in_order(graph, node, node.meta["val"].dim_order())
         for user in users:
             user.replace_input_with(node, restored)
     for node in graph.nodes:

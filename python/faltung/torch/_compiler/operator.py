@@ -56,10 +56,10 @@ class _Runner:
 
     def run(self, inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
         folded = self._folded
-        if not (self._recipe.is_frozen and folded.checksums):
-            checksums = _native.checksums(EXCHANGE, weights)
-            if checksums != folded.checksums or not folded.addresses:
-                folded = self._fold(folded, weights, checksums, False)
+        constant = torch.nn.Parameter if self._recipe.is_frozen else None
+        checksums = _native.checksums(EXCHANGE, weights, constant)
+        if checksums != folded.checksums:
+            folded = self._fold(folded, weights, checksums, False)
         layouts = ((one.shape, one.stride(), one.data_ptr() % 16) for one in inputs)
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         key = (engine(), torch.get_num_threads(), is_deterministic, *layouts, *folded.shapes)
@@ -125,9 +125,12 @@ def _note_picks() -> None:
             runner.note_picks()
 
 
-def _run(inputs: list[Tensor], weights: list[Tensor], owner: Tensor, text: str) -> list[Tensor]:
-    runners = _runners.setdefault(owner.untyped_storage(), {})
-    key = owner.storage_offset(), text
+def _run(
+    inputs: list[Tensor], weights: list[Tensor], owner: Tensor | None, text: str
+) -> list[Tensor]:
+    # Without an owner, the graph makes all its filters from constants.
+    runners = _runners.setdefault(_library if owner is None else owner.untyped_storage(), {})
+    key = 0 if owner is None else owner.storage_offset(), text
     runner = runners.get(key) or runners.setdefault(key, _Runner(parse(text)))
     if any(one.data_ptr() % one.element_size() for one in inputs):
         inputs = [one.clone() for one in inputs]
@@ -135,7 +138,7 @@ def _run(inputs: list[Tensor], weights: list[Tensor], owner: Tensor, text: str) 
 
 
 def _shapes_only(
-    inputs: Sequence[Tensor], weights: Sequence[Tensor], owner: Tensor, text: str
+    inputs: Sequence[Tensor], weights: Sequence[Tensor], owner: Tensor | None, text: str
 ) -> list[Tensor]:
     recipe = parse(text)
     shapes = recipe.shapes(inputs, weights)
@@ -147,7 +150,7 @@ def _shapes_only(
 
 
 _library = torch.library.Library("faltung", "FRAGMENT")
-_library.define("chain(Tensor[] inputs, Tensor[] weights, Tensor owner, str recipe) -> Tensor[]")
+_library.define("chain(Tensor[] inputs, Tensor[] weights, Tensor? owner, str recipe) -> Tensor[]")
 _library.impl("chain", _run, "CPU")
 torch.library.register_fake("faltung::chain", _shapes_only, lib=_library)
 after_waits.append(_note_picks)

@@ -29,9 +29,9 @@ class Affine(NamedTuple):
     """What follows a convolution and can be folded into its filter and bias."""
 
     kind: str
-    """One of "mul", "div", "add" or "sub" by one term, or "norm" by mean, variance, weight, bias, eps."""
+    """One of "mul", "div", "add", "sub" and "norm"."""
     terms: tuple[int | float | None, ...]
-    """An integer is the number of a weight."""
+    """One, or a norm's mean, variance, weight, bias and eps. An integer is a weight's number."""
 
 
 class Step(NamedTuple):
@@ -91,7 +91,7 @@ class Recipe(NamedTuple):
     outputs: tuple[int, ...]
     """The values that the graph uses."""
     is_frozen: bool
-    """The user has promised that the weights stay as they are."""
+    """The user has promised that the parameters stay as they are."""
 
     def text(self) -> str:
         return json.dumps(self, separators=(",", ":"))

@@ -1,7 +1,7 @@
 #include "cpu/algorithms/transformed/plain_sum.hpp"
 
 #include <cmath>
-#include <limits>
+#include <functional>
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/tiling/costs.hpp"
@@ -29,30 +29,50 @@ bool shows_fraction(const Volume& tensor) {
   return false;
 }
 
+struct PlainChoice {
+  double seconds = 0;
+  std::function<ExecutablePtr()> make;
+};
+
+// By the cost model.
+PlainChoice choose_plain(const Problem& problem, const Registry& algorithms) {
+  PlainChoice best;
+  for (const auto& algorithm : algorithms) {
+    for (const Config& config : algorithm->offer(problem).configs) {
+      // Its estimates leave out much of what gathering large filters' patches costs.
+      double seconds = config.likely_seconds * (algorithm == algorithms.front() ? 1.25 : 1);
+      std::vector<PlainChoice> parts;
+      for (const Problem& part : config.parts)
+        seconds += config.part_runs * parts.emplace_back(choose_plain(part, algorithms)).seconds;
+      if (best.make && seconds >= best.seconds) continue;
+      best = {seconds, [problem, config, parts, chosen = algorithm.get()] {
+                std::vector<ExecutablePtr> plans;
+                plans.reserve(parts.size());
+                for (const PlainChoice& part : parts) plans.push_back(part.make());
+                return chosen->plan(problem, config, plans);
+              }};
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 PlainSum::PlainSum(const TransformRecipe& recipe) {
   Options options = recipe.problem.options();
   options.math.allow_transforms = false;
-  const Problem problem(recipe.problem.pass(), operands_of(recipe.problem), options);
   const double cache_bytes = recipe.tools.cache_bytes;
-  const std::array algorithms{make_implicit_gemm(), make_direct(cache_bytes),
-                              make_depthwise(cache_bytes), make_simple()};
-  const Algorithm* chosen = algorithms.back().get();
-  Config best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const auto& algorithm : algorithms) {
-    for (const Config& config : algorithm->offer(problem).configs) {
-      // Its estimates leave out much of what gathering large filters' patches costs.
-      const double seconds = config.likely_seconds * (algorithm == algorithms.front() ? 1.25 : 1);
-      if (seconds >= least) continue;
-      least = seconds;
-      chosen = algorithm.get();
-      best = config;
-    }
-  }
-  plan = chosen->plan(problem, best, {});
-  cycles = best.likely_seconds * cycles_per_second * recipe.threads;
+  Registry algorithms;
+  algorithms.push_back(make_implicit_gemm());
+  algorithms.push_back(make_direct(cache_bytes));
+  algorithms.push_back(make_depthwise(cache_bytes));
+  algorithms.push_back(make_indirect());
+  algorithms.push_back(make_partition());
+  algorithms.push_back(make_simple());
+  const PlainChoice best =
+      choose_plain({recipe.problem.pass(), operands_of(recipe.problem), options}, algorithms);
+  plan = best.make();
+  cycles = best.seconds * cycles_per_second * recipe.threads;
 }
 
 bool may_hold_only_integers(const Volume& first, const Volume& second, DType dtype) {

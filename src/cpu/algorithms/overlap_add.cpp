@@ -1,0 +1,167 @@
+// Backward-data under a large stride, as in an inverse STFT or a resampler. Each pixel of dy gives
+// a whole patch, all in one matrix product. The patches are then added where they overlap.
+#include <fmt/core.h>
+
+#include "cpu/algorithms/algorithms.hpp"
+#include "cpu/tiling/correlation.hpp"
+#include "cpu/tiling/costs.hpp"
+#include "cpu/tiling/tasks.hpp"
+#include "problem/operands.hpp"
+#include "runtime/backend.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+// A task sums this many results of a row.
+constexpr Index piece = 2048;
+
+// The pixels of dy whose patches reach the positions from `first` to `last`.
+Range patches_over(const SpatialAxis& axis, Index first, Index last) {
+  const Index begin = std::max<Index>(0, ceil_div(first + axis.pad - axis.taps + 1, axis.stride));
+  const Index end = std::min(axis.out, floor_div(last + axis.pad, axis.stride) + 1);
+  return {begin, end - begin};
+}
+
+// Its patches lie side by side.
+Problem without_overlap(const Problem& problem) {
+  Dims shape = problem.x().shape;
+  Options options{.stride = Dims(),
+                  .groups = problem.options().groups,
+                  .flip = problem.options().flip,
+                  .math = problem.options().math};
+  for (int axis = 2; axis < shape.size(); ++axis) {
+    shape[axis] = checked_mul(problem.y().shape[axis], problem.w().shape[axis]);
+    options.stride.push_back(problem.w().shape[axis]);
+  }
+  return {Pass::backward_data,
+          {TensorDesc::packed(problem.dtype(), shape), problem.w(), problem.y()},
+          options};
+}
+
+template <class Real>
+class OverlapAddPlan final : public Executable {
+ public:
+  OverlapAddPlan(const Problem& problem, const Problem& inner, ExecutablePtr product)
+      : geometry_(geometry_of(problem)),
+        patches_(geometry_of(inner).x),
+        epilogue_(epilogue_op_of(problem)),
+        product_(std::move(product)),
+        team_{threads_for(problem)},
+        offset_(round_up(product_->workspace_bytes(), Backend::allocation_alignment)),
+        bytes_(checked_add(Index(offset_), checked_mul(inner.x().element_count(), sizeof(Real)))) {}
+
+  std::size_t workspace_bytes() const override { return bytes_; }
+
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
+    auto* const patches = reinterpret_cast<Real*>(static_cast<std::byte*>(workspace) + offset_);
+    product_->run({.w = tensors.w, .dy = tensors.dy, .out = patches}, workspace, stream);
+    const auto& [depth, height, width] = geometry_.axes;
+    const Index channels = geometry_.groups * geometry_.in_channels;
+    const Index pieces = ceil_div(width.in, piece);
+    team_.for_each_task(
+        geometry_.batch * channels * depth.in * height.in * pieces, workspace,
+        [&](Index number, void* /*scratch*/) {
+          const auto next_digit = [&](Index count) {
+            return std::exchange(number, number / count) % count;
+          };
+          const Index first = next_digit(pieces) * piece;
+          const Index y = next_digit(geometry_.axes[1].in);
+          const Index z = next_digit(geometry_.axes[0].in);
+          const Index channel = next_digit(channels);
+          const Range row{first, std::min(piece, geometry_.axes[2].in - first)};
+          std::array<double, piece> sums;
+          std::fill_n(sums.begin(), row.count, 0);
+          add_patches(patches + number * patches_.outer + channel * patches_.channel, z, y, row,
+                      sums.data());
+          const Strides& to = geometry_.x;
+          const Real bias =
+              tensors.bias == nullptr
+                  ? 0
+                  : static_cast<const Real*>(tensors.bias)[channel * geometry_.bias_stride];
+          Real* const line = static_cast<Real*>(tensors.out) + number * to.outer +
+                             channel * to.channel + z * to.space[0] + y * to.space[1];
+          for (Index at = 0; at < row.count; ++at)
+            finish(epilogue_, sums[at], bias, line[(first + at) * to.space[2]]);
+        });
+  }
+
+ private:
+  void add_patches(const Real* patches, Index z, Index y, Range row, double* sums) const {
+    const auto& [depth, height, width] = geometry_.axes;
+    const auto place_in = [](const SpatialAxis& axis, Index patch, Index position) {
+      return patch * axis.taps + position + axis.pad - patch * axis.stride;
+    };
+    const Range planes = patches_over(depth, z, z);
+    const Range rows = patches_over(height, y, y);
+    const Range columns = patches_over(width, row.first, row.first + row.count - 1);
+    for (Index i = planes.first; i < planes.first + planes.count; ++i) {
+      for (Index j = rows.first; j < rows.first + rows.count; ++j) {
+        const Real* const line = patches + place_in(depth, i, z) * patches_.space[0] +
+                                 place_in(height, j, y) * patches_.space[1];
+        for (Index k = columns.first; k < columns.first + columns.count; ++k) {
+          const Index start = k * width.stride - width.pad - row.first;
+          const Index end = std::min(start + width.taps, row.count);
+          const Index shift = k * width.taps - start;
+          for (Index at = std::max<Index>(start, 0); at < end; ++at) sums[at] += line[at + shift];
+        }
+      }
+    }
+  }
+
+  Geometry geometry_;
+  Strides patches_;
+  EpilogueOp epilogue_;
+  ExecutablePtr product_;
+  Team team_;
+  std::size_t offset_;
+  std::size_t bytes_;
+};
+
+class OverlapAdd final : public Algorithm {
+ public:
+  explicit OverlapAdd(Index least_stride) : least_stride_(least_stride) {}
+
+  std::string_view name() const override { return "overlap_add"; }
+  std::string version() const override { return version_with({"cpu/algorithms/overlap_add"}); }
+
+  Offer make_offer(const Problem& problem) const override {
+    // The patches take that many times the memory of the result.
+    constexpr double most_overlap = 32;
+    if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
+    if (problem.pass() != Pass::backward_data) return refuse("it has only the backward-data pass");
+    if (size_of(problem.dtype()) < sizeof(float))
+      return refuse("a half type would be rounded twice");
+    const Options& options = problem.options();
+    if (std::ranges::max(options.dilation) > 1) return refuse("the filter is dilated");
+    if (options.stride[options.stride.size() - 1] < least_stride_)
+      return refuse(fmt::format("the stride along the last axis is below {}", least_stride_));
+    double overlap = 1;
+    for (const SpatialAxis& axis : geometry_of(problem).axes)
+      overlap *= double(ceil_div(axis.taps, axis.stride));
+    if (overlap == 1) return refuse("the patches do not overlap");
+    if (overlap > most_overlap)
+      return refuse(fmt::format("more than {} patches overlap", most_overlap));
+    const Problem inner = without_overlap(problem);
+    const double elements =
+        double(inner.x().element_count()) + 2 * double(problem.x().element_count());
+    return {{estimated({.parts = {inner}}, elements / threads_for(problem))}};
+  }
+
+  ExecutablePtr plan(const Problem& problem, const Config& config,
+                     const std::vector<ExecutablePtr>& parts) const override {
+    if (problem.dtype() == DType::f64)
+      return std::make_shared<OverlapAddPlan<double>>(problem, config.parts.front(), parts.front());
+    return std::make_shared<OverlapAddPlan<float>>(problem, config.parts.front(), parts.front());
+  }
+
+ private:
+  Index least_stride_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Algorithm> make_overlap_add(Index least_stride) {
+  return std::make_unique<OverlapAdd>(least_stride);
+}
+
+}  // namespace faltung::cpu
