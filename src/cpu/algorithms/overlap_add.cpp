@@ -13,7 +13,7 @@ namespace faltung::cpu {
 namespace {
 
 // A task sums this many results of a row.
-constexpr Index piece = 2048;
+constexpr Index overlap_piece = 2048;
 
 // The pixels of dy whose patches reach the positions from `first` to `last`.
 Range patches_over(const SpatialAxis& axis, Index first, Index last) {
@@ -57,19 +57,19 @@ class OverlapAddPlan final : public Executable {
     product_->run({.w = tensors.w, .dy = tensors.dy, .out = patches}, workspace, stream);
     const auto& [depth, height, width] = geometry_.axes;
     const Index channels = geometry_.groups * geometry_.in_channels;
-    const Index pieces = ceil_div(width.in, piece);
+    const Index pieces = ceil_div(width.in, overlap_piece);
     team_.for_each_task(
         geometry_.batch * channels * depth.in * height.in * pieces, workspace,
         [&](Index number, void* /*scratch*/) {
           const auto next_digit = [&](Index count) {
             return std::exchange(number, number / count) % count;
           };
-          const Index first = next_digit(pieces) * piece;
+          const Index first = next_digit(pieces) * overlap_piece;
           const Index y = next_digit(geometry_.axes[1].in);
           const Index z = next_digit(geometry_.axes[0].in);
           const Index channel = next_digit(channels);
-          const Range row{first, std::min(piece, geometry_.axes[2].in - first)};
-          std::array<double, piece> sums;
+          const Range row{first, std::min(overlap_piece, geometry_.axes[2].in - first)};
+          std::array<double, overlap_piece> sums;
           std::fill_n(sums.begin(), row.count, 0);
           add_patches(patches + number * patches_.outer + channel * patches_.channel, z, y, row,
                       sums.data());

@@ -11,7 +11,7 @@ namespace {
 
 constexpr Index segment_count = 8;
 // A task adds this many results of a row.
-constexpr Index piece = 16384;
+constexpr Index partition_piece = 16384;
 
 struct Cuts {
   Cuts(const Problem& problem, const Config& config)
@@ -122,11 +122,11 @@ class PartitionPlan final : public Executable {
                  void* workspace) const {
     const Volume& result = parties.result;
     const Index width = result.size[x_axis];
-    const Index pieces = ceil_div(width, piece);
+    const Index pieces = ceil_div(width, partition_piece);
     const Index rows = problem_.y().element_count() / problem_.options().groups / width;
     team_.for_each_task(rows * pieces, workspace, [&](Index number, void* /*scratch*/) {
       const Index row = number / pieces;
-      const Index begin = number % pieces * piece;
+      const Index begin = number % pieces * partition_piece;
       const Index sample_rows = rows / result.size[outer_axis];
       const Index start = row / sample_rows * part_result_.strides[0] + row % sample_rows * width;
       const Real* const terms = terms_.in(workspace).as<Real>() + start;
@@ -139,7 +139,7 @@ class PartitionPlan final : public Executable {
         if (const auto& given = parties.bias; given && axis == channel_axis)
           bias = given->data.read(group * given->stride[group_axis] + place * given->stride[axis]);
       }
-      for (Index at = begin; at < std::min(width, begin + piece); ++at) {
+      for (Index at = begin; at < std::min(width, begin + partition_piece); ++at) {
         const double sum = (is_first ? 0 : sums[start + at]) + terms[at];
         if (is_last) {
           finish(correlation_.epilogue, sum, bias, line[at * result.stride[x_axis]]);

@@ -48,6 +48,7 @@ HWY_INLINE hn::Vec<Tag> plus_decay(Tag tag, float addend, hn::Vec<Tag> values) {
   const auto shifted = hn::MulAdd(distance, hn::Set(tag, -std::numbers::log2e_v<float>), shifter);
   const auto power = hn::Sub(shifted, shifter);
   // ln 2 comes in two parts, of which the first times `power` is exact.
+  // NOLINTNEXTLINE(modernize-use-std-numbers)
   auto rest = hn::MulAdd(power, hn::Set(tag, 0.693359375F), distance);
   rest = hn::MulAdd(power, hn::Set(tag, -2.12194440e-4F), rest);
   auto sum = hn::Set(tag, -0.00829022937F);

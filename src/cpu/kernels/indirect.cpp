@@ -16,13 +16,16 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace faltung::cpu::HWY_NAMESPACE {
+namespace indirect {
 namespace {
 
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 
 constexpr auto lanes = static_cast<Index>(hn::MaxLanes(Floats()));
-constexpr int strip_vectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
+// For 16 registers or for 32. The emulated target has the latter, so that any machine tests both.
+constexpr int strip_vectors =
+    HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3&& HWY_TARGET <= HWY_SSSE3 ? 2 : 4;
 constexpr int most_vectors = std::max(strip_vectors, 3);
 constexpr int most_rows = 6;
 constexpr Index line_floats = line_bytes / sizeof(float);
@@ -225,8 +228,11 @@ void activate_pixels(const IndirectOutput& output, Index channels) {
 
 }  // namespace
 
+}  // namespace indirect
+
 IndirectKernels describe_indirect() {
-  return {lanes, strip_vectors, multiply, slide, activate_pixels};
+  return {indirect::lanes, indirect::strip_vectors, indirect::multiply, indirect::slide,
+          indirect::activate_pixels};
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

@@ -30,6 +30,12 @@ constexpr int rows_beside(int vectors) {
   return vectors == 1 ? most_rows : std::min(6, most_sums / vectors);
 }
 
+// Any other tile has no load to spare.
+template <bool Lanewise, int Rows, int Vectors>
+HWY_INLINE void advance_if_cheap(Lookahead& ahead) {
+  if constexpr (!Lanewise && Rows * Vectors >= 8 && Vectors > 1 && Rows > 1) ahead.advance();
+}
+
 template <class Real, bool Lanewise, int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const Real* right,
                               Real* sums, const Offsets* rows, Lookahead& ahead) {
@@ -52,8 +58,7 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
   for (const auto [to_left, to_right] : job.steps) {
     // The shorter side of the tile waits in registers while the longer one passes by.
     constexpr bool holds_rows = Rows < Vectors;
-    // Any other tile has no load to spare.
-    if constexpr (!Lanewise && Rows * Vectors >= 8 && Vectors > 1 && Rows > 1) ahead.advance();
+    advance_if_cheap<Lanewise, Rows, Vectors>(ahead);
     Vector factors[Rows];
     Vector strip[Vectors];
 #pragma GCC unroll 32
