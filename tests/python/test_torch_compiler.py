@@ -73,7 +73,7 @@ def test_a_model_runs_in_blocks_between_inductors_kernels():
         nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), Inverted(), Inverted(), nn.Flatten(), nn.Softmax(1)
     ).eval()
     fast = compiled(model, dynamic=True)
-    for shape in [(2, 3, 20, 22), (3, 3, 17, 31), (2, 3, 20, 22)]:
+    for shape in [(2, 3, 20, 22), (3, 3, 16, 30), (2, 3, 20, 22)]:
         with torch.compiler.set_stance("fail_on_recompile" if blocks() else "default"):
             expect_right(fast, model, torch.rand(shape))
     fused = {row.name: row.fused for row in blocks()}

@@ -48,11 +48,18 @@ def inductor_after(
     rewrite: Callable[[Any], None], module: Any, inputs: list[Any], settings: dict[str, Any]
 ) -> Any:
     """`rewrite` gets the graph without mutations, before Inductor takes its operators apart."""
-    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
     def as_it_is(graph: Any, examples: list[Any]) -> Any:
-        return make_boxed_func(inductor(graph, examples, settings))
+        compiled = inductor(graph, examples, settings)
+
+        # Not make_boxed_func, which copies the attributes of `compiled`. PyTorch 2.10 follows one
+        # of them to it, and then skips the wrapper that applies the mutations.
+        def run(arguments: list[Any]) -> Any:
+            return compiled(*arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
 
     def rewritten(graph: Any, examples: list[Any]) -> Any:
         rewrite(graph)
