@@ -1,7 +1,7 @@
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cuda/algorithms/algorithms.hpp"
 #include "cuda/cuda.hpp"
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 #include "cuda/vendor/cudnn/cudnn.hpp"
 #include "problem/checked.hpp"
 

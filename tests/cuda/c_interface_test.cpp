@@ -1,7 +1,7 @@
 // What the C interface does only on a GPU: it reads the device, and queues on the caller's stream.
 #include <array>
 
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 #include "faltung/faltung.h"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"

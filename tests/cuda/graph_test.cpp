@@ -1,7 +1,7 @@
 // An engine under a caller's CUDA graph capture.
 #include <thread>
 
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"

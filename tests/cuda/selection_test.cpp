@@ -2,7 +2,7 @@
 #include <set>
 #include <thread>
 
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/ones.hpp"

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 #include "faltung/faltung.hpp"
 #include "support/expectations.hpp"
 #include "support/workbench.hpp"

@@ -1,4 +1,4 @@
-#include "cuda/runtime/backend.hpp"
+#include "cuda/runtime/cuda_backend.hpp"
 
 #include <fmt/core.h>
 #include <sys/uio.h>
