@@ -30,15 +30,14 @@ constexpr int rows_beside(int vectors) {
   return vectors == 1 ? most_rows : std::min(6, most_sums / vectors);
 }
 
-// Any other tile has no load to spare.
-template <bool Lanewise, int Rows, int Vectors>
-HWY_INLINE void advance_if_cheap(Lookahead& ahead) {
-  if constexpr (!Lanewise && Rows * Vectors >= 8 && Vectors > 1 && Rows > 1) ahead.advance();
-}
+// For a product whose factors are in the cache, which a prefetch would slow by some percent.
+struct NoLookahead {
+  void advance() {}
+};
 
-template <class Real, bool Lanewise, int Rows, int Vectors>
+template <class Real, bool Lanewise, int Rows, int Vectors, class Ahead>
 HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const Real* right,
-                              Real* sums, const Offsets* rows, Lookahead& ahead) {
+                              Real* sums, const Offsets* rows, Ahead& ahead) {
   const hn::ScalableTag<Real> tag;
   using Vector = hn::Vec<decltype(tag)>;
   const Offsets* const columns = job.columns.data();
@@ -58,7 +57,7 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
   for (const auto [to_left, to_right] : job.steps) {
     // The shorter side of the tile waits in registers while the longer one passes by.
     constexpr bool holds_rows = Rows < Vectors;
-    advance_if_cheap<Lanewise, Rows, Vectors>(ahead);
+    ahead.advance();
     Vector factors[Rows];
     Vector strip[Vectors];
 #pragma GCC unroll 32
@@ -82,18 +81,29 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
 }
 
 // The job has exactly this many columns, and a multiple of this many rows.
-template <class Real, bool Lanewise, int Rows, int Vectors>
-void multiply_strip(const Multiplication& job, Lookahead& ahead) {
-  Lookahead own = ahead;
+template <class Real, bool Lanewise, int Rows, int Vectors, class Ahead>
+HWY_NOINLINE Ahead multiply_tiles(const Multiplication& job, Ahead ahead) {
   for (Index repeat = 0; repeat < job.repeats.count; ++repeat) {
     for (std::size_t row = 0; row < job.rows.size(); row += Rows) {
       multiply_tile<Real, Lanewise, Rows, Vectors>(
           job, job.left.as<Real>() + repeat * job.repeats.left,
           job.right.as<Real>() + repeat * job.repeats.right,
-          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row], own);
+          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row], ahead);
     }
   }
-  ahead = own;
+  return ahead;
+}
+
+template <class Real, bool Lanewise, int Rows, int Vectors>
+void multiply_strip(const Multiplication& job, Lookahead& ahead) {
+  // Any other tile has no load to spare.
+  if constexpr (!Lanewise && Rows > 2 && Vectors > 1 && Rows * Vectors >= 8) {
+    if (ahead.step != 0) {
+      ahead = multiply_tiles<Real, Lanewise, Rows, Vectors>(job, ahead);
+      return;
+    }
+  }
+  multiply_tiles<Real, Lanewise, Rows, Vectors>(job, NoLookahead());
 }
 
 using StripKernel = void (*)(const Multiplication&, Lookahead&);

@@ -321,7 +321,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
                         {{inputs.channels, tools.bundle(), filter.row_stride}}),
            stage_number > 0,
            {transform.points, image.point_stride, filter.point_stride, sums.point_stride},
-           shares_filter});
+           double(spectra_bytes_) > 4 * tools.cache_bytes});
       if (stage_number + 1 < stages()) continue;
       const auto screen = [&](const Volume& tile, Index row) {
         guard_->screen_sums(task, number, tile, row);
