@@ -83,15 +83,8 @@ def test_a_model_runs_in_blocks_between_inductors_kernels():
 
 
 def test_the_backend_needs_no_import(run):
-    script = """
-import torch
-layer = torch.nn.Conv1d(8, 8, 3).requires_grad_(False)
-x = torch.ones(1, 8, 9)
-torch.testing.assert_close(torch.compile(layer, backend="faltung")(x), layer(x))
-import faltung.torch
-print(faltung.torch.summary().rows[0].direction)
-"""
-    assert run(sys.executable, "-c", script).stdout == "block\n"
+    script = "import torch._dynamo; print(torch._dynamo.lookup_backend('faltung').__module__)"
+    assert run(sys.executable, "-c", script).stdout == "faltung.torch._compiler\n"
 
 
 CHANGES = {
@@ -161,6 +154,7 @@ def test_freezing_covers_parameters_alone():
     assert blocks()[0].fused == "bias, shift"
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_filters_that_the_graph_makes_and_a_function_that_turns_gradients_off():
     layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
 

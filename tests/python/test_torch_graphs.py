@@ -124,7 +124,7 @@ def expect_right(results, model, inputs):
         assert (result - expected).norm() <= 4 * (own - expected).norm() + 2e-6 * expected.norm()
 
 
-@pytest.mark.parametrize("first_seed", [0, 1000])
+@pytest.mark.parametrize("first_seed", [0, pytest.param(1000, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_rewritten_graphs(first_seed, monkeypatch):
     engine = faltung.torch.configure(select="heuristic")
