@@ -74,7 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     by_layer.add_argument("--chart", type=Path, help="draw the families into this SVG or PNG file")
     by_model = modes.add_parser("models", parents=[shared])
     by_model.add_argument("model", nargs="*", default=workload.SUITE, help="or any of timm's")
-    stages = names(["training", "inference", "start", "sizes"])
+    stages = names(["training", "inference", *starts.STAGES])
     by_model.add_argument("--stage", type=stages, default=[None])
     by_model.add_argument("--seconds", type=positive, default=60, help="of steps after a start")
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
@@ -143,11 +143,12 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
             if name not in workload.ONE_LAYOUT or setting.layout == arguments.layout[0]
         ]
         waves = [jobs[at : at + arguments.jobs] for at in range(0, len(jobs), arguments.jobs)]
-        runs = {
-            "start": (starts.measure_steps(job, arguments.seconds) for job in jobs),
-            "sizes": map(starts.measure_sizes, jobs),
-        }.get(stage, map(partial(models.measure, store=arguments.store), waves))
-        for row in itertools.chain.from_iterable(runs):
+        measure = (
+            partial(starts.measure, seconds=arguments.seconds)
+            if stage in starts.STAGES
+            else partial(models.measure, store=arguments.store)
+        )
+        for row in itertools.chain.from_iterable(map(measure, waves)):
             print(report.model_line(row), flush=True)
             yield row
 

@@ -1,5 +1,6 @@
 """Tables and the chart. A speed-up is PyTorch's time over Faltung's."""
 
+import math
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -18,7 +19,7 @@ AnyRow = layers.Row | models.Row | calls.Row
 
 
 def _speed_up(row: AnyRow) -> float:
-    return row.pytorch_seconds / row.faltung_seconds
+    return row.pytorch_seconds / (row.faltung_seconds or math.nan)
 
 
 def _over_floor(row: layers.Row) -> float:

@@ -86,6 +86,7 @@ class Workload:
         if stage not in (None, model.stage):
             model = replace(model, shape=[1, *model.shape[1:]], stage=str(stage))
         self.stage, self._model, self._setting = model.stage, model, setting
+        self.device = setting.device
         dtype = torch.float32 if self.stage == "training" else setting.dtype
         model.module.train(self.stage == "training").to(setting.device, dtype)
         for parameter in model.module.parameters():

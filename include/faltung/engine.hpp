@@ -203,6 +203,8 @@ class Engine {
   /// Compiles, side by side, the GPU kernels that choosing for these problems is likely to need.
   /// That is quicker than compiling for each in turn. It runs nothing and changes no choice.
   void compile(const std::vector<Problem>& problems, Device device);
+  /// Whether a first call on the problem returns without waiting for its race.
+  bool defers(const Problem& problem, Device device);
   /// Whether the algorithm, named as for a pin, takes the problem. It runs and compiles nothing.
   Support supports(const Problem& problem, Device device, std::string_view algorithm);
 

@@ -26,7 +26,7 @@ enum class Select : std::uint8_t {
   /// Times every candidate.
   exhaustive,
   /// As `tune`, but a call runs the best plan that is ready, and the races take a share of the time
-  /// of later calls. On a GPU it is the same as `tune`.
+  /// of later calls. A GPU's kernels compile on other threads meanwhile.
   deferred,
 };
 

@@ -120,6 +120,12 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
       .def("with_selection", &Engine::with)
       .def("find", find_candidates)
       .def("compile", compile_kernels, WithoutGil())
+      .def(
+          "defers",
+          [](Engine& engine, std::string_view problem, std::string_view device) {
+            return engine.defers(Problem::parse(problem), Device::parse(device));
+          },
+          WithoutGil())
       .def("supports", supports, WithoutGil())
       .def("wait", wait_for_tuning)
       .def("statistics", statistics_of)

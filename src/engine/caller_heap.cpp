@@ -39,10 +39,14 @@ std::size_t CallerHeap::cached_bytes() const {
 }
 
 void CallerHeap::release(void* memory) noexcept {
+  if (allocator_.allocate && !is_abandoned_ && !is_stream_ordered_) backend_.synchronize_all();
+  release_idle(memory);
+}
+
+void CallerHeap::release_idle(void* memory) noexcept {
   if (!allocator_.allocate) {
     backend_.release(memory);
   } else if (!is_abandoned_) {
-    if (!is_stream_ordered_) backend_.synchronize_all();
     try {
       allocator_.release(memory, backend_.device());
     } catch (...) {  // NOLINT(bugprone-empty-catch): leaking the block is better than aborting.

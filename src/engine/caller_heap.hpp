@@ -12,6 +12,7 @@ class CallerHeap final : public Heap {
 
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
+  void release_idle(void* memory) noexcept override;
   bool is_stream_ordered() const override { return is_stream_ordered_; }
   std::size_t cached_bytes() const override;
   /// From now on the caller's allocator may be gone, so its memory is not given back.

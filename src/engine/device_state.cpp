@@ -45,6 +45,7 @@ class Retired {
 
 void close(DeviceState* closing) {
   std::unique_ptr<DeviceState> device(closing);
+  device->plan_cache.close();
   // That callback comes on another thread, a moment after the graph is destroyed.
   for (int waits = 0; waits < 20 && device->workspace.serves_graphs(); ++waits) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));

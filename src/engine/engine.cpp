@@ -89,6 +89,10 @@ void Engine::compile(const std::vector<Problem>& problems, Device device) {
   state_->open(device)->plan_cache.compile(problems, policy_);
 }
 
+bool Engine::defers(const Problem& problem, Device device) {
+  return state_->open(device)->plan_cache.defers(problem, *policy_);
+}
+
 Support Engine::supports(const Problem& problem, Device device, std::string_view algorithm) {
   return state_->open(device)->plan_cache.planner().supports(problem, algorithm);
 }

@@ -23,7 +23,8 @@ Countdown countdown_from(std::int64_t calls) {
 // Counts one call. Under capture any choice serves, since a better one cannot be made.
 bool serves_call(const ChoicePtr& choice, const CallerStream& caller) {
   if (!choice || caller.is_capturing) return choice != nullptr;
-  if (choice->task) return !choice->task->is_done;
+  if (const TuningTaskPtr& task = choice->task)
+    return !task->is_done && task->awaits_first_round == choice->awaits_first_round;
   return !choice->calls_left || (*choice->calls_left)-- > 0;
 }
 
@@ -79,13 +80,17 @@ ChoicePtr PlanCache::for_call(const Problem& problem, const PolicyPtr& policy,
                               const CallerStream& caller) {
   const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
+  // A graph keeps its pick.
+  if (caller.is_capturing) choice = finish_tasks(key, choice, {.is_beside_capture = true});
   if (serves_call(choice, caller)) {
     context_.telemetry.add(&Statistics::cache_hits);
   } else {
     choice = replace(key, choice, caller, true);
   }
-  if (choice->task && !caller.is_capturing)
-    queue_.count_call(choice->task, work_of(problem), (*choice->calls_until_steady)-- <= 0);
+  if (choice->task && !caller.is_capturing) {
+    queue_.count_call(choice->task, work_of(problem), (*choice->calls_until_steady)-- <= 0,
+                      caller.stream);
+  }
   return choice;
 }
 
@@ -93,6 +98,7 @@ ChoicePtr PlanCache::for_plan(const Problem& problem, const PolicyPtr& policy,
                               const CallerStream& caller) {
   const KeyView key = key_of(problem, policy);
   ChoicePtr choice = cached(key);
+  if (caller.is_capturing) choice = finish_tasks(key, choice, {.is_beside_capture = true});
   if (!choice || (!is_final(*choice) && !caller.is_capturing)) {
     return replace(key, choice, caller, false);
   }
@@ -222,7 +228,8 @@ ChoicePtr PlanCache::replace(KeyView key, const ChoicePtr& stale, const CallerSt
   const Countdown warmup = is_for_call && !caller.is_capturing ? warmup_of(key.problem) : nullptr;
   // The buffers grew when more memory was free.
   if (!warmup && stale && stale->is_warmup) context_.workspace.trim();
-  if (is_for_call && !warmup && !caller.is_capturing && defers(key)) return defer(key, stale.get());
+  if (is_for_call && !warmup && !caller.is_capturing && defers(key.problem, *key.policy))
+    return defer(key, stale.get(), caller.stream);
   const auto layer_lock = lock_layer(key.problem);
   // Another thread may have chosen while this one waited.
   if (ChoicePtr fresh = cached(key);
@@ -244,45 +251,80 @@ ChoicePtr PlanCache::replace(KeyView key, const ChoicePtr& stale, const CallerSt
 }
 
 // A pin is to hold from the first call, and so is a pick that must repeat.
-bool PlanCache::defers(KeyView key) const {
-  return key.policy->mode == Select::deferred && context_.backend.largest_deferred_race() &&
-         key.policy->pins[static_cast<std::size_t>(key.problem.pass())].empty() &&
-         !key.problem.options().math.deterministic;
+bool PlanCache::defers(const Problem& problem, const Policy& policy) const {
+  return policy.mode == Select::deferred && context_.backend.largest_deferred_race() &&
+         policy.pins[static_cast<std::size_t>(problem.pass())].empty() &&
+         !problem.options().math.deterministic;
 }
 
-ChoicePtr PlanCache::defer(KeyView key, const Choice* stale) {
+ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Stream> stream) {
   const SelectionTimer timer(context_);
   const Request request = key.policy->request_for(key.problem.pass());
-  const Pick pick = planner_.choose_at_once(key.problem, request);
+  const Problem raced =
+      reduced(key.problem, context_.backend.largest_deferred_race().value_or(WorkSize{}));
+  const TuningTask* const task = stale == nullptr ? nullptr : stale->task.get();
+  const bool was_raced = task != nullptr && task->is_done && task->problem == raced;
+  Request now = request;
+  now.busy_stream = stream;
+  const Pick* const result = was_raced ? task->result() : nullptr;
+  const Pick pick = result != nullptr ? *result : planner_.choose_at_once(key.problem, now);
   const std::shared_ptr<Choice> choice = choice_of(key.problem, request, pick);
   choice->is_pending = pick.is_untuned;
   if (pick.is_untuned || pick.is_provisional) {
-    const Problem raced =
-        reduced(key.problem, context_.backend.largest_deferred_race().value_or(WorkSize{}));
-    const bool has_task = stale != nullptr && stale->task;
-    const bool was_raced = has_task && stale->task->problem == raced;
-    const bool is_retry = stale != nullptr && !has_task && stale->retry_interval > 0;
+    const bool is_retry = stale != nullptr && task == nullptr && stale->retry_interval > 0;
     if (is_retry || (pick.is_untuned && !was_raced)) {
-      choice->task = queue_.task_for(raced, key.policy);
+      choice->task = queue_.task_for(raced, key.policy, pick);
+      choice->awaits_first_round = choice->task->awaits_first_round;
       choice->calls_until_steady =
-          has_task ? stale->calls_until_steady : countdown_from(steady_calls);
+          task != nullptr ? stale->calls_until_steady : countdown_from(steady_calls);
       choice->calls_left = nullptr;
       choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
     } else {
       retry_later(*choice, stale);
     }
   }
+  context_.telemetry.flush();
   remember(key, choice);
+  return choice;
+}
+
+// So that they compile while one of them is waited for.
+void PlanCache::hurry_all_pending() {
+  std::vector<std::pair<Key, ChoicePtr>> pending;
+  std::unique_lock lock(mutex_);
+  choices_.for_each([&](const Key& key, const ChoicePtr& choice) {
+    if (!choice->is_pending || !choice->task) return;
+    if (!choice->task->is_hurried || choice->task->is_done) pending.emplace_back(key, choice);
+  });
+  lock.unlock();
+  std::vector<TuningTaskPtr> tasks;
+  for (auto& [key, choice] : pending) {
+    if (choice->task->is_done) choice = defer(key, choice.get(), {});
+    if (choice->is_pending && choice->task) tasks.push_back(choice->task);
+  }
+  queue_.hurry(tasks);
+}
+
+// A near size's task may leave the problem in need of one of its own.
+ChoicePtr PlanCache::finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn) {
+  if (!context_.backend.plans_in_background()) return choice;
+  while (choice && choice->is_pending && choice->task) {
+    if (!choice->task->is_done) hurry_all_pending();
+    queue_.finish(choice->task, turn);
+    choice = defer(key, choice.get(), turn.busy_stream);
+  }
   return choice;
 }
 
 void PlanCache::tune_pending(const Key& key) {
   context_.stop_if_asked();
   const TeamSizeScope threads(key.threads);
-  const ChoicePtr stale = cached(key);
+  // A host's kernel needs some stream.
+  const std::optional<Stream> stream = key.policy->host ? std::optional(Stream{}) : std::nullopt;
+  const ChoicePtr stale = finish_tasks(key, cached(key), {stream});
   if (!stale || !stale->is_pending || context_.backend.threads() != key.threads) return;
   // The race for a near size may have settled it.
-  const ChoicePtr again = defer(key, stale.get());
+  const ChoicePtr again = defer(key, stale.get(), stream);
   try {
     if (again->is_pending) replace(key, again, {}, false);
   } catch (const Error& error) {

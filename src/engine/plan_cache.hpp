@@ -37,6 +37,8 @@ struct Choice {
   bool is_pending = false;
   /// It is made again once this is done.
   TuningTaskPtr task = {};
+  /// And before that, when the task's first round is.
+  bool awaits_first_round = false;
   Countdown calls_until_steady = {};
   /// Under the plan cache's lock.
   mutable ChoicePtr fallback = {};
@@ -66,7 +68,10 @@ class PlanCache {
   void compile(std::span<const Problem> problems, const PolicyPtr& policy);
   /// For each problem that is pending, a function that tunes it.
   std::vector<std::function<void()>> pending();
+  bool defers(const Problem& problem, const Policy& policy) const;
   void forget();
+  /// Ends the work on other threads, for good.
+  void close() { queue_.close(); }
 
   const Planner& planner() const { return planner_; }
 
@@ -101,8 +106,9 @@ class PlanCache {
   void remember(KeyView key, ChoicePtr choice);
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
                     bool is_for_call);
-  bool defers(KeyView key) const;
-  ChoicePtr defer(KeyView key, const Choice* stale);
+  ChoicePtr defer(KeyView key, const Choice* stale, std::optional<Stream> stream);
+  void hurry_all_pending();
+  ChoicePtr finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn);
   void tune_pending(const Key& key);
   Countdown warmup_of(const Problem& problem);
   std::shared_ptr<Choice> select(const Problem& problem, const Request& request,

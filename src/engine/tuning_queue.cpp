@@ -16,114 +16,193 @@ constexpr double changing_share = 0.04;
 // Each slice has to make its tensors first.
 constexpr double shortest_slice = 0.02;
 constexpr double longest_slice = 0.1;
+// Compiling stays out of the way of a program's first step, which also shows what matters most.
+constexpr double first_round_delay = 0.25;
+// A whole race compiles many kernels, which sizes that are hardly used do not repay.
+constexpr std::int64_t calls_before_race = 8;
 
 bool is_ahead(const TuningTask& first, const TuningTask& second) {
   // Half a race gains nothing.
   const auto rank = [](const TuningTask& task) {
-    return std::tuple(!task.is_idle, task.slices != nullptr, task.work);
+    return std::tuple(!task.is_idle, task.slices != nullptr, task.work.load());
   };
   return rank(first) > rank(second);
 }
 
 }  // namespace
 
-TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy) {
+TuningQueue::TuningQueue(const DeviceContext& context, Planner& planner, std::size_t most_tasks)
+    : context_(context), planner_(planner), most_tasks_(most_tasks) {
+  if (context.backend.plans_in_background()) threads_.emplace(context, planner);
+}
+
+TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy,
+                                    const Pick& pick) {
   const std::string layer = layer_text(raced);
   const std::vector<std::int64_t> sizes = sizes_of(raced);
   const int threads = context_.backend.threads();
+  const std::string obstacle = threads_ ? pick.obstacle : "";
+  const std::size_t budget = planner_.recent_budget();
   const auto serves = [&](const TuningTaskPtr& task) {
-    if (task->layer != layer || task->threads != threads || *task->policy != *policy) return false;
+    if (task->layer != layer || task->obstacle != obstacle || task->threads != threads ||
+        *task->policy != *policy) {
+      return false;
+    }
     if (policy->retune == Retune::always) return task->problem == raced;
     return policy->retune == Retune::never || distance_between(sizes, sizes_of(task->problem)) <= 1;
   };
   const std::scoped_lock lock(mutex_);
+  std::erase_if(tasks_, [](const TuningTaskPtr& task) { return task->is_done.load(); });
   if (const auto known = std::ranges::find_if(tasks_, serves); known != tasks_.end()) return *known;
   if (tasks_.empty()) restart_clocks();
   if (tasks_.size() == most_tasks_) {
-    tasks_.front()->is_done = true;
-    tasks_.erase(tasks_.begin());
+    // The oldest of those with the fewest calls.
+    const auto least = std::ranges::min_element(tasks_, {}, &TuningTask::calls);
+    (*least)->cancel();
+    tasks_.erase(least);
   }
-  return tasks_.emplace_back(new TuningTask{raced, policy, threads, layer});
+  return tasks_.emplace_back(new TuningTask{raced, policy, threads, layer, obstacle, budget,
+                                            context_.backend.now(),
+                                            threads_ && pick.is_first_guess});
 }
 
-void TuningQueue::count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady) {
-  const Backend& backend = context_.backend;
-  const WorkSize largest = backend.largest_deferred_race().value_or(work);
+void TuningQueue::count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady,
+                             std::optional<Stream> stream) {
+  Backend& backend = context_.backend;
+  const double share = is_steady ? steady_share : changing_share;
   std::unique_lock lock(mutex_);
-  task->work += work.flops / largest.flops + work.image_bytes / largest.image_bytes;
+  task->work +=
+      work.flops / backend.flops_per_second() + work.image_bytes / backend.bytes_per_second();
+  ++task->calls;
   task->is_idle = false;
   if (is_running_ || task->is_done) return;
-  // A program that waits for its input earns nothing.
-  const double since = std::exchange(counted_until_, backend.now());
-  const double busy_before = std::exchange(busy_seconds_counted_, backend.busy_seconds());
-  const double worked = std::clamp(
-      std::min(counted_until_ - since, busy_seconds_counted_ - busy_before), 0.0, infinity);
-  credit_ = std::min(longest_slice, credit_ + worked * (is_steady ? steady_share : changing_share));
+  earn_credit(share);
+  if (threads_) start_due_tasks(*task);
   if (!has_turn(*task)) return;
 
-  std::unique_ptr<Slices> slices =
-      task->slices ? std::move(task->slices) : std::make_unique<Slices>();
-  slices->end_next_at(counted_until_ + (is_steady ? credit_ : shortest_slice));
-  const double start = counted_until_;
+  double start = counted_until_;
   const auto end_slice = [&] {
-    lock.lock();
+    if (!lock) lock.lock();
     is_running_ = false;
     restart_clocks();
     credit_ -= counted_until_ - start;
     context_.telemetry.add(&Statistics::selecting_seconds, counted_until_ - start);
   };
   is_running_ = true;
-  lock.unlock();
-  bool is_finished = false;
   try {
-    is_finished = run_slice(*task, *slices);
+    if (threads_ && stream) {
+      // The work that the program has queued is its own time.
+      lock.unlock();
+      backend.synchronize(*stream);
+      lock.lock();
+      earn_credit(share);
+      start = counted_until_;
+    }
+    const double deadline = start + (is_steady ? credit_ : shortest_slice);
+    lock.unlock();
+    threads_ ? run_steps(stream, deadline) : run_own_slice(task, deadline);
   } catch (...) {
     end_slice();
     throw;
   }
   end_slice();
-  if (!is_finished) {
-    task->slices = std::move(slices);
-    return;
+}
+
+void TuningQueue::hurry(std::span<const TuningTaskPtr> tasks) {
+  for (const TuningTaskPtr& task : tasks) task->is_hurried = true;
+  if (threads_) threads_->start(tasks);
+}
+
+void TuningQueue::finish(const TuningTaskPtr& task, const DeviceTurn& turn) {
+  hurry({&task, 1});
+  while (threads_ && !task->is_done) {
+    context_.stop_if_asked();
+    const double start = context_.backend.now();
+    if (!threads_->run_step(turn)) threads_->await_step(*task);
+    context_.telemetry.add(&Statistics::selecting_seconds, context_.backend.now() - start);
+    context_.telemetry.flush();
   }
-  task->is_done = true;
-  std::erase(tasks_, task);
 }
 
 void TuningQueue::drop(const TuningTaskPtr& task) {
   const std::scoped_lock lock(mutex_);
-  task->is_done = true;
+  task->cancel();
   std::erase(tasks_, task);
 }
 
 void TuningQueue::clear() {
   const std::scoped_lock lock(mutex_);
-  for (const TuningTaskPtr& task : tasks_) task->is_done = true;
+  for (const TuningTaskPtr& task : tasks_) task->cancel();
   tasks_.clear();
+}
+
+void TuningQueue::close() {
+  clear();
+  if (threads_) threads_->close();
+}
+
+// A program that waits for its input earns nothing.
+void TuningQueue::earn_credit(double share) {
+  const double since = counted_until_;
+  const double busy_before = busy_seconds_counted_;
+  restart_clocks();
+  const double worked = std::min(counted_until_ - since, busy_seconds_counted_ - busy_before);
+  credit_ = std::min(longest_slice, credit_ + std::max(worked, 0.0) * share);
+}
+
+// All at once, so that the threads take them in order.
+void TuningQueue::start_due_tasks(const TuningTask& called) {
+  const auto is_due = [&](const TuningTask& task) {
+    if (task.is_started || task.is_done) return false;
+    return task.awaits_first_round ? counted_until_ - task.made_at >= first_round_delay
+                                   : task.calls >= calls_before_race;
+  };
+  if (!threads_ || !is_due(called)) return;
+  std::vector<TuningTaskPtr> due;
+  std::ranges::copy_if(tasks_, std::back_inserter(due), [&](auto& task) { return is_due(*task); });
+  threads_->start(due);
 }
 
 bool TuningQueue::has_turn(const TuningTask& task) {
   if (credit_ < shortest_slice) return false;
   // A race or a benchmark on another thread could keep the device for long.
   if (!std::unique_lock(context_.backend.own_stream_mutex(), std::try_to_lock)) return false;
+  if (threads_) return threads_->has_step();
   if (credit_ == longest_slice) {
     for (const TuningTaskPtr& other : tasks_) other->is_idle = other.get() != &task;
   }
   return std::ranges::none_of(tasks_, [&](const auto& other) { return is_ahead(*other, task); });
 }
 
-bool TuningQueue::run_slice(const TuningTask& task, Slices& slices) {
-  Request request = task.policy->request_for(task.problem.pass());
+// Only the calls that the task serves run it, since they have its threads.
+void TuningQueue::run_own_slice(const TuningTaskPtr& task, double deadline) {
+  std::unique_lock lock(mutex_);
+  std::unique_ptr<Slices> slices =
+      task->slices ? std::move(task->slices) : std::make_unique<Slices>();
+  lock.unlock();
+  slices->end_next_at(deadline);
+  Request request = task->policy->request_for(task->problem.pass());
   request.is_deferred = true;
-  request.slices = &slices;
+  request.slices = slices.get();
   try {
-    planner_.choose(task.problem, request);
+    planner_.choose(task->problem, request);
   } catch (const Paused&) {
-    return false;
+    lock.lock();
+    task->slices = std::move(slices);
+    return;
   } catch (const Error& error) {
-    context_.log(task.problem, fmt::format("tuning failed: {}", error.what()));
+    context_.log(task->problem, fmt::format("tuning failed: {}", error.what()));
   }
-  return true;
+  drop(task);
+}
+
+void TuningQueue::run_steps(std::optional<Stream> stream, double deadline) {
+  Slices slices;
+  slices.end_next_at(deadline);
+  const DeviceTurn turn{.busy_stream = stream, .slices = &slices};
+  while (threads_ && threads_->run_step(turn) && !slices.is_over(context_.backend.now())) {
+  }
+  context_.telemetry.flush();
 }
 
 void TuningQueue::restart_clocks() {

@@ -1,56 +1,45 @@
 // Runs the races that calls have put off, in slices ahead of later calls. The caller's thread runs
-// them, so they have its cores and its framework's state, and an exit or a fork finds none running.
-// Safe to share between threads.
+// them, so they have its cores, its stream and its framework's state. Where planning is slow, other
+// threads do that part. Safe to share between threads.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "engine/policy.hpp"
-#include "planner/planner.hpp"
-#include "planner/tune/slices.hpp"
+#include "engine/tuning_threads.hpp"
 
 namespace faltung {
 
-/// One selection, whose rankings will serve all the sizes near it.
-struct TuningTask {
-  const Problem problem;
-  const PolicyPtr policy;
-  const int threads;
-  const std::string layer;
-  std::atomic<bool> is_done = false;
-
-  // The rest is the queue's.
-  /// Of the calls so far, as a multiple of the largest race.
-  double work = 0;
-  /// It was not called while its turn lasted.
-  bool is_idle = false;
-  std::unique_ptr<Slices> slices = {};
-};
-
-using TuningTaskPtr = std::shared_ptr<TuningTask>;
-
 class TuningQueue {
  public:
-  TuningQueue(const DeviceContext& context, Planner& planner, std::size_t most_tasks)
-      : context_(context), planner_(planner), most_tasks_(most_tasks) {}
+  TuningQueue(const DeviceContext& context, Planner& planner, std::size_t most_tasks);
 
-  /// One that is queued and near enough, or a new one.
-  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy);
-  /// Runs a slice of the task if the program has earned the time, and no task matters more. Only
-  /// the calls that a task serves run it, so a layer that has fallen out of use costs nothing.
-  /// A call `is_steady` if its very problem keeps coming.
-  void count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady);
-  /// Both count what they take out as done.
+  /// One that is queued and near enough, or a new one. `pick` is what runs until it is done.
+  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick);
+  /// Runs a slice if the program has earned the time. A layer that has fallen out of use gets no
+  /// race. A call `is_steady` if its very problem keeps coming.
+  void count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady,
+                  std::optional<Stream> stream);
+
+  // These two are for a device that plans in the background.
+  /// Starts their races now.
+  void hurry(std::span<const TuningTaskPtr> tasks);
+  /// Runs the steps of all tasks until this one is done.
+  void finish(const TuningTaskPtr& task, const DeviceTurn& turn);
+
+  /// All count what they take out as done. After close(), no thread of its own runs.
   void drop(const TuningTaskPtr& task);
   void clear();
+  void close();
 
  private:
+  void earn_credit(double share);
+  void start_due_tasks(const TuningTask& called);
   bool has_turn(const TuningTask& task);
-  /// Returns whether the task is finished.
-  bool run_slice(const TuningTask& task, Slices& slices);
+  void run_own_slice(const TuningTaskPtr& task, double deadline);
+  void run_steps(std::optional<Stream> stream, double deadline);
   void restart_clocks();
 
   DeviceContext context_;
@@ -63,6 +52,7 @@ class TuningQueue {
   double credit_ = 0;
   double counted_until_ = 0;
   double busy_seconds_counted_ = 0;
+  std::optional<TuningThreads> threads_;
 };
 
 }  // namespace faltung

@@ -6,6 +6,7 @@
 #include "faltung/error.hpp"
 #include "faltung/problem.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/background.hpp"
 #include "runtime/telemetry.hpp"
 #include "runtime/workspace.hpp"
 
@@ -20,6 +21,7 @@ struct DeviceContext {
   const std::function<bool()>& interrupt;
 
   void stop_if_asked() const {
+    if (background_stop() != nullptr) return stop_background_if_asked();
     if (interrupt && interrupt()) throw Interrupted("the choice of an algorithm was interrupted");
   }
 

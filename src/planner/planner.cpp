@@ -54,6 +54,8 @@ Candidate rival_of(const Pick& pick) {
 }
 
 void Planner::hold_to_budget(const Problem& problem, Request& request) const {
+  // Measuring it calls the caller's allocator, so such a request comes with it.
+  if (request.handover != nullptr) return;
   request.workspace_limit =
       std::min(request.workspace_limit, context_.workspace.budget(firm_claim_for(problem)));
 }
@@ -135,19 +137,51 @@ Pick Planner::choose_at_once(const Problem& given, Request request) {
   request.may_run = false;
   request.workspace_limit = std::min(request.workspace_limit, recent_budget());
   Search search(context_, source_, rankings_, problem, request);
-  std::optional<Pick> pick = search.recall();
-  if (pick) {
-    race_host(context_, rankings_, problem, request, *pick);
-    pick->is_untuned = races_host(problem, request) && !pick->rival;
-  } else if (races_host(problem, request) && !needs_transform(problem)) {
+  std::optional<Pick> pick = recall(search, problem, request);
+  const bool is_guess = !pick;
+  if (is_guess && races_host(problem, request) && !needs_transform(problem)) {
     context_.log(problem, "the host's kernel runs until it is tuned");
-    return untuned_host(context_, problem, request);
+    pick = untuned_host(context_, problem, request);
   } else {
-    pick = search.decide();
-    pick->is_untuned = true;
+    if (is_guess) pick = guess_without_compiling(problem, request);
+    if (!pick) pick = search.decide();
+    pick->is_untuned |= is_guess;
+    if (pick->is_untuned) pick->origin += ", until it is tuned";
+    pick = announce(problem, std::move(*pick));
   }
-  if (pick->is_untuned) pick->origin += ", until it is tuned";
-  return announce(problem, std::move(*pick));
+  pick->is_first_guess = is_guess && !search.has_met_ranking();
+  pick->obstacle = search.obstacle();
+  return std::move(*pick);
+}
+
+std::optional<Pick> Planner::recall(Search& search, const Problem& problem, Request request) {
+  const NoCompiling only_what_is_there;
+  std::optional<Pick> pick = search.recall();
+  const bool is_far = !pick && context_.backend.plans_in_background();
+  if (is_far) {
+    pick = search.recall_far();
+    request.retune = Retune::never;
+  }
+  if (!pick) return pick;
+  race_host(context_, rankings_, problem, request, *pick);
+  if (!races_host(problem, request) || pick->rival) return pick;
+  pick->is_untuned = true;
+  return is_far ? std::nullopt : pick;
+}
+
+// As a rule that is a vendor's first choice. Its check takes far less time than a compiler.
+std::optional<Pick> Planner::guess_without_compiling(const Problem& problem, Request request) {
+  constexpr double longest_run_seconds = 0.05;
+  if (!context_.backend.plans_in_background()) return std::nullopt;
+  request.mode = Select::heuristic;
+  request.may_run = true;
+  try {
+    const NoCompiling only_what_is_there;
+    Pick pick = Search(context_, source_, rankings_, problem, request).decide();
+    return pick.record.seconds < longest_run_seconds ? std::optional(pick) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 std::pair<Pick, std::vector<Candidate>> Planner::list(const Problem& given,
@@ -246,14 +280,14 @@ Support Planner::supports(const Problem& problem, std::string_view name) const {
 double Planner::benchmark(const Problem& problem, const Executable& plan) const {
   const std::scoped_lock lock(context_.backend.own_stream_mutex());
   const Workspace::Lease scratch = context_.workspace.borrow(
-      plan.workspace_bytes(), context_.workspace.budget(firm_claim_for(problem)));
+      context_.heap, plan.workspace_bytes(), context_.workspace.budget(firm_claim_for(problem)));
   return benchmark_time(context_.backend, context_.heap, problem, plan, scratch.data());
 }
 
 Verdict Planner::verify(const Problem& problem, const Executable& plan, std::uint64_t seed) const {
   const std::scoped_lock lock(context_.backend.own_stream_mutex());
   const Workspace::Lease scratch = context_.workspace.borrow(
-      plan.workspace_bytes(), context_.workspace.budget(firm_claim_for(problem)));
+      context_.heap, plan.workspace_bytes(), context_.workspace.budget(firm_claim_for(problem)));
   TestTensors test_tensors(context_.backend, context_.heap, problem, seed);
   Verdict verdict = Checker(test_tensors, full_check, seed).check(plan, scratch.data());
   if (verdict.passed) verdict.reason = probe_windows(test_tensors, plan, scratch.data());

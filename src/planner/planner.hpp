@@ -13,6 +13,8 @@
 
 namespace faltung {
 
+class Search;
+
 Candidate candidate_of(const CandidateRecord& record, bool is_estimated);
 /// For a pick that has one.
 Candidate rival_of(const Pick& pick);
@@ -28,7 +30,8 @@ class Planner {
 
   /// Throws Error when no candidate gives right results, or a strict pin cannot be kept.
   Pick choose(const Problem& given, const Request& request);
-  /// The best plan that is ready, for a request without a pin. It times and checks nothing.
+  /// The best plan that is ready, for a request without a pin. It times nothing. It checks or
+  /// compiles only where nothing else could run.
   Pick choose_at_once(const Problem& given, Request request);
   /// Returns the pick too, which is the first of the candidates.
   std::pair<Pick, std::vector<Candidate>> list(const Problem& given, const Request& request);
@@ -37,6 +40,8 @@ class Planner {
   /// What choosing for each of them, in this order, is likely to compile.
   void compile(std::span<const std::pair<Problem, Request>> tasks);
   Support supports(const Problem& problem, std::string_view name) const;
+  /// The workspace budget, as it was within the last second.
+  std::size_t recent_budget();
   void forget() { rankings_.forget(); }
 
   double benchmark(const Problem& problem, const Executable& plan) const;
@@ -47,7 +52,8 @@ class Planner {
   auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
   Problem as_allowed(const Problem& problem) const;
   void hold_to_budget(const Problem& problem, Request& request) const;
-  std::size_t recent_budget();
+  std::optional<Pick> recall(Search& search, const Problem& problem, Request request);
+  std::optional<Pick> guess_without_compiling(const Problem& problem, Request request);
   bool needs_transform(const Problem& problem) const;
   Pick announce(const Problem& problem, Pick pick);
 

@@ -12,9 +12,12 @@
 
 namespace faltung {
 
+class Handover;
 class Slices;
 
 struct Request {
+  bool may_time() const { return may_run && (mode != Select::heuristic || is_first_round); }
+
   Select mode = Select::tune;
   Retune retune = Retune::when_far;
   double tuning_seconds = 1;
@@ -28,11 +31,18 @@ struct Request {
   bool may_run = true;
   /// The caller's, whose queued work would upset timing.
   std::optional<Stream> busy_stream = {};
-  /// A config of ours that has passed on a near size then needs no further check, and a large
+  /// A config of ours that has passed on another size may then need no further check, and a large
   /// problem may follow the ranking of its reduced one.
   bool is_deferred = false;
   /// With it, the selection may throw Paused, and goes on when it is asked for again.
   Slices* slices = nullptr;
+  /// For a selection on a thread of its own, which leaves the device to the program's threads.
+  Handover* handover = nullptr;
+  /// With the heuristic mode: the one candidate that is likeliest to win is timed, and races the
+  /// host.
+  bool is_first_round = false;
+  /// The caller's stream is capturing a graph, so neither it nor the caller's memory can be used.
+  bool is_beside_capture = false;
 };
 
 struct Pick {
@@ -51,6 +61,11 @@ struct Pick {
   std::optional<CandidateRecord> rival = {};
   /// It was made without a race that its problem needs.
   bool is_untuned = false;
+  /// For such a one, nothing of its layer was ready to run.
+  bool is_first_guess = false;
+  /// Why the pick of a near size's finished race could not run. Sizes with the same reason need the
+  /// same work.
+  std::string obstacle = {};
 };
 
 }  // namespace faltung

@@ -10,11 +10,13 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "faltung/activation.hpp"
 #include "faltung/device.hpp"
 #include "faltung/error.hpp"
+#include "faltung/tensor.hpp"
 
 namespace faltung {
 
@@ -69,10 +71,22 @@ class Heap {
   virtual void* allocate(std::size_t bytes, Stream stream) = 0;
   /// Queued work may still use the memory.
   virtual void release(void* memory) noexcept = 0;
+  /// The same when none does.
+  virtual void release_idle(void* memory) noexcept { release(memory); }
   /// Whether release() leaves that work to the order of its stream, and so need not wait for it.
   virtual bool is_stream_ordered() const { return false; }
   /// What it can hand out although the device counts it as used.
   virtual std::size_t cached_bytes() const { return 0; }
+};
+
+/// Looks at results where they lie, after the work on the back end's own stream. That spares
+/// copying them all to the host.
+class Inspector {
+ public:
+  virtual ~Inspector() = default;
+  virtual std::int64_t count_nans(const void* memory, DType dtype, std::int64_t count) = 0;
+  /// Replaces each offset, in elements, by the bits of the element there.
+  virtual void gather(const void* memory, DType dtype, std::span<std::int64_t> offsets) = 0;
 };
 
 /// Safe to share between threads, except that work on own_stream() and record() need
@@ -100,6 +114,10 @@ class Backend : public Heap {
   /// The largest problem whose race has only short steps, and so fits between a program's calls.
   /// Absent on a device where a race cannot be put off.
   virtual std::optional<WorkSize> largest_deferred_race() const { return std::nullopt; }
+  /// Whether planning takes so long that a deferred race does it on other threads.
+  virtual bool plans_in_background() const { return false; }
+  /// Null if it has none, or cannot make it now.
+  virtual Inspector* inspector() { return nullptr; }
 
   /// Either side may be the host's memory. It follows the stream's work, and returns when done.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
@@ -120,6 +138,9 @@ class Backend : public Heap {
   virtual std::optional<GraphId> capture_on(Stream /*stream*/) const { return std::nullopt; }
   /// Expires once that graph can never run again.
   virtual std::weak_ptr<void> watch_capture(Stream /*stream*/) { return {}; }
+
+  /// While the result lives, this thread's allocations and waits spoil no graph's capture.
+  virtual std::shared_ptr<void> leave_captures_alone() { return nullptr; }
 
   /// The host's clock, in seconds.
   virtual double now() const {

@@ -1,8 +1,10 @@
 // Where a back end keeps what it has compiled, so that a later process need not compile it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 namespace faltung {
 
@@ -23,6 +25,28 @@ class KernelCache {
   virtual std::optional<std::string> find(const KernelKey& key) = 0;
   virtual void keep(const KernelKey& key, const std::string& binary) = 0;
   virtual void count_compilation() = 0;
+  /// Waits, for a limited time, while another process holds the result for this key. Whoever is
+  /// about to compile holds it, and looks once more.
+  virtual std::shared_ptr<void> claim(const KernelKey& key) = 0;
+};
+
+/// During its life this thread takes only the kernels that are there already.
+class NoCompiling {
+ public:
+  NoCompiling() : outer_(std::exchange(is_on(), true)) {}
+  NoCompiling(const NoCompiling&) = delete;
+  NoCompiling& operator=(const NoCompiling&) = delete;
+  ~NoCompiling() { is_on() = outer_; }
+
+  static bool holds() { return is_on(); }
+
+ private:
+  static bool& is_on() {
+    thread_local bool on = false;
+    return on;
+  }
+
+  bool outer_;
 };
 
 }  // namespace faltung

@@ -3,6 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
+
+#include "runtime/background.hpp"
 
 namespace faltung {
 
@@ -20,13 +23,26 @@ void Telemetry::log(std::string_view message) {
   if (sink_) emit(fmt::format("# faltung: {}", message));
 }
 
+void Telemetry::flush() {
+  if (!sink_ || background_stop() != nullptr) return;
+  const std::scoped_lock lock(logging_);
+  std::unique_lock taking(counting_);
+  const std::vector<std::string> lines = std::exchange(unwritten_, {});
+  taking.unlock();
+  for (const std::string& line : lines) {
+    try {
+      sink_(line);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): it would pass for a fault of a candidate.
+    }
+  }
+}
+
 void Telemetry::emit(std::string line) {
   std::ranges::replace(line, '\n', ' ');
-  const std::scoped_lock lock(logging_);
-  try {
-    sink_(line);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): it would pass for a fault of a candidate.
-  }
+  std::unique_lock lock(counting_);
+  unwritten_.push_back(std::move(line));
+  lock.unlock();
+  flush();
 }
 
 }  // namespace faltung

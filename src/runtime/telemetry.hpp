@@ -3,7 +3,9 @@
 
 #include <functional>
 #include <mutex>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "faltung/engine.hpp"
 
@@ -25,6 +27,8 @@ class Telemetry {
   /// The problem comes first and the rest is a comment, so that a log is a file of layers.
   void log(const Problem& problem, Device device, std::string_view message);
   void log(std::string_view message);
+  /// Hands the sink the lines of background work, which may not call it.
+  void flush();
 
  private:
   void emit(std::string line);
@@ -33,6 +37,8 @@ class Telemetry {
   std::mutex logging_;
   mutable std::mutex counting_;
   Statistics totals_;
+  /// Under `counting_`.
+  std::vector<std::string> unwritten_;
 };
 
 }  // namespace faltung

@@ -27,15 +27,15 @@ std::size_t Workspace::budget(Claim claim) const {
 
 std::optional<Workspace::Lease> Workspace::lease(Stream stream, std::size_t bytes, Claim claim) {
   if (!heap_.is_stream_ordered())
-    return acquire(backend_.queue_identity(stream), stream, bytes, claim, {});
+    return acquire(heap_, backend_.queue_identity(stream), stream, bytes, claim, {});
   if (bytes == 0) return Lease();
   const std::scoped_lock lock(mutex_);
   return lease_for_single_run(stream, bytes, claim);
 }
 
-Workspace::Lease Workspace::borrow(std::size_t bytes, std::size_t budget) {
+Workspace::Lease Workspace::borrow(Heap& heap, std::size_t bytes, std::size_t budget) {
   std::optional<Lease> lease =
-      acquire(borrowers_queue, backend_.own_stream(), bytes, Claim::firm, budget);
+      acquire(heap, borrowers_queue, backend_.own_stream(), bytes, Claim::firm, budget);
   if (!lease) {
     throw OutOfMemory(fmt::format("there is no room for {} bytes of workspace, with a budget of {}",
                                   bytes, budget));
@@ -58,7 +58,7 @@ std::optional<Workspace::Lease> Workspace::lease_for_graph(GraphId id, Stream st
   const std::size_t budget = budget_locked(claim);
   for (const std::size_t size : {std::max(bytes, doubled), bytes}) {
     if (!fits(held_, size, budget)) continue;
-    if (Slot* slot = allocate(graph.slots, queue, stream, size)) return take(*slot);
+    if (Slot* slot = allocate(heap_, graph.slots, queue, stream, size)) return take(*slot);
   }
   return std::nullopt;
 }
@@ -130,12 +130,12 @@ std::optional<Workspace::Lease> Workspace::lease_for_single_run(Stream stream, s
                                                                 Claim claim) {
   ++leases_;
   if (was_refused(bytes, claim) || bytes > limit_.bytes.value_or(bytes)) return std::nullopt;
-  if (Slot* slot = allocate(slots_, single_runs_queue, stream, bytes)) return take(*slot);
+  if (Slot* slot = allocate(heap_, slots_, single_runs_queue, stream, bytes)) return take(*slot);
   refuse(bytes, claim);
   return std::nullopt;
 }
 
-std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream stream,
+std::optional<Workspace::Lease> Workspace::acquire(Heap& heap, std::uintptr_t queue, Stream stream,
                                                    std::size_t bytes, Claim claim,
                                                    std::optional<std::size_t> known_budget) {
   if (bytes == 0) return Lease();
@@ -147,7 +147,7 @@ std::optional<Workspace::Lease> Workspace::acquire(std::uintptr_t queue, Stream 
     if (may_ask && !known_budget) known_budget = budget_locked(claim);
     const std::size_t budget = known_budget.value_or(0);
     if (may_ask && make_room(queue, bytes, budget, claim)) {
-      if (Slot* slot = allocate(slots_, queue, stream, bytes)) return take(*slot);
+      if (Slot* slot = allocate(heap, slots_, queue, stream, bytes)) return take(*slot);
       // The budget has room but the device has none, unless other streams give theirs up.
       const std::size_t before = held_;
       if (claim != Claim::modest) free_slots([](const Slot&) { return true; });
@@ -183,10 +183,10 @@ bool Workspace::make_room(std::uintptr_t queue, std::size_t bytes, std::size_t b
   return true;
 }
 
-Workspace::Slot* Workspace::allocate(std::list<Slot>& slots, std::uintptr_t queue, Stream stream,
-                                     std::size_t bytes) {
+Workspace::Slot* Workspace::allocate(Heap& heap, std::list<Slot>& slots, std::uintptr_t queue,
+                                     Stream stream, std::size_t bytes) {
   try {
-    slots.push_back({queue, Memory(heap_, bytes, stream)});
+    slots.push_back({queue, Memory(heap, bytes, stream)});
   } catch (const OutOfMemory&) {
     return nullptr;
   }

@@ -72,9 +72,9 @@ class Workspace {
   /// Absent when the budget or the memory does not allow it. Threads that use one stream at the
   /// same moment get a buffer each if there is room, and otherwise take turns.
   std::optional<Lease> lease(Stream stream, std::size_t bytes, Claim claim);
-  /// For the planner: a firm claim under an earlier answer of budget(). The memory is freed when
-  /// the lease ends. Throws OutOfMemory.
-  Lease borrow(std::size_t bytes, std::size_t budget);
+  /// For the planner: a firm claim under an earlier answer of budget(). The memory goes back to
+  /// `heap` when the lease ends. Throws OutOfMemory.
+  Lease borrow(Heap& heap, std::size_t bytes, std::size_t budget);
   /// A graph may run on any stream at any time, so it gets buffers of its own. They and `plan` stay
   /// until the graph is gone. Nothing is freed here, since that would synchronise.
   std::optional<Lease> lease_for_graph(GraphId id, Stream stream, std::size_t bytes, Claim claim,
@@ -99,10 +99,11 @@ class Workspace {
   bool was_refused(std::size_t bytes, Claim claim) const;
   void refuse(std::size_t bytes, Claim claim);
   std::optional<Lease> lease_for_single_run(Stream stream, std::size_t bytes, Claim claim);
-  std::optional<Lease> acquire(std::uintptr_t queue, Stream stream, std::size_t bytes, Claim claim,
-                               std::optional<std::size_t> known_budget);
+  std::optional<Lease> acquire(Heap& heap, std::uintptr_t queue, Stream stream, std::size_t bytes,
+                               Claim claim, std::optional<std::size_t> known_budget);
   bool make_room(std::uintptr_t queue, std::size_t bytes, std::size_t budget, Claim claim);
-  Slot* allocate(std::list<Slot>& slots, std::uintptr_t queue, Stream stream, std::size_t bytes);
+  Slot* allocate(Heap& heap, std::list<Slot>& slots, std::uintptr_t queue, Stream stream,
+                 std::size_t bytes);
   template <class Predicate>
   void free_slots(const Predicate& should_go);
   void free_dead_graphs();

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,9 +10,11 @@
 #include <cerrno>
 #include <ctime>
 #include <random>
+#include <thread>
 #include <utility>
 
 #include "faltung/error.hpp"
+#include "runtime/background.hpp"
 
 namespace faltung {
 namespace {
@@ -80,6 +83,23 @@ void write_whole(const Path& path, std::string_view contents) {
   const std::string reason = std::generic_category().message(errno);
   unlink(aside.c_str());
   throw Error(fmt::format("cannot write {}: {}", path.string(), reason));
+}
+
+std::shared_ptr<void> lock_file(const Path& path, std::chrono::duration<double> patience) {
+  std::error_code ignored;
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  const auto file = std::make_shared<File>(path, O_RDWR | O_CREAT | O_NONBLOCK | O_NOFOLLOW);
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK || std::chrono::steady_clock::now() > deadline) return nullptr;
+    stop_background_if_asked();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  return {file.get(), [file, path](File*) {
+            unlink(path.c_str());
+            // Closing would not do, since a forked child has the descriptor too.
+            flock(file->descriptor(), LOCK_UN);
+          }};
 }
 
 void mark_used(const Path& path) noexcept {

@@ -1,8 +1,10 @@
 // Whole files, read and written so that no reader ever sees half of one.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,6 +21,11 @@ std::optional<std::string> read_whole(const Path& path, std::uint64_t most_bytes
 
 /// Writes aside and renames into place. Throws Error, and then leaves what was there.
 void write_whole(const Path& path, std::string_view contents);
+
+/// Makes the file, and holds a lock on it until the result goes, and the file with it. Null if that
+/// cannot be done, or another has held the lock for all of `patience`. Throws Interrupted in
+/// background work.
+std::shared_ptr<void> lock_file(const Path& path, std::chrono::duration<double> patience);
 
 /// Sets the time of last change to now, at most once an hour. Pruning goes by that time.
 void mark_used(const Path& path) noexcept;

@@ -61,6 +61,7 @@ Json json_of(const CandidateRecord& record) {
   if (record.checked_by > 1) json["checker"] = record.checked_by;
   if (record.is_disturbed) json["disturbed"] = true;
   if (!record.version.empty()) json["version"] = record.version;
+  if (!record.checked_kernels.empty()) json["kernels"] = record.checked_kernels;
   return json;
 }
 
@@ -82,7 +83,8 @@ CandidateRecord candidate_of(const Json& json) {
           json.at("checked").get<bool>() ? checker : 0,
           json.at("reason"),
           json.value("disturbed", false),
-          json.value("version", "")};
+          json.value("version", ""),
+          json.value("kernels", std::vector<std::string>())};
 }
 
 Ranking ranking_of(const Json& json) {

@@ -64,6 +64,8 @@ struct CandidateRecord {
   bool is_disturbed = false;
   /// That of its algorithm, and then those of its parts.
   std::string version = {};
+  /// A digest for each set of GPU kernels with which it has passed, here or on other sizes.
+  std::vector<std::string> checked_kernels = {};
 };
 
 /// "repack:nhwc(cudnn:eng28)", from "repack" and "nhwc(cudnn:eng28)".
@@ -74,7 +76,7 @@ inline std::string name_of(const CandidateRecord& record) {
 
 struct Ranking {
   RankingKey key;
-  /// With heuristic, nothing was timed and it is kept for what it bars.
+  /// With heuristic, at most one was timed, or it is kept for what it bars.
   Select effort = Select::heuristic;
   /// The timed ones by time, then the others.
   std::vector<CandidateRecord> candidates = {};

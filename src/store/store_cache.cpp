@@ -9,6 +9,12 @@
 #include "store/pruning.hpp"
 
 namespace faltung {
+namespace {
+
+// Longer than a kernel takes to compile. Its holder may have been stopped.
+constexpr std::chrono::seconds longest_claim{10};
+
+}  // namespace
 
 StoreCache::StoreCache(const StoreSettings& settings, Telemetry& telemetry)
     : telemetry_(telemetry), max_bytes_(settings.max_bytes) {
@@ -84,6 +90,13 @@ std::optional<std::string> StoreCache::find(const KernelKey& key) {
 
 void StoreCache::keep(const KernelKey& key, const std::string& binary) {
   if (first_is_writable_) save(place_of(key), encode(StoredKernel{key, binary}));
+}
+
+std::shared_ptr<void> StoreCache::claim(const KernelKey& key) {
+  if (!first_is_writable_) return nullptr;
+  const Path file = tiers_.front().root() / place_of(key);
+  return lock_file(file.parent_path() / (std::string(unfinished_prefix) + file.stem().string()),
+                   longest_claim);
 }
 
 void StoreCache::save(const Path& place, const std::string& text) {

@@ -31,6 +31,7 @@ class StoreCache final : public KernelCache {
 
   std::optional<std::string> find(const KernelKey& key) override;
   void keep(const KernelKey& key, const std::string& binary) override;
+  std::shared_ptr<void> claim(const KernelKey& key) override;
   void count_compilation() override { telemetry_.add(&Statistics::compilations); }
 
  private:

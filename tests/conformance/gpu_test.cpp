@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <limits>
@@ -76,6 +77,37 @@ TEST_P(Part, OwnKernelsOnPointwiseLayers) {
   FALTUNG_SKIP_WITHOUT_GPU();
   if (!is_hopper()) GTEST_SKIP() << "pointwise needs sm_90";
   check(Flavour::pointwise, 30, {"pointwise"});
+}
+
+// A pick runs on other sizes too, where its algorithm may not offer it.
+TEST_P(Part, OwnKernelsOnSizesThatTheyWereNotMeantFor) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  int runs = 0;
+  for (const std::string pass : {"forward", "backward_data", "backward_filter"}) {
+    for (const auto& [name, channels, filter] : std::vector<std::array<std::string, 3>>{
+             {"dense", "32", "w=32x32x3x3 pad=1"},
+             {"pointwise", "32", "w=24x32x1x1"},
+             {"grouped", "16", "w=16x8x3x3 groups=2 stride=2 pad=1"},
+             {"thin", "3", "w=16x3x3x3 stride=2"},
+             {"depthwise", "8", "w=8x1x3x3 groups=8 pad=1"},
+             {"toeplitz", "4", "w=4x1x7x7 groups=4 pad=3"}}) {
+      const auto sized = [&](int batch, const char* image) {
+        return in_this_kind(fmt::format("{} x={}x{}x{} {}", pass, batch, channels, image, filter));
+      };
+      const Algorithm& algorithm = named(registry, name);
+      const Offer offer = algorithm.offer(sized(8, "56x56"));
+      for (const Problem& problem : {sized(1, "5x19"), sized(3, "9x72")}) {
+        const std::optional<Config> config =
+            offer.configs.empty() ? std::nullopt
+                                  : algorithm.find_config(problem, offer.configs[0].name);
+        if (!config) continue;
+        EXPECT_EQ(find_fault(*backend, problem, *algorithm.plan(problem, *config, {}), runs++), "")
+            << to_string(problem) << " " << name << ":" << config->name;
+      }
+    }
+  }
+  EXPECT_GE(runs, 12);
 }
 
 // Random problems are seldom large enough for it.

@@ -6,8 +6,10 @@
 #include <set>
 
 #include "cuda/collecting_gpu.hpp"
+#include "cuda/runtime/inspector.hpp"
 #include "cuda/runtime/jit.hpp"
 #include "cuda/runtime/nvrtc.hpp"
+#include "runtime/background.hpp"
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
@@ -76,6 +78,7 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
                    {2, std::make_shared<NoPlan>()});
     ++plans[algorithm.name()];
   }
+  gpu.load(inspection_kernel());
   // A new algorithm or kernel file has to get a problem in a list above.
   const auto is_due = [](const std::string& name) {
     return GetParam() == 90 || !testing::Value(name, testing::ContainsRegex("dense|pointwise"));
@@ -156,6 +159,19 @@ TEST_P(Architecture, ALaterGpuThanNvrtcKnowsGetsACubinOfItsFamilyOrPtx) {
 TEST_P(Architecture, ABrokenKernelGivesTheCompilersLog) {
   EXPECT_THAT([] { compile_kernel("__global__ void broken() { undeclared(); }", GetParam()); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("undeclared")));
+}
+
+TEST(GpuCompileInBackground, EndsWhenItIsToldTo) {
+  try {
+    if (nvrtc_version().starts_with("12.")) GTEST_SKIP() << "older NVRTCs cannot be stopped";
+  } catch (const Error& error) {
+    GTEST_SKIP() << "no NVRTC: " << error.what();
+  }
+  const std::stop_source source;
+  const BackgroundScope scope(source.get_token());
+  EXPECT_FALSE(compile_kernel(source_of(inspection_kernel()), 90).empty());
+  source.request_stop();
+  EXPECT_THROW(compile_kernel(source_of(inspection_kernel()), 90), Interrupted);
 }
 
 INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 89, 90, 100, 120),

@@ -63,7 +63,30 @@ TEST_F(GpuGraph, NewProblemsAreCapturedWithoutTimingAndTunedLater) {
   EXPECT_THAT(first.result(), Each(64));
   EXPECT_THAT(second.result(), Each(test::long_sum));
   first.forward(engine, stream);
+  engine.wait();
   EXPECT_GT(engine.statistics().candidates_timed, 0U);
+}
+
+TEST_F(GpuGraph, ACaptureAfterOneCallTunesWhatIsPending) {
+  Engine engine;
+  const Ones first(engine, depthwise, gpu);
+  const Ones second(engine, dense, gpu);
+  const auto both = [&] {
+    first.forward(engine, stream);
+    second.forward(engine, stream);
+  };
+  both();
+  EXPECT_EQ(engine.statistics().pending, 2U);
+  caller->synchronize(stream);
+  first.result();
+  second.result();
+  const Graph graph = capture(both);
+  EXPECT_EQ(engine.statistics().pending, 0U);
+  EXPECT_GE(engine.statistics().tunings, 2U);
+  EXPECT_THAT(second.result(), Each(testing::IsNan()));
+  replay(graph);
+  EXPECT_THAT(first.result(), Each(64));
+  EXPECT_THAT(second.result(), Each(test::long_sum));
 }
 
 TEST_F(GpuGraph, ItsWorkspaceAndKernelsOutliveResetAndTheEngine) {
@@ -123,11 +146,19 @@ TEST_F(GpuGraph, APreparedFilterComesBeforeTheCaptureAndMayOutliveItsPlan) {
 TEST_F(GpuGraph, AnotherThreadMayTuneMeanwhile) {
   Engine engine;
   const Ones ones(engine, depthwise, gpu);
+  const Problem other = Problem::parse("x=4x64x20x20 w=64x64x3x3 dtype=f32 allow_tf32=1");
+  const Ones others(engine, other, gpu);
+  CudaBackend second(0, test::storeless().store_cache);
   const Graph graph = capture([&] {
     ones.forward(engine, stream);
-    std::jthread([&] { EXPECT_NO_THROW(engine.plan(dense, gpu)); }).join();
+    std::jthread([&] {
+      EXPECT_NO_THROW(engine.plan(dense, gpu));
+      EXPECT_NO_THROW(do {
+        others.forward(engine, second.own_stream());
+      } while (engine.statistics().pending > 0));
+    }).join();
   });
-  EXPECT_GT(engine.statistics().tunings, 0U);
+  EXPECT_GT(engine.statistics().tunings, 1U);
   replay(graph);
   EXPECT_THAT(ones.result(), Each(64));
 }

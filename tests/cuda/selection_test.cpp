@@ -119,7 +119,7 @@ TEST(GpuSelection, ThreadsStreamsAndDevicesShareAnEngineAndItsBudget) {
   const Problem problem = test::needing_workspace();
   // Enough for two streams, but not for four.
   const std::size_t budget = Engine().plan(problem, gpu).candidate().workspace_bytes * 5 / 2;
-  Engine engine({.workspace_limit = WorkspaceLimit{budget}});
+  Engine engine({.selection = {Select::tune}, .workspace_limit = WorkspaceLimit{budget}});
   {
     std::array<std::jthread, 5> threads;
     for (auto& thread : threads) {

@@ -86,10 +86,10 @@ def test_compare_models_and_their_table(run, tmp_path, device):
 @pytest.mark.slow
 def test_compare_starts_and_compiled_inference(run, tmp_path, device):
     flags = ["--batch=2", "--layout=nhwc", "--json=rows.json", "--device", device]
-    stages = ["--stage=inference,start,sizes", "--seconds=2", "--as=compiled"]
+    stages = ["--stage=inference,tuning,sizes", "--seconds=2", "--as=compiled"]
     run(*COMPARE, "models", "test_resnet", *stages, *flags)
     rows = {row["part"]: row for row in json.loads((tmp_path / "rows.json").read_text())["rows"]}
-    for part in ("compiled", "first step", "final step", "worst image, warm store"):
+    for part in ("compiled", "first step", "final step", "all images, warm store"):
         assert min(rows[part]["pytorch_seconds"], rows[part]["faltung_seconds"]) > 0
 
 

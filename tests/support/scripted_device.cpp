@@ -68,6 +68,7 @@ class ScriptedPlan final : public Executable {
     ScriptedBackend::spend(scripted_.delay_microseconds * 1e-6);
     delayed_seconds += scripted_.delay_microseconds * 1e-6;
     call_log_.last_run = scripted_.name;
+    call_log_.running_threads.insert(std::this_thread::get_id());
     call_log_.outputs.insert(tensors.out);
     call_log_.last_workspace = workspace;
   }
@@ -97,6 +98,18 @@ class ScriptedAlgorithm final : public Algorithm {
   Fusions fusions() const override { return {.side_outputs = true}; }
 
   Offer make_offer(const Problem& problem) const override {
+    Offer offer = all_configs(problem);
+    std::erase_if(offer.configs, [&](const Config& config) {
+      return !script_[config.parameters[0]].is_offered(problem);
+    });
+    return offer;
+  }
+
+  std::optional<Config> make_config(const Problem& problem, std::string_view name) const override {
+    return take_config(all_configs(problem), name);
+  }
+
+  Offer all_configs(const Problem& problem) const {
     Offer offer = refuse("not in the script");
     for (std::int64_t index = 0; index < std::ssize(script_); ++index) {
       const ScriptedConfig& scripted = script_[index];
@@ -124,7 +137,7 @@ class ScriptedAlgorithm final : public Algorithm {
     const ScriptedConfig& scripted = script_[config.parameters[0]];
     std::vector<Compilation> all;
     for (const std::string& kernel : scripted.kernels) {
-      const std::string name = fmt::format("{} for {}", kernel, problem.x().shape[2]);
+      const std::string name = fmt::format("{} for {}", kernel, scripted.variant(problem));
       all.push_back({name, [this, name, &scripted] {
                        scripted.while_compiling();
                        if (scripted.microseconds < 0) throw Error("it does not compile");
@@ -138,8 +151,13 @@ class ScriptedAlgorithm final : public Algorithm {
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& /*parts*/) const override {
     const ScriptedConfig& scripted = script_[config.parameters[0]];
-    scripted.while_compiling();
+    if (!NoCompiling::holds()) scripted.while_compiling();
     const std::scoped_lock lock(call_log_.mutex);
+    for (const Compilation& one : compilations(problem, config)) {
+      if (NoCompiling::holds() && !call_log_.stored.contains(one.kernel))
+        throw Error(one.kernel + " is not compiled");
+      call_log_.stored.insert(one.kernel);
+    }
     ++call_log_.plans[scripted.name];
     if (scripted.microseconds < 0) throw Error("it does not compile");
     return std::make_shared<ScriptedPlan>(problem, scripted, call_log_);
@@ -253,6 +271,7 @@ void ScriptedTest::start() {
   auto owned = std::make_unique<ScriptedBackend>();
   backend = owned.get();
   backend->model = model;
+  backend->plans_slowly = plans_slowly;
   device = DeviceState::open(std::make_shared<EngineContext>(settings), std::move(owned),
                              std::move(registry));
 }
@@ -273,6 +292,23 @@ std::string ScriptedTest::call(const Problem& problem, const Selection& selectio
 std::vector<Candidate> ScriptedTest::find(const Selection& selection) {
   if (!device) start();
   return device->plan_cache.list(shape(8), overlay(selection, *overlay(settings.selection)));
+}
+
+Selection ScriptedTest::with_host(double microseconds) {
+  const auto bind = [=, this](const Problem& bound, const Tensors& tensors, Device, bool) {
+    if (microseconds < 0) throw Error("it has no such layer");
+    return [=, this, plan = cpu::make_simple()->plan(bound, {}, {})](Stream stream) {
+      plan->run(tensors, nullptr, stream);
+      ScriptedBackend::spend(microseconds * 1e-6);
+      const std::scoped_lock lock(call_log.mutex);
+      call_log.last_run = "host";
+    };
+  };
+  return {.host = std::make_shared<HostKernel>(HostKernel{"host", bind})};
+}
+
+void ScriptedTest::wait() const {
+  for (const auto& tune : device->plan_cache.pending()) tune();
 }
 
 std::string ScriptedTest::log() { return fmt::format("{}", fmt::join(lines, "\n")); }

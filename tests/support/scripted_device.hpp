@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "engine/device_state.hpp"
 #include "support/scratch_folder.hpp"
@@ -39,6 +40,7 @@ class ScriptedBackend final : public Backend {
   bool forbids_tf32 = false;
   /// Without it, the first call on a problem tunes.
   std::optional<WorkSize> largest_race = {};
+  bool plans_slowly = false;
   /// The part of the time spent in which the program did not work.
   double idle_seconds = 0;
   std::atomic<int> allocations = 0;
@@ -65,6 +67,7 @@ class ScriptedBackend final : public Backend {
   double now() const override;
   double busy_seconds() const override { return now() - idle_seconds; }
   std::optional<WorkSize> largest_deferred_race() const override { return largest_race; }
+  bool plans_in_background() const override { return plans_slowly; }
   Replay record(const Work& work) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
 
@@ -92,9 +95,15 @@ struct ScriptedConfig {
   double compile_seconds = 0;
   /// What it compiles, by name.
   std::vector<std::string> kernels = {};
+  /// Which variant of them a problem takes.
+  std::function<std::int64_t(const Problem&)> variant = [](const Problem& problem) {
+    return problem.x().shape[2];
+  };
   /// The part of its time that a prepared filter saves.
   double filter_microseconds = 0;
   std::function<bool(const Problem&)> takes = [](const Problem&) { return true; };
+  /// Where it is not, it still runs by name.
+  std::function<bool(const Problem&)> is_offered = [](const Problem&) { return true; };
   std::function<bool(const Problem&)> is_wrong = [](const Problem&) { return false; };
   /// With a value, it takes the bias gradient as a side output, and is off by this much.
   std::optional<float> bias_error = {};
@@ -114,8 +123,11 @@ inline bool always(const Problem& /*problem*/) { return true; }
 struct CallLog {
   std::mutex mutex;
   std::map<std::string, int> plans;
-  /// Each as "kernel for width".
+  /// Each as "kernel for variant".
   std::multiset<std::string> compiled;
+  /// The same for all that have been planned, in this process or an earlier one.
+  std::set<std::string> stored;
+  std::set<std::thread::id> running_threads;
   std::map<std::string, int> runs;
   std::string last_run;
   std::set<const void*> outputs;
@@ -131,6 +143,10 @@ class ScriptedTest : public testing::Test {
   std::string call(const Problem& problem, const Selection& selection = {}, Stream stream = {});
   std::string call(const Selection& selection = {}) { return call(shape(8), selection); }
   std::vector<Candidate> find(const Selection& selection = {});
+  /// A host's kernel that takes that long, or refuses all for a negative time.
+  Selection with_host(double microseconds);
+  std::size_t pending() const { return device->plan_cache.pending().size(); }
+  void wait() const;
   Statistics statistics() const { return device->engine_context->telemetry.totals(); }
   std::string log();
 
@@ -140,6 +156,7 @@ class ScriptedTest : public testing::Test {
   std::vector<ScriptedConfig> script;
   bool has_rewrites = false;
   bool splits_bias = false;
+  bool plans_slowly = false;
   std::string model = "Scripted";
   ScratchFolder folder;
   Settings settings{.store = {.folder = folder.path()}};

@@ -30,7 +30,7 @@ struct Workbench {
   /// Whether the plan fails the check that the planner gives a winner.
   bool bars(const Problem& problem, const ExecutablePtr& plan) const {
     CandidateState candidate{.record = {}, .plan = plan};
-    TestRunner(context, problem).check(candidate);
+    TestRunner(context, problem, {}).check(candidate);
     return candidate.record.outcome == Outcome::barred;
   }
 

@@ -4,7 +4,6 @@
 
 #include <thread>
 
-#include "cpu/algorithms/algorithms.hpp"
 #include "planner/select/layer.hpp"
 #include "support/expectations.hpp"
 #include "support/scripted_device.hpp"
@@ -32,30 +31,12 @@ class DeferredTest : public ScriptedTest {
     return call(problem, selection);
   }
 
-  std::size_t pending() const { return device->plan_cache.pending().size(); }
-
   void step_until_tuned(const Problem& problem = shape(8), const Selection& selection = {}) {
     int steps = 0;
     do {
       step(problem, selection);
     } while (pending() > 0 && ++steps < 1000);
     ASSERT_EQ(pending(), 0U);
-  }
-
-  void wait() const {
-    for (const auto& tune : device->plan_cache.pending()) tune();
-  }
-
-  Selection with_host(double microseconds) {
-    const auto bind = [=, this](const Problem& bound, const Tensors& tensors, Device, bool) {
-      if (microseconds < 0) throw Error("it has no such layer");
-      return [=, this, plan = cpu::make_simple()->plan(bound, {}, {})](Stream stream) {
-        plan->run(tensors, nullptr, stream);
-        ScriptedBackend::spend(microseconds * 1e-6);
-        call_log.last_run = "host";
-      };
-    };
-    return {.host = std::make_shared<HostKernel>(HostKernel{"host", bind})};
   }
 };
 

@@ -82,6 +82,7 @@ TEST_P(SettingsTest, WithChangesOneCallAndSharesTheRest) {
   EXPECT_THAT(ones.result(), Each(long_sum));
   EXPECT_EQ(engine.statistics().workspace_bytes, 0U);
   EXPECT_GT(engine.statistics().computing_seconds, 0);
+  engine.plan(problem, device);
   ones.forward(engine);
   EXPECT_GT(pinned.statistics().workspace_bytes, 0U);
   engine.reset();

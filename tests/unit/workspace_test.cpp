@@ -59,10 +59,10 @@ TEST_F(WorkspaceTest, AFirmClaimFreesOtherBuffersWhenTheDeviceIsFull) {
 
 TEST_F(WorkspaceTest, BorrowedMemoryCountsAndThenGoes) {
   lease(0, 600);
-  EXPECT_EQ(workspace.borrow(800, 1000).size(), 800U);
+  EXPECT_EQ(workspace.borrow(backend, 800, 1000).size(), 800U);
   EXPECT_EQ(workspace.usage().peak, 800U);
   EXPECT_EQ(backend.used(), 0U);
-  EXPECT_THROW(workspace.borrow(1001, 1000), OutOfMemory);
+  EXPECT_THROW(workspace.borrow(backend, 1001, 1000), OutOfMemory);
 }
 
 TEST_F(WorkspaceTest, ThreadsOnOneStreamTakeTurnsWhenOnlyOneBufferFits) {

@@ -92,7 +92,7 @@ class _Call:
         y = Operand.packed(0, self.geometry.output_shape(x.shape, w.shape), is_last)
         passes = [Pass("forward", x, w, y, None if bias is None else Operand.of(2, bias))]
         # One pass has too few kernels to keep the cores busy.
-        if self.x.is_cuda and torch.is_grad_enabled():
+        if self.x.is_cuda and torch.is_grad_enabled() and self._waits_for(passes[0]):
             gradients = [
                 Operand.packed(0, one.shape, is_last and one is not bias)
                 if one is not None and one.requires_grad
@@ -116,10 +116,15 @@ class _Call:
     def _math(self) -> str:
         return math_fields(self.x)
 
+    def _text_of(self, one: Pass) -> str:
+        return f"{one.problem(self.geometry)[0]} {self._math}"
+
+    def _waits_for(self, one: Pass) -> bool:
+        return not self.engine._native.defers(self._text_of(one), str(self.x.device))
+
     def _compile(self, passes: Sequence[Pass]) -> None:
         if not torch.cuda.is_current_stream_capturing():
-            problems = [f"{one.problem(self.geometry)[0]} {self._math}" for one in passes]
-            self.engine._native.compile(problems, str(self.x.device))
+            self.engine._native.compile(list(map(self._text_of, passes)), str(self.x.device))
 
     def _call_of(self, passes: Sequence[Pass]) -> _native.EagerCall:
         device, is_transposed = str(self.x.device), self.geometry.transposed

@@ -1,5 +1,6 @@
 """The one engine behind faltung.torch, which takes its memory from PyTorch."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -37,6 +38,7 @@ class Engine(faltung.Engine):
         self._settings = {"race_pytorch": race_pytorch, **settings}
         self._layers = Layers()
         self._with_hosts: dict[tuple[_native.Engine, str], _native.Engine] = {}
+        self._raced_devices: set[str] = set()
 
     def _make_allocator(self) -> _native.Allocator:
         return EXCHANGE.allocator()
@@ -54,11 +56,17 @@ class Engine(faltung.Engine):
         if key not in self._with_hosts:
             with_host = _native.with_host(self._native, EXCHANGE, key[1], is_transposed)
             self._with_hosts.setdefault(key, with_host)
+        self._raced_devices.add(device)
         return self._with_hosts[key]
 
     def wait(self) -> None:
-        # PyTorch's kernel is to race in the problem's own type.
-        with torch.autocast("cpu", enabled=False):
+        with contextlib.ExitStack() as stack:
+            # PyTorch's kernel is to race in the problem's own type, and on the default stream.
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            for gpu in self._raced_devices - {"cpu"}:
+                torch.cuda.current_stream(gpu).synchronize()
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(gpu)))
+                stack.enter_context(torch.autocast("cuda", enabled=False))
             super().wait()
 
     def statistics(self) -> Statistics:

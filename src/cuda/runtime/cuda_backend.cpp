@@ -6,8 +6,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <semaphore>
 #include <tuple>
+
+#include "cuda/runtime/inspector.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -102,6 +105,23 @@ std::size_t CudaBackend::cache_bytes_to_defeat() const {
   return device_attribute(context_.index(), CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
 }
 
+// Runs are short at any size, and a smaller problem would favour other tiles.
+std::optional<WorkSize> CudaBackend::largest_deferred_race() const {
+  constexpr double any = std::numeric_limits<double>::infinity();
+  return WorkSize{any, any};
+}
+
+Inspector* CudaBackend::inspector() {
+  try {
+    Kernel kernel = jit_.load(inspection_kernel());
+    const std::scoped_lock lock(inspector_mutex_);
+    if (!inspector_) inspector_ = make_inspector(*this, std::move(kernel));
+    return inspector_.get();
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
 void* CudaBackend::allocate(std::size_t bytes, Stream /*stream*/) {
   const Context::SideScope scope(context_);
   CUdeviceptr address = 0;
@@ -194,6 +214,10 @@ std::weak_ptr<void> CudaBackend::watch_capture(Stream stream) {
   driver().cuUserObjectRelease(object, 1);
   check(retained, "watch a graph");
   return life;
+}
+
+std::shared_ptr<void> CudaBackend::leave_captures_alone() {
+  return std::make_shared<Context::SideScope>(context_);
 }
 
 std::shared_ptr<CUgraph_st> CudaBackend::capture(const Work& work) {

@@ -30,6 +30,9 @@ class CudaBackend final : public Backend {
   double flops_per_second() const override { return 2 * jit_.limits().rates.tensor_flops; }
   bool allows_tf32() const override { return allows_tf32_; }
   std::size_t cache_bytes_to_defeat() const override;
+  std::optional<WorkSize> largest_deferred_race() const override;
+  bool plans_in_background() const override { return true; }
+  Inspector* inspector() override;
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
@@ -40,6 +43,7 @@ class CudaBackend final : public Backend {
   std::uintptr_t queue_identity(Stream stream) const override;
   std::optional<GraphId> capture_on(Stream stream) const override;
   std::weak_ptr<void> watch_capture(Stream stream) override;
+  std::shared_ptr<void> leave_captures_alone() override;
   Replay record(const Work& work) override;
   Replay record_as_calls(const Work& work, Stream stream) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
@@ -61,6 +65,8 @@ class CudaBackend final : public Backend {
   bool allows_tf32_ = environment("NVIDIA_TF32_OVERRIDE") != "0";
   mutable std::once_flag described_;
   mutable std::string fingerprint_;
+  std::mutex inspector_mutex_;
+  std::unique_ptr<Inspector> inspector_;
 };
 
 }  // namespace faltung::cuda

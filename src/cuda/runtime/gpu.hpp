@@ -54,7 +54,7 @@ class Gpu {
 
   virtual ~Gpu() = default;
   virtual GpuLimits limits() const = 0;
-  /// Compiles on first use; any thread may call it. Throws Error.
+  /// Compiles on first use, unless NoCompiling holds; any thread may call it. Throws Error.
   virtual Kernel load(const KernelSpec& spec) = 0;
   /// From sm_90 on. Throws Error.
   virtual TensorMapper mapper_for(const TileSpec& spec) = 0;

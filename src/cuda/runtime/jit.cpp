@@ -8,6 +8,7 @@
 #include "cuda/runtime/nvrtc.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/digest.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -55,26 +56,7 @@ Jit::~Jit() {
 }
 
 Kernel Jit::load(const KernelSpec& spec) {
-  const std::string source = source_of(spec);
-  std::shared_future<CUfunction> future;
-  {
-    const std::scoped_lock lock(mutex_);
-    auto& known = functions_[source];
-    if (!known.valid()) {
-      known = std::async(std::launch::deferred, &Jit::build, this,
-                         key_of(spec, limits_.architecture), spec);
-    }
-    future = known;
-  }
-  CUfunction function = nullptr;
-  try {
-    function = future.get();
-  } catch (const OutOfMemory&) {
-    // Unlike a compiler's error, this one may be gone next time.
-    const std::scoped_lock lock(mutex_);
-    functions_.erase(source);
-    throw;
-  }
+  CUfunction function = function_of(spec);
   CUlaunchConfig shape{};
   shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1;
   shape.blockDimX = spec.threads;
@@ -98,20 +80,59 @@ Kernel Jit::load(const KernelSpec& spec) {
 
 TensorMapper Jit::mapper_for(const TileSpec& spec) { return make_tensor_mapper(context_, spec); }
 
-CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
-  if (const std::optional<std::string> stored = cache_.find(key)) {
-    try {
-      return load_binary(*stored, spec);
-    } catch (const OutOfMemory&) {
-      throw;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-      // A binary that does not load is a miss.
-    }
+CUfunction Jit::function_of(const KernelSpec& spec) {
+  const std::string source = source_of(spec);
+  if (CUfunction function = known(source)) return function;
+  std::optional<KeyedMutex::Lock> building;
+  if (!NoCompiling::holds()) building.emplace(building_, source);
+  if (CUfunction function = known(source)) return function;
+  const KernelKey key = key_of(spec, limits_.architecture);
+  CUfunction function = load_stored(key, spec);
+  if (function == nullptr) {
+    if (!building) throw Error(fmt::format("its kernel {} is not compiled", hex_digest_of(source)));
+    function = build(key, spec);
   }
-  const std::string binary = compile_kernel(key.source, limits_.architecture);
-  cache_.count_compilation();
-  cache_.keep(key, binary);
-  return load_binary(binary, spec);
+  const std::scoped_lock lock(mutex_);
+  functions_[source] = function;
+  return function;
+}
+
+CUfunction Jit::known(const std::string& source) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto failure = failures_.find(source); failure != failures_.end())
+    throw Error(failure->second);
+  const auto found = functions_.find(source);
+  return found == functions_.end() ? nullptr : found->second;
+}
+
+CUfunction Jit::load_stored(const KernelKey& key, const KernelSpec& spec) {
+  const std::optional<std::string> stored = cache_.find(key);
+  try {
+    return stored ? load_binary(*stored, spec) : nullptr;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error&) {
+    // A binary that does not load is a miss.
+    return nullptr;
+  }
+}
+
+CUfunction Jit::build(const KernelKey& key, const KernelSpec& spec) {
+  const std::shared_ptr<void> claim = cache_.claim(key);
+  if (CUfunction function = load_stored(key, spec)) return function;
+  try {
+    const std::string binary = compile_kernel(key.source, limits_.architecture);
+    cache_.count_compilation();
+    cache_.keep(key, binary);
+    return load_binary(binary, spec);
+  } catch (const OutOfMemory&) {
+    // Unlike a compiler's error, this one may be gone next time.
+    throw;
+  } catch (const Error& error) {
+    const std::scoped_lock lock(mutex_);
+    failures_[key.source] = error.what();
+    throw;
+  }
 }
 
 CUfunction Jit::load_binary(const std::string& binary, const KernelSpec& spec) {

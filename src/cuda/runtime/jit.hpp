@@ -1,7 +1,6 @@
 // Compiles kernels for one GPU, unless the cache has them, and launches them.
 #pragma once
 
-#include <future>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -10,6 +9,7 @@
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "runtime/kernel_cache.hpp"
+#include "runtime/keyed_mutex.hpp"
 
 namespace faltung::cuda {
 
@@ -28,6 +28,10 @@ class Jit final : public Gpu {
   TensorMapper mapper_for(const TileSpec& spec) override;
 
  private:
+  CUfunction function_of(const KernelSpec& spec);
+  /// Both give null for a miss.
+  CUfunction known(const std::string& source);
+  CUfunction load_stored(const KernelKey& key, const KernelSpec& spec);
   CUfunction build(const KernelKey& key, const KernelSpec& spec);
   CUfunction load_binary(const std::string& binary, const KernelSpec& spec);
 
@@ -35,10 +39,11 @@ class Jit final : public Gpu {
   KernelCache& cache_;
   GpuLimits limits_;
   bool can_start_early_;
+  /// By source, as are the maps, so that different kernels compile on different threads at once.
+  KeyedMutex building_;
   std::mutex mutex_;
-  /// By source. The futures are deferred, so different kernels compile on different threads at
-  /// once.
-  std::unordered_map<std::string, std::shared_future<CUfunction>> functions_;
+  std::unordered_map<std::string, CUfunction> functions_;
+  std::unordered_map<std::string, std::string> failures_;
   std::vector<CUmodule> modules_;
 };
 

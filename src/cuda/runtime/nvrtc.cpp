@@ -12,6 +12,7 @@
 
 #include "cuda/runtime/library.hpp"
 #include "faltung/error.hpp"
+#include "runtime/background.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -31,6 +32,9 @@ struct Nvrtc {
   FALTUNG_IMPORT(nvrtcGetPTX);
   FALTUNG_IMPORT(nvrtcGetNumSupportedArchs);
   FALTUNG_IMPORT(nvrtcGetSupportedArchs);
+  // Declared here, since older headers lack it. Null before NVRTC 12.8.
+  using SetFlowCallback = nvrtcResult(nvrtcProgram, int (*cancels)(void*, void*), void* payload);
+  SetFlowCallback* set_flow_callback = nullptr;
 
   // NVRTC asks for its builtins by name alone, and some of pip's builds do not look beside
   // themselves.
@@ -40,6 +44,8 @@ struct Nvrtc {
     nvrtcVersion(&major, &minor);
     const auto path = library.folder() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
     dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (std::pair(major, minor) >= std::pair(12, 8))
+      set_flow_callback = library.find<SetFlowCallback>("nvrtcSetFlowCallback");
   }
 };
 
@@ -122,7 +128,15 @@ std::string compile_kernel(const std::string& source, int architecture) {
   // It changes no binary, and shortens the parsing, which only one thread at a time can do.
   if (version() >= std::pair(12, 4)) options.push_back("--minimal");
   const auto count = static_cast<int>(options.size());
+  if (const std::stop_token* stop = background_stop();
+      stop != nullptr && nvrtc().set_flow_callback != nullptr) {
+    const auto cancels = [](void* token, void* /*reserved*/) {
+      return static_cast<std::stop_token*>(token)->stop_requested() ? 1 : 0;
+    };
+    check_nvrtc(nvrtc().set_flow_callback(program, cancels, const_cast<std::stop_token*>(stop)));
+  }
   if (nvrtc().nvrtcCompileProgram(program, count, options.data()) != NVRTC_SUCCESS) {
+    stop_background_if_asked();
     throw Error("NVRTC could not compile a kernel: " + log_of(program));
   }
   const bool is_ptx = target_for(architecture).starts_with("compute");

@@ -24,7 +24,7 @@ std::string nvrtc_version();
 std::string describe_compiler(int architecture, std::string_view header);
 
 /// A cubin, or PTX for a GPU that is newer than NVRTC. `architecture` is 90 for sm_90. Throws Error
-/// with the compiler's log.
+/// with the compiler's log, and Interrupted in background work.
 std::string compile_kernel(const std::string& source, int architecture);
 
 }  // namespace faltung::cuda

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "planner/tune/handover.hpp"
 #include "planner/tune/test_runner.hpp"
 
 namespace faltung {
@@ -26,14 +27,15 @@ void CandidateEvaluator::prepare(CandidateState& candidate, const Pin& pin) {
   was_hindered_ |= candidate.ran_short_under(request_.workspace_limit);
 }
 
-bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin, bool has_passed_nearby) {
+bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin,
+                               const CandidateRecord* passed) {
   prepare(candidate, pin);
   if (!candidate.plan) return false;
   const CandidateRecord* listed = find_candidate(own_, candidate.record);
   std::optional<CandidateRecord> known;
   if (listed != nullptr && listed->parts == candidate.record.parts) known = *listed;
   candidate.record.checked_by = known ? known->checked_by : 0;
-  if (!is_checked(candidate.record) && has_passed_nearby && is_covered(candidate))
+  if (!is_checked(candidate.record) && passed != nullptr && is_trusted(candidate, *passed))
     candidate.record.checked_by = checker_version;
   if (is_checked(candidate.record)) return true;
   if (request_.may_run) check(candidate);
@@ -42,16 +44,12 @@ bool CandidateEvaluator::admit(CandidateState& candidate, const Pin& pin, bool h
   if (is_checked(candidate.record)) {
     if (!known) return true;
     known->checked_by = checker_version;
+    known->checked_kernels = candidate.record.checked_kernels;
     keep_verdict_(*known);
     return true;
   }
   was_hindered_ = true;
-  if (!is_covered(candidate)) {
-    candidate.drop(Outcome::failed,
-                   request_.may_run
-                       ? "it has not passed the check, and there is no memory to take it"
-                       : "it has not passed the check, which a graph's capture rules out");
-  }
+  if (!is_covered(candidate)) candidate.drop(Outcome::failed, reason_to_distrust(candidate));
   return candidate.plan != nullptr;
 }
 
@@ -90,13 +88,33 @@ bool CandidateEvaluator::is_covered(const CandidateState& candidate) const {
          take_config(candidate.algorithm->offer(problem_), candidate.config.name);
 }
 
+bool CandidateEvaluator::is_trusted(const CandidateState& candidate,
+                                    const CandidateRecord& passed) const {
+  return (candidate.config.has_kernels &&
+          std::ranges::count(passed.checked_kernels, candidate.kernels_for(problem_)) > 0) ||
+         is_covered(candidate);
+}
+
+std::string CandidateEvaluator::reason_to_distrust(const CandidateState& candidate) const {
+  if (request_.may_run) return "it has not passed the check, and there is no memory to take it";
+  if (!request_.is_deferred)
+    return "it has not passed the check, which a graph's capture rules out";
+  return candidate.config.has_kernels
+             ? "it has not passed the check with the kernels " + candidate.kernels_for(problem_)
+             : "it has not passed the check on " + to_string(problem_);
+}
+
 void CandidateEvaluator::check(CandidateState& candidate) {
-  std::optional<TestRunner> runner;
+  bool has_tensors = false;
   try {
-    runner.emplace(context_, problem_).check(candidate);
+    on_device(context_, problem_, request_, [&](const Request& now) {
+      TestRunner runner(context_, problem_, now);
+      has_tensors = true;
+      runner.check(candidate);
+    });
   } catch (const OutOfMemory& error) {
     was_hindered_ = true;
-    const bool lacks_workspace = runner && !problem_.options().math.deterministic;
+    const bool lacks_workspace = has_tensors && !problem_.options().math.deterministic;
     if (lacks_workspace) candidate.drop(Outcome::over_budget, error.what());
   } catch (const Error& error) {
     candidate.drop(Outcome::failed, error.what());

@@ -28,9 +28,9 @@ class CandidateEvaluator {
   /// Leaves the candidate with a plan that fits the limit, or out with a reason.
   void prepare(CandidateState& candidate, const Pin& pin);
   /// Prepares it, and checks it unless the ranking says that it has passed. If it cannot be run
-  /// here, it is admitted only if the conformance tests cover it. Such a one needs no check if it
-  /// `has_passed_nearby`.
-  bool admit(CandidateState& candidate, const Pin& pin, bool has_passed_nearby = false);
+  /// here, it is admitted only if the conformance tests cover it. With a record of having `passed`
+  /// on another size, such a one needs no check, and nor does one that had the same kernels there.
+  bool admit(CandidateState& candidate, const Pin& pin, const CandidateRecord* passed = nullptr);
 
   /// Memory ran short, or a candidate could not be checked.
   bool was_hindered() const { return was_hindered_; }
@@ -38,6 +38,8 @@ class CandidateEvaluator {
  private:
   void plan_with_parts(CandidateState& candidate, const Pin& pin);
   bool is_covered(const CandidateState& candidate) const;
+  bool is_trusted(const CandidateState& candidate, const CandidateRecord& passed) const;
+  std::string reason_to_distrust(const CandidateState& candidate) const;
   void check(CandidateState& candidate);
 
   DeviceContext context_;

@@ -7,6 +7,7 @@
 
 #include "problem/text.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/digest.hpp"
 
 namespace faltung {
 namespace {
@@ -70,6 +71,7 @@ void CandidateState::drop(Outcome outcome, std::string reason) {
   record.reason = std::move(reason);
   record.seconds = 0;
   record.checked_by = 0;
+  record.checked_kernels.clear();
   record.is_disturbed = false;
   plan = nullptr;
 }
@@ -77,6 +79,12 @@ void CandidateState::drop(Outcome outcome, std::string reason) {
 void CandidateState::make_plan(const Problem& problem, const std::vector<ExecutablePtr>& parts) {
   plan = algorithm->plan(problem, config, parts);
   record.workspace_bytes = plan->workspace_bytes();
+}
+
+std::string CandidateState::kernels_for(const Problem& problem) const {
+  std::string kernels;
+  for (const Compilation& one : algorithm->compilations(problem, config)) kernels += one.kernel;
+  return hex_digest_of(kernels);
 }
 
 void CandidateState::hold_to(std::size_t workspace_limit) {

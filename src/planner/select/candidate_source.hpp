@@ -32,6 +32,8 @@ struct CandidateState {
   void drop(Outcome outcome, std::string reason);
   /// Throws Error.
   void make_plan(const Problem& problem, const std::vector<ExecutablePtr>& parts = {});
+  /// A digest of the kernels that its plan has, which may differ with the sizes.
+  std::string kernels_for(const Problem& problem) const;
   /// Drops it if its workspace is over the limit.
   void hold_to(std::size_t workspace_limit);
 };

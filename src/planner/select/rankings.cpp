@@ -134,6 +134,12 @@ RankingPtr Rankings::nearest(const RankingKey& key, const Request& request,
 
 RankingPtr Rankings::keep(Ranking ranking) {
   const std::scoped_lock lock(mutex_);
+  if (ranking.effort == Select::heuristic) {
+    const auto is_finished = [](const Ranking& one) { return one.effort > Select::heuristic; };
+    if (RankingPtr known = exact_locked(ranking.key, true, is_finished);
+        known && is_finished(*known))
+      return known;
+  }
   return keep_locked(std::move(ranking));
 }
 
@@ -154,6 +160,19 @@ RankingPtr Rankings::amend(const RankingKey& key, const CandidateRecord& record)
   (old == amended.candidates.end() ? amended.candidates.emplace_back() : *old) = record;
   sort_candidates(amended.candidates);
   return keep_locked(std::move(amended));
+}
+
+void Rankings::add_checked_kernels(const RankingKey& key, const CandidateRecord& passed) {
+  const std::scoped_lock lock(mutex_);
+  const RankingPtr known = exact_locked(key, true, [](const Ranking&) { return true; });
+  const CandidateRecord* record = find_candidate(known, passed);
+  if (record == nullptr || !is_checked(*record)) return;
+  Ranking amended = *known;
+  auto& kernels = amended.candidates[record - known->candidates.data()].checked_kernels;
+  for (const std::string& digest : passed.checked_kernels) {
+    if (std::ranges::count(kernels, digest) == 0) kernels.push_back(digest);
+  }
+  if (kernels != record->checked_kernels) keep_locked(std::move(amended));
 }
 
 void Rankings::forget() {
@@ -188,6 +207,7 @@ Ranking Rankings::without_outdated(Ranking stored) const {
   for (CandidateRecord& record : stored.candidates) {
     if (record.version == version_of(record)) continue;
     record.checked_by = 0;
+    record.checked_kernels.clear();
     record.is_disturbed = true;
   }
   return stored;

@@ -50,9 +50,12 @@ class Rankings {
   RankingPtr near(const RankingKey& key, const Problem& problem, const Request& request,
                   const StoreCache::Filter& serves);
 
+  /// A first round's gives way to a finished race that has come in meanwhile.
   RankingPtr keep(Ranking ranking);
   /// Records what a check found out about one candidate.
   RankingPtr amend(const RankingKey& key, const CandidateRecord& record);
+  /// Records that one of its candidates has passed on another size, with the kernels of `passed`.
+  void add_checked_kernels(const RankingKey& key, const CandidateRecord& passed);
   void forget();
 
   /// False if an algorithm has changed or is new since the race, and has no record in it.

@@ -34,9 +34,7 @@ Search::Search(const DeviceContext& context, const CandidateSource& source, Rank
       evaluator_(
           context, problem, request_, own_,
           [this](const CandidateRecord& record) { own_ = rankings_.amend(key_, record); },
-          [this](const Problem& part, const Request& asked) {
-            return Search(context_, source_, rankings_, part, asked).decide();
-          }) {
+          std::bind_front(&Search::solve_part, this)) {
   if (!request_.may_run) request_.mode = Select::heuristic;
   own_ = rankings.exact(key_, request_, [&](const Ranking& ranking) { return suffices(ranking); });
 }
@@ -55,18 +53,50 @@ Pick Search::decide() {
 }
 
 std::optional<Pick> Search::recall() {
+  const auto is_finished = [](const Ranking& one) { return one.effort > Select::heuristic; };
   const RankingPtr own = own_;
-  for (const bool is_own : {true, false}) {
-    const RankingPtr ranking = is_own ? own : near_ranking();
-    std::optional<Pick> pick = ranking ? follow(*ranking, true) : std::nullopt;
-    if (!pick) continue;
-    pick->origin = origin_in(*ranking) + pick->origin;
-    pick->is_provisional = !is_complete(*ranking, Select::tune) || evaluator_.was_hindered();
-    pick->plan->on_picked();
-    if (!is_own) context_.telemetry.add(&Statistics::near_reuses);
-    return pick;
-  }
-  return std::nullopt;
+  std::optional<Pick> pick = own && is_finished(*own) ? recall_from(own) : std::nullopt;
+  if (pick) return pick;
+  const RankingPtr finished = rankings_.near(key_, problem_, request_, [&](const Ranking& one) {
+    return is_finished(one) && has_times(one);
+  });
+  pick = recall_from(finished);
+  if (!pick && own && !is_finished(*own)) pick = recall_from(own);
+  return pick || finished ? pick : recall_from(near_ranking());
+}
+
+std::optional<Pick> Search::recall_far() {
+  Request anywhere = request_;
+  anywhere.retune = Retune::never;
+  const std::string nearer_obstacle = obstacle_;
+  std::optional<Pick> pick = recall_from(rankings_.near(key_, problem_, anywhere, has_times));
+  obstacle_ = nearer_obstacle;
+  if (pick) pick->is_untuned = true;
+  return pick;
+}
+
+std::optional<Pick> Search::recall_from(const RankingPtr& ranking) {
+  if (!ranking || !has_times(*ranking)) return std::nullopt;
+  is_recalling_ = has_met_ranking_ = true;
+  std::optional<Pick> pick = follow(*ranking, true);
+  is_recalling_ = false;
+  if (!pick) return std::nullopt;
+  pick->origin = origin_in(*ranking) + pick->origin;
+  pick->is_untuned = ranking->effort == Select::heuristic;
+  pick->is_provisional = !is_complete(*ranking, Select::tune) || evaluator_.was_hindered();
+  pick->plan->on_picked();
+  if (ranking->key != key_) context_.telemetry.add(&Statistics::near_reuses);
+  return pick;
+}
+
+// Where planning is slow, so is asking for the offers that the cost model ranks.
+Pick Search::solve_part(const Problem& part, const Request& request) {
+  Search search(context_, source_, rankings_, part, request);
+  if (!is_recalling_ || !context_.backend.plans_in_background()) return search.decide();
+  std::optional<Pick> pick = search.recall();
+  if (!pick) pick = search.recall_far();
+  if (!pick) throw Error("its part has no plan ready: " + search.obstacle());
+  return std::move(*pick);
 }
 
 RankingPtr Search::rank() {
@@ -97,7 +127,7 @@ ExecutablePtr Search::rebuild(const CandidateRecord& record) {
 void Search::foresee(std::vector<Compilation>& compilations) {
   if (goes_by_times() && (has_own_ranking() || near_ranking())) return;
   std::vector<CandidateState> candidates = source_.enter(problem_, pin_);
-  if (!goes_by_times() || !may_time())
+  if (!goes_by_times() || !may_time() || request_.is_first_round)
     candidates.resize(std::min<std::size_t>(candidates.size(), 1));
   if (effort() != Select::exhaustive) remove_long_detours(candidates);
   foresee(candidates, compilations);
@@ -197,11 +227,16 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
       candidate.record.workspace_bytes = record.workspace_bytes;
       candidate.hold_to(request_.workspace_limit);
     }
-    if (evaluator_.admit(candidate, pin_, request_.is_deferred && is_checked(record))) {
+    const bool has_passed = request_.is_deferred && is_checked(record);
+    if (evaluator_.admit(candidate, pin_, has_passed ? &record : nullptr)) {
+      if (!is_own && !candidate.record.checked_kernels.empty() && has_passed)
+        rankings_.add_checked_kernels(ranking.key, candidate.record);
       candidate.record.outcome = Outcome::timed;
       candidate.record.seconds = record.seconds * scale;
       return Pick{candidate.record, candidate.plan, !is_own, too_large, false, !too_large.empty()};
     }
+    if (obstacle_.empty() && ranking.effort > Select::heuristic)
+      obstacle_ = fmt::format("{}: {}", name_of(record), candidate.record.reason);
     if (candidate.record.outcome != Outcome::over_budget) {
       unusable_seconds = std::min(unusable_seconds, record.seconds);
     } else if (too_large.empty()) {
@@ -222,7 +257,28 @@ Pick Search::follow_cost_model() {
   fail_all(problem_, candidates);
 }
 
+std::unique_ptr<Race> Search::enter_first_round() {
+  std::vector<CandidateState> entered;
+  std::vector<CandidateRecord> others;
+  for (CandidateState& candidate : source_.enter(problem_, pin_)) {
+    const CandidateRecord* known = find_candidate(own_, candidate.record);
+    if (known != nullptr && known->outcome == Outcome::barred) candidate.record = *known;
+    if (entered.empty() && candidate.is_in()) {
+      entered.push_back(std::move(candidate));
+      continue;
+    }
+    if (candidate.is_in()) candidate.record.reason = "not timed: its race is still to come";
+    others.push_back(std::move(candidate.record));
+  }
+  std::vector<Compilation> compilations;
+  foresee(entered, compilations);
+  compile_all(context_, std::move(compilations));
+  for (CandidateState& candidate : entered) evaluator_.prepare(candidate, pin_);
+  return std::make_unique<Race>(context_, problem_, std::move(entered), std::move(others));
+}
+
 std::unique_ptr<Race> Search::enter_race() {
+  if (request_.is_first_round) return enter_first_round();
   std::vector<CandidateState> candidates = source_.enter(problem_, pin_);
   std::vector<CandidateRecord> detours;
   if (effort() != Select::exhaustive) detours = remove_long_detours(candidates);

@@ -25,6 +25,11 @@ class Search {
   Pick decide();
   /// For a request that may not run: the pick of a ranking, if one applies.
   std::optional<Pick> recall();
+  /// The same from a ranking at any distance, which serves only until the problem has a near one.
+  std::optional<Pick> recall_far();
+  /// After recall(): whether it has met a ranking, and the Pick::obstacle of a finished one.
+  bool has_met_ranking() const { return has_met_ranking_; }
+  const std::string& obstacle() const { return obstacle_; }
   /// The problem's own ranking, after a race if it needs one. Without timing, the cost model's
   /// estimates stand in for times, and the effort says so.
   RankingPtr rank();
@@ -34,7 +39,7 @@ class Search {
   void foresee(std::vector<Compilation>& compilations);
 
  private:
-  bool may_time() const { return request_.may_run && request_.mode != Select::heuristic; }
+  bool may_time() const { return request_.may_time(); }
   /// Times differ from run to run, and so would a pick that went by them.
   bool goes_by_times() const { return !problem_.options().math.deterministic; }
   /// Whether a race under the request could add nothing to the ranking.
@@ -44,6 +49,8 @@ class Search {
   /// Of the ranking that a race would leave.
   Select effort() const { return own_ ? std::max(own_->effort, request_.mode) : request_.mode; }
   RankingPtr near_ranking();
+  std::optional<Pick> recall_from(const RankingPtr& ranking);
+  Pick solve_part(const Problem& part, const Request& request);
   std::string origin_in(const Ranking& ranking) const;
   void foresee(const std::vector<CandidateState>& candidates,
                std::vector<Compilation>& compilations);
@@ -51,6 +58,7 @@ class Search {
   std::optional<Pick> follow_near_ranking();
   std::optional<Pick> follow(const Ranking& ranking, bool settles_for_any);
   Pick follow_cost_model();
+  std::unique_ptr<Race> enter_first_round();
   std::unique_ptr<Race> enter_race();
   Pick tune();
   Pick tune_within_memory();
@@ -65,6 +73,9 @@ class Search {
   RankingPtr own_;
   CandidateEvaluator evaluator_;
   bool lacked_room_to_tune_ = false;
+  bool is_recalling_ = false;
+  bool has_met_ranking_ = false;
+  std::string obstacle_;
 };
 
 }  // namespace faltung

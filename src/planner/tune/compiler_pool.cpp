@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <unordered_set>
@@ -33,13 +34,20 @@ void compile_all(const DeviceContext& context, std::vector<Compilation> compilat
   // Not OpenMP's team, which launchers such as torchrun cut to one thread.
   const std::size_t threads =
       std::min({compilations.size(), most_compilers, static_cast<std::size_t>(usable_cores())});
+  const std::stop_token* const stop = background_stop();
+  const CoreLease own_core = stop != nullptr && threads > 0 ? wait_for_core(*stop) : nullptr;
+  const auto help = [&](const CoreLease& core) {
+    std::optional<BackgroundScope> scope;
+    if (core) scope.emplace(*stop);
+    while (compile_next()) {
+    }
+  };
   std::vector<std::jthread> helpers;
   try {
     while (helpers.size() + 1 < threads) {
-      helpers.emplace_back([&] {
-        while (compile_next()) {
-        }
-      });
+      CoreLease core = stop != nullptr ? take_idle_core() : nullptr;
+      if (stop != nullptr && !core) break;
+      helpers.emplace_back(help, std::move(core));
     }
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
   }

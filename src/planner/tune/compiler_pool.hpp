@@ -9,7 +9,8 @@
 namespace faltung {
 
 /// Each kernel is compiled once. A failure is left for planning to meet again and report. Throws
-/// Interrupted, after the compilations that have begun.
+/// Interrupted, after the compilations that have begun. Background work keeps to its share of
+/// cores.
 void compile_all(const DeviceContext& context, std::vector<Compilation> compilations);
 
 }  // namespace faltung

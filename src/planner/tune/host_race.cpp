@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "planner/tune/handover.hpp"
 #include "planner/tune/test_runner.hpp"
 #include "planner/tune/timing.hpp"
 #include "runtime/callback_scope.hpp"
@@ -93,8 +94,9 @@ bool beats(const CandidateRecord& host, const CandidateRecord& own) {
 std::vector<CandidateRecord> time_both(const DeviceContext& context, const Problem& problem,
                                        const Request& request, const Pick& pick,
                                        const HostPlan& plan) {
+  if (request.is_beside_capture) throw Error("not timed: a graph was being captured");
   const Stream stream = request.busy_stream.value_or(Stream{});
-  TestRunner runner(context, problem);
+  TestRunner runner(context, problem, request);
   CandidateRecord own = pick.record;
   CandidateState host{{.algorithm = std::string(host_algorithm), .outcome = Outcome::timed}};
   const TimedHostPlan timed(plan);
@@ -146,7 +148,7 @@ void race_host(const DeviceContext& context, Rankings& rankings, const Problem& 
 
   RankingKey key = rankings.key_of(problem, request);
   key.layer.pin = fmt::format("{}({})", host_algorithm, request.host->name);
-  const bool may_time = request.may_run && request.mode != Select::heuristic;
+  const bool may_time = request.may_time();
   const auto serves = [&](const Ranking& ranking) {
     const std::vector<CandidateRecord>& two = ranking.candidates;
     return two.size() == 2 && is_host(two[1]) && name_of(two[0]) == name_of(pick.record) &&
@@ -160,12 +162,16 @@ void race_host(const DeviceContext& context, Rankings& rankings, const Problem& 
       std::make_shared<const HostPlan>(request.host, problem, context.backend.device());
   if (!ranking) {
     if (!may_time) return;
+    std::vector<CandidateRecord> both;
     try {
-      ranking =
-          rankings.keep({key, request.mode, time_both(context, problem, request, pick, *plan)});
+      on_device(context, problem, request,
+                [&](const Request& now) { both = time_both(context, problem, now, pick, *plan); });
     } catch (const Error& error) {
+      // The next step may get a thread that suits the host's kernel.
+      pick.is_provisional |= request.handover != nullptr;
       return pass_over(error.what());
     }
+    ranking = rankings.keep({key, std::max(request.mode, Select::tune), std::move(both)});
   }
   if (may_time || request.is_deferred) pick.is_provisional |= is_in_doubt(ranking->candidates);
 

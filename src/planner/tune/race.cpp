@@ -4,6 +4,8 @@
 #include <limits>
 
 #include "planner/select/rankings.hpp"
+#include "planner/tune/compiler_pool.hpp"
+#include "planner/tune/handover.hpp"
 #include "planner/tune/slices.hpp"
 #include "planner/tune/timing.hpp"
 #include "runtime/parallel.hpp"
@@ -42,12 +44,41 @@ Race::Race(const DeviceContext& context, const Problem& problem,
       left_out_(std::move(left_out)) {}
 
 RaceResult Race::run(const Request& request) {
-  request_ = request;
-  TestRunner runner(context_, problem_);
+  std::optional<RaceResult> result;
+  while (!result) {
+    request_ = request;
+    if (request.handover != nullptr) plan_ahead();
+    on_device(context_, problem_, request, [&](const Request& now) {
+      request_ = now;
+      result = advance();
+    });
+  }
+  return std::move(*result);
+}
+
+// The next wave, and those with a time from an earlier race that may reach the final.
+void Race::plan_ahead() {
+  std::vector<CandidateState*> due = by_time();
+  due.resize(std::min(due.size(), most_finalists));
+  std::ranges::copy(pruning().next_wave(), std::back_inserter(due));
+  std::vector<Compilation> plannings;
+  for (CandidateState* candidate : due) {
+    if (!candidate->plan)
+      plannings.push_back({name_of(candidate->record), [=, this] { plan(*candidate); }});
+  }
+  compile_all(context_, std::move(plannings));
+  for (CandidateState* candidate : due) {
+    if (candidate->is_in()) plan(*candidate);
+  }
+}
+
+std::optional<RaceResult> Race::advance() {
+  TestRunner runner(context_, problem_, request_);
   if (request_.busy_stream) context_.backend.synchronize(*request_.busy_stream);
   while (true) {
     while (time_wave(runner)) {
     }
+    if (!pruning().next_wave().empty()) return std::nullopt;
     hold_finals(runner);
     const std::vector<CandidateState*> order = by_time();
     if (order.empty()) {
@@ -89,15 +120,24 @@ void Race::plan(CandidateState& candidate) {
 }
 
 bool Race::time_wave(TestRunner& runner) {
-  const std::vector<CandidateState*> wave = pruning().next_wave();
+  std::vector<CandidateState*> wave = pruning().next_wave();
+  const bool may_plan = request_.handover == nullptr;
+  if (!may_plan) std::erase_if(wave, [](const CandidateState* one) { return !one->plan; });
   if (wave.empty()) return false;
-  runner.yield_during([&] {
-    // Planning is mostly compiling, so it gains from threads. But a plan that runs on the host's
-    // threads would be made for just one of them inside a parallel region.
-    if (context_.backend.threads() == 1)
-      return for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); });
-    for (CandidateState* candidate : wave) plan(*candidate);
-  });
+  if (may_plan) runner.yield_during([&] { plan_wave(wave); });
+  time_planned(wave, runner);
+  return true;
+}
+
+void Race::plan_wave(const std::vector<CandidateState*>& wave) {
+  // Planning is mostly compiling, so it gains from threads. But a plan that runs on the host's
+  // threads would be made for just one of them inside a parallel region.
+  if (context_.backend.threads() == 1)
+    return for_each_in_parallel(wave.size(), [&](std::size_t index) { plan(*wave[index]); });
+  for (CandidateState* candidate : wave) plan(*candidate);
+}
+
+void Race::time_planned(const std::vector<CandidateState*>& wave, TestRunner& runner) {
   for (CandidateState* candidate : wave) {
     context_.stop_if_asked();
     const PruningPolicy now = pruning();
@@ -115,7 +155,6 @@ bool Race::time_wave(TestRunner& runner) {
     spent_seconds_ += context_.backend.now() - start;
     pause_if_due(context_, request_);
   }
-  return true;
 }
 
 // Close times from different moments say more about the moments, so the leaders run in turns.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -27,11 +28,16 @@ class Race {
   RaceResult run(const Request& request);
 
  private:
+  void plan_ahead();
+  /// Absent when it has a handover, and more candidates need plans.
+  std::optional<RaceResult> advance();
   /// Those with a time that fit the limit.
   std::vector<CandidateState*> by_time();
   PruningPolicy pruning();
   void plan(CandidateState& candidate);
   bool time_wave(TestRunner& runner);
+  void plan_wave(const std::vector<CandidateState*>& wave);
+  void time_planned(const std::vector<CandidateState*>& wave, TestRunner& runner);
   void hold_finals(TestRunner& runner);
   bool casts_doubt(const CandidateState& candidate, const CandidateState& leader) const;
   RaceResult finish(const CandidateState& leader);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "planner/tune/handover.hpp"
 #include "planner/verify/window_probe.hpp"
 #include "problem/checked.hpp"
 
@@ -17,13 +18,31 @@ constexpr std::size_t most_sets = 8;
 // Each draw is a run, and a filter gradient with a handful of outputs can still be a long one.
 constexpr std::int64_t most_draws = 16;
 
+// The error of a few values varies so much that a coarse kernel can pass one draw by luck.
+std::int64_t draws_for(const Problem& problem) {
+  const std::int64_t outputs = problem.output().element_count();
+  return outputs == 0 ? 1 : std::min(ceil_div(winner_check.least_spots, outputs), most_draws);
+}
+
 }  // namespace
 
-TestRunner::TestRunner(const DeviceContext& context, const Problem& problem)
+void compute_references_ahead(const Problem& problem,
+                              const std::shared_ptr<References>& references) {
+  TestTensors values(problem, test_seed, references);
+  for (std::int64_t draw = 0; draw < draws_for(problem); ++draw) {
+    if (draw > 0) values.redraw(test_seed + draw);
+    const Checker computes_them(values, winner_check, test_seed);
+  }
+  compute_probes_ahead(values);
+}
+
+TestRunner::TestRunner(const DeviceContext& context, const Problem& problem, const Request& request)
     : context_(context),
       lock_(context.backend.own_stream_mutex()),
       budget_(context.workspace.budget(firm_claim_for(problem))),
-      test_tensors_(context.backend, context.heap, problem, test_seed) {}
+      heap_(context, request),
+      test_tensors_(context.backend, heap_, problem, test_seed,
+                    request.handover == nullptr ? nullptr : request.handover->references) {}
 
 void TestRunner::yield_during(const std::function<void()>& work) {
   // The others get the whole budget.
@@ -36,21 +55,21 @@ void TestRunner::yield_during(const std::function<void()>& work) {
 void TestRunner::make_room(std::size_t workspace_bytes) {
   if (workspace_bytes <= scratch_.size()) return;
   scratch_ = {};
-  scratch_ = context_.workspace.borrow(workspace_bytes, budget_);
+  scratch_ = context_.workspace.borrow(heap_, workspace_bytes, budget_);
 }
 
 Work TestRunner::work_of(const Executable& plan, bool prepares_filter) {
   make_room(plan.workspace_bytes());
   try {
     if (!rotation_)
-      rotation_.emplace(context_.backend, context_.heap, test_tensors_).outgrow_cache(most_sets);
+      rotation_.emplace(context_.backend, heap_, test_tensors_).outgrow_cache(most_sets);
   } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): fewer sets still give a time.
   }
   if (!prepares_filter || plan.prepared_bytes() == 0) {
     return [this, &plan](Stream stream) { plan.run(rotation_->next(), scratch_.data(), stream); };
   }
   const Stream own = context_.backend.own_stream();
-  const auto filter = std::make_shared<Memory>(context_.heap, plan.prepared_bytes(), own);
+  const auto filter = std::make_shared<Memory>(heap_, plan.prepared_bytes(), own);
   plan.prepare(test_tensors_.tensors().w, filter->data(), scratch_.data(), own);
   context_.backend.synchronize(own);
   return [this, &plan, filter](Stream stream) {
@@ -61,10 +80,7 @@ Work TestRunner::work_of(const Executable& plan, bool prepares_filter) {
 }
 
 Verdict TestRunner::verdict_on(const Executable& plan) {
-  // The error of a few values varies so much that a coarse kernel can pass one draw by luck.
-  const std::int64_t outputs = test_tensors_.problem().output().element_count();
-  const std::int64_t draws =
-      outputs == 0 ? 1 : std::min(ceil_div(winner_check.least_spots, outputs), most_draws);
+  const std::int64_t draws = draws_for(test_tensors_.problem());
   Verdict verdict;
   for (std::int64_t draw = 0; draw < draws; ++draw) {
     if (draws > 1) {
@@ -84,7 +100,12 @@ void TestRunner::check(CandidateState& candidate) {
   make_room(candidate.plan->workspace_bytes());
   const Verdict verdict = verdict_on(*candidate.plan);
   candidate.record.checked_by = verdict.passed ? checker_version : 0;
-  if (verdict.passed) return;
+  if (verdict.passed) {
+    candidate.record.checked_kernels.clear();
+    if (candidate.config.has_kernels)
+      candidate.record.checked_kernels = {candidate.kernels_for(test_tensors_.problem())};
+    return;
+  }
   candidate.drop(Outcome::barred, "failed the check: " + verdict.reason);
   context_.telemetry.add(&Statistics::barred);
   context_.log(test_tensors_.problem(),

@@ -4,13 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
-#include <span>
 
+#include "planner/verify/results.hpp"
 #include "problem/accuracy.hpp"
-#include "problem/element.hpp"
-#include "problem/layout.hpp"
 #include "problem/names.hpp"
 
 namespace faltung {
@@ -32,10 +29,9 @@ Range range_of(DType dtype) {
   return {0x1.fep127, 0x1p-126};
 }
 
-template <class Element>
-void compare_spots(const TestTensor& output, std::span<const Element> memory,
-                   const std::vector<Spot>& spots, Verdict& verdict) {
-  const auto [largest, smallest_step] = range_of(output.desc.dtype);
+void compare_spots(DType dtype, const std::vector<double>& results, const std::vector<Spot>& spots,
+                   Verdict& verdict) {
+  const auto [largest, smallest_step] = range_of(dtype);
   double reference_norm = 0;
   double magnitude_norm = 0;
   for (const Spot& spot : spots) {
@@ -44,9 +40,9 @@ void compare_spots(const TestTensor& output, std::span<const Element> memory,
   }
   const double typical = reference_norm / std::sqrt(static_cast<double>(spots.size()));
   double error_norm = 0;
-  for (const Spot& spot : spots) {
+  for (auto next = results.begin(); const Spot& spot : spots) {
     // Overflow and underflow of the output type are no fault of the algorithm.
-    const double result = memory[output.offset_of(spot.index)];
+    const double result = *next++;
     const double distance =
         std::abs(std::clamp(result, -largest, largest) - std::clamp(spot.value, -largest, largest));
     const double error = distance <= smallest_step ? 0 : distance;
@@ -64,43 +60,6 @@ void compare_spots(const TestTensor& output, std::span<const Element> memory,
     verdict.reason =
         fmt::format("the error is {:.2e}, expected at most {:.2e}", verdict.error, verdict.bound);
   }
-}
-
-// Says what is wrong, if an output is NaN or anything but the outputs has changed. Spoils `memory`.
-template <class Element>
-std::string check_coverage(const TestTensor& output, std::span<Element> memory) {
-  const std::vector<std::byte>& bytes = output.pattern.bytes();
-  const std::span pattern(reinterpret_cast<const Element*>(bytes.data()), output.pattern.period());
-  const auto is_nan = [](Element element) { return std::isnan(ComputeType<Element>(element)); };
-  const auto is_intact = [&](std::size_t begin, std::size_t end) {
-    for (std::size_t at = begin; at < end;) {
-      const std::size_t phase = at % pattern.size();
-      const std::size_t count = std::min(end - at, pattern.size() - phase);
-      if (!std::ranges::equal(std::as_bytes(memory.subspan(at, count)),
-                              std::as_bytes(pattern.subspan(phase, count)))) {
-        return false;
-      }
-      at += count;
-    }
-    return true;
-  };
-
-  const Reach reach = reach_of(output.desc);
-  std::int64_t nans = 0;
-  bool intact = false;
-  if (const std::int64_t count = output.desc.element_count(); reach.end - reach.begin == count) {
-    nans = std::ranges::count_if(memory.subspan(output.origin + reach.begin, count), is_nan);
-    intact = is_intact(0, output.origin + reach.begin) &&
-             is_intact(output.origin + reach.end, memory.size());
-  } else {
-    for_each_offset(output.desc, output.origin, [&](auto offset) {
-      nans += is_nan(memory[offset]) ? 1 : 0;
-      memory[offset] = pattern[offset % pattern.size()];
-    });
-    intact = is_intact(0, memory.size());
-  }
-  if (nans > 0) return fmt::format("{} outputs are NaN or were not written", nans);
-  return intact ? "" : "memory outside the output was written";
 }
 
 }  // namespace
@@ -125,16 +84,15 @@ Verdict Checker::check(const Executable& plan, void* workspace) const {
   Verdict verdict;
   verdict.bound = bound_;
   for (const Output& output : outputs_) {
-    std::vector<std::byte> bytes = test_tensors_.download(output.tensor);
+    const Results results(test_tensors_.backend(), output.tensor);
     Verdict own;
     own.bound = bound_;
-    visit_element(output.tensor.desc.dtype, [&]<class Element>(Element) {
-      const std::span memory(reinterpret_cast<Element*>(bytes.data()),
-                             bytes.size() / sizeof(Element));
-      compare_spots<Element>(output.tensor, memory, output.spots, own);
-      if (std::string fault = check_coverage(output.tensor, memory); !fault.empty())
-        own.reason = std::move(fault);
-    });
+    compare_spots(output.tensor.desc.dtype, results.at(output.spots), output.spots, own);
+    if (const std::int64_t nans = results.count_nans(); nans > 0) {
+      own.reason = fmt::format("{} outputs are NaN or were not written", nans);
+    } else if (!results.is_all_else_intact()) {
+      own.reason = "memory outside the output was written";
+    }
     verdict.compared_elements += std::ssize(output.spots);
     if (!(own.error <= verdict.error)) verdict.error = own.error;
     if (own.reason.empty()) continue;

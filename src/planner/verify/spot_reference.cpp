@@ -1,5 +1,7 @@
 #include "planner/verify/spot_reference.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -9,6 +11,7 @@
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
+#include "runtime/background.hpp"
 #include "runtime/parallel.hpp"
 
 namespace faltung {
@@ -283,6 +286,11 @@ std::vector<Spot> choose_spots(const TensorDesc& output, std::int64_t count, std
 std::vector<Spot> reference_spots(const TestTensors& test_tensors, Operand written,
                                   double multiply_adds, std::int64_t least, std::uint64_t seed) {
   const Problem& problem = test_tensors.problem();
+  auto& known = test_tensors.references().spots;
+  const std::string key =
+      fmt::format("{}; {} {}; {} {} {} {}", to_string(problem), test_tensors.filling(),
+                  test_tensors.seed(), int(written), multiply_adds, least, seed);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
   const TensorDesc& output = test_tensors.operand(written).desc;
   const auto elements = static_cast<double>(output.element_count());
   // Setting up one sum costs about as much as this many of its terms.
@@ -294,9 +302,10 @@ std::vector<Spot> reference_spots(const TestTensors& test_tensors, Operand writt
   std::vector<Spot> spots = choose_spots(output, std::clamp(affordable, least, most_spots), seed);
   const std::vector<double> image = image_values(test_tensors);
   for_each_in_parallel(spots.size(), [&](std::size_t index) {
+    stop_background_if_asked();
     compute(test_tensors, written, image, spots[index]);
   });
-  return spots;
+  return known[key] = std::move(spots);
 }
 
 }  // namespace faltung

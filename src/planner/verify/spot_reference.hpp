@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "planner/verify/test_tensors.hpp"
@@ -16,6 +18,12 @@ struct Spot {
   double magnitude = 0;
   /// The sum of the terms' magnitudes.
   double total = 0;
+};
+
+/// The spots that have been computed, by all that they depend on. They take longer than the rest of
+/// a check, and need no device.
+struct References {
+  std::map<std::string, std::vector<Spot>> spots;
 };
 
 /// Every element of an output if that takes about `multiply_adds` or fewer. Otherwise at least

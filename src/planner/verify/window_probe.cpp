@@ -8,7 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "planner/verify/spot_reference.hpp"
+#include "planner/verify/results.hpp"
 #include "problem/accuracy.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
@@ -23,10 +23,9 @@ constexpr int most_places = 8;
 constexpr std::int64_t least_probe_spots = 48;
 constexpr double probe_multiply_adds = 0x1p19;
 
-std::vector<std::byte> output_of_run(const TestTensors& test_tensors, const Executable& plan,
-                                     void* workspace) {
+Results results_of_run(const TestTensors& test_tensors, const Executable& plan, void* workspace) {
   test_tensors.run_afresh(plan, workspace);
-  return test_tensors.download(test_tensors.output());
+  return {test_tensors.backend(), test_tensors.output()};
 }
 
 std::vector<Spot> probed_spots(const TestTensors& test_tensors) {
@@ -98,7 +97,6 @@ std::vector<Dims> choose_places(const Problem& problem, const Dims& shape, std::
 }
 
 // A NaN among its terms makes an output NaN, and an infinity makes it infinite or NaN.
-template <class Element>
 std::string probe_with(double special, TestTensors& test_tensors, const Executable& plan,
                        void* workspace) {
   const Problem& problem = test_tensors.problem();
@@ -113,21 +111,18 @@ std::string probe_with(double special, TestTensors& test_tensors, const Executab
   std::ranges::sort(expected);
   expected.erase(std::ranges::unique(expected).begin(), expected.end());
 
-  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
+  const Results results = results_of_run(test_tensors, plan, workspace);
   const bool is_nan = std::isnan(special);
-  const auto shows = [&,
-                      results = reinterpret_cast<const Element*>(bytes.data())](std::int64_t at) {
-    const auto result = ComputeType<Element>(results[at]);
-    return is_nan ? std::isnan(result) : !std::isfinite(result);
+  const auto is_lost = [&](double result) {
+    return is_nan ? !std::isnan(result) : std::isfinite(result);
   };
-  if (const auto lost = std::ssize(expected) - std::ranges::count_if(expected, shows); lost > 0) {
+  if (const auto lost = std::ranges::count_if(results.at(expected), is_lost); lost > 0) {
     return fmt::format("{} outputs are numbers although {} is among their terms", lost,
                        is_nan ? "a NaN" : "an infinity");
   }
   // Whatever spreads an infinity spreads a NaN too.
   if (!is_nan) return "";
-  std::int64_t leaks = -std::ssize(expected);
-  for_each_offset(output.desc, output.origin, [&](std::int64_t at) { leaks += shows(at) ? 1 : 0; });
+  const std::int64_t leaks = results.count_nans() - std::ssize(expected);
   return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
 }
 
@@ -136,7 +131,6 @@ bool is_bounded(Activation activation) {
          activation == Activation::hardsigmoid;
 }
 
-template <class Element>
 std::string probe_special_values(TestTensors& test_tensors, const Executable& plan,
                                  void* workspace) {
   using Limits = std::numeric_limits<double>;
@@ -146,14 +140,14 @@ std::string probe_special_values(TestTensors& test_tensors, const Executable& pl
       overlaps_itself(test_tensors.operand(image_of(problem.pass())).desc)) {
     return "";
   }
-  std::string fault = probe_with<Element>(Limits::quiet_NaN(), test_tensors, plan, workspace);
+  std::string fault = probe_with(Limits::quiet_NaN(), test_tensors, plan, workspace);
   // An activation may turn minus infinity into a number, and a bounded one infinity too.
   const Options& options = problem.options();
   if (!fault.empty() || options.activation != Activation::none ||
       is_bounded(options.prologue.activation))
     return fault;
   // Some of cuDNN's engines give 0 for minus infinity. The other factor has both signs.
-  return probe_with<Element>(Limits::infinity(), test_tensors, plan, workspace);
+  return probe_with(Limits::infinity(), test_tensors, plan, workspace);
 }
 
 // As large as the types hold exactly, for sums that the half types must round but can hold.
@@ -164,29 +158,55 @@ double largest_integer_for(const Problem& problem) {
       255.0);
 }
 
-template <class Element>
-std::string probe_integers(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+bool has_integer_factors(const Options& options) {
+  return options.alpha == std::round(options.alpha) && options.beta == std::round(options.beta);
+}
+
+// Both return false, and leave the tensors, if the probe does not apply.
+bool fill_with_integers(TestTensors& test_tensors) {
   const Problem& problem = test_tensors.problem();
   const Options& options = problem.options();
-  const bool is_exact =
-      options.alpha == std::round(options.alpha) && options.beta == std::round(options.beta);
   // With other factors, it still shows a half type that is rounded twice.
   if (!keeps_integers(options.activation) || !keeps_integers(options.prologue.activation) ||
-      (!is_exact && sizeof(Element) > 2) ||
+      (!has_integer_factors(options) && size_of(problem.output().dtype) > 2) ||
       (problem.dtype() == DType::f16 && options.math.allow_half_accumulation)) {
-    return "";
+    return false;
   }
-  test_tensors.refill([&](const OperandEntry& entry, std::int64_t elements) {
+  test_tensors.refill("integers", [&](const OperandEntry& entry, std::int64_t elements) {
     return Pattern::integers(entry.desc.dtype, entry.operand, elements, test_tensors.seed(),
                              largest_integer_for(problem));
   });
-  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
-  const auto* const results = reinterpret_cast<const Element*>(bytes.data());
-  for (const Spot& spot : probed_spots(test_tensors)) {
-    const double result = results[test_tensors.output().offset_of(spot.index)];
-    const double expected = narrow_to<Element>(spot.value);
-    const bool is_as_near = !is_exact && std::abs(result - spot.value) <=
-                                             std::abs(expected - spot.value) + 0x1p-16 * spot.total;
+  return true;
+}
+
+// Each term is 1 and a little more than the bound, which a chain drops once it has grown long.
+bool fill_with_equal_terms(TestTensors& test_tensors) {
+  const Problem& problem = test_tensors.problem();
+  const double bound = window_bound(problem);
+  const double terms = problem.flops() / 2 / double(problem.output().element_count());
+  const double rounding = size_of(problem.output().dtype) == 4 ? 0x1p-24 : 0x1p-53;
+  if (bound > 1e-4 || terms * rounding < bound) return false;
+  const Operand image = image_of(problem.pass());
+  test_tensors.refill("equal terms", [&](const OperandEntry& entry, std::int64_t elements) {
+    const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
+    return Pattern::constant(entry.desc.dtype, elements, entry.operand == image ? 1 + excess : 1);
+  });
+  return true;
+}
+
+std::string probe_integers(TestTensors& test_tensors, const Executable& plan, void* workspace) {
+  if (!fill_with_integers(test_tensors)) return "";
+  const Problem& problem = test_tensors.problem();
+  const std::vector<Spot> spots = probed_spots(test_tensors);
+  const std::vector<double> results = results_of_run(test_tensors, plan, workspace).at(spots);
+  for (auto next = results.begin(); const Spot& spot : spots) {
+    const double result = *next++;
+    const double expected = visit_element(problem.output().dtype, [&]<class Element>(Element) {
+      return double(narrow_to<Element>(spot.value));
+    });
+    const bool is_as_near =
+        !has_integer_factors(problem.options()) &&
+        std::abs(result - spot.value) <= std::abs(expected - spot.value) + 0x1p-16 * spot.total;
     if (result != expected && !is_as_near &&
         spot.total < (problem.dtype() == DType::f64 ? 0x1p53 : 0x1p24)) {
       return fmt::format("on integers, element [{}] is {}, expected {}",
@@ -196,24 +216,14 @@ std::string probe_integers(TestTensors& test_tensors, const Executable& plan, vo
   return "";
 }
 
-// Each term is 1 and a little more than the bound, which a chain drops once it has grown long. A
-// quarter less than the bound is lost where the chain is so long that other terms could break it.
-template <class Element>
+// A quarter less than the bound is lost where the chain is so long that other terms could break it.
 std::string probe_equal_terms(TestTensors& test_tensors, const Executable& plan, void* workspace) {
-  const Problem& problem = test_tensors.problem();
-  const double bound = window_bound(problem);
-  const double terms = problem.flops() / 2 / double(problem.output().element_count());
-  if (bound > 1e-4 || terms * (sizeof(Element) == 4 ? 0x1p-24 : 0x1p-53) < bound) return "";
-  const Operand image = image_of(problem.pass());
-  test_tensors.refill([&](const OperandEntry& entry, std::int64_t elements) {
-    const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
-    return Pattern::constant(entry.desc.dtype, elements, entry.operand == image ? 1 + excess : 1);
-  });
-  const std::vector<std::byte> bytes = output_of_run(test_tensors, plan, workspace);
-  const auto* const results = reinterpret_cast<const Element*>(bytes.data());
-  for (const Spot& spot : probed_spots(test_tensors)) {
-    const double result = results[test_tensors.output().offset_of(spot.index)];
-    if (const double error = std::abs(result - spot.value); error > 0.75 * bound * spot.total)
+  if (!fill_with_equal_terms(test_tensors)) return "";
+  const double bound = window_bound(test_tensors.problem());
+  const std::vector<Spot> spots = probed_spots(test_tensors);
+  const std::vector<double> results = results_of_run(test_tensors, plan, workspace).at(spots);
+  for (auto next = results.begin(); const Spot& spot : spots) {
+    if (const double error = std::abs(*next++ - spot.value); error > 0.75 * bound * spot.total)
       return fmt::format("a long sum of equal terms is off by {:.2g} of them", error / spot.total);
   }
   return "";
@@ -223,19 +233,22 @@ std::string probe_equal_terms(TestTensors& test_tensors, const Executable& plan,
 
 std::string probe_windows(TestTensors& test_tensors, const Executable& plan, void* workspace) {
   if (is_empty(test_tensors.problem())) return "";
-  const auto probe = [&]<class Element>(Element) {
-    std::string fault = probe_special_values<Element>(test_tensors, plan, workspace);
-    if (fault.empty()) fault = probe_integers<Element>(test_tensors, plan, workspace);
-    return fault.empty() ? probe_equal_terms<Element>(test_tensors, plan, workspace) : fault;
-  };
   try {
-    std::string fault = visit_element(test_tensors.output().desc.dtype, probe);
+    std::string fault = probe_special_values(test_tensors, plan, workspace);
+    if (fault.empty()) fault = probe_integers(test_tensors, plan, workspace);
+    if (fault.empty()) fault = probe_equal_terms(test_tensors, plan, workspace);
     test_tensors.redraw(test_tensors.seed());
     return fault;
   } catch (const Error&) {
     test_tensors.redraw(test_tensors.seed());
     throw;
   }
+}
+
+void compute_probes_ahead(TestTensors& test_tensors) {
+  if (is_empty(test_tensors.problem())) return;
+  if (fill_with_integers(test_tensors)) probed_spots(test_tensors);
+  if (fill_with_equal_terms(test_tensors)) probed_spots(test_tensors);
 }
 
 }  // namespace faltung

@@ -12,4 +12,7 @@ namespace faltung {
 /// What is wrong, or nothing. The tensors have their old values again afterwards.
 std::string probe_windows(TestTensors& test_tensors, const Executable& plan, void* workspace);
 
+/// Leaves the references that the probes need in those of the tensors, and other values in them.
+void compute_probes_ahead(TestTensors& test_tensors);
+
 }  // namespace faltung
