@@ -23,12 +23,21 @@ Countdown countdown_from(std::int64_t calls) {
 // Counts one call. Under capture any choice serves, since a better one cannot be made.
 bool serves_call(const ChoicePtr& choice, const CallerStream& caller) {
   if (!choice || caller.is_capturing) return choice != nullptr;
-  if (const TuningTaskPtr& task = choice->task)
-    return !task->is_done && task->awaits_first_round == choice->awaits_first_round;
+  if (const TuningTaskPtr& task = choice->task;
+      task && (task->is_done || task->awaits_first_round != choice->awaits_first_round)) {
+    return false;
+  }
   return !choice->calls_left || (*choice->calls_left)-- > 0;
 }
 
 bool is_final(const Choice& choice) { return !choice.calls_left && !choice.task; }
+
+// Both are about choices on a device that plans in the background.
+bool can_be_finished(const Choice& choice) {
+  return choice.is_pending && (choice.task || choice.is_passing);
+}
+
+bool needs_new_task(const Choice& choice) { return choice.is_passing || choice.task->is_done; }
 
 void retry_later(Choice& choice, const Choice* stale) {
   const std::int64_t doubled = stale == nullptr ? 0 : 2 * stale->retry_interval;
@@ -88,7 +97,9 @@ ChoicePtr PlanCache::for_call(const Problem& problem, const PolicyPtr& policy,
     choice = replace(key, choice, caller, true);
   }
   if (choice->task && !caller.is_capturing) {
-    queue_.count_call(choice->task, work_of(problem), (*choice->calls_until_steady)-- <= 0,
+    const bool is_steady = (*choice->calls_until_steady)-- <= 0;
+    const Recurrence recurrence = is_steady ? Recurrence::steady : Recurrence::rare;
+    queue_.count_call(choice->task, problem, choice->is_passing ? Recurrence::passing : recurrence,
                       caller.stream);
   }
   return choice;
@@ -266,22 +277,28 @@ ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Strea
   const bool was_raced = task != nullptr && task->is_done && task->problem == raced;
   Request now = request;
   now.busy_stream = stream;
+  now.is_passing = stale == nullptr && is_shorter_than_planning(key.problem, context_.backend);
   const Pick* const result = was_raced ? task->result() : nullptr;
   const Pick pick = result != nullptr ? *result : planner_.choose_at_once(key.problem, now);
   const std::shared_ptr<Choice> choice = choice_of(key.problem, request, pick);
   choice->is_pending = pick.is_untuned;
-  if (pick.is_untuned || pick.is_provisional) {
-    const bool is_retry = stale != nullptr && task == nullptr && stale->retry_interval > 0;
-    if (is_retry || (pick.is_untuned && !was_raced)) {
-      choice->task = queue_.task_for(raced, key.policy, pick);
-      choice->awaits_first_round = choice->task->awaits_first_round;
-      choice->calls_until_steady =
-          task != nullptr ? stale->calls_until_steady : countdown_from(steady_calls);
-      choice->calls_left = nullptr;
-      choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
-    } else {
-      retry_later(*choice, stale);
-    }
+  choice->is_passing = now.is_passing && pick.is_untuned;
+  const bool is_retry = stale != nullptr && task == nullptr && stale->retry_interval > 0;
+  const bool needs_task =
+      choice->is_passing ? pick.wants_first_round
+                         : (is_retry && pick.is_provisional) || (pick.is_untuned && !was_raced);
+  if (needs_task) {
+    choice->task = queue_.task_for(raced, key.policy, pick, choice->is_passing);
+    choice->awaits_first_round = choice->task->awaits_first_round;
+    const bool has_count = stale != nullptr && stale->calls_until_steady;
+    choice->calls_until_steady =
+        has_count ? stale->calls_until_steady : countdown_from(steady_calls);
+  }
+  if (choice->is_passing || needs_task) {
+    choice->calls_left = choice->is_passing ? countdown_from(steady_calls) : nullptr;
+    choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
+  } else if (pick.is_untuned || pick.is_provisional) {
+    retry_later(*choice, stale);
   }
   context_.telemetry.flush();
   remember(key, choice);
@@ -293,14 +310,14 @@ void PlanCache::hurry_all_pending() {
   std::vector<std::pair<Key, ChoicePtr>> pending;
   std::unique_lock lock(mutex_);
   choices_.for_each([&](const Key& key, const ChoicePtr& choice) {
-    if (!choice->is_pending || !choice->task) return;
-    if (!choice->task->is_hurried || choice->task->is_done) pending.emplace_back(key, choice);
+    if (can_be_finished(*choice) && (needs_new_task(*choice) || !choice->task->is_hurried))
+      pending.emplace_back(key, choice);
   });
   lock.unlock();
   std::vector<TuningTaskPtr> tasks;
   for (auto& [key, choice] : pending) {
-    if (choice->task->is_done) choice = defer(key, choice.get(), {});
-    if (choice->is_pending && choice->task) tasks.push_back(choice->task);
+    if (needs_new_task(*choice)) choice = defer(key, choice.get(), {});
+    if (can_be_finished(*choice)) tasks.push_back(choice->task);
   }
   queue_.hurry(tasks);
 }
@@ -308,9 +325,11 @@ void PlanCache::hurry_all_pending() {
 // A near size's task may leave the problem in need of one of its own.
 ChoicePtr PlanCache::finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn) {
   if (!context_.backend.plans_in_background()) return choice;
-  while (choice && choice->is_pending && choice->task) {
-    if (!choice->task->is_done) hurry_all_pending();
-    queue_.finish(choice->task, turn);
+  while (choice && can_be_finished(*choice)) {
+    if (!needs_new_task(*choice)) {
+      hurry_all_pending();
+      queue_.finish(choice->task, turn);
+    }
     choice = defer(key, choice.get(), turn.busy_stream);
   }
   return choice;

@@ -36,8 +36,8 @@ TuningQueue::TuningQueue(const DeviceContext& context, Planner& planner, std::si
   if (context.backend.plans_in_background()) threads_.emplace(context, planner);
 }
 
-TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy,
-                                    const Pick& pick) {
+TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick,
+                                    bool is_passing) {
   const std::string layer = layer_text(raced);
   const std::vector<std::int64_t> sizes = sizes_of(raced);
   const int threads = context_.backend.threads();
@@ -48,6 +48,7 @@ TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& polic
         *task->policy != *policy) {
       return false;
     }
+    if (is_passing) return task->is_passing && task->awaits_first_round;
     if (policy->retune == Retune::always) return task->problem == raced;
     return policy->retune == Retune::never || distance_between(sizes, sizes_of(task->problem)) <= 1;
   };
@@ -61,19 +62,21 @@ TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& polic
     (*least)->cancel();
     tasks_.erase(least);
   }
-  return tasks_.emplace_back(new TuningTask{raced, policy, threads, layer, obstacle, budget,
-                                            context_.backend.now(),
-                                            threads_ && pick.is_first_guess});
+  return tasks_.emplace_back(new TuningTask{raced, policy, threads, layer, obstacle, is_passing,
+                                            budget, context_.backend.now(),
+                                            threads_ && pick.wants_first_round});
 }
 
-void TuningQueue::count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady,
-                             std::optional<Stream> stream) {
+void TuningQueue::count_call(const TuningTaskPtr& task, const Problem& problem,
+                             Recurrence recurrence, std::optional<Stream> stream) {
   Backend& backend = context_.backend;
-  const double share = is_steady ? steady_share : changing_share;
+  const bool is_steady = recurrence == Recurrence::steady;
+  // First rounds are few, and spare each later size the host's planning.
+  const bool is_repaid = is_steady || (threads_ && threads_->has_first_round());
+  const double share = is_repaid ? steady_share : changing_share;
   std::unique_lock lock(mutex_);
-  task->work +=
-      work.flops / backend.flops_per_second() + work.image_bytes / backend.bytes_per_second();
-  ++task->calls;
+  task->work += least_seconds_of(problem, backend);
+  task->calls += recurrence == Recurrence::passing ? 0 : 1;
   task->is_idle = false;
   if (is_running_ || task->is_done) return;
   earn_credit(share);
@@ -98,7 +101,7 @@ void TuningQueue::count_call(const TuningTaskPtr& task, WorkSize work, bool is_s
       earn_credit(share);
       start = counted_until_;
     }
-    const double deadline = start + (is_steady ? credit_ : shortest_slice);
+    const double deadline = start + (is_steady ? credit_ : (threads_ ? 0 : shortest_slice));
     lock.unlock();
     threads_ ? run_steps(stream, deadline) : run_own_slice(task, deadline);
   } catch (...) {

@@ -12,15 +12,25 @@
 
 namespace faltung {
 
+/// Of a call's very problem.
+enum class Recurrence : std::uint8_t {
+  /// See Request::is_passing.
+  passing,
+  rare,
+  /// It keeps coming.
+  steady,
+};
+
 class TuningQueue {
  public:
   TuningQueue(const DeviceContext& context, Planner& planner, std::size_t most_tasks);
 
   /// One that is queued and near enough, or a new one. `pick` is what runs until it is done.
-  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick);
+  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick,
+                         bool is_passing);
   /// Runs a slice if the program has earned the time. A layer that has fallen out of use gets no
-  /// race. A call `is_steady` if its very problem keeps coming.
-  void count_call(const TuningTaskPtr& task, WorkSize work, bool is_steady,
+  /// race.
+  void count_call(const TuningTaskPtr& task, const Problem& problem, Recurrence recurrence,
                   std::optional<Stream> stream);
 
   // These two are for a device that plans in the background.

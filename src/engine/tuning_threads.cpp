@@ -61,6 +61,11 @@ bool TuningThreads::has_step() const {
   return next_step() != nullptr;
 }
 
+bool TuningThreads::has_first_round() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(running_, [](auto& task) { return task->awaits_first_round.load(); });
+}
+
 bool TuningThreads::run_step(const DeviceTurn& turn) {
   std::unique_lock lock(mutex_);
   Posted* const posted = next_step();
@@ -157,6 +162,7 @@ void TuningThreads::select(TuningTask& task, bool is_first_round) {
     Request request = task.policy->request_for(task.problem.pass());
     if (is_first_round) request.mode = Select::heuristic;
     request.is_first_round = is_first_round;
+    request.is_passing = task.is_passing;
     request.is_deferred = true;
     request.workspace_limit = std::min(request.workspace_limit, task.workspace_limit);
     request.handover = &handover;
@@ -166,7 +172,9 @@ void TuningThreads::select(TuningTask& task, bool is_first_round) {
     task.has_pick = true;
   } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): it has been cancelled.
   } catch (const std::exception& error) {
-    context_.log(task.problem, fmt::format("tuning failed: {}", error.what()));
+    context_.log(
+        task.problem,
+        fmt::format("{} failed: {}", is_first_round ? "the first round" : "tuning", error.what()));
   }
 }
 

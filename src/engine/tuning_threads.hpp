@@ -24,6 +24,7 @@ class TuningThreads {
   /// Each for its first round if it awaits one, and else for its race. One that is under way stays.
   void start(std::span<const TuningTaskPtr> tasks);
   bool has_step() const;
+  bool has_first_round() const;
   /// Runs the waiting step that matters most, until it ends or pauses. False if there is none.
   bool run_step(const DeviceTurn& turn);
   /// Returns within a moment, or sooner if there is a step or the task is done.

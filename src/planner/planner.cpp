@@ -149,24 +149,22 @@ Pick Planner::choose_at_once(const Problem& given, Request request) {
     if (pick->is_untuned) pick->origin += ", until it is tuned";
     pick = announce(problem, std::move(*pick));
   }
-  pick->is_first_guess = is_guess && !search.has_met_ranking();
+  pick->wants_first_round = is_guess && (request.is_passing || !search.has_met_ranking());
   pick->obstacle = search.obstacle();
   return std::move(*pick);
 }
 
-std::optional<Pick> Planner::recall(Search& search, const Problem& problem, Request request) {
+std::optional<Pick> Planner::recall(Search& search, const Problem& problem,
+                                    const Request& request) {
   const NoCompiling only_what_is_there;
   std::optional<Pick> pick = search.recall();
-  const bool is_far = !pick && context_.backend.plans_in_background();
-  if (is_far) {
-    pick = search.recall_far();
-    request.retune = Retune::never;
+  if (pick) {
+    race_host(context_, rankings_, problem, request, *pick);
+    pick->is_untuned |= races_host(problem, request) && !pick->rival;
   }
-  if (!pick) return pick;
-  race_host(context_, rankings_, problem, request, *pick);
-  if (!races_host(problem, request) || pick->rival) return pick;
-  pick->is_untuned = true;
-  return is_far ? std::nullopt : pick;
+  const bool needs_planning =
+      !pick || (pick->is_estimated && pick->record.algorithm == host_algorithm);
+  return request.is_passing && needs_planning ? search.recall_checked() : pick;
 }
 
 // As a rule that is a vendor's first choice. Its check takes far less time than a compiler.

@@ -52,7 +52,7 @@ class Planner {
   auto keeping_pin_if_possible(const Problem& problem, Request& request, const Step& step);
   Problem as_allowed(const Problem& problem) const;
   void hold_to_budget(const Problem& problem, Request& request) const;
-  std::optional<Pick> recall(Search& search, const Problem& problem, Request request);
+  std::optional<Pick> recall(Search& search, const Problem& problem, const Request& request);
   std::optional<Pick> guess_without_compiling(const Problem& problem, Request request);
   bool needs_transform(const Problem& problem) const;
   Pick announce(const Problem& problem, Pick pick);

@@ -41,6 +41,8 @@ struct Request {
   /// With the heuristic mode: the one candidate that is likeliest to win is timed, and races the
   /// host.
   bool is_first_round = false;
+  /// The problem is_shorter_than_planning, and may never come again.
+  bool is_passing = false;
   /// The caller's stream is capturing a graph, so neither it nor the caller's memory can be used.
   bool is_beside_capture = false;
 };
@@ -61,10 +63,10 @@ struct Pick {
   std::optional<CandidateRecord> rival = {};
   /// It was made without a race that its problem needs.
   bool is_untuned = false;
-  /// For such a one, nothing of its layer was ready to run.
-  bool is_first_guess = false;
-  /// Why the pick of a near size's finished race could not run. Sizes with the same reason need the
-  /// same work.
+  /// For such a one, no ranking was near, or for a passing size nothing of ours was ready.
+  bool wants_first_round = false;
+  /// Why a config that has passed on another size could not run. Sizes with the same reason need
+  /// the same work.
   std::string obstacle = {};
 };
 

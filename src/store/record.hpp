@@ -64,7 +64,7 @@ struct CandidateRecord {
   bool is_disturbed = false;
   /// That of its algorithm, and then those of its parts.
   std::string version = {};
-  /// A digest for each set of GPU kernels with which it has passed, here or on other sizes.
+  /// A digest for each set of GPU kernels with which it has taken the check.
   std::vector<std::string> checked_kernels = {};
 };
 

@@ -92,7 +92,8 @@ def test_a_step_and_then_a_capture_give_a_graph_with_tuned_picks(step):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = step()
-    expect_tuned()
+    rows = faltung.torch.summary().rows
+    assert [(row.is_pending, row.pick == "PyTorch") for row in rows] == [(False, False)] * 5
     graph.replay()
     torch.testing.assert_close(replayed, expected)
 

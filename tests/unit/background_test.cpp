@@ -90,9 +90,36 @@ TEST_F(BackgroundTest, TheLikeliestWinnerRunsBeforeAnyOtherIsCompiled) {
   EXPECT_EQ(pending(), 1U);
   start_deferring();
   EXPECT_EQ(step(), "likely");
-  EXPECT_EQ(step(shape(800)), "likely");
-  EXPECT_EQ(step(shape(801)), "host");
-  EXPECT_EQ(pending(), 3U);
+  EXPECT_EQ(pending(), 1U);
+  EXPECT_EQ(call({.mode = Select::heuristic}), "likely");
+  EXPECT_THAT(log(), HasSubstr("by the cost model"));
+}
+
+TEST_F(BackgroundTest, AStreamOfSizesGetsOneConfigInEachVariantAndNoRace) {
+  host = with_host(1000);
+  script.front().is_offered = [](const Problem& problem) { return problem.x().shape[2] == 8; };
+  start_deferring();
+  int width = 8;
+  for (int in_a_row = 0; in_a_row < 50 && width < 20'000; ++width)
+    in_a_row = step(shape(width)) == "likely" ? in_a_row + 1 : 0;
+  EXPECT_THAT(call_log.stored, ElementsAre("likely for 0", "likely for 1"));
+  EXPECT_EQ(statistics().tunings, 2U);
+  start_deferring();
+  EXPECT_EQ(step(shape(5)), "likely");
+  // The host is faster once it has planned.
+  step_until_tuned(shape(5));
+  EXPECT_EQ(step(shape(5)), "host");
+}
+
+TEST_F(BackgroundTest, AConfigThatHasFailedOnOneSizeIsTrustedOnNone) {
+  script.back().is_wrong = [](const Problem& problem) { return problem.x().shape[2] >= 800; };
+  script.back().likely_microseconds = 50;
+  script.front().microseconds = 2100;
+  start_deferring();
+  step_until_tuned();
+  EXPECT_EQ(step(shape(80)), "fast");
+  device->plan_cache.for_plan(shape(800), overlay({}), {});
+  EXPECT_EQ(step(shape(8000)), "likely");
 }
 
 TEST_F(BackgroundTest, OnlyTheProgramsThreadRunsPlansAndCallbacksAndNoMemoryIsHeld) {
@@ -121,7 +148,7 @@ TEST_F(BackgroundTest, TheHostKeepsALayerThatItWinsAndAWrongWinnerNeverRuns) {
     EXPECT_EQ(step(), "host");
     return pending() == 0;
   });
-  EXPECT_EQ(step(shape(800)), "host");
+  EXPECT_EQ(statistics().barred, 1U);
 }
 
 TEST_F(BackgroundTest, WithoutAHostTheVendorsChoiceIsCheckedAndRunsMeanwhile) {
@@ -151,7 +178,7 @@ TEST_F(BackgroundTest, APickIsTrustedOnTheSizesThatHaveKernelsItHasPassedWith) {
   EXPECT_EQ(pending(), 0U);
   call_log.stored.insert("fast for 1");
   EXPECT_EQ(step(shape(9)), "host");
-  step_until_tuned(shape(9));
+  wait();
   EXPECT_EQ(statistics().candidates_timed, timed);
   start_deferring();
   EXPECT_EQ(step(shape(11)), "fast");
@@ -166,7 +193,7 @@ TEST_F(BackgroundTest, AVendorsPickIsCheckedOnEachSizeThatStays) {
   step_until_tuned();
   EXPECT_EQ(step(), "vendor");
   for (const auto& [width, winner] : {std::pair(9, "vendor"), {10, "fast"}}) {
-    EXPECT_EQ(step(shape(width)), "host");
+    EXPECT_NE(step(shape(width)), "vendor");
     step_until_tuned(shape(width));
     EXPECT_EQ(step(shape(width)), winner);
   }

@@ -40,6 +40,12 @@ class Tally {
       earlier = std::exchange(totals_.plan, plan);
     const std::optional<Candidate>& rival = plan.rival();
     if (!rival || !rival->seconds) return;
+    // The times of a first round would blur those of the pick that stays.
+    if (has_final_times_ && plan.is_pending()) return;
+    if (!plan.is_pending() && !std::exchange(has_final_times_, true)) {
+      totals_.timed_calls = 0;
+      totals_.own_seconds = totals_.host_seconds = totals_.saved_seconds = 0;
+    }
     const double picked = pick.seconds.value_or(0);
     const double other = rival->seconds.value_or(0);
     ++totals_.timed_calls;
@@ -61,6 +67,7 @@ class Tally {
 
  private:
   Totals totals_;
+  bool has_final_times_ = false;
 };
 
 }  // namespace faltung::python

@@ -101,12 +101,14 @@ void fail_all(const Problem& problem, const std::vector<CandidateState>& candida
   throw Error(message);
 }
 
-std::vector<CandidateState> CandidateSource::enter(const Problem& problem, const Pin& pin) const {
+std::vector<CandidateState> CandidateSource::enter(const Problem& problem, const Pin& pin,
+                                                   bool asks_vendors) const {
   std::vector<CandidateState> candidates;
   if (pin.algorithm.empty()) {
     for (const auto& algorithm : registry_) {
-      enter_offer(candidates, problem, candidates_of(*algorithm, ask(*algorithm, problem, {})),
-                  pin);
+      if (algorithm->is_vendors() && !asks_vendors) continue;
+      enter_offer(candidates, problem, candidates_of(*algorithm, ask(*algorithm, problem, {})), pin,
+                  asks_vendors);
     }
   } else {
     enter_pinned(candidates, problem, pin);
@@ -136,7 +138,8 @@ const Algorithm* CandidateSource::find(std::string_view name) const {
 }
 
 void CandidateSource::enter_offer(std::vector<CandidateState>& candidates, const Problem& problem,
-                                  std::vector<CandidateState> offered, const Pin& pin) const {
+                                  std::vector<CandidateState> offered, const Pin& pin,
+                                  bool asks_vendors) const {
   for (CandidateState& candidate : offered) {
     const std::string& name = candidate.record.algorithm;
     const std::vector<Problem>& parts = candidate.config.parts;
@@ -146,7 +149,8 @@ void CandidateSource::enter_offer(std::vector<CandidateState>& candidates, const
                                  to_string(problem), pin.parts.size()));
     }
     for (std::size_t index = 0; index < parts.size() && candidate.is_in(); ++index) {
-      const CandidateState best = enter(parts[index], Pin(pin.for_part(name, index))).at(0);
+      const CandidateState best =
+          enter(parts[index], Pin(pin.for_part(name, index)), asks_vendors).at(0);
       candidate.likely_seconds += candidate.config.part_runs * best.likely_seconds;
       if (!best.is_in()) candidate.drop(best.record.outcome, best.record.reason);
     }

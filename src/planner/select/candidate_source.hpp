@@ -46,7 +46,8 @@ class CandidateSource {
   explicit CandidateSource(Registry registry) : registry_(std::move(registry)) {}
 
   /// The candidates that the pin allows, in the cost model's order, and then the refusals.
-  std::vector<CandidateState> enter(const Problem& problem, const Pin& pin) const;
+  std::vector<CandidateState> enter(const Problem& problem, const Pin& pin,
+                                    bool asks_vendors = true) const;
   /// The candidate that a ranking names. It is out unless it is right for this problem.
   CandidateState recall(const Problem& problem, const CandidateRecord& record) const;
   Support supports(const Problem& problem, const Pin& pin) const;
@@ -54,7 +55,8 @@ class CandidateSource {
  private:
   const Algorithm* find(std::string_view name) const;
   void enter_offer(std::vector<CandidateState>& candidates, const Problem& problem,
-                   std::vector<CandidateState> offered, const Pin& pin) const;
+                   std::vector<CandidateState> offered, const Pin& pin,
+                   bool asks_vendors = true) const;
   void enter_pinned(std::vector<CandidateState>& candidates, const Problem& problem,
                     const Pin& pin) const;
 

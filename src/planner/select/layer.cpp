@@ -110,6 +110,17 @@ WorkSize work_of(const Problem& problem) {
   return {problem.flops(), elements * double(size_of(problem.dtype()))};
 }
 
+double least_seconds_of(const Problem& problem, const Backend& backend) {
+  const auto [flops, image_bytes] = work_of(problem);
+  const double width = double(size_of(problem.dtype())) / 2;
+  return std::max(flops * width * width / backend.flops_per_second(),
+                  image_bytes / backend.bytes_per_second());
+}
+
+bool is_shorter_than_planning(const Problem& problem, const Backend& backend) {
+  return backend.plans_in_background() && least_seconds_of(problem, backend) < 30e-6;
+}
+
 Problem reduced(Problem problem, WorkSize largest) {
   while (true) {
     const auto [flops, image_bytes] = work_of(problem);

@@ -10,6 +10,12 @@ namespace faltung {
 namespace {
 
 constexpr std::size_t most_shapes_per_layer = 32;
+// Each costs a new size some microseconds.
+constexpr std::size_t most_checked_configs = 12;
+
+RankingKey key_of_checked(const RankingKey& key) {
+  return {{key.layer.device, key.layer.layer, "checked"}, key.layer.layer, {0}};
+}
 
 bool is_same_config(const CandidateRecord& first, const CandidateRecord& second) {
   return first.algorithm == second.algorithm && first.config == second.config;
@@ -144,8 +150,10 @@ RankingPtr Rankings::keep(Ranking ranking) {
 }
 
 RankingPtr Rankings::keep_locked(Ranking ranking) {
-  for (CandidateRecord& record : ranking.candidates)
+  for (CandidateRecord& record : ranking.candidates) {
     record.version = version_of(record).value_or("");
+    note_verdict(ranking.key, record);
+  }
   store_cache_.keep(ranking);
   return remember(std::move(ranking));
 }
@@ -162,17 +170,41 @@ RankingPtr Rankings::amend(const RankingKey& key, const CandidateRecord& record)
   return keep_locked(std::move(amended));
 }
 
-void Rankings::add_checked_kernels(const RankingKey& key, const CandidateRecord& passed) {
+RankingPtr Rankings::checked_configs(const RankingKey& key, const Request& request) {
+  return exact(key_of_checked(key), request, [](const Ranking&) { return true; });
+}
+
+void Rankings::add_checked(const RankingKey& key, const CandidateRecord& record) {
   const std::scoped_lock lock(mutex_);
-  const RankingPtr known = exact_locked(key, true, [](const Ranking&) { return true; });
-  const CandidateRecord* record = find_candidate(known, passed);
-  if (record == nullptr || !is_checked(*record)) return;
-  Ranking amended = *known;
-  auto& kernels = amended.candidates[record - known->candidates.data()].checked_kernels;
-  for (const std::string& digest : passed.checked_kernels) {
-    if (std::ranges::count(kernels, digest) == 0) kernels.push_back(digest);
+  note_verdict(key, record);
+}
+
+// A config that has failed on one size is trusted on none.
+void Rankings::note_verdict(const RankingKey& key, const CandidateRecord& record) {
+  const bool is_barred = record.outcome == Outcome::barred;
+  if (record.checked_kernels.empty() || !(is_barred || is_checked(record))) return;
+  const RankingKey own_key = key_of_checked(key);
+  const RankingPtr known = exact_locked(own_key, true, [](const Ranking&) { return true; });
+  Ranking all = known ? *known : Ranking{own_key};
+  std::erase_if(all.candidates, [](const CandidateRecord& one) {
+    return one.outcome != Outcome::barred && !is_checked(one);
+  });
+  auto entry = std::ranges::find_if(all.candidates, std::bind_front(is_same_config, record));
+  if (entry == all.candidates.end()) {
+    if (all.candidates.size() >= most_checked_configs) all.candidates.pop_back();
+    entry = all.candidates.insert(all.candidates.begin(), {record.algorithm, record.config});
   }
-  if (kernels != record->checked_kernels) keep_locked(std::move(amended));
+  const std::string& kernels = record.checked_kernels.front();
+  if (entry->outcome == Outcome::barred ||
+      (!is_barred && std::ranges::count(entry->checked_kernels, kernels) > 0)) {
+    return;
+  }
+  entry->outcome = is_barred ? Outcome::barred : Outcome::untimed;
+  entry->checked_by = record.checked_by;
+  entry->checked_kernels.push_back(kernels);
+  entry->version = version_of(record).value_or("");
+  store_cache_.keep(all);
+  remember(std::move(all));
 }
 
 void Rankings::forget() {

@@ -54,8 +54,11 @@ class Rankings {
   RankingPtr keep(Ranking ranking);
   /// Records what a check found out about one candidate.
   RankingPtr amend(const RankingKey& key, const CandidateRecord& record);
-  /// Records that one of its candidates has passed on another size, with the kernels of `passed`.
-  void add_checked_kernels(const RankingKey& key, const CandidateRecord& passed);
+  /// Our configs that have passed on any size of the layer, with the kernels that they had. Null if
+  /// there are none.
+  RankingPtr checked_configs(const RankingKey& key, const Request& request);
+  /// Adds to those a record that has just passed.
+  void add_checked(const RankingKey& key, const CandidateRecord& record);
   void forget();
 
   /// False if an algorithm has changed or is new since the race, and has no record in it.
@@ -75,6 +78,7 @@ class Rankings {
   RankingPtr exact_locked(const RankingKey& key, bool may_ask_store,
                           const StoreCache::Filter& serves);
   RankingPtr keep_locked(Ranking ranking);
+  void note_verdict(const RankingKey& key, const CandidateRecord& record);
   Layer& layer_of(const LayerKey& key);
   RankingPtr remember(Ranking ranking);
   /// Nothing if it names an algorithm that the device lacks.

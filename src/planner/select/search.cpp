@@ -15,6 +15,10 @@ namespace {
 
 // When a ranking's pick does not apply, a runner-up this close serves instead of a tuning.
 constexpr double runner_up_ratio = 1.25;
+// A few runs of this length lose less than a vendor's planning takes.
+constexpr double longest_passing_run = 300e-6;
+// A config that is this far from the device's peak is no likely winner, and is slow to try.
+constexpr double first_round_ratio = 12;
 
 bool has_times(const Ranking& ranking) {
   return std::ranges::count(ranking.candidates, Outcome::timed, &CandidateRecord::outcome) > 0;
@@ -43,7 +47,7 @@ Pick Search::decide() {
   std::optional<Pick> pick;
   if (goes_by_times()) {
     pick = follow_own_ranking();
-    if (!pick) pick = follow_near_ranking();
+    if (!pick && !request_.is_first_round) pick = follow_near_ranking();
     if (!pick && may_time()) pick = tune_within_memory();
   }
   if (!pick) pick = follow_cost_model();
@@ -65,14 +69,40 @@ std::optional<Pick> Search::recall() {
   return pick || finished ? pick : recall_from(near_ranking());
 }
 
-std::optional<Pick> Search::recall_far() {
-  Request anywhere = request_;
-  anywhere.retune = Retune::never;
-  const std::string nearer_obstacle = obstacle_;
-  std::optional<Pick> pick = recall_from(rankings_.near(key_, problem_, anywhere, has_times));
-  obstacle_ = nearer_obstacle;
-  if (pick) pick->is_untuned = true;
-  return pick;
+// Those that suit the problem, in the cost model's order.
+std::vector<CandidateState> Search::recall_checked_configs() {
+  std::vector<CandidateState> candidates;
+  const RankingPtr checked = rankings_.checked_configs(key_, request_);
+  if (!checked) return candidates;
+  for (const CandidateRecord& record : checked->candidates) {
+    if (!is_checked(record)) continue;
+    CandidateState candidate = source_.recall(problem_, record);
+    candidate.record.checked_kernels = record.checked_kernels;
+    if (candidate.is_in() && candidate.likely_seconds < longest_passing_run)
+      candidates.push_back(std::move(candidate));
+  }
+  std::ranges::stable_sort(candidates, {}, &CandidateState::likely_seconds);
+  return candidates;
+}
+
+std::optional<Pick> Search::recall_checked() {
+  obstacle_.clear();
+  for (CandidateState& candidate : recall_checked_configs()) {
+    const CandidateRecord passed = candidate.record;
+    const std::string kernels = candidate.kernels_for(problem_);
+    if (std::ranges::count(passed.checked_kernels, kernels) > 0 &&
+        evaluator_.admit(candidate, pin_, &passed)) {
+      candidate.record.outcome = Outcome::timed;
+      candidate.record.seconds = candidate.likely_seconds;
+      return Pick{.record = candidate.record,
+                  .plan = candidate.plan,
+                  .is_estimated = true,
+                  .origin = "from another size",
+                  .is_untuned = true};
+    }
+    if (obstacle_.empty()) obstacle_ = "it has not passed the check with the kernels " + kernels;
+  }
+  return std::nullopt;
 }
 
 std::optional<Pick> Search::recall_from(const RankingPtr& ranking) {
@@ -94,7 +124,6 @@ Pick Search::solve_part(const Problem& part, const Request& request) {
   Search search(context_, source_, rankings_, part, request);
   if (!is_recalling_ || !context_.backend.plans_in_background()) return search.decide();
   std::optional<Pick> pick = search.recall();
-  if (!pick) pick = search.recall_far();
   if (!pick) throw Error("its part has no plan ready: " + search.obstacle());
   return std::move(*pick);
 }
@@ -127,7 +156,7 @@ ExecutablePtr Search::rebuild(const CandidateRecord& record) {
 void Search::foresee(std::vector<Compilation>& compilations) {
   if (goes_by_times() && (has_own_ranking() || near_ranking())) return;
   std::vector<CandidateState> candidates = source_.enter(problem_, pin_);
-  if (!goes_by_times() || !may_time() || request_.is_first_round)
+  if (!goes_by_times() || !may_time())
     candidates.resize(std::min<std::size_t>(candidates.size(), 1));
   if (effort() != Select::exhaustive) remove_long_detours(candidates);
   foresee(candidates, compilations);
@@ -157,8 +186,9 @@ void Search::foresee(const std::vector<CandidateState>& candidates,
 }
 
 bool Search::suffices(const Ranking& ranking) const {
-  return request_.mode == Select::heuristic ? has_times(ranking)
-                                            : is_complete(ranking, request_.mode);
+  if (request_.mode != Select::heuristic) return is_complete(ranking, request_.mode);
+  // A first round's pick serves only until the race.
+  return has_times(ranking) && (request_.is_deferred || ranking.effort > Select::heuristic);
 }
 
 bool Search::is_complete(const Ranking& ranking, Select mode) const {
@@ -228,9 +258,13 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
       candidate.hold_to(request_.workspace_limit);
     }
     const bool has_passed = request_.is_deferred && is_checked(record);
-    if (evaluator_.admit(candidate, pin_, has_passed ? &record : nullptr)) {
-      if (!is_own && !candidate.record.checked_kernels.empty() && has_passed)
-        rankings_.add_checked_kernels(ranking.key, candidate.record);
+    const RankingPtr checked = has_passed && !is_own && candidate.config.has_kernels
+                                   ? rankings_.checked_configs(key_, request_)
+                                   : nullptr;
+    const CandidateRecord* passed = find_candidate(checked, record);
+    if (passed == nullptr) passed = &record;
+    if (evaluator_.admit(candidate, pin_, has_passed && is_checked(*passed) ? passed : nullptr)) {
+      rankings_.add_checked(key_, candidate.record);
       candidate.record.outcome = Outcome::timed;
       candidate.record.seconds = record.seconds * scale;
       return Pick{candidate.record, candidate.plan, !is_own, too_large, false, !too_large.empty()};
@@ -257,24 +291,36 @@ Pick Search::follow_cost_model() {
   fail_all(problem_, candidates);
 }
 
-std::unique_ptr<Race> Search::enter_first_round() {
-  std::vector<CandidateState> entered;
-  std::vector<CandidateRecord> others;
-  for (CandidateState& candidate : source_.enter(problem_, pin_)) {
+// A host runs the vendor's choice already, and asking the vendor for more would slow its planning.
+CandidateState Search::likeliest_winner() {
+  std::vector<CandidateState> candidates;
+  // One config serves a stream of sizes, since it has few variants of its kernels.
+  if (request_.is_passing) candidates = recall_checked_configs();
+  if (candidates.empty()) candidates = source_.enter(problem_, pin_, !request_.host);
+  const double longest =
+      longest_passing_run + first_round_ratio * least_seconds_of(problem_, context_.backend);
+  for (CandidateState& candidate : candidates) {
     const CandidateRecord* known = find_candidate(own_, candidate.record);
-    if (known != nullptr && known->outcome == Outcome::barred) candidate.record = *known;
-    if (entered.empty() && candidate.is_in()) {
-      entered.push_back(std::move(candidate));
-      continue;
+    if (candidate.is_in() && candidate.likely_seconds < longest &&
+        (known == nullptr || known->outcome != Outcome::barred)) {
+      return std::move(candidate);
     }
-    if (candidate.is_in()) candidate.record.reason = "not timed: its race is still to come";
-    others.push_back(std::move(candidate.record));
   }
+  throw Error("no candidate is likely to win");
+}
+
+std::unique_ptr<Race> Search::enter_first_round() {
+  std::vector entered{likeliest_winner()};
   std::vector<Compilation> compilations;
-  foresee(entered, compilations);
+  if (entered.front().config.parts.empty()) foresee(entered, compilations);
   compile_all(context_, std::move(compilations));
-  for (CandidateState& candidate : entered) evaluator_.prepare(candidate, pin_);
-  return std::make_unique<Race>(context_, problem_, std::move(entered), std::move(others));
+  evaluator_.prepare(entered.front(), pin_);
+  std::vector<CandidateRecord> barred;
+  if (own_) {
+    std::ranges::copy_if(own_->candidates, std::back_inserter(barred),
+                         [](const CandidateRecord& one) { return one.outcome == Outcome::barred; });
+  }
+  return std::make_unique<Race>(context_, problem_, std::move(entered), std::move(barred));
 }
 
 std::unique_ptr<Race> Search::enter_race() {

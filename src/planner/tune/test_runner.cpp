@@ -100,13 +100,10 @@ void TestRunner::check(CandidateState& candidate) {
   make_room(candidate.plan->workspace_bytes());
   const Verdict verdict = verdict_on(*candidate.plan);
   candidate.record.checked_by = verdict.passed ? checker_version : 0;
-  if (verdict.passed) {
-    candidate.record.checked_kernels.clear();
-    if (candidate.config.has_kernels)
-      candidate.record.checked_kernels = {candidate.kernels_for(test_tensors_.problem())};
-    return;
-  }
-  candidate.drop(Outcome::barred, "failed the check: " + verdict.reason);
+  if (!verdict.passed) candidate.drop(Outcome::barred, "failed the check: " + verdict.reason);
+  if (candidate.config.has_kernels)
+    candidate.record.checked_kernels = {candidate.kernels_for(test_tensors_.problem())};
+  if (verdict.passed) return;
   context_.telemetry.add(&Statistics::barred);
   context_.log(test_tensors_.problem(),
                fmt::format("barred {}: {}", name_of(candidate.record), candidate.record.reason));
