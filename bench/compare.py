@@ -118,7 +118,7 @@ def compare_fusion(arguments: argparse.Namespace, settings: list[Setting]) -> li
 
 def compare_layers(
     arguments: argparse.Namespace, settings: list[Setting], machine: str
-) -> list[layers.Row]:
+) -> Iterator[layers.Row]:
     chosen = choose_layers(arguments)
     rows = []
     for setting in settings:
@@ -128,10 +128,10 @@ def compare_layers(
         for layer in chosen:
             rows.append(layers.measure(layer, setting, rates))
             print(report.layer_line(rows[-1]), flush=True)
+            yield rows[-1]
     print(report.family_table(rows))
     if arguments.chart:
         report.draw(rows, machine, arguments.chart)
-    return rows
 
 
 def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> Iterator[models.Row]:

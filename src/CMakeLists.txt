@@ -20,14 +20,15 @@ target_link_libraries(faltung PRIVATE faltung_internals nlohmann_json::nlohmann_
 file(GLOB_RECURSE algorithm_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
   algorithm/*.?pp cpu/*.?pp cuda/*.?pp cuda/*.cuh problem/geometry.?pp)
 # Runs cmake/SCRIPT.cmake, with the definition that follows, to write one more source of the library.
-function(faltung_generate script)
+# Further arguments are more files that it reads.
+function(faltung_generate script definition)
   set(output ${CMAKE_CURRENT_BINARY_DIR}/${script}.cpp)
   set(scripts ${PROJECT_SOURCE_DIR}/cmake)
   add_custom_command(OUTPUT ${output}
-    COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${output} "${ARGV1}"
+    COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${output} "${definition}"
             -P ${scripts}/${script}.cmake
     DEPENDS ${algorithm_sources} ${scripts}/${script}.cmake ${scripts}/source_text.cmake
-            ${PROJECT_SOURCE_DIR}/include/faltung/activation.hpp
+            ${PROJECT_SOURCE_DIR}/include/faltung/activation.hpp ${ARGN}
     VERBATIM)
   target_sources(faltung PRIVATE ${output})
 endfunction()
@@ -53,4 +54,5 @@ target_sources(faltung PRIVATE ${cuda_sources})
 set(device_headers ${algorithm_sources})
 list(FILTER device_headers INCLUDE REGEX "\\.cuh$")
 faltung_generate(embed_headers "-DHEADERS=${device_headers}")
+faltung_generate(embed_rankings -DRANKINGS=cuda/runtime/hopper.jsonl cuda/runtime/hopper.jsonl)
 faltung_share_headers(faltung)

@@ -131,7 +131,8 @@ def _images(work: Workload, store: str | None, is_first: bool) -> tuple[list[flo
         times.append(wall_timer(work.step(), work.device)())
     times[0] += enabling
     compilations = faltung.torch.engine().statistics().compilations
-    if is_first:
+    # A GPU does not tune sizes that never return.
+    if is_first and work.device == "cpu":
         faltung.torch.wait()
     return times, compilations
 

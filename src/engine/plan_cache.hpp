@@ -1,12 +1,12 @@
 // Keeps one device's choices ready, and decides when the planner makes one again. Safe to share
-// between threads.
+// between threads. What it does for deferred tuning is in deferred_choices.cpp.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 
+#include "engine/choice.hpp"
 #include "engine/engine_context.hpp"
 #include "engine/policy.hpp"
 #include "engine/tuning_queue.hpp"
@@ -15,36 +15,6 @@
 #include "runtime/lru.hpp"
 
 namespace faltung {
-
-struct Choice;
-using ChoicePtr = std::shared_ptr<const Choice>;
-using Countdown = std::shared_ptr<std::atomic<std::int64_t>>;
-
-struct Choice {
-  ExecutablePtr plan;
-  Candidate candidate;
-  Request request;
-  Claim claim = Claim::modest;
-  bool is_fallback = false;
-  /// Null for a final choice. A provisional one is made again after this many more calls.
-  Countdown calls_left = {};
-  bool is_warmup = false;
-  bool is_named = false;
-  /// What calls_left began at, for a provisional pick.
-  std::int64_t retry_interval = 0;
-  std::optional<Candidate> rival = {};
-  /// Engine::wait would tune its problem.
-  bool is_pending = false;
-  /// It is made again once this is done.
-  TuningTaskPtr task = {};
-  /// And before that, when the task's first round is.
-  bool awaits_first_round = false;
-  Countdown calls_until_steady = {};
-  /// See Request::is_passing. It is made again when its problem has turned out to be steady.
-  bool is_passing = false;
-  /// Under the plan cache's lock.
-  mutable ChoicePtr fallback = {};
-};
 
 /// The stream that a choice is wanted for.
 struct CallerStream {
@@ -108,7 +78,8 @@ class PlanCache {
   void remember(KeyView key, ChoicePtr choice);
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
                     bool is_for_call);
-  ChoicePtr defer(KeyView key, const Choice* stale, std::optional<Stream> stream);
+  ChoicePtr defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
+                  bool may_pass = false);
   void hurry_all_pending();
   ChoicePtr finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn);
   void tune_pending(const Key& key);

@@ -20,6 +20,8 @@ constexpr double longest_slice = 0.1;
 constexpr double first_round_delay = 0.25;
 // A whole race compiles many kernels, which sizes that are hardly used do not repay.
 constexpr std::int64_t calls_before_race = 8;
+// Enough to tell which config has the same kernels for most sizes.
+constexpr std::size_t sizes_before_compiling = 8;
 
 bool is_ahead(const TuningTask& first, const TuningTask& second) {
   // Half a race gains nothing.
@@ -36,25 +38,22 @@ TuningQueue::TuningQueue(const DeviceContext& context, Planner& planner, std::si
   if (context.backend.plans_in_background()) threads_.emplace(context, planner);
 }
 
-TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick,
-                                    bool is_passing) {
-  const std::string layer = layer_text(raced);
-  const std::vector<std::int64_t> sizes = sizes_of(raced);
+// Takes the lock, and leaves it held.
+template <class Serves>
+TuningTaskPtr TuningQueue::find_or_add(const Problem& problem, const PolicyPtr& policy,
+                                       const Pick& pick, std::unique_lock<std::mutex>& lock,
+                                       const Serves& serves) {
+  const std::string layer = layer_text(problem);
   const int threads = context_.backend.threads();
-  const std::string obstacle = threads_ ? pick.obstacle : "";
   const std::size_t budget = planner_.recent_budget();
-  const auto serves = [&](const TuningTaskPtr& task) {
-    if (task->layer != layer || task->obstacle != obstacle || task->threads != threads ||
-        *task->policy != *policy) {
-      return false;
-    }
-    if (is_passing) return task->is_passing && task->awaits_first_round;
-    if (policy->retune == Retune::always) return task->problem == raced;
-    return policy->retune == Retune::never || distance_between(sizes, sizes_of(task->problem)) <= 1;
-  };
-  const std::scoped_lock lock(mutex_);
+  lock = std::unique_lock(mutex_);
   std::erase_if(tasks_, [](const TuningTaskPtr& task) { return task->is_done.load(); });
-  if (const auto known = std::ranges::find_if(tasks_, serves); known != tasks_.end()) return *known;
+  for (const TuningTaskPtr& task : tasks_) {
+    if (task->layer == layer && task->threads == threads && *task->policy == *policy &&
+        serves(*task)) {
+      return task;
+    }
+  }
   if (tasks_.empty()) restart_clocks();
   if (tasks_.size() == most_tasks_) {
     // The oldest of those with the fewest calls.
@@ -62,21 +61,40 @@ TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& polic
     (*least)->cancel();
     tasks_.erase(least);
   }
-  return tasks_.emplace_back(new TuningTask{raced, policy, threads, layer, obstacle, is_passing,
-                                            budget, context_.backend.now(),
+  return tasks_.emplace_back(new TuningTask{problem, policy, threads, layer, pick.obstacle, budget,
+                                            context_.backend.now(),
                                             threads_ && pick.wants_first_round});
 }
 
-void TuningQueue::count_call(const TuningTaskPtr& task, const Problem& problem,
-                             Recurrence recurrence, std::optional<Stream> stream) {
+TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& policy,
+                                    const Pick& pick) {
+  const std::vector<std::int64_t> sizes = sizes_of(raced);
+  std::unique_lock<std::mutex> lock;
+  return find_or_add(raced, policy, pick, lock, [&](const TuningTask& task) {
+    if (!task.passing_sizes.empty() || (threads_ && task.obstacle != pick.obstacle)) return false;
+    if (policy->retune == Retune::always) return task.problem == raced;
+    return policy->retune == Retune::never || distance_between(sizes, sizes_of(task.problem)) <= 1;
+  });
+}
+
+TuningTaskPtr TuningQueue::task_for_passing(const Problem& problem, const PolicyPtr& policy) {
+  std::unique_lock<std::mutex> lock;
+  TuningTaskPtr task =
+      find_or_add(problem, policy, {.record = {}, .plan = {}, .wants_first_round = true}, lock,
+                  [](const TuningTask& one) { return !one.passing_sizes.empty(); });
+  if (task->passing_sizes.size() < sizes_before_compiling) task->passing_sizes.push_back(problem);
+  return task;
+}
+
+void TuningQueue::count_call(const TuningTaskPtr& task, const Problem& problem, bool is_steady,
+                             std::optional<Stream> stream) {
   Backend& backend = context_.backend;
-  const bool is_steady = recurrence == Recurrence::steady;
   // First rounds are few, and spare each later size the host's planning.
   const bool is_repaid = is_steady || (threads_ && threads_->has_first_round());
   const double share = is_repaid ? steady_share : changing_share;
   std::unique_lock lock(mutex_);
   task->work += least_seconds_of(problem, backend);
-  task->calls += recurrence == Recurrence::passing ? 0 : 1;
+  ++task->calls;
   task->is_idle = false;
   if (is_running_ || task->is_done) return;
   earn_credit(share);
@@ -157,6 +175,7 @@ void TuningQueue::earn_credit(double share) {
 void TuningQueue::start_due_tasks(const TuningTask& called) {
   const auto is_due = [&](const TuningTask& task) {
     if (task.is_started || task.is_done) return false;
+    if (!task.passing_sizes.empty()) return task.passing_sizes.size() == sizes_before_compiling;
     return task.awaits_first_round ? counted_until_ - task.made_at >= first_round_delay
                                    : task.calls >= calls_before_race;
   };

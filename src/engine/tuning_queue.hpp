@@ -12,25 +12,17 @@
 
 namespace faltung {
 
-/// Of a call's very problem.
-enum class Recurrence : std::uint8_t {
-  /// See Request::is_passing.
-  passing,
-  rare,
-  /// It keeps coming.
-  steady,
-};
-
 class TuningQueue {
  public:
   TuningQueue(const DeviceContext& context, Planner& planner, std::size_t most_tasks);
 
   /// One that is queued and near enough, or a new one. `pick` is what runs until it is done.
-  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick,
-                         bool is_passing);
+  TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick);
+  /// The one that gathers the layer's passing sizes for which nothing of ours is ready.
+  TuningTaskPtr task_for_passing(const Problem& problem, const PolicyPtr& policy);
   /// Runs a slice if the program has earned the time. A layer that has fallen out of use gets no
-  /// race.
-  void count_call(const TuningTaskPtr& task, const Problem& problem, Recurrence recurrence,
+  /// race. A call `is_steady` if its very problem keeps coming.
+  void count_call(const TuningTaskPtr& task, const Problem& problem, bool is_steady,
                   std::optional<Stream> stream);
 
   // These two are for a device that plans in the background.
@@ -45,6 +37,9 @@ class TuningQueue {
   void close();
 
  private:
+  template <class Serves>
+  TuningTaskPtr find_or_add(const Problem& problem, const PolicyPtr& policy, const Pick& pick,
+                            std::unique_lock<std::mutex>& lock, const Serves& serves);
   void earn_credit(double share);
   void start_due_tasks(const TuningTask& called);
   bool has_turn(const TuningTask& task);

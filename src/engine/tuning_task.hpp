@@ -25,8 +25,6 @@ struct TuningTask {
   const std::string layer;
   /// See Pick::obstacle.
   const std::string obstacle;
-  /// See Request::is_passing. Such a one serves all the passing sizes of its layer.
-  const bool is_passing;
   const std::size_t workspace_limit;
   const double made_at;
   /// See Request::is_first_round. The full race follows.
@@ -36,7 +34,9 @@ struct TuningTask {
   std::atomic<double> work = 0;
 
   // These are the queue's.
-  /// Without those of passing sizes.
+  /// With any, it has no race and no ranking: see PassingSizes. They stay as they are once it
+  /// starts.
+  std::vector<Problem> passing_sizes = {};
   std::int64_t calls = 0;
   /// It was not called while its turn lasted.
   bool is_idle = false;

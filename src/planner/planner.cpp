@@ -164,7 +164,12 @@ std::optional<Pick> Planner::recall(Search& search, const Problem& problem,
   }
   const bool needs_planning =
       !pick || (pick->is_estimated && pick->record.algorithm == host_algorithm);
-  return request.is_passing && needs_planning ? search.recall_checked() : pick;
+  return request.is_passing && needs_planning ? passing_sizes_.recall(problem, request) : pick;
+}
+
+void Planner::prepare_for_sizes(std::vector<Problem> problems, const Request& request) {
+  for (Problem& problem : problems) problem = as_allowed(problem);
+  passing_sizes_.prepare(problems, request);
 }
 
 // As a rule that is a vendor's first choice. Its check takes far less time than a compiler.

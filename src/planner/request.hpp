@@ -65,7 +65,7 @@ struct Pick {
   bool is_untuned = false;
   /// For such a one, no ranking was near, or for a passing size nothing of ours was ready.
   bool wants_first_round = false;
-  /// Why a config that has passed on another size could not run. Sizes with the same reason need
+  /// Why the pick of a near size's finished race could not run. Sizes with the same reason need
   /// the same work.
   std::string obstacle = {};
 };

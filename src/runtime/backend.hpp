@@ -116,6 +116,8 @@ class Backend : public Heap {
   virtual std::optional<WorkSize> largest_deferred_race() const { return std::nullopt; }
   /// Whether planning takes so long that a deferred race does it on other threads.
   virtual bool plans_in_background() const { return false; }
+  /// The lines of an exported store that the library holds for devices of its kind.
+  virtual std::span<const char* const> shipped_rankings() const { return {}; }
   /// Null if it has none, or cannot make it now.
   virtual Inspector* inspector() { return nullptr; }
 

@@ -7,8 +7,11 @@
 #include <random>
 
 #include "cuda/collecting_gpu.hpp"
+#include "cuda/runtime/description.hpp"
 #include "cuda/tiling/correlation.hpp"
 #include "engine/algorithm_names.hpp"
+#include "planner/select/candidate_source.hpp"
+#include "planner/select/shipped_rankings.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
 
@@ -293,6 +296,23 @@ TEST(CudaDivisor, DividesEveryNumberBelowTwoToThe31) {
       EXPECT_EQ(sum >> divisor.shift, number / base) << number << " / " << base;
     }
   }
+}
+
+// They are only tried if they are offered, so a change of the families can leave them useless.
+TEST(GpuShippedRankings, AreReadableAndMostlyStillOffered) {
+  CollectingGpu gpu;
+  const CandidateSource source(gpu.algorithms());
+  const ShippedRankings shipped(hopper_rankings());
+  const std::span lines = hopper_rankings().subspan(1);
+  EXPECT_EQ(decode_export_header(hopper_rankings().front()), lines.size());
+  std::size_t offered = 0;
+  for (const char* line : lines) {
+    const Problem problem = Problem::parse(std::get<Ranking>(decode(line)).key.problem);
+    const std::string winner = shipped.winner_for(problem);
+    offered += std::ranges::any_of(source.enter(problem, Pin("")),
+                                   [&](const auto& one) { return name_of(one.record) == winner; });
+  }
+  EXPECT_GT(offered, lines.size() * 3 / 4) << "run scripts/ship-rankings";
 }
 
 }  // namespace

@@ -271,6 +271,7 @@ void ScriptedTest::start() {
   auto owned = std::make_unique<ScriptedBackend>();
   backend = owned.get();
   backend->model = model;
+  backend->shipped = shipped;
   backend->plans_slowly = plans_slowly;
   device = DeviceState::open(std::make_shared<EngineContext>(settings), std::move(owned),
                              std::move(registry));

@@ -41,6 +41,7 @@ class ScriptedBackend final : public Backend {
   /// Without it, the first call on a problem tunes.
   std::optional<WorkSize> largest_race = {};
   bool plans_slowly = false;
+  std::vector<const char*> shipped;
   /// The part of the time spent in which the program did not work.
   double idle_seconds = 0;
   std::atomic<int> allocations = 0;
@@ -68,6 +69,7 @@ class ScriptedBackend final : public Backend {
   double busy_seconds() const override { return now() - idle_seconds; }
   std::optional<WorkSize> largest_deferred_race() const override { return largest_race; }
   bool plans_in_background() const override { return plans_slowly; }
+  std::span<const char* const> shipped_rankings() const override { return shipped; }
   Replay record(const Work& work) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
 
@@ -156,6 +158,7 @@ class ScriptedTest : public testing::Test {
   std::vector<ScriptedConfig> script;
   bool has_rewrites = false;
   bool splits_bias = false;
+  std::vector<const char*> shipped;
   bool plans_slowly = false;
   std::string model = "Scripted";
   ScratchFolder folder;

@@ -95,20 +95,34 @@ TEST_F(BackgroundTest, TheLikeliestWinnerRunsBeforeAnyOtherIsCompiled) {
   EXPECT_THAT(log(), HasSubstr("by the cost model"));
 }
 
-TEST_F(BackgroundTest, AStreamOfSizesGetsOneConfigInEachVariantAndNoRace) {
+TEST_F(BackgroundTest, TheFirstRoundTriesTheShippedWinnerOfTheLikestLayer) {
+  const auto line = [](const char* problem, const char* winner) {
+    return encode(Ranking{{{}, problem, {1}}, Select::tune, {{winner}}});
+  };
+  const std::array lines{line("x=2x1x12 w=3x1x3", "fast"), line("x=2x64x8 w=64x64x3", "likely"),
+                         line("x=2x1x8 w=1x1x3 stride=2", "likely")};
+  for (const std::string& one : lines) shipped.push_back(one.c_str());
+  script.front().while_compiling = [this] {
+    holds_compiler = true;
+    compile();
+  };
+  start_deferring();
+  step_until([&] { return step() == "fast"; });
+  EXPECT_THAT(call_log.stored, ElementsAre("fast for 0"));
+}
+
+TEST_F(BackgroundTest, AStreamOfSizesGetsTheConfigWithTheFewestKernelsAndNoRace) {
   host = with_host(1000);
-  script.front().is_offered = [](const Problem& problem) { return problem.x().shape[2] == 8; };
+  script.back().variant = [](const Problem& problem) { return problem.x().shape[2] / 100'000; };
   start_deferring();
-  int width = 8;
-  for (int in_a_row = 0; in_a_row < 50 && width < 20'000; ++width)
-    in_a_row = step(shape(width)) == "likely" ? in_a_row + 1 : 0;
-  EXPECT_THAT(call_log.stored, ElementsAre("likely for 0", "likely for 1"));
-  EXPECT_EQ(statistics().tunings, 2U);
+  for (int width = 8; step(shape(width)) != "fast";) ASSERT_LT(++width, 20'000);
+  EXPECT_THAT(call_log.stored, ElementsAre("fast for 0"));
+  EXPECT_EQ(statistics().candidates_timed, 0U);
   start_deferring();
-  EXPECT_EQ(step(shape(5)), "likely");
+  for (int width = 3; width < 3000; width += 37) EXPECT_EQ(step(shape(width)), "fast");
+  EXPECT_EQ(step(shape(100'000)), "host");
   // The host is faster once it has planned.
-  step_until_tuned(shape(5));
-  EXPECT_EQ(step(shape(5)), "host");
+  step_until([&] { return step(shape(3)) == "host"; }, shape(3));
 }
 
 TEST_F(BackgroundTest, AConfigThatHasFailedOnOneSizeIsTrustedOnNone) {

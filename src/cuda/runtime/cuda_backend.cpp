@@ -111,6 +111,10 @@ std::optional<WorkSize> CudaBackend::largest_deferred_race() const {
   return WorkSize{any, any};
 }
 
+std::span<const char* const> CudaBackend::shipped_rankings() const {
+  return jit_.limits().architecture == 90 ? hopper_rankings() : std::span<const char* const>();
+}
+
 Inspector* CudaBackend::inspector() {
   try {
     Kernel kernel = jit_.load(inspection_kernel());

@@ -32,6 +32,7 @@ class CudaBackend final : public Backend {
   std::size_t cache_bytes_to_defeat() const override;
   std::optional<WorkSize> largest_deferred_race() const override;
   bool plans_in_background() const override { return true; }
+  std::span<const char* const> shipped_rankings() const override;
   Inspector* inspector() override;
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;

@@ -117,10 +117,6 @@ double least_seconds_of(const Problem& problem, const Backend& backend) {
                   image_bytes / backend.bytes_per_second());
 }
 
-bool is_shorter_than_planning(const Problem& problem, const Backend& backend) {
-  return backend.plans_in_background() && least_seconds_of(problem, backend) < 30e-6;
-}
-
 Problem reduced(Problem problem, WorkSize largest) {
   while (true) {
     const auto [flops, image_bytes] = work_of(problem);

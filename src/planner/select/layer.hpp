@@ -28,10 +28,6 @@ WorkSize work_of(const Problem& problem);
 /// At the device's peak rates.
 double least_seconds_of(const Problem& problem, const Backend& backend);
 
-/// Whether any sound kernel runs it in far less time than a vendor's library takes to plan for a
-/// size that it has not met, which is milliseconds.
-bool is_shorter_than_planning(const Problem& problem, const Backend& backend);
-
 /// The same layer with its batch halved, and then its image, until it is no larger than `largest`
 /// or would be too small to stand for the problem.
 Problem reduced(Problem problem, WorkSize largest);

@@ -45,7 +45,10 @@ const CandidateRecord* find_candidate(const RankingPtr& ranking, const Candidate
 
 Rankings::Rankings(const DeviceContext& context, const Registry& registry, StoreCache& store_cache,
                    std::size_t most_layers)
-    : context_(context), store_cache_(store_cache), layers_(most_layers) {
+    : context_(context),
+      store_cache_(store_cache),
+      shipped_(context.backend.shipped_rankings()),
+      layers_(most_layers) {
   for (const auto& algorithm : registry) versions_.emplace(algorithm->name(), algorithm->version());
 }
 

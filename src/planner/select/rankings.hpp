@@ -11,6 +11,7 @@
 
 #include "planner/device_context.hpp"
 #include "planner/request.hpp"
+#include "planner/select/shipped_rankings.hpp"
 #include "planner/verify/checker.hpp"
 #include "runtime/lru.hpp"
 #include "store/store_cache.hpp"
@@ -60,6 +61,7 @@ class Rankings {
   /// Adds to those a record that has just passed.
   void add_checked(const RankingKey& key, const CandidateRecord& record);
   void forget();
+  const ShippedRankings& shipped() const { return shipped_; }
 
   /// False if an algorithm has changed or is new since the race, and has no record in it.
   bool covers_all_algorithms(const Ranking& ranking) const;
@@ -87,6 +89,7 @@ class Rankings {
 
   DeviceContext context_;
   StoreCache& store_cache_;
+  ShippedRankings shipped_;
   std::map<std::string, std::string, std::less<>> versions_;
   std::mutex mutex_;
   Lru<std::string, Layer> layers_;

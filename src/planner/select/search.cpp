@@ -15,10 +15,9 @@ namespace {
 
 // When a ranking's pick does not apply, a runner-up this close serves instead of a tuning.
 constexpr double runner_up_ratio = 1.25;
-// A few runs of this length lose less than a vendor's planning takes.
-constexpr double longest_passing_run = 300e-6;
 // A config that is this far from the device's peak is no likely winner, and is slow to try.
 constexpr double first_round_ratio = 12;
+constexpr double first_round_slack = 300e-6;
 
 bool has_times(const Ranking& ranking) {
   return std::ranges::count(ranking.candidates, Outcome::timed, &CandidateRecord::outcome) > 0;
@@ -67,42 +66,6 @@ std::optional<Pick> Search::recall() {
   pick = recall_from(finished);
   if (!pick && own && !is_finished(*own)) pick = recall_from(own);
   return pick || finished ? pick : recall_from(near_ranking());
-}
-
-// Those that suit the problem, in the cost model's order.
-std::vector<CandidateState> Search::recall_checked_configs() {
-  std::vector<CandidateState> candidates;
-  const RankingPtr checked = rankings_.checked_configs(key_, request_);
-  if (!checked) return candidates;
-  for (const CandidateRecord& record : checked->candidates) {
-    if (!is_checked(record)) continue;
-    CandidateState candidate = source_.recall(problem_, record);
-    candidate.record.checked_kernels = record.checked_kernels;
-    if (candidate.is_in() && candidate.likely_seconds < longest_passing_run)
-      candidates.push_back(std::move(candidate));
-  }
-  std::ranges::stable_sort(candidates, {}, &CandidateState::likely_seconds);
-  return candidates;
-}
-
-std::optional<Pick> Search::recall_checked() {
-  obstacle_.clear();
-  for (CandidateState& candidate : recall_checked_configs()) {
-    const CandidateRecord passed = candidate.record;
-    const std::string kernels = candidate.kernels_for(problem_);
-    if (std::ranges::count(passed.checked_kernels, kernels) > 0 &&
-        evaluator_.admit(candidate, pin_, &passed)) {
-      candidate.record.outcome = Outcome::timed;
-      candidate.record.seconds = candidate.likely_seconds;
-      return Pick{.record = candidate.record,
-                  .plan = candidate.plan,
-                  .is_estimated = true,
-                  .origin = "from another size",
-                  .is_untuned = true};
-    }
-    if (obstacle_.empty()) obstacle_ = "it has not passed the check with the kernels " + kernels;
-  }
-  return std::nullopt;
 }
 
 std::optional<Pick> Search::recall_from(const RankingPtr& ranking) {
@@ -293,12 +256,14 @@ Pick Search::follow_cost_model() {
 
 // A host runs the vendor's choice already, and asking the vendor for more would slow its planning.
 CandidateState Search::likeliest_winner() {
-  std::vector<CandidateState> candidates;
-  // One config serves a stream of sizes, since it has few variants of its kernels.
-  if (request_.is_passing) candidates = recall_checked_configs();
-  if (candidates.empty()) candidates = source_.enter(problem_, pin_, !request_.host);
+  std::vector<CandidateState> candidates = source_.enter(problem_, pin_, !request_.host);
+  const std::string shipped = rankings_.shipped().winner_for(problem_);
+  if (candidates.front().algorithm != nullptr && !candidates.front().algorithm->is_vendors()) {
+    std::ranges::stable_partition(
+        candidates, [&](const CandidateState& one) { return name_of(one.record) == shipped; });
+  }
   const double longest =
-      longest_passing_run + first_round_ratio * least_seconds_of(problem_, context_.backend);
+      first_round_slack + first_round_ratio * least_seconds_of(problem_, context_.backend);
   for (CandidateState& candidate : candidates) {
     const CandidateRecord* known = find_candidate(own_, candidate.record);
     if (candidate.is_in() && candidate.likely_seconds < longest &&

@@ -25,9 +25,7 @@ class Search {
   Pick decide();
   /// For a request that may not run: the pick of a ranking, if one applies.
   std::optional<Pick> recall();
-  /// The same for any config of ours whose kernels have passed on another size, however far.
-  std::optional<Pick> recall_checked();
-  /// After those: whether recall() has met a ranking, and the last one's Pick::obstacle.
+  /// After that: whether it has met a ranking, and the Pick::obstacle of a finished one.
   bool has_met_ranking() const { return has_met_ranking_; }
   const std::string& obstacle() const { return obstacle_; }
   /// The problem's own ranking, after a race if it needs one. Without timing, the cost model's
@@ -50,7 +48,6 @@ class Search {
   Select effort() const { return own_ ? std::max(own_->effort, request_.mode) : request_.mode; }
   RankingPtr near_ranking();
   std::optional<Pick> recall_from(const RankingPtr& ranking);
-  std::vector<CandidateState> recall_checked_configs();
   Pick solve_part(const Problem& part, const Request& request);
   std::string origin_in(const Ranking& ranking) const;
   void foresee(const std::vector<CandidateState>& candidates,

@@ -1,0 +1,125 @@
+// The plan cache's choices for problems whose tuning is still to come.
+#include <fmt/core.h>
+
+#include "engine/plan_cache.hpp"
+#include "planner/select/layer.hpp"
+#include "runtime/threads.hpp"
+
+namespace faltung {
+namespace {
+
+// A problem that has had this many calls is likely to stay.
+constexpr std::int64_t steady_calls = 8;
+// A short one has to prove more, since small sizes recur by chance, and in several layers.
+constexpr std::int64_t passing_calls = 32;
+
+// Both are about choices on a device that plans in the background.
+bool can_be_finished(const Choice& choice) {
+  return choice.is_pending && (choice.task || choice.is_passing);
+}
+
+bool needs_new_task(const Choice& choice) { return choice.is_passing || choice.task->is_done; }
+
+}  // namespace
+
+// A pin is to hold from the first call, and so is a pick that must repeat.
+bool PlanCache::defers(const Problem& problem, const Policy& policy) const {
+  return policy.mode == Select::deferred && context_.backend.largest_deferred_race() &&
+         policy.pins[static_cast<std::size_t>(problem.pass())].empty() &&
+         !problem.options().math.deterministic;
+}
+
+ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
+                           bool may_pass) {
+  const SelectionTimer timer(context_);
+  const Request request = key.policy->request_for(key.problem.pass());
+  const Problem raced =
+      reduced(key.problem, context_.backend.largest_deferred_race().value_or(WorkSize{}));
+  const TuningTask* const task = stale == nullptr ? nullptr : stale->task.get();
+  const bool was_passing = stale != nullptr && stale->is_passing;
+  const bool was_raced = task != nullptr && !was_passing && task->is_done && task->problem == raced;
+  Request now = request;
+  now.busy_stream = stream;
+  now.is_passing = may_pass && (stale == nullptr || (was_passing && *stale->calls_left > 0)) &&
+                   is_shorter_than_planning(key.problem, context_.backend);
+  const Pick* const result = was_raced ? task->result() : nullptr;
+  const Pick pick = result != nullptr ? *result : planner_.choose_at_once(key.problem, now);
+  const std::shared_ptr<Choice> choice = choice_of(key.problem, request, pick);
+  choice->is_pending = pick.is_untuned;
+  choice->is_passing = now.is_passing && pick.is_untuned;
+  const bool is_retry = stale != nullptr && task == nullptr && stale->retry_interval > 0;
+  const bool needs_task =
+      choice->is_passing ? pick.wants_first_round
+                         : (is_retry && pick.is_provisional) || (pick.is_untuned && !was_raced);
+  if (needs_task) {
+    choice->task = choice->is_passing ? queue_.task_for_passing(raced, key.policy)
+                                      : queue_.task_for(raced, key.policy, pick);
+    choice->awaits_first_round = choice->task->awaits_first_round;
+    const bool has_count = stale != nullptr && stale->calls_until_steady;
+    choice->calls_until_steady =
+        has_count ? stale->calls_until_steady : countdown_from(steady_calls);
+  }
+  if (choice->is_passing || needs_task) {
+    choice->calls_left = nullptr;
+    if (choice->is_passing)
+      choice->calls_left = was_passing ? stale->calls_left : countdown_from(passing_calls);
+    choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
+  } else if (pick.is_untuned || pick.is_provisional) {
+    retry_later(*choice, stale);
+  }
+  context_.telemetry.flush();
+  remember(key, choice);
+  return choice;
+}
+
+// So that they compile while one of them is waited for.
+void PlanCache::hurry_all_pending() {
+  std::vector<std::pair<Key, ChoicePtr>> pending;
+  std::unique_lock lock(mutex_);
+  choices_.for_each([&](const Key& key, const ChoicePtr& choice) {
+    if (can_be_finished(*choice) && (needs_new_task(*choice) || !choice->task->is_hurried))
+      pending.emplace_back(key, choice);
+  });
+  lock.unlock();
+  std::vector<TuningTaskPtr> tasks;
+  for (auto& [key, choice] : pending) {
+    if (needs_new_task(*choice)) choice = defer(key, choice.get(), {});
+    if (can_be_finished(*choice)) tasks.push_back(choice->task);
+  }
+  queue_.hurry(tasks);
+}
+
+// A near size's task may leave the problem in need of one of its own.
+ChoicePtr PlanCache::finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn) {
+  if (!context_.backend.plans_in_background()) return choice;
+  while (choice && can_be_finished(*choice)) {
+    if (!needs_new_task(*choice)) {
+      hurry_all_pending();
+      queue_.finish(choice->task, turn);
+    }
+    choice = defer(key, choice.get(), turn.busy_stream);
+  }
+  return choice;
+}
+
+void PlanCache::tune_pending(const Key& key) {
+  context_.stop_if_asked();
+  const TeamSizeScope threads(key.threads);
+  // A host's kernel needs some stream.
+  const std::optional<Stream> stream = key.policy->host ? std::optional(Stream{}) : std::nullopt;
+  const ChoicePtr stale = finish_tasks(key, cached(key), {stream});
+  if (!stale || !stale->is_pending || context_.backend.threads() != key.threads) return;
+  // The race for a near size may have settled it.
+  const ChoicePtr again = defer(key, stale.get(), stream);
+  try {
+    if (again->is_pending) replace(key, again, {}, false);
+  } catch (const Error& error) {
+    // What has run so far goes on running, and the other problems still get their turn.
+    context_.log(key.problem, fmt::format("tuning failed: {}", error.what()));
+  }
+  for (const ChoicePtr& choice : {stale, again}) {
+    if (choice->task) queue_.drop(choice->task);
+  }
+}
+
+}  // namespace faltung
