@@ -20,6 +20,17 @@ bool can_be_finished(const Choice& choice) {
 
 bool needs_new_task(const Choice& choice) { return choice.is_passing || choice.task->is_done; }
 
+void go_on_counting(Choice& choice, const Choice* stale) {
+  const Choice none{};
+  const Choice& before = stale == nullptr ? none : *stale;
+  choice.retry_interval = before.retry_interval;
+  choice.calls_until_steady =
+      before.calls_until_steady ? before.calls_until_steady : countdown_from(steady_calls);
+  choice.calls_left = nullptr;
+  if (choice.is_passing)
+    choice.calls_left = before.is_passing ? before.calls_left : countdown_from(passing_calls);
+}
+
 }  // namespace
 
 // A pin is to hold from the first call, and so is a pick that must repeat.
@@ -55,15 +66,9 @@ ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Strea
     choice->task = choice->is_passing ? queue_.task_for_passing(raced, key.policy)
                                       : queue_.task_for(raced, key.policy, pick);
     choice->awaits_first_round = choice->task->awaits_first_round;
-    const bool has_count = stale != nullptr && stale->calls_until_steady;
-    choice->calls_until_steady =
-        has_count ? stale->calls_until_steady : countdown_from(steady_calls);
   }
   if (choice->is_passing || needs_task) {
-    choice->calls_left = nullptr;
-    if (choice->is_passing)
-      choice->calls_left = was_passing ? stale->calls_left : countdown_from(passing_calls);
-    choice->retry_interval = stale == nullptr ? 0 : stale->retry_interval;
+    go_on_counting(*choice, stale);
   } else if (pick.is_untuned || pick.is_provisional) {
     retry_later(*choice, stale);
   }

@@ -197,6 +197,20 @@ std::optional<Pick> Search::follow_near_ranking() {
   return pick;
 }
 
+bool Search::admit_as_ranked(CandidateState& candidate, const CandidateRecord& record) {
+  const bool has_passed = request_.is_deferred && is_checked(record);
+  const RankingPtr checked = has_passed && candidate.config.has_kernels
+                                 ? rankings_.checked_configs(key_, request_)
+                                 : nullptr;
+  // The layer's list knows of more kernels, and of failures.
+  const CandidateRecord* listed = find_candidate(checked, record);
+  const CandidateRecord& passed = listed == nullptr ? record : *listed;
+  const bool is_admitted =
+      evaluator_.admit(candidate, pin_, has_passed && is_checked(passed) ? &passed : nullptr);
+  rankings_.add_checked(key_, candidate.record);
+  return is_admitted;
+}
+
 std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any) {
   const bool is_own = ranking.key == key_;
   double scale = 1;
@@ -220,14 +234,7 @@ std::optional<Pick> Search::follow(const Ranking& ranking, bool settles_for_any)
       candidate.record.workspace_bytes = record.workspace_bytes;
       candidate.hold_to(request_.workspace_limit);
     }
-    const bool has_passed = request_.is_deferred && is_checked(record);
-    const RankingPtr checked = has_passed && !is_own && candidate.config.has_kernels
-                                   ? rankings_.checked_configs(key_, request_)
-                                   : nullptr;
-    const CandidateRecord* passed = find_candidate(checked, record);
-    if (passed == nullptr) passed = &record;
-    if (evaluator_.admit(candidate, pin_, has_passed && is_checked(*passed) ? passed : nullptr)) {
-      rankings_.add_checked(key_, candidate.record);
+    if (admit_as_ranked(candidate, record)) {
       candidate.record.outcome = Outcome::timed;
       candidate.record.seconds = record.seconds * scale;
       return Pick{candidate.record, candidate.plan, !is_own, too_large, false, !too_large.empty()};

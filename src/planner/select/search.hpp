@@ -54,6 +54,7 @@ class Search {
                std::vector<Compilation>& compilations);
   std::optional<Pick> follow_own_ranking();
   std::optional<Pick> follow_near_ranking();
+  bool admit_as_ranked(CandidateState& candidate, const CandidateRecord& record);
   std::optional<Pick> follow(const Ranking& ranking, bool settles_for_any);
   Pick follow_cost_model();
   CandidateState likeliest_winner();
