@@ -44,8 +44,10 @@ struct Nvrtc {
     nvrtcVersion(&major, &minor);
     const auto path = library.folder() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
     dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (std::pair(major, minor) >= std::pair(12, 8))
+    try {
       set_flow_callback = library.find<SetFlowCallback>("nvrtcSetFlowCallback");
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an exit then waits for the compiler.
+    }
   }
 };
 
