@@ -3,6 +3,7 @@
 The processes import and build their models side by side, and then run one at a time.
 """
 
+import gc
 import itertools
 import math
 import multiprocessing
@@ -44,6 +45,8 @@ def _prepare_process(job: Job, driver_cache: str) -> None:
     torch.backends.cudnn.benchmark = False
     stage = "inference" if job.stage == "sizes" else None
     _workloads.append(Workload(job.name, job.setting, stage, job.batch))
+    # A full collection after the imports would otherwise fall into one side's first step.
+    gc.collect()
 
 
 def _on_workload(work: Callable[..., object], *arguments: object) -> object:
