@@ -116,7 +116,10 @@ def test_a_stream_of_sizes_comes_to_run_our_kernels_without_a_race():
     for number in range(1_000_000):
         x = torch.empty(1, 8, 3 + number % 61, 3 + number // 61, device="cuda").random_(-2, 3)
         y = faltung.torch.conv2d(x, w)
-        assert torch.equal(y.cpu().double(), torch.conv2d(x.cpu().double(), w.cpu().double()))
+        # Some of cuDNN's engines do not sum integers exactly.
+        assert torch.equal(
+            y.round().cpu().double(), torch.conv2d(x.cpu().double(), w.cpu().double())
+        )
         if faltung.torch.summary().rows[-1].pick != "PyTorch":
             break
     assert engine.statistics().candidates_timed == 0
