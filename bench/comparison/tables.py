@@ -32,7 +32,13 @@ def _layers(rows: _Rows) -> _Cells:
         speed_ups = list(map(_speed_up, members))
         return f"{geometric_mean(speed_ups):.2f} ({min(speed_ups):.2f})"
 
-    return _pivot([*rows, *({**row, "family": "All"} for row in rows)], ["family"], "setting", cell)
+    def families_in(setting: str | None) -> set[str]:
+        return {row["family"] for row in rows if setting in (None, row["setting"])}
+
+    # A mean over fewer families would not compare with its neighbours.
+    whole = [row for row in rows if families_in(row["setting"]) == families_in(None)]
+    totals = [{**row, "family": "All"} for row in whole]
+    return _pivot([*rows, *totals], ["family"], "setting", cell)
 
 
 def _calls(rows: _Rows) -> _Cells:

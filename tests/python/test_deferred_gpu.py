@@ -126,7 +126,9 @@ def test_a_stream_of_sizes_comes_to_run_our_kernels_without_a_race():
 
 
 PROGRAM = """
-import os, sys, torch, faltung.torch
+import os, signal, sys, torch, faltung.torch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(600)
 faltung.torch.enable()
 x = torch.ones(8, 64, 40, 40, device="cuda", dtype=torch.bfloat16)
 ws = [x.new_ones(64, 1, side, side) for side in range(2, 10)]

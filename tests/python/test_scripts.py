@@ -1,6 +1,7 @@
 """The examples and the comparison, run as their users run them."""
 
 import json
+import re
 import os
 import sys
 from pathlib import Path
@@ -51,6 +52,13 @@ def test_compare_layers(run, tmp_path, device):
     mean = np.prod(ratios) ** (1 / 6)
     assert printed.splitlines()[-1].split()[1:4] == ["nhwc", "all", f"{mean:.2f}"]
     assert f"<!-- {mean:.1f} -->" in (tmp_path / "chart.svg").read_text()
+
+    # A run that was cut short in its second setting has no total for that.
+    cut = {"mode": "layers", "machine": "", "commit": "", "rows": rows[:9]}
+    (tmp_path / "rows.json").write_text(json.dumps(cut))
+    (tmp_path / "page.md").write_text("<!-- table layers -->\n<!-- end -->\n")
+    run(*COMPARE, "table", "rows.json", "page.md", "layers")
+    assert re.search(r"\| All \| \d[^|]+\|  \|\n", (tmp_path / "page.md").read_text())
 
 
 def test_compare_fusion(run, tmp_path, device):
