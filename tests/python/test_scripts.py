@@ -1,8 +1,8 @@
 """The examples and the comparison, run as their users run them."""
 
 import json
-import re
 import os
+import re
 import sys
 from pathlib import Path
 

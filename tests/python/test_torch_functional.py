@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as functional
+from faltung.torch._dispatch import on_faltung
 from hypothesis import strategies as st
 from strategies import calls_on, check_examples, whole_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -123,6 +124,15 @@ def test_gradcheck_and_gradgradcheck(device, torch_engine, layer):
     assert torch.autograd.gradcheck(layer, tensors, check_batched_grad=True, nondet_tol=1e-12)
     assert torch.autograd.gradgradcheck(layer, tensors, nondet_tol=1e-12)
     assert torch_engine.statistics().delegated == 0
+
+
+def test_a_filters_address_from_pytorchs_forward_pass_takes_no_call_away(torch_engine):
+    x, w = torch.ones(1, 2, 5), torch.ones(2, 2, 3)
+    faltung.torch.conv1d(x, w.clone())
+    dy = functional.conv1d(x, w)
+    geometry = ([1], [0], [1], False, [0], 1, [False, True, False])
+    on_faltung(torch.ops.aten.convolution_backward, dy, x, w, None, *geometry)
+    assert calls_on(torch_engine) == 2
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

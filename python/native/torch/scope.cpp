@@ -27,6 +27,16 @@ nb::object own(Object* object) {
   return nb::steal(reinterpret_cast<PyObject*>(object));
 }
 
+nb::object innermost_frame() { return nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); }
+
+nb::object caller_of(nb::handle frame) {
+  return own(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+}
+
+nb::object code_of(nb::handle frame) {
+  return own(PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+}
+
 }  // namespace
 
 Scope::Scope(nb::handle function_code, nb::handle module_code, nb::str mark, nb::handle graph_class,
@@ -47,18 +57,25 @@ bool Scope::covers_forward(const libtorch::TensorInfo& x, const libtorch::Tensor
 
 bool Scope::covers_backward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w) const {
   const auto [with_address, of_shapes] = hashes_of(x, w);
+  // The address may have been another filter's, so it does not outweigh one of our functions.
   if (const auto found = forwards_.find(with_address); found != forwards_.end())
-    return found->second;
+    return found->second || is_in_function();
   const auto found = forwards_.find(of_shapes);
   return (found != forwards_.end() && found->second) || covers_caller();
+}
+
+bool Scope::is_in_function() const {
+  for (nb::object frame = innermost_frame(); frame; frame = caller_of(frame)) {
+    if (code_of(frame).is(function_code_)) return true;
+  }
+  return false;
 }
 
 bool Scope::covers_caller() const {
   bool is_compiled = false;
   nb::object innermost = nb::none();
-  for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); frame;
-       frame = own(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr())))) {
-    const nb::object code = own(PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+  for (nb::object frame = innermost_frame(); frame; frame = caller_of(frame)) {
+    const nb::object code = code_of(frame);
     if (code.is(function_code_)) return true;
     if (code.is(module_code_) && innermost.is_none()) {
       const nb::object module = frame.attr(locals_)[self_];

@@ -22,6 +22,7 @@ class Scope {
   bool covers_backward(const libtorch::TensorInfo& x, const libtorch::TensorInfo& w) const;
 
  private:
+  bool is_in_function() const;
   bool covers_caller() const;
   bool is_marked(nb::handle module) const;
 
