@@ -1,5 +1,5 @@
 # Most of a build's time goes into reading the same headers for each file. By default each source is a
-# translation unit, and the standard library's largest headers are precompiled. FALTUNG_UNITY=ON joins
+# translation unit, and the largest headers of other libraries are precompiled. FALTUNG_UNITY=ON joins
 # the sources of each folder instead. COARSE is for checks: it also takes in subfolders and the Highway
 # kernels, for the baseline SIMD target alone.
 if(FALTUNG_UNITY STREQUAL COARSE)
@@ -9,8 +9,9 @@ endif()
 # Further arguments are more headers to precompile.
 function(faltung_share_headers target)
   if(NOT FALTUNG_UNITY)
-    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <filesystem> <functional>
-      <memory> <mutex> <optional> <string> <vector> ${ARGN})
+    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <condition_variable>
+      <filesystem> <functional> <map> <memory> <mutex> <optional> <set> <string> <thread> <variant>
+      <vector> <fmt/format.h> ${ARGN})
     return()
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
