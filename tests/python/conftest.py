@@ -47,6 +47,17 @@ def default_torch_engine(tuned_calls):
 
 
 @pytest.fixture
+def by_default(default_torch_engine, monkeypatch):
+    """Undoes `tuned_calls`."""
+    import faltung.torch
+
+    monkeypatch.delenv("FALTUNG_SELECT")
+    yield
+    faltung.torch.disable()
+    faltung.torch.configure(select="tune")
+
+
+@pytest.fixture
 def torch_engine():
     """Without PyTorch's kernels in its races, which a test would then compare with themselves."""
     import faltung.torch

@@ -10,15 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
-
-@pytest.fixture(autouse=True)
-def by_default(default_torch_engine, monkeypatch):
-    monkeypatch.delenv("FALTUNG_SELECT")
-    yield
-    faltung.torch.disable()
-    faltung.torch.configure(select="tune")
+pytestmark = pytest.mark.usefixtures("one_thread", "by_default")
 
 
 @pytest.fixture

@@ -11,13 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-
-@pytest.fixture(autouse=True)
-def by_default(gpu, default_torch_engine, monkeypatch):
-    monkeypatch.delenv("FALTUNG_SELECT")
-    yield
-    faltung.torch.disable()
-    faltung.torch.configure(select="tune")
+pytestmark = pytest.mark.usefixtures("gpu", "by_default")
 
 
 @pytest.fixture
