@@ -34,8 +34,8 @@ struct Choice {
   /// And before that, when the task's first round is.
   bool awaits_first_round = false;
   Countdown calls_until_steady = {};
-  /// See Request::is_passing. It is made again when its problem has turned out to be steady.
-  bool is_passing = false;
+  /// See Request::is_transient. It is made again when its problem has turned out to be steady.
+  bool is_transient = false;
   /// Under the plan cache's lock.
   mutable ChoicePtr fallback = {};
 };

@@ -11,14 +11,14 @@ namespace {
 // A problem that has had this many calls is likely to stay.
 constexpr std::int64_t steady_calls = 8;
 // A short one has to prove more, since small sizes recur by chance, and in several layers.
-constexpr std::int64_t passing_calls = 32;
+constexpr std::int64_t transient_calls = 32;
 
 // Both are about choices on a device that plans in the background.
 bool can_be_finished(const Choice& choice) {
-  return choice.is_pending && (choice.task || choice.is_passing);
+  return choice.is_pending && (choice.task || choice.is_transient);
 }
 
-bool needs_new_task(const Choice& choice) { return choice.is_passing || choice.task->is_done; }
+bool needs_new_task(const Choice& choice) { return choice.is_transient || choice.task->is_done; }
 
 void go_on_counting(Choice& choice, const Choice* stale) {
   const Choice none{};
@@ -27,8 +27,8 @@ void go_on_counting(Choice& choice, const Choice* stale) {
   choice.calls_until_steady =
       before.calls_until_steady ? before.calls_until_steady : countdown_from(steady_calls);
   choice.calls_left = nullptr;
-  if (choice.is_passing)
-    choice.calls_left = before.is_passing ? before.calls_left : countdown_from(passing_calls);
+  if (choice.is_transient)
+    choice.calls_left = before.is_transient ? before.calls_left : countdown_from(transient_calls);
 }
 
 }  // namespace
@@ -41,33 +41,35 @@ bool PlanCache::defers(const Problem& problem, const Policy& policy) const {
 }
 
 ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
-                           bool may_pass) {
+                           bool may_be_transient) {
   const SelectionTimer timer(context_);
   const Request request = key.policy->request_for(key.problem.pass());
   const Problem raced =
       reduced(key.problem, context_.backend.largest_deferred_race().value_or(WorkSize{}));
   const TuningTask* const task = stale == nullptr ? nullptr : stale->task.get();
-  const bool was_passing = stale != nullptr && stale->is_passing;
-  const bool was_raced = task != nullptr && !was_passing && task->is_done && task->problem == raced;
+  const bool was_transient = stale != nullptr && stale->is_transient;
+  const bool was_raced =
+      task != nullptr && !was_transient && task->is_done && task->problem == raced;
   Request now = request;
   now.busy_stream = stream;
-  now.is_passing = may_pass && (stale == nullptr || (was_passing && *stale->calls_left > 0)) &&
-                   is_shorter_than_planning(key.problem, context_.backend);
+  now.is_transient = may_be_transient &&
+                     (stale == nullptr || (was_transient && *stale->calls_left > 0)) &&
+                     is_shorter_than_planning(key.problem, context_.backend);
   const Pick* const result = was_raced ? task->result() : nullptr;
   const Pick pick = result != nullptr ? *result : planner_.choose_at_once(key.problem, now);
   const std::shared_ptr<Choice> choice = choice_of(key.problem, request, pick);
   choice->is_pending = pick.is_untuned;
-  choice->is_passing = now.is_passing && pick.is_untuned;
+  choice->is_transient = now.is_transient && pick.is_untuned;
   const bool is_retry = stale != nullptr && task == nullptr && stale->retry_interval > 0;
   const bool needs_task =
-      choice->is_passing ? pick.wants_first_round
-                         : (is_retry && pick.is_provisional) || (pick.is_untuned && !was_raced);
+      choice->is_transient ? pick.wants_first_round
+                           : (is_retry && pick.is_provisional) || (pick.is_untuned && !was_raced);
   if (needs_task) {
-    choice->task = choice->is_passing ? queue_.task_for_passing(raced, key.policy)
-                                      : queue_.task_for(raced, key.policy, pick);
+    choice->task = choice->is_transient ? queue_.task_for_transient(raced, key.policy)
+                                        : queue_.task_for(raced, key.policy, pick);
     choice->awaits_first_round = choice->task->awaits_first_round;
   }
-  if (choice->is_passing || needs_task) {
+  if (choice->is_transient || needs_task) {
     go_on_counting(*choice, stale);
   } else if (pick.is_untuned || pick.is_provisional) {
     retry_later(*choice, stale);

@@ -79,7 +79,7 @@ class PlanCache {
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
                     bool is_for_call);
   ChoicePtr defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
-                  bool may_pass = false);
+                  bool may_be_transient = false);
   void hurry_all_pending();
   ChoicePtr finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn);
   void tune_pending(const Key& key);

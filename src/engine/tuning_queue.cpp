@@ -71,18 +71,19 @@ TuningTaskPtr TuningQueue::task_for(const Problem& raced, const PolicyPtr& polic
   const std::vector<std::int64_t> sizes = sizes_of(raced);
   std::unique_lock<std::mutex> lock;
   return find_or_add(raced, policy, pick, lock, [&](const TuningTask& task) {
-    if (!task.passing_sizes.empty() || (threads_ && task.obstacle != pick.obstacle)) return false;
+    if (!task.transient_sizes.empty() || (threads_ && task.obstacle != pick.obstacle)) return false;
     if (policy->retune == Retune::always) return task.problem == raced;
     return policy->retune == Retune::never || distance_between(sizes, sizes_of(task.problem)) <= 1;
   });
 }
 
-TuningTaskPtr TuningQueue::task_for_passing(const Problem& problem, const PolicyPtr& policy) {
+TuningTaskPtr TuningQueue::task_for_transient(const Problem& problem, const PolicyPtr& policy) {
   std::unique_lock<std::mutex> lock;
   TuningTaskPtr task =
       find_or_add(problem, policy, {.record = {}, .plan = {}, .wants_first_round = true}, lock,
-                  [](const TuningTask& one) { return !one.passing_sizes.empty(); });
-  if (task->passing_sizes.size() < sizes_before_compiling) task->passing_sizes.push_back(problem);
+                  [](const TuningTask& one) { return !one.transient_sizes.empty(); });
+  if (task->transient_sizes.size() < sizes_before_compiling)
+    task->transient_sizes.push_back(problem);
   return task;
 }
 
@@ -175,7 +176,7 @@ void TuningQueue::earn_credit(double share) {
 void TuningQueue::start_due_tasks(const TuningTask& called) {
   const auto is_due = [&](const TuningTask& task) {
     if (task.is_started || task.is_done) return false;
-    if (!task.passing_sizes.empty()) return task.passing_sizes.size() == sizes_before_compiling;
+    if (!task.transient_sizes.empty()) return task.transient_sizes.size() == sizes_before_compiling;
     return task.awaits_first_round ? counted_until_ - task.made_at >= first_round_delay
                                    : task.calls >= calls_before_race;
   };

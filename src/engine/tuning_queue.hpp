@@ -18,8 +18,8 @@ class TuningQueue {
 
   /// One that is queued and near enough, or a new one. `pick` is what runs until it is done.
   TuningTaskPtr task_for(const Problem& raced, const PolicyPtr& policy, const Pick& pick);
-  /// The one that gathers the layer's passing sizes for which nothing of ours is ready.
-  TuningTaskPtr task_for_passing(const Problem& problem, const PolicyPtr& policy);
+  /// The one that gathers the layer's transient sizes for which nothing of ours is ready.
+  TuningTaskPtr task_for_transient(const Problem& problem, const PolicyPtr& policy);
   /// Runs a slice if the program has earned the time. A layer that has fallen out of use gets no
   /// race. A call `is_steady` if its very problem keeps coming.
   void count_call(const TuningTaskPtr& task, const Problem& problem, bool is_steady,

@@ -34,9 +34,9 @@ struct TuningTask {
   std::atomic<double> work = 0;
 
   // These are the queue's.
-  /// With any, it has no race and no ranking: see PassingSizes. They stay as they are once it
+  /// With any, it has no race and no ranking: see TransientSizes. They stay as they are once it
   /// starts.
-  std::vector<Problem> passing_sizes = {};
+  std::vector<Problem> transient_sizes = {};
   std::int64_t calls = 0;
   /// It was not called while its turn lasted.
   bool is_idle = false;

@@ -141,7 +141,7 @@ void TuningThreads::work() {
     lock.lock();
     std::erase(running_, task);
     task->awaits_first_round = false;
-    if (!is_first_round || !task->passing_sizes.empty()) {
+    if (!is_first_round || !task->transient_sizes.empty()) {
       task->is_done = true;
     } else if (task->is_hurried) {
       waiting_.push_back(task);
@@ -165,7 +165,8 @@ void TuningThreads::select(TuningTask& task, bool is_first_round) {
     request.is_deferred = true;
     request.workspace_limit = std::min(request.workspace_limit, task.workspace_limit);
     request.handover = &handover;
-    if (!task.passing_sizes.empty()) return planner_.prepare_for_sizes(task.passing_sizes, request);
+    if (!task.transient_sizes.empty())
+      return planner_.prepare_for_sizes(task.transient_sizes, request);
     Pick pick = planner_.choose(task.problem, request);
     if (is_first_round) return;
     task.pick = std::move(pick);

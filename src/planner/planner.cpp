@@ -149,7 +149,7 @@ Pick Planner::choose_at_once(const Problem& given, Request request) {
     if (pick->is_untuned) pick->origin += ", until it is tuned";
     pick = announce(problem, std::move(*pick));
   }
-  pick->wants_first_round = is_guess && (request.is_passing || !search.has_met_ranking());
+  pick->wants_first_round = is_guess && (request.is_transient || !search.has_met_ranking());
   pick->obstacle = search.obstacle();
   return std::move(*pick);
 }
@@ -164,12 +164,12 @@ std::optional<Pick> Planner::recall(Search& search, const Problem& problem,
   }
   const bool needs_planning =
       !pick || (pick->is_estimated && pick->record.algorithm == host_algorithm);
-  return request.is_passing && needs_planning ? passing_sizes_.recall(problem, request) : pick;
+  return request.is_transient && needs_planning ? transient_sizes_.recall(problem, request) : pick;
 }
 
 void Planner::prepare_for_sizes(std::vector<Problem> problems, const Request& request) {
   for (Problem& problem : problems) problem = as_allowed(problem);
-  passing_sizes_.prepare(problems, request);
+  transient_sizes_.prepare(problems, request);
 }
 
 // As a rule that is a vendor's first choice. Its check takes far less time than a compiler.

@@ -9,8 +9,8 @@
 #include "faltung/engine.hpp"
 #include "planner/request.hpp"
 #include "planner/select/candidate_source.hpp"
-#include "planner/select/passing_sizes.hpp"
 #include "planner/select/rankings.hpp"
+#include "planner/select/transient_sizes.hpp"
 
 namespace faltung {
 
@@ -34,7 +34,7 @@ class Planner {
   /// The best plan that is ready, for a request without a pin. It times nothing. It checks or
   /// compiles only where nothing else could run.
   Pick choose_at_once(const Problem& given, Request request);
-  /// See PassingSizes::prepare.
+  /// See TransientSizes::prepare.
   void prepare_for_sizes(std::vector<Problem> problems, const Request& request);
   /// Returns the pick too, which is the first of the candidates.
   std::pair<Pick, std::vector<Candidate>> list(const Problem& given, const Request& request);
@@ -63,7 +63,7 @@ class Planner {
   DeviceContext context_;
   Rankings rankings_;
   CandidateSource source_;
-  PassingSizes passing_sizes_{context_, source_, rankings_};
+  TransientSizes transient_sizes_{context_, source_, rankings_};
   std::atomic<std::size_t> budget_ = 0;
   std::atomic<double> budget_expiry_ = -infinity;
 };

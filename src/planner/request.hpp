@@ -42,7 +42,7 @@ struct Request {
   /// host.
   bool is_first_round = false;
   /// The problem is_shorter_than_planning, and may never come again.
-  bool is_passing = false;
+  bool is_transient = false;
   /// The caller's stream is capturing a graph, so neither it nor the caller's memory can be used.
   bool is_beside_capture = false;
 };
@@ -63,7 +63,7 @@ struct Pick {
   std::optional<CandidateRecord> rival = {};
   /// It was made without a race that its problem needs.
   bool is_untuned = false;
-  /// For such a one, no ranking was near, or for a passing size nothing of ours was ready.
+  /// For such a one, no ranking was near, or for a transient size nothing of ours was ready.
   bool wants_first_round = false;
   /// Why the pick of a near size's finished race could not run. Sizes with the same reason need
   /// the same work.

@@ -95,7 +95,7 @@ TEST_F(BackgroundTest, TheLikeliestWinnerRunsBeforeAnyOtherIsCompiled) {
   EXPECT_THAT(log(), HasSubstr("by the cost model"));
 }
 
-TEST_F(BackgroundTest, TheFirstRoundTriesTheShippedWinnerOfTheLikestLayer) {
+TEST_F(BackgroundTest, TheFirstRoundTriesTheShippedWinnerOfTheMostSimilarLayer) {
   const auto line = [](const char* problem, const char* winner) {
     return encode(Ranking{{{}, problem, {1}}, Select::tune, {{winner}}});
   };

@@ -18,7 +18,7 @@ void CandidateEvaluator::prepare(CandidateState& candidate, const Pin& pin) {
     if (candidate.is_in()) plan_with_parts(candidate, pin);
     candidate.hold_to(request_.workspace_limit);
   } catch (const OutOfMemory& error) {
-    // Giving way to a passing shortage would change a pick that must repeat.
+    // Giving way to a brief shortage would change a pick that must repeat.
     if (problem_.options().math.deterministic) throw;
     candidate.drop(Outcome::over_budget, error.what());
   } catch (const Error& error) {

@@ -29,7 +29,7 @@ Answer ask(const Algorithm& algorithm, const Problem& problem,
     if (!config_name || offer.configs.empty()) return {std::move(offer)};
     return {refuse(fmt::format("it has no config {} for this problem", quote(*config_name)))};
   } catch (const OutOfMemory& error) {
-    // Taken for a refusal, a passing shortage would be stored, or change a pick that must repeat.
+    // Taken for a refusal, a brief shortage would be stored, or change a pick that must repeat.
     if (problem.options().math.deterministic) throw;
     return {refuse(error.what()), Outcome::over_budget};
   } catch (const Error& error) {

@@ -17,8 +17,8 @@ class ShippedRankings {
   /// See Backend::shipped_rankings. They are read on first use.
   explicit ShippedRankings(std::span<const char* const> lines) : lines_(lines) {}
 
-  /// The name of the winner on the likest problem, which may have other channels and sizes. Empty
-  /// if there is none with the same pass, type, layout and window.
+  /// The name of the winner on the most similar problem, which may have other channels and sizes.
+  /// Empty if there is none with the same pass, type, layout and window.
   std::string winner_for(const Problem& problem) const;
 
  private:

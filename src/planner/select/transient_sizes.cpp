@@ -1,4 +1,4 @@
-#include "planner/select/passing_sizes.hpp"
+#include "planner/select/transient_sizes.hpp"
 
 #include <algorithm>
 #include <map>
@@ -12,28 +12,28 @@ namespace {
 
 // At the device's peak, and by a config's own estimate. A few such runs lose less than the
 // planning.
-constexpr double longest_passing_problem = 30e-6;
-constexpr double longest_passing_run = 300e-6;
+constexpr double longest_transient_problem = 30e-6;
+constexpr double longest_transient_run = 300e-6;
 
-bool can_serve_in_passing(const CandidateState& candidate) {
+bool can_serve_transient_size(const CandidateState& candidate) {
   return candidate.is_in() && candidate.config.has_kernels &&
-         candidate.likely_seconds < longest_passing_run;
+         candidate.likely_seconds < longest_transient_run;
 }
 
 }  // namespace
 
 bool is_shorter_than_planning(const Problem& problem, const Backend& backend) {
   return backend.plans_in_background() &&
-         least_seconds_of(problem, backend) < longest_passing_problem;
+         least_seconds_of(problem, backend) < longest_transient_problem;
 }
 
-std::optional<Pick> PassingSizes::recall(const Problem& problem, const Request& request) const {
+std::optional<Pick> TransientSizes::recall(const Problem& problem, const Request& request) const {
   const RankingPtr checked = rankings_.checked_configs(rankings_.key_of(problem, request), request);
   if (!checked) return std::nullopt;
   std::multimap<double, std::pair<CandidateState, const CandidateRecord*>> by_estimate;
   for (const CandidateRecord& record : checked->candidates) {
     CandidateState candidate = source_.recall(problem, record);
-    if (is_checked(record) && can_serve_in_passing(candidate))
+    if (is_checked(record) && can_serve_transient_size(candidate))
       by_estimate.emplace(candidate.config.likely_seconds, std::pair(candidate, &record));
   }
   for (auto& [seconds, entry] : by_estimate) {
@@ -53,17 +53,17 @@ std::optional<Pick> PassingSizes::recall(const Problem& problem, const Request& 
   return std::nullopt;
 }
 
-void PassingSizes::prepare(std::span<const Problem> problems, const Request& request) const {
+void TransientSizes::prepare(std::span<const Problem> problems, const Request& request) const {
   using Variants = std::map<std::string, std::pair<CandidateState, const Problem*>>;
   Variants best;
   std::ptrdiff_t best_score = 0;
   for (const CandidateState& offered : source_.enter(problems.front(), Pin(""), false)) {
-    if (!can_serve_in_passing(offered)) continue;
+    if (!can_serve_transient_size(offered)) continue;
     Variants variants;
     std::ptrdiff_t served = 0;
     for (const Problem& problem : problems) {
       const CandidateState candidate = source_.recall(problem, offered.record);
-      if (!can_serve_in_passing(candidate)) continue;
+      if (!can_serve_transient_size(candidate)) continue;
       variants.try_emplace(candidate.kernels_for(problem), candidate, &problem);
       ++served;
     }
@@ -85,8 +85,8 @@ void PassingSizes::prepare(std::span<const Problem> problems, const Request& req
   }
 }
 
-bool PassingSizes::admit(CandidateState& candidate, const Problem& problem, const Request& request,
-                         const CandidateRecord* passed) const {
+bool TransientSizes::admit(CandidateState& candidate, const Problem& problem,
+                           const Request& request, const CandidateRecord* passed) const {
   const RankingPtr no_ranking;
   return CandidateEvaluator(
              context_, problem, request, no_ranking, [](const auto&) {}, nullptr)

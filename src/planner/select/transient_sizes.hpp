@@ -15,9 +15,9 @@ namespace faltung {
 /// Whether any sound kernel runs it in far less time than that planning takes.
 bool is_shorter_than_planning(const Problem& problem, const Backend& backend);
 
-class PassingSizes {
+class TransientSizes {
  public:
-  PassingSizes(const DeviceContext& context, const CandidateSource& source, Rankings& rankings)
+  TransientSizes(const DeviceContext& context, const CandidateSource& source, Rankings& rankings)
       : context_(context), source_(source), rankings_(rankings) {}
 
   /// For a request that may not run. The cost model chooses among the configs that are ready.
