@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 
 #include "commands.hpp"
@@ -55,6 +56,9 @@ int dispatch(int argc, char** argv) {
   Settings settings = settings_of(common);
   // A report on a list of shapes is wanted for each of them.
   if (!common.retune && !app.got_subcommand("run")) settings.selection.retune = Retune::always;
+  // The command has no other threads that tuning could disturb.
+  if (!common.select && std::getenv("FALTUNG_SELECT") == nullptr)
+    settings.selection.mode = Select::tune;
   if (!common.select && all_candidates) settings.selection.mode = Select::exhaustive;
   Session session{Engine(settings), common.device ? Device::parse(*common.device) : Device::cpu(),
                   common.json};

@@ -13,7 +13,8 @@ Request Policy::request_for(Pass pass) const {
           strict,
           workspace_per_call,
           host,
-          prepares_filter && pass <= Pass::backward_data};
+          prepares_filter && pass <= Pass::backward_data,
+          mode == Select::tune || mode == Select::exhaustive};
 }
 
 PolicyPtr overlay(const Selection& selection, Policy policy) {

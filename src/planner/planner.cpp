@@ -15,6 +15,7 @@
 #include "problem/checked.hpp"
 #include "problem/names.hpp"
 #include "problem/operands.hpp"
+#include "runtime/thread_flag.hpp"
 
 namespace faltung {
 namespace {

@@ -27,6 +27,8 @@ struct Request {
   std::shared_ptr<const HostKernel> host = {};
   /// Work on the filter alone is done ahead, so it is not timed.
   bool prepares_filter = false;
+  /// See MayCapture.
+  bool may_capture = false;
   /// False while a graph is being captured. Then nothing is timed or checked.
   bool may_run = true;
   /// The caller's, whose queued work would upset timing.

@@ -153,7 +153,7 @@ class Backend : public Heap {
   virtual double busy_seconds() const { return double(std::clock()) / CLOCKS_PER_SEC; }
   /// Prepares work for timing, without the host's cost of launching it where the device allows.
   virtual Replay record(const Work& work) = 0;
-  /// The same for work that allocates or waits, and so is queued anew each time, on any stream.
+  /// The same without a graph: the work is queued anew each time, on any stream.
   virtual Replay record_as_calls(const Work& work, Stream /*stream*/) { return record(work); }
   /// Queues work once, and waits for nothing.
   virtual Stopwatch run_timed(const Work& work, Stream stream) = 0;

@@ -4,7 +4,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 
 namespace faltung {
 
@@ -28,25 +27,6 @@ class KernelCache {
   /// Waits, for a limited time, while another process holds the result for this key. Whoever is
   /// about to compile holds it, and looks once more.
   virtual std::shared_ptr<void> claim(const KernelKey& key) = 0;
-};
-
-/// During its life this thread takes only the kernels that are there already.
-class NoCompiling {
- public:
-  NoCompiling() : outer_(std::exchange(is_on(), true)) {}
-  NoCompiling(const NoCompiling&) = delete;
-  NoCompiling& operator=(const NoCompiling&) = delete;
-  ~NoCompiling() { is_on() = outer_; }
-
-  static bool holds() { return is_on(); }
-
- private:
-  static bool& is_on() {
-    thread_local bool on = false;
-    return on;
-  }
-
-  bool outer_;
 };
 
 }  // namespace faltung

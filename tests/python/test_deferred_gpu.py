@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import faltung.torch
 import pytest
@@ -74,6 +75,33 @@ def test_steps_alone_finish_the_tuning_beside_another_threads_capture(step):
     graph.replay()
     assert count.item() == 2
     expect_tuned()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_another_thread_can_wait_for_the_device_all_the_while(deterministic, monkeypatch):
+    """That fails during any capture, as when cuDNN's heuristic B looks at a dense layer."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+    x, w = (
+        torch.ones(shape, device="cuda", dtype=torch.bfloat16).to(memory_format=torch.channels_last)
+        for shape in ((2, 16, 20, 20), (32, 16, 3, 3))
+    )
+    engine = faltung.torch.configure()
+    is_tuned = threading.Event()
+
+    def synchronize():
+        while not is_tuned.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as other:
+        waits = other.submit(synchronize)
+        try:
+            faltung.torch.conv2d(x, w)
+            faltung.torch.wait()
+        finally:
+            is_tuned.set()
+        waits.result()
+    assert engine.statistics().candidates_timed > 1
+    assert (faltung.torch.conv2d(x, w) == 144).all()
 
 
 def test_a_step_and_then_a_capture_give_a_graph_with_tuned_picks(step):

@@ -10,6 +10,7 @@
 #include "cpu/algorithms/algorithms.hpp"
 #include "planner/select/pin.hpp"
 #include "problem/operands.hpp"
+#include "runtime/thread_flag.hpp"
 #include "support/host_copy.hpp"
 
 namespace faltung::test {
@@ -234,6 +235,11 @@ std::uintptr_t ScriptedBackend::queue_identity(Stream stream) const {
 void ScriptedBackend::spend_queueing(double seconds) { queueing_seconds += seconds; }
 
 Replay ScriptedBackend::record(const Work& work) {
+  ++graphs;
+  return record_as_calls(work, own_stream());
+}
+
+Replay ScriptedBackend::record_as_calls(const Work& work, Stream /*stream*/) {
   return [this, work] {
     ++waits;
     delayed_seconds = queueing_seconds = 0;

@@ -47,6 +47,8 @@ class ScriptedBackend final : public Backend {
   std::atomic<int> allocations = 0;
   /// Copies, frees, replays and explicit waits.
   std::atomic<int> waits = 0;
+  /// Those that were recorded for timing.
+  std::atomic<int> graphs = 0;
 
   Device device() const override { return Device::cpu(); }
   DeviceInfo info() const override { return {device(), model, capacity, {}}; }
@@ -71,6 +73,7 @@ class ScriptedBackend final : public Backend {
   bool plans_in_background() const override { return plans_slowly; }
   std::span<const char* const> shipped_rankings() const override { return shipped; }
   Replay record(const Work& work) override;
+  Replay record_as_calls(const Work& work, Stream stream) override;
   Stopwatch run_timed(const Work& work, Stream stream) override;
 
  private:

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "runtime/background.hpp"
+#include "runtime/thread_flag.hpp"
 #include "support/scripted_device.hpp"
 
 namespace faltung::test {
@@ -78,6 +79,21 @@ TEST_F(BackgroundTest, CallsGoOnWhileTheCompilerTakesItsTime) {
   step_until_tuned();
   EXPECT_EQ(step(), "fast");
   EXPECT_EQ(compiled_by_callers, 0);
+}
+
+TEST_F(BackgroundTest, OnlyAModeThatBlocksMayCaptureAGraph) {
+  std::atomic<int> captures = 0;
+  script.front().is_offered = [&](const Problem&) {
+    captures += MayCapture::holds() ? 1 : 0;
+    return true;
+  };
+  start_deferring();
+  step_until_tuned();
+  device->plan_cache.for_plan(shape(800), overlay({}), {});
+  EXPECT_EQ(captures + backend->graphs, 0);
+  device->plan_cache.for_plan(shape(80'000), overlay({.mode = Select::tune}), {});
+  EXPECT_GT(captures, 0);
+  device.reset();
 }
 
 TEST_F(BackgroundTest, TheLikeliestWinnerRunsBeforeAnyOtherIsCompiled) {

@@ -7,10 +7,10 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
-#include <semaphore>
 #include <tuple>
 
 #include "cuda/runtime/inspector.hpp"
+#include "cuda/runtime/stream_hold.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -38,30 +38,11 @@ double seconds_between(CUevent start, CUevent stop) {
   return milliseconds * 1e-3;
 }
 
-// Keeps what is queued on a stream during its life from starting, so that the GPU never waits for
-// the host in between.
-class StreamHold {
- public:
-  explicit StreamHold(Stream stream) {
-    auto shared = std::make_unique<Signal>(signal_);
-    check(driver().cuLaunchHostFunc(native(stream), wait, shared.get()), "hold a stream");
-    std::ignore = shared.release();
-  }
-  StreamHold(const StreamHold&) = delete;
-  StreamHold& operator=(const StreamHold&) = delete;
-  ~StreamHold() { signal_->release(); }
-
- private:
-  using Signal = std::shared_ptr<std::binary_semaphore>;
-
-  // Not for long, since the work may itself wait for the stream.
-  static void wait(void* shared) {
-    const std::unique_ptr<Signal> signal(static_cast<Signal*>(shared));
-    std::ignore = (*signal)->try_acquire_for(std::chrono::milliseconds(50));
-  }
-
-  Signal signal_ = std::make_shared<std::binary_semaphore>(0);
-};
+// Programs take turns on a GPU. A late start shows another, which can cut into a long run only.
+double delay_of(double seconds, double waited) {
+  const bool is_shared = waited - seconds > time_slice_seconds / 2;
+  return is_shared ? std::max(0.0, seconds - time_slice_seconds / 2) : 0;
+}
 
 }  // namespace
 
@@ -260,24 +241,20 @@ Replay CudaBackend::record(const Work& work) {
     synchronize(own_stream());
     const double waited = now() - launched;
     const double seconds = seconds_between(start_.get(), stop_.get());
-    // Programs take turns on a GPU. A late start shows another, which can cut into a long run only.
-    const bool is_shared = waited - seconds > time_slice_seconds / 2;
-    return Sample{seconds, is_shared ? std::max(0.0, seconds - time_slice_seconds / 2) : 0};
+    return Sample{seconds, delay_of(seconds, waited)};
   };
 }
 
 Replay CudaBackend::record_as_calls(const Work& work, Stream stream) {
   return [this, work, stream] {
-    Stopwatch stopwatch;
-    double queueing = 0;
-    {
-      const Context::SideScope scope(context_);
-      const StreamHold hold(stream);
-      const double start = now();
-      stopwatch = run_timed(work, stream);
-      queueing = now() - start;
-    }
-    return Sample{stopwatch(true).value_or(0), 0, queueing};
+    const Context::SideScope scope(context_);
+    StreamHold hold(stream);
+    const double start = now();
+    const Stopwatch stopwatch = run_timed(work, stream);
+    const double queueing = now() - start;
+    hold.release();
+    const double seconds = stopwatch(true).value_or(0);
+    return Sample{seconds, delay_of(seconds, hold.seconds_since_end()), queueing};
   };
 }
 

@@ -61,7 +61,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<CUevent_st> start_;
   std::shared_ptr<CUevent_st> stop_;
   /// Pages that were found to be a GPU's, each plus 1. Asking the driver would slow every call.
-  mutable std::array<std::atomic<std::uintptr_t>, 1024> device_pages_{};
+  mutable std::array<std::atomic<std::uintptr_t>, 16384> device_pages_{};
   // NVIDIA's libraries heed it too.
   bool allows_tf32_ = environment("NVIDIA_TF32_OVERRIDE") != "0";
   mutable std::once_flag described_;

@@ -9,6 +9,7 @@
 #include "cuda/runtime/tensor_map.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/digest.hpp"
+#include "runtime/thread_flag.hpp"
 
 namespace faltung::cuda {
 namespace {

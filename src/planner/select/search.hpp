@@ -11,6 +11,7 @@
 #include "planner/select/candidate_source.hpp"
 #include "planner/select/rankings.hpp"
 #include "planner/tune/race.hpp"
+#include "runtime/thread_flag.hpp"
 
 namespace faltung {
 
@@ -68,6 +69,7 @@ class Search {
   Rankings& rankings_;
   const Problem& problem_;
   Request request_;
+  MayCapture may_capture_{request_.may_capture && request_.may_run};
   Pin pin_;
   RankingKey key_;
   RankingPtr own_;

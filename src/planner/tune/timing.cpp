@@ -50,8 +50,9 @@ Work repeated(const Work& work, int times) {
   };
 }
 
+// Not in a graph, whose capture would make another thread's wait for the device fail.
 Replay record_repeated(Backend& backend, const Work& work, int times) {
-  return backend.record(repeated(work, times));
+  return backend.record_as_calls(repeated(work, times), backend.own_stream());
 }
 
 // Short runs go in batches, so that the clock's own cost does not count.
@@ -94,7 +95,7 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat) {
   const WallTime first = run_and_wait(backend, work);
   const bool is_beaten = first.waiting > long_wait_seconds + 4 * time_to_beat;
   if (is_beaten || first.total > long_run_seconds) return {first.total, first.total};
-  Replay replay = backend.record(work);
+  Replay replay = record_repeated(backend, work, 1);
   Samples samples;
   samples.add(replay(), 1);
   const int batch = batch_for(samples.least());
@@ -173,7 +174,7 @@ double benchmark_time(Backend& backend, Heap& heap, const Problem& problem, cons
   run_and_wait(backend, round);
   const double one_round = run_and_wait(backend, round).total;
   const int rounds = runs_to_fill(2e-3, one_round, 32);
-  const Replay replay = record_repeated(backend, round, rounds);
+  const Replay replay = backend.record(repeated(round, rounds));
   std::vector<double> samples(std::max(3, runs_to_fill(0.5, one_round * rounds, 21)));
   for (double& sample : samples) sample = replay().seconds / (rounds * sets);
   std::ranges::sort(samples);

@@ -26,7 +26,7 @@ Timing race_time(Backend& backend, const Work& work, double time_to_beat);
 std::vector<Timing> time_in_turns(Backend& backend, const std::vector<Work>& works, double one_run,
                                   double seconds_each);
 
-/// The same on `stream`. They need not suit a graph.
+/// The same on `stream`, for work that may allocate, and may plan in its first run.
 std::vector<Timing> time_as_calls(Backend& backend, const std::vector<Work>& works, Stream stream,
                                   double seconds_each);
 
