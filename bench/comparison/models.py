@@ -107,7 +107,7 @@ def _measure(job: Job, mode: str) -> Row:
         timers = kernel_timers([[step], [enabled(step)]], device)
         peer, own = medians(timers, 1, 201)
         return row(peer, own, (peer, own))
-    walls = both(wall_timer(step, device), 1 if device == "cuda" else 5, 201)
+    walls = both(wall_timer(step, device), 5, 201)
     if device == "cpu":
         return row(walls[0], walls[1], walls)
     peer, own = both(partial(_kernel_seconds, step), 0, 3)

@@ -10,7 +10,7 @@ LAYER_HEADER = (
     f"{'layer':24}{'pass':16}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}{'over floor':>12}"
 )
 MODEL_HEADER = (
-    f"{'model':18}{'':52}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}{'by wall time':>14}"
+    f"{'model':18}{'':58}{'PyTorch ms':>12}{'Faltung ms':>12}{'speed-up':>10}{'by wall time':>14}"
 )
 CALL_HEADER = f"{'layer':12}{'stage':16}{'':12}{'PyTorch µs':>12}{'Faltung µs':>12}{'speed-up':>10}"
 FUSION_HEADER = f"{'layer':24}{'':12}{'plain µs':>12}{'fused µs':>12}{'ratio':>10}"
@@ -37,7 +37,8 @@ def layer_line(row: layers.Row) -> str:
 
 def model_line(row: models.Row) -> str:
     wall = f"{row.wall_seconds[0] / row.wall_seconds[1]:14.2f}" if row.wall_seconds else ""
-    return f"{row.name:17} {row.setting:11}{row.stage:11}{row.part:30}{_times(row, 1e3, 2)}{wall}"
+    times = _times(row, 1 if row.part.startswith("kernels") else 1e3, 2)
+    return f"{row.name:17} {row.setting:11}{row.stage:11}{row.part:36}{times}{wall}"
 
 
 def call_line(row: calls.Row) -> str:

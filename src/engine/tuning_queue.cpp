@@ -18,6 +18,8 @@ constexpr double shortest_slice = 0.02;
 constexpr double longest_slice = 0.1;
 // Compiling stays out of the way of a program's first step, which also shows what matters most.
 constexpr double first_round_delay = 0.25;
+// After that, the thread that calls a problem may be gone for good.
+constexpr double longest_wait_for_caller = 3;
 // A whole race compiles many kernels, which sizes that are hardly used do not repay.
 constexpr std::int64_t calls_before_race = 8;
 // Enough to tell which config has the same kernels for most sizes.
@@ -96,6 +98,7 @@ void TuningQueue::count_call(const TuningTaskPtr& task, const Problem& problem, 
   std::unique_lock lock(mutex_);
   task->work += least_seconds_of(problem, backend);
   ++task->calls;
+  task->caller = std::this_thread::get_id();
   task->is_idle = false;
   if (is_running_ || task->is_done) return;
   earn_credit(share);
@@ -190,11 +193,22 @@ bool TuningQueue::has_turn(const TuningTask& task) {
   if (credit_ < shortest_slice) return false;
   // A race or a benchmark on another thread could keep the device for long.
   if (!std::unique_lock(context_.backend.own_stream_mutex(), std::try_to_lock)) return false;
-  if (threads_) return threads_->has_step();
+  if (threads_) return has_step_for_caller();
   if (credit_ == longest_slice) {
     for (const TuningTaskPtr& other : tasks_) other->is_idle = other.get() != &task;
   }
   return std::ranges::none_of(tasks_, [&](const auto& other) { return is_ahead(*other, task); });
+}
+
+// PyTorch keeps cuDNN's plans for each thread, and a thread that has none may compile for a second.
+bool TuningQueue::has_step_for_caller() {
+  const std::optional<std::thread::id> caller = threads_ ? threads_->next_caller() : std::nullopt;
+  if (!caller || caller == std::this_thread::get_id()) {
+    waits_since_ = infinity;
+    return caller.has_value();
+  }
+  waits_since_ = std::min(waits_since_, counted_until_);
+  return counted_until_ - waits_since_ > longest_wait_for_caller;
 }
 
 // Only the calls that the task serves run it, since they have its threads.
@@ -224,6 +238,7 @@ void TuningQueue::run_steps(std::optional<Stream> stream, double deadline) {
   slices.end_next_at(deadline);
   const DeviceTurn turn{.busy_stream = stream, .slices = &slices};
   while (threads_ && threads_->run_step(turn) && !slices.is_over(context_.backend.now())) {
+    if (const std::scoped_lock lock(mutex_); !has_step_for_caller()) break;
   }
   context_.telemetry.flush();
 }

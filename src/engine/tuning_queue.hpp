@@ -43,6 +43,7 @@ class TuningQueue {
   void earn_credit(double share);
   void start_due_tasks(const TuningTask& called);
   bool has_turn(const TuningTask& task);
+  bool has_step_for_caller();
   void run_own_slice(const TuningTaskPtr& task, double deadline);
   void run_steps(std::optional<Stream> stream, double deadline);
   void restart_clocks();
@@ -57,6 +58,8 @@ class TuningQueue {
   double credit_ = 0;
   double counted_until_ = 0;
   double busy_seconds_counted_ = 0;
+  /// Since when the next step has been another thread's.
+  double waits_since_ = infinity;
   std::optional<TuningThreads> threads_;
 };
 

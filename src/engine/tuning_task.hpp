@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <stop_token>
+#include <thread>
 
 #include "engine/policy.hpp"
 #include "planner/tune/slices.hpp"
@@ -32,6 +33,8 @@ struct TuningTask {
   std::atomic<bool> is_done = false;
   /// The least time that its calls so far could have taken.
   std::atomic<double> work = 0;
+  /// The thread of its latest call.
+  std::atomic<std::thread::id> caller = std::this_thread::get_id();
 
   // These are the queue's.
   /// With any, it has no race and no ranking: see TransientSizes. They stay as they are once it

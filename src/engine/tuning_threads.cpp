@@ -56,9 +56,10 @@ void TuningThreads::start(std::span<const TuningTaskPtr> tasks) {
   }
 }
 
-bool TuningThreads::has_step() const {
+std::optional<std::thread::id> TuningThreads::next_caller() const {
   const std::scoped_lock lock(mutex_);
-  return next_step() != nullptr;
+  const Posted* const posted = next_step();
+  return posted == nullptr ? std::nullopt : std::optional(posted->task.caller.load());
 }
 
 bool TuningThreads::has_first_round() const {

@@ -4,6 +4,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -23,7 +24,8 @@ class TuningThreads {
 
   /// Each for its first round if it awaits one, and else for its race. One that is under way stays.
   void start(std::span<const TuningTaskPtr> tasks);
-  bool has_step() const;
+  /// Of the task with the waiting step that matters most.
+  std::optional<std::thread::id> next_caller() const;
   bool has_first_round() const;
   /// Runs the waiting step that matters most, until it ends or pauses. False if there is none.
   bool run_step(const DeviceTurn& turn);

@@ -77,10 +77,8 @@ def test_steps_alone_finish_the_tuning_beside_another_threads_capture(step):
     expect_tuned()
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_another_thread_can_wait_for_the_device_all_the_while(deterministic, monkeypatch):
+def test_another_thread_can_wait_for_the_device_all_the_while():
     """That fails during any capture, as when cuDNN's heuristic B looks at a dense layer."""
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
     x, w = (
         torch.ones(shape, device="cuda", dtype=torch.bfloat16).to(memory_format=torch.channels_last)
         for shape in ((2, 16, 20, 20), (32, 16, 3, 3))

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <future>
 #include <thread>
 
@@ -94,6 +95,49 @@ TEST_F(BackgroundTest, OnlyAModeThatBlocksMayCaptureAGraph) {
   device->plan_cache.for_plan(shape(80'000), overlay({.mode = Select::tune}), {});
   EXPECT_GT(captures, 0);
   device.reset();
+}
+
+TEST_F(BackgroundTest, AProblemIsTimedOnTheThreadThatCallsItUnlessThatIsGone) {
+  std::map<std::int64_t, std::set<std::thread::id>> threads_by_width;
+  host.host = std::make_shared<HostKernel>(
+      HostKernel{"host", [&, bind = host.host->bind](const Problem& problem, const auto&... more) {
+                   threads_by_width[problem.x().shape[2]].insert(std::this_thread::get_id());
+                   return bind(problem, more...);
+                 }});
+  start_deferring();
+  // Each thread has a scripted clock of its own.
+  double clock = backend->now();
+  const auto step_in_turn = [&](int width) {
+    ScriptedBackend::spend(clock - backend->now());
+    step(shape(width));
+    clock = backend->now();
+  };
+  bool is_tuned = false;
+  std::barrier turn(2);
+  std::jthread other([&] {
+    for (turn.arrive_and_wait(); !is_tuned; turn.arrive_and_wait()) {
+      step_in_turn(800);
+      turn.arrive_and_wait();
+    }
+  });
+  const std::thread::id others = other.get_id();
+  for (int steps = 0; steps < 100'000 && (steps == 0 || pending() > 0); ++steps) {
+    step_in_turn(8);
+    turn.arrive_and_wait();
+    turn.arrive_and_wait();
+  }
+  is_tuned = true;
+  turn.arrive_and_wait();
+  other.join();
+  EXPECT_THAT(threads_by_width[8], ElementsAre(std::this_thread::get_id()));
+  EXPECT_THAT(threads_by_width[800], ElementsAre(others));
+
+  // The longer problem's steps come first, and must not hold up the other's.
+  std::jthread([&] {
+    for (int steps = 0; steps < 20; ++steps) step_in_turn(80'000);
+  }).join();
+  step_in_turn(80);
+  step_until([&] { return step(shape(80)) == "fast" && pending() <= 1; }, shape(80));
 }
 
 TEST_F(BackgroundTest, TheLikeliestWinnerRunsBeforeAnyOtherIsCompiled) {
