@@ -1,5 +1,5 @@
 # What they time is the library.
-add_compile_options($<$<CONFIG:Release>:-O1>)
+add_compile_options($<$<CONFIG:Release>:-O0>)
 
 add_executable(faltung_bench_selection selection.cpp)
 target_link_libraries(faltung_bench_selection PRIVATE faltung_commands)
@@ -14,5 +14,6 @@ target_link_libraries(faltung_bench_data PRIVATE faltung_commands faltung_intern
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_executable(faltung_bench_calls calls.cpp)
   target_link_libraries(faltung_bench_calls PRIVATE faltung::faltung faltung_internals)
+  target_compile_options(faltung_bench_calls PRIVATE $<$<CONFIG:Release>:-O1>)
   add_test(NAME ACachedCallAllocatesNothing COMMAND faltung_bench_calls)
 endif()

@@ -11,7 +11,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(faltung_python NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-faltung_share_headers(faltung_python)
+faltung_share_headers(faltung_python <nanobind/nanobind.h>)
 target_link_libraries(faltung_python PRIVATE faltung::faltung ${FALTUNG_FMT})
 target_compile_definitions(faltung_python PRIVATE FALTUNG_VERSION="${PROJECT_VERSION}")
 set_target_properties(faltung_python PROPERTIES OUTPUT_NAME _native)

@@ -13,6 +13,7 @@
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
 #include "support/simd_target.hpp"
+#include "support/tier.hpp"
 
 namespace faltung::test {
 namespace {
@@ -120,38 +121,43 @@ void expect_all_ran(Harness& harness) {
 
 class SimdTarget : public OnSimdTarget {
  protected:
-  // The targets share their source, so the machine's best takes three times the others' problems.
-  const int scale = GetParam() == hwy::SupportedAndGeneratedTargets().front() ? 3 : 1;
+  // The targets share their source, so the machine's best takes the most problems.
+  int share_of(int problems) const {
+    return is_huge_tier() ? problems : problems / (is_best ? 3 : 8);
+  }
+
+  const bool is_best = GetParam() == hwy::SupportedAndGeneratedTargets().front();
   std::unique_ptr<Backend> backend = cpu::make_backend();
   Harness harness{*backend, cpu::make_registry()};
 };
 
 TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
-  check_problems(harness, Flavour::anything, 0, 200 * scale);
-  check_problems(harness, Flavour::depthwise, 0, 30);
-  check_problems(harness, Flavour::narrow, 0, 60);
-  check_problems(harness, Flavour::transformable, 0, 100);
+  check_problems(harness, Flavour::anything, 0, share_of(800));
+  check_problems(harness, Flavour::depthwise, 0, share_of(120));
+  check_problems(harness, Flavour::narrow, 0, share_of(180));
+  check_problems(harness, Flavour::transformable, 0, share_of(300));
   expect_all_ran(harness);
 }
 
 TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
-  check_problems(harness, Flavour::large, 0, 20 * scale);
+  check_problems(harness, Flavour::large, 0, share_of(72));
   for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
-TEST_P(SimdTarget, ChannelsLastInPlace) { check_channels_last(*backend, 0, 100 * scale); }
+TEST_P(SimdTarget, ChannelsLastInPlace) { check_channels_last(*backend, 0, share_of(400)); }
 
 // With so little room, small problems are cut on every axis, as large ones are in a real cache.
 TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
   Harness cramped(*backend, cpu::make_registry(2048));
   for (const Flavour flavour :
        {Flavour::anything, Flavour::tidy, Flavour::narrow, Flavour::transformable}) {
-    check_problems(cramped, flavour, 2000, 60);
+    check_problems(cramped, flavour, 2000, share_of(180));
   }
   expect_all_ran(cramped);
 }
 
 INSTANTIATE_TEST_SUITE_P(CpuConformance, SimdTarget, OnSimdTarget::all(), OnSimdTarget::name_of);
+INSTANTIATE_TEST_SUITE_P(Huge, SimdTarget, OnSimdTarget::all(), OnSimdTarget::name_of);
 
 // Few enough for an unoptimised build with sanitizers.
 TEST(CpuConformance, AFewProblemsOfEachKind) {

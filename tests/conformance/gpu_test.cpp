@@ -10,6 +10,7 @@
 #include "support/host_tensor.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
+#include "support/tier.hpp"
 
 namespace faltung::test {
 namespace {
@@ -28,10 +29,7 @@ bool is_hopper() {
 // Each part takes its own seeds, so that parts can run side by side.
 class Part : public testing::TestWithParam<int> {
  protected:
-  static Coverage coverage() {
-    const std::string_view suite = testing::UnitTest::GetInstance()->current_test_suite()->name();
-    return suite.starts_with("Huge") ? Coverage::all : Coverage::share;
-  }
+  static Coverage coverage() { return is_huge_tier() ? Coverage::all : Coverage::share; }
 
   /// Each part has its own type and layout.
   static Problem in_this_kind(const std::string& fields) {

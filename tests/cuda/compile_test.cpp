@@ -13,6 +13,7 @@
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_problem.hpp"
+#include "support/tier.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -32,7 +33,7 @@ class Architecture : public testing::TestWithParam<int> {
   }
 };
 
-TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
+TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   CollectingGpu gpu{GetParam()};
   const Registry registry = gpu.algorithms();
   std::map<std::string_view, int> plans;
@@ -98,8 +99,14 @@ TEST_P(Architecture, EveryKernelCompilesAndFitsItsSharedMemory) {
   }
   EXPECT_EQ(kernel_files, gpu.headers.size());
   EXPECT_LE(gpu.most_shared_bytes, gpu.limits().shared_bytes_per_block);
-  for (const std::string& source : gpu.sources) {
-    EXPECT_FALSE(compile_kernel(source, GetParam()).empty()) << source;
+  // A source begins with its header. A share is one kernel of each, by the architecture.
+  std::map<std::string, std::vector<std::string>> by_header;
+  for (const std::string& source : gpu.sources)
+    by_header[source.substr(0, source.find('\n'))].push_back(source);
+  for (auto& [header, sources] : by_header) {
+    if (!test::is_huge_tier()) sources = {sources.at(GetParam() / 3 % sources.size())};
+    for (const std::string& source : sources)
+      EXPECT_FALSE(compile_kernel(source, GetParam()).empty()) << source;
   }
 }
 
@@ -174,8 +181,12 @@ TEST(GpuCompileInBackground, EndsWhenItIsToldTo) {
   EXPECT_THROW(compile_kernel(source_of(inspection_kernel()), 90), Interrupted);
 }
 
-INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 89, 90, 100, 120),
-                         [](const auto& one) { return "sm_" + std::to_string(one.param); });
+std::string name_of(const testing::TestParamInfo<int>& one) {
+  return "sm_" + std::to_string(one.param);
+}
+
+INSTANTIATE_TEST_SUITE_P(GpuCompile, Architecture, testing::Values(80, 89, 90, 100, 120), name_of);
+INSTANTIATE_TEST_SUITE_P(Huge, Architecture, testing::Values(80, 89, 90, 100, 120), name_of);
 
 }  // namespace
 }  // namespace faltung::cuda

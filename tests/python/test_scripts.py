@@ -61,6 +61,7 @@ def test_compare_layers(run, tmp_path, device):
     assert re.search(r"\| All \| \d[^|]+\|  \|\n", (tmp_path / "page.md").read_text())
 
 
+@pytest.mark.slow
 def test_compare_fusion(run, tmp_path, device):
     (tmp_path / "layers.csv").write_text(TABLE)
     flags = ["--family=dense,1d", "--layout=nhwc", "--json=rows.json", "--device", device]
@@ -115,6 +116,7 @@ def test_compare_with_other_libraries(run, tmp_path, command):
     assert f"({best / row['seconds']['Faltung']:.2f}x)" in page.read_text()
 
 
+@pytest.mark.slow
 def test_compare_calls(run, tmp_path, device):
     run(*COMPARE, "calls", "--layout=nhwc", "--json=rows.json", "--device", device)
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]

@@ -50,7 +50,11 @@ def train(rank, folder, stores):
     distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("names", [("one", "one"), ("own", None)], ids=["shared", "own-and-none"])
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(("one", "one"), marks=pytest.mark.slow), ("own", None)],
+    ids=["shared", "own-and-none"],
+)
 def test_ranks_split_the_tuning_and_agree(tmp_path, monkeypatch, names):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     stores = ["none" if name is None else tmp_path / name for name in names]

@@ -186,7 +186,7 @@ def test_an_input_that_has_changed_since_the_call_is_refused(operands):
 
 
 def test_more_kinds_of_call_than_are_remembered():
-    faltung.torch.configure(select="heuristic", store="none")
+    faltung.torch.configure(select="deferred", store="none")
     x, w = torch.arange(4200.0).view(1, 1, -1), torch.full((1, 1, 1), 2.0)
     for length in (*range(1, 4200), 1, 2):
         assert torch.equal(faltung.torch.conv1d(x[..., :length], w), 2 * x[..., :length])

@@ -112,7 +112,7 @@ TEST_F(BackgroundTest, AProblemIsTimedOnTheThreadThatCallsItUnlessThatIsGone) {
     step(shape(width));
     clock = backend->now();
   };
-  bool is_tuned = false;
+  std::atomic<bool> is_tuned = false;
   std::barrier turn(2);
   std::jthread other([&] {
     for (turn.arrive_and_wait(); !is_tuned; turn.arrive_and_wait()) {
