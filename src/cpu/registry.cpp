@@ -23,6 +23,7 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_depthwise(cache_bytes));
   registry.push_back(make_winograd(cache_bytes));
   registry.push_back(make_fft(cache_bytes));
+  registry.push_back(make_whole_fft(cache_bytes));
   registry.push_back(make_channel_sums());
   registry.push_back(make_simple());
   registry.push_back(make_fold());

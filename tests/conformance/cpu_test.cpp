@@ -92,6 +92,32 @@ Problem channels_last_problem(std::uint64_t seed) {
   return {pass, operands, options};
 }
 
+// Signals of one to three axes, with any padding and from one value to several panels.
+Problem one_channel_problem(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const auto up_to = [&](std::int64_t most) { return 1 + std::int64_t(random() % most); };
+  const std::int64_t groups = up_to(2);
+  const auto axes = static_cast<int>(up_to(3));
+  const std::int64_t side = std::array{4000, 70, 16}.at(axes - 1);
+  Dims x{up_to(2), groups};
+  Dims w{groups, 1};
+  Options options{.padding = Dims(), .groups = groups, .flip = up_to(2) == 1};
+  for (int axis = 0; axis < axes; ++axis) {
+    const std::int64_t taps = up_to(std::min<std::int64_t>(side / 3, 100));
+    const std::int64_t before = up_to(taps + 1) - 2;
+    const std::int64_t after = up_to(taps + 1) - 2;
+    w.push_back(taps);
+    options.padding.before.push_back(before);
+    options.padding.after.push_back(after);
+    x.push_back(std::max<std::int64_t>({up_to(side), taps - before - after, 3}));
+  }
+  const Layout layout = up_to(2) == 1 ? Layout::nchw : Layout::nhwc;
+  Operands operands{TensorDesc::packed(DType::f32, x, layout), TensorDesc::packed(DType::f32, w)};
+  if (seed % 3 == 0) operands.bias = TensorDesc::packed(DType::f32, groups);
+  options.alpha = seed % 5 == 0 ? -2 : 1;
+  return {up_to(3) == 1 ? Pass::backward_data : Pass::forward, operands, options};
+}
+
 void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) {
   Registry registry = cpu::make_registry();
   std::erase_if(registry, [](const auto& one) { return one->name() != "indirect"; });
@@ -145,6 +171,15 @@ TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
 }
 
 TEST_P(SimdTarget, ChannelsLastInPlace) { check_channels_last(*backend, 0, share_of(400)); }
+
+TEST_P(SimdTarget, OneTransformOfAWholeSignal) {
+  Registry registry;
+  registry.push_back(cpu::make_whole_fft(cpu::task_cache_bytes(), 1));
+  Harness whole(*backend, std::move(registry), Coverage::all);
+  const int count = share_of(400);
+  for (int seed = 0; seed < count; ++seed) whole.check(one_channel_problem(seed), seed);
+  EXPECT_GT(whole.runs_of("whole_fft"), count * 2 / 3);
+}
 
 // With so little room, small problems are cut on every axis, as large ones are in a real cache.
 TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {

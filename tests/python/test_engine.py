@@ -18,12 +18,13 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-10], found[-10:]
+    found, refused = found[:-11], found[-11:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),
         ("winograd", None),
         ("fft", None),
+        ("whole_fft", None),
         ("channel_sums", None),
         ("fold", None),
         ("indirect", None),

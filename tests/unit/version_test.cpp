@@ -85,8 +85,8 @@ TEST(SourceVersion, CoversTheNamedSourcesAlone) {
   std::set<std::string> versions;
   const Registry registry = cpu::make_registry();
   for (const auto& algorithm : registry) versions.insert(algorithm->version());
-  // Winograd and the FFT have the same sources.
-  EXPECT_EQ(versions.size(), registry.size() - 1);
+  // The three transforms have the same sources.
+  EXPECT_EQ(versions.size(), registry.size() - 2);
 }
 
 }  // namespace

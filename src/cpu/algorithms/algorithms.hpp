@@ -17,10 +17,11 @@ std::unique_ptr<const Algorithm> make_indirect();
 std::unique_ptr<const Algorithm> make_depthwise(double cache_bytes);
 std::unique_ptr<const Algorithm> make_winograd(double cache_bytes);
 std::unique_ptr<const Algorithm> make_fft(double cache_bytes);
-/// On smaller problems these two would only lengthen the race. A round of `most_terms` is what
+/// On smaller problems these three would only lengthen the race. A round of `most_terms` is what
 /// `direct` takes, which is the quickest plain sum for the FFT's guard to fall back on.
 std::unique_ptr<const Algorithm> make_partition(Index least_terms = 256, Index most_terms = 65536);
 std::unique_ptr<const Algorithm> make_overlap_add(Index least_stride = 8);
+std::unique_ptr<const Algorithm> make_whole_fft(double cache_bytes, Index least_terms = 256);
 Copy plan_prologue(const TensorDesc& from, const TensorDesc& to, const Prologue& prologue);
 
 /// Of an algorithm with these sources besides those that all share.

@@ -20,7 +20,7 @@ struct TransformJob {
   Index point_stride;
   /// Over the vectors to transform: `from` is in space and `to` in the spectrum.
   std::array<Loop, 2> vectors;
-  /// For the FFT: exp(-i pi k / size) for k below 2 * size, as pairs, and room to work in.
+  /// For the FFT: list_roots of each size, and room to work in.
   std::array<Pointer, 2> roots;
   Pointer scratch;
 };

@@ -1,7 +1,7 @@
 // Backward-filter by a transform. A tile of dy slides over a tile of x as a filter would, and the
 // products are summed over all tiles before one transform back.
+#include "cpu/algorithms/transformed/fallback.hpp"
 #include "cpu/algorithms/transformed/gradient_guard.hpp"
-#include "cpu/algorithms/transformed/plain_sum.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/gradient_plan.hpp"
 
@@ -83,7 +83,7 @@ class TransformedGradientPlan final : public GradientPlan {
         batch_(sizes.batch_for(sizes.blocks.block)),
         guard_(sizes_, sizes.blocks.block, batch_, ceil_div(sizes.blocks.block[x_axis], batch_),
                team.own),
-        plain_(sizes_) {
+        plain_(sizes_.problem, sizes_.tools.cache_bytes) {
     const Index inputs = sizes.blocks.block[channel_axis];
     const Index results = sizes.blocks.block[outer_axis];
     const auto reserve = [&](double elements_per_point) {
@@ -191,7 +191,7 @@ class TransformedGradientPlan final : public GradientPlan {
   TransformedGradient sizes_;
   Index batch_;
   GradientGuard guard_;
-  PlainSum plain_;
+  Fallback plain_;
   // For each block and slice.
   Ledger::Entry energies_;
   Ledger::Entry image_;

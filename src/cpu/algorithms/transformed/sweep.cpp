@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "cpu/algorithms/transformed/plain_sum.hpp"
+#include "cpu/algorithms/transformed/fallback.hpp"
 #include "cpu/algorithms/transformed/sweep_repair.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
@@ -103,7 +103,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
         guard_((is_narrow(correlation, tools.lanes) ? make_result_guard : make_norm_guard)(
             *this, sizes_, team_.own)),
         repair_(*this, sizes_, repair_team_.own),
-        plain_(*this) {
+        plain_(problem, tools.cache_bytes) {
     const Index tiles = sizes_.tiles;
     const auto points = static_cast<double>(transform.points);
     Ledger& own = team_.own;
@@ -336,7 +336,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
   Team repair_team_;
   std::unique_ptr<const SweepGuard> guard_;
   SweepRepair repair_;
-  PlainSum plain_;
+  Fallback plain_;
   Index spectra_bytes_ = 0;
   // The tasks that run before their repair.
   Index wave_ = 0;

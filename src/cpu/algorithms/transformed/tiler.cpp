@@ -1,8 +1,8 @@
 #include "cpu/algorithms/transformed/tiler.hpp"
 
 #include <cmath>
-#include <numbers>
 
+#include "cpu/kernels/roots.hpp"
 #include "cpu/tiling/costs.hpp"
 
 namespace faltung::cpu {
@@ -18,12 +18,8 @@ Index spread(Index elements, Index element_bytes) {
 }
 
 template <class Real>
-std::vector<std::byte> list_roots(Index size) {
-  std::vector<Real> roots;
-  for (Index power = 0; power < 2 * size; ++power) {
-    const double angle = -std::numbers::pi * double(power) / double(size);
-    roots.insert(roots.end(), {Real(std::cos(angle)), Real(std::sin(angle))});
-  }
+std::vector<std::byte> roots_as_bytes(Index size) {
+  const std::vector<Real> roots = list_roots<Real>(size);
   const std::span bytes = std::as_bytes(std::span(roots));
   return {bytes.begin(), bytes.end()};
 }
@@ -132,7 +128,8 @@ void Tiler::reserve(Ledger& own, Index tiles, Index channels) {
   if (!transform.is_fourier) return;
   const auto [height, width] = transform.sizes;
   transform_room_ = own.reserve(double(height * (width + 2) * tools.vector()), tools.real_bytes);
-  const auto list = tools.real_bytes == sizeof(double) ? list_roots<double> : list_roots<float>;
+  const auto list =
+      tools.real_bytes == sizeof(double) ? roots_as_bytes<double> : roots_as_bytes<float>;
   roots_ = {list(height), list(width)};
 }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/transformed/tiler.hpp"
+#include "cpu/kernels/roots.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -103,16 +104,6 @@ class Fft final : public Transformed {
     Index size;
     Index results;
   };
-
-  static Index smooth_size(Index least, Index smallest) {
-    Index best = std::numeric_limits<Index>::max();
-    for (Index threes = smallest; threes / 3 < least || threes == smallest; threes *= 3) {
-      Index size = threes;
-      while (size < least) size *= 2;
-      best = std::min(best, size);
-    }
-    return best;
-  }
 
   // About `spans` times as long as the filter, and evened out over the image.
   static Tile tile_on(const Correlation& correlation, Axis axis, Index spans) {

@@ -1,4 +1,4 @@
-#include "cpu/algorithms/transformed/plain_sum.hpp"
+#include "cpu/algorithms/transformed/fallback.hpp"
 
 #include <cmath>
 #include <functional>
@@ -29,26 +29,25 @@ bool shows_fraction(const Volume& tensor) {
   return false;
 }
 
-struct PlainChoice {
+struct ModelChoice {
   double seconds = 0;
   std::function<ExecutablePtr()> make;
 };
 
-// By the cost model.
-PlainChoice choose_plain(const Problem& problem, const Registry& algorithms) {
-  PlainChoice best;
+ModelChoice choose_by_model(const Problem& problem, const Registry& algorithms) {
+  ModelChoice best;
   for (const auto& algorithm : algorithms) {
     for (const Config& config : algorithm->offer(problem).configs) {
       // Its estimates leave out much of what gathering large filters' patches costs.
       double seconds = config.likely_seconds * (algorithm == algorithms.front() ? 1.25 : 1);
-      std::vector<PlainChoice> parts;
+      std::vector<ModelChoice> parts;
       for (const Problem& part : config.parts)
-        seconds += config.part_runs * parts.emplace_back(choose_plain(part, algorithms)).seconds;
+        seconds += config.part_runs * parts.emplace_back(choose_by_model(part, algorithms)).seconds;
       if (best.make && seconds >= best.seconds) continue;
       best = {seconds, [problem, config, parts, chosen = algorithm.get()] {
                 std::vector<ExecutablePtr> plans;
                 plans.reserve(parts.size());
-                for (const PlainChoice& part : parts) plans.push_back(part.make());
+                for (const ModelChoice& part : parts) plans.push_back(part.make());
                 return chosen->plan(problem, config, plans);
               }};
     }
@@ -58,21 +57,21 @@ PlainChoice choose_plain(const Problem& problem, const Registry& algorithms) {
 
 }  // namespace
 
-PlainSum::PlainSum(const TransformRecipe& recipe) {
-  Options options = recipe.problem.options();
-  options.math.allow_transforms = false;
-  const double cache_bytes = recipe.tools.cache_bytes;
+Fallback::Fallback(const Problem& problem, double cache_bytes, bool may_transform) {
+  Options options = problem.options();
+  options.math.allow_transforms = may_transform;
   Registry algorithms;
   algorithms.push_back(make_implicit_gemm());
   algorithms.push_back(make_direct(cache_bytes));
   algorithms.push_back(make_depthwise(cache_bytes));
   algorithms.push_back(make_indirect());
+  algorithms.push_back(make_fft(cache_bytes));
   algorithms.push_back(make_partition());
   algorithms.push_back(make_simple());
-  const PlainChoice best =
-      choose_plain({recipe.problem.pass(), operands_of(recipe.problem), options}, algorithms);
+  const ModelChoice best =
+      choose_by_model({problem.pass(), operands_of(problem), options}, algorithms);
   plan = best.make();
-  cycles = best.seconds * cycles_per_second * recipe.threads;
+  cycles = best.seconds * cycles_per_second * threads_for(problem);
 }
 
 bool may_hold_only_integers(const Volume& first, const Volume& second, DType dtype) {

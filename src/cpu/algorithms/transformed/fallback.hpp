@@ -1,13 +1,13 @@
-// What Winograd and the FFT fall back on for a whole call: the plain sum that the cost model likes
-// best.
+// What a transform falls back on for a whole call: the plan that the cost model likes best.
 #pragma once
 
 #include "cpu/algorithms/transformed/tiler.hpp"
 
 namespace faltung::cpu {
 
-struct PlainSum {
-  explicit PlainSum(const TransformRecipe& recipe);
+struct Fallback {
+  /// A plain sum, unless it `may_transform` in tiles.
+  Fallback(const Problem& problem, double cache_bytes, bool may_transform = false);
 
   ExecutablePtr plan;
   /// Of all threads together.
