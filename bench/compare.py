@@ -212,7 +212,8 @@ def main() -> None:
         rows = printed(serving.measure(text, arguments.seconds) for text in arguments.model)
     elif arguments.mode == "signals":
         machine += f", SciPy {version('scipy')}"
-        rows = printed(signals.measure(text, engine) for text in arguments.shapes)
+        cases = itertools.product(("f32", "f64"), arguments.shapes)
+        rows = printed(signals.measure(text, dtype, engine) for dtype, text in cases)
     else:
         rows = compare_calls(arguments, settings)
     commit = arguments.commit or present_commit()

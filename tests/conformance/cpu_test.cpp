@@ -112,8 +112,9 @@ Problem one_channel_problem(std::uint64_t seed) {
     x.push_back(std::max<std::int64_t>({up_to(side), taps - before - after, 3}));
   }
   const Layout layout = up_to(2) == 1 ? Layout::nchw : Layout::nhwc;
-  Operands operands{TensorDesc::packed(DType::f32, x, layout), TensorDesc::packed(DType::f32, w)};
-  if (seed % 3 == 0) operands.bias = TensorDesc::packed(DType::f32, groups);
+  const DType dtype = up_to(2) == 1 ? DType::f32 : DType::f64;
+  Operands operands{TensorDesc::packed(dtype, x, layout), TensorDesc::packed(dtype, w)};
+  if (seed % 3 == 0) operands.bias = TensorDesc::packed(dtype, groups);
   options.alpha = seed % 5 == 0 ? -2 : 1;
   return {up_to(3) == 1 ? Pass::backward_data : Pass::forward, operands, options};
 }

@@ -108,7 +108,7 @@ def test_compare_starts_and_compiled_inference(run, tmp_path, device):
 )
 def test_compare_with_other_libraries(run, tmp_path, command):
     run(*COMPARE, *command, "--json=rows.json")
-    (row,) = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    row = json.loads((tmp_path / "rows.json").read_text())["rows"][-1]
     page = tmp_path / "page.md"
     page.write_text("<!-- table peers -->\n<!-- end -->\n")
     run(*COMPARE, "table", "rows.json", page, "peers")

@@ -1,6 +1,7 @@
 """Masks, silence, no-data values and NaN under default settings, whichever algorithm wins."""
 
 import faltung.torch
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as functional
@@ -107,3 +108,19 @@ def test_one_nan_in_bf16(device, channels_last, x_shape, w_shape, options, reach
     )
     x[3, 1, min(30, x_shape[2] - 1), 40] = torch.nan
     assert int(faltung.torch.conv2d(x, w, **options).isnan().sum()) == reached
+
+
+@pytest.mark.parametrize("algorithm", ["fft", "whole_fft"])
+def test_a_loud_tone_leaves_its_quiet_neighbours_within_the_bound_of_f64(algorithm):
+    """The tone's rounding errors reach other frequencies, where this filter's gain is large."""
+    taps, random = 16384, np.random.default_rng(1)
+    engine = faltung.torch.engine().with_selection(algorithm=algorithm, strict=True)
+    w = random.random(taps)
+    times = np.arange(100_000)
+    for level in (1e-6, 1e-5, 1e-4):
+        quiet = level * (1 + random.random(times.size))
+        x = np.where(times // (taps * 3 // 2) % 2 == 0, 0.3 * np.cos(np.pi * times), quiet)
+        y = faltung.forward(x[None, None], w[None, None], engine=engine)[0, 0]
+        for start in range(taps * 3 // 2, taps * 2, 128):
+            exact = (x[start : start + taps].astype(np.longdouble) * w).sum()
+            assert abs(y[start] - exact) <= 1e-12 * exact

@@ -16,12 +16,14 @@ namespace {
 
 class FourStepPanel {
  public:
-  static SignalMeasures columns(const FourStep& shape, const float* signal, Index length,
-                                Index panel, double* spectrum, double* scratch) {
+  template <class Real>
+  static SignalMeasures columns(const FourStep& shape, Pointer signal, Index length,
+                                bool takes_magnitudes, Index panel, double* spectrum,
+                                double* scratch) {
     Meter meter;
     const auto load = [&](Index at) HWY_ATTR {
-      return at < length ? meter.add(hn::PromoteTo(Tag(), hn::LoadU(Floats(), signal + at)))
-                         : hn::Zero(Tag());
+      const auto values = at < length ? meter.add(read(signal.as<Real>() + at)) : hn::Zero(Tag());
+      return takes_magnitudes ? hn::Abs(values) : values;
     };
     for (Index row = 0; row < shape.rows; ++row) {
       for (Index first = 0; first < panel_width; first += lanes) {
@@ -59,8 +61,9 @@ class FourStepPanel {
     }
   }
 
+  template <class Real>
   static SignalMeasures columns_back(const FourStep& shape, const double* spectrum, Index panel,
-                                     float* signal, double* scratch) {
+                                     Pointer signal, double* scratch) {
     for (Index first = 0; first < panel_width; first += lanes) {
       for (Index row = 0; row < shape.rows; row += lanes) {
         transpose(spectrum + in_spectrum(shape, row, panel * panel_width + first),
@@ -76,9 +79,9 @@ class FourStepPanel {
         const Value value = Value::load(scratch + in_panel(shape, row, first))
                                 .turned<false>(shape.column_roots + 2 * row)
                                 .times(scale);
-        float* const to = signal + row * shape.columns + panel * panel_width + first;
-        hn::StoreU(hn::DemoteTo(Floats(), meter.add(value.real)), Floats(), to);
-        hn::StoreU(hn::DemoteTo(Floats(), meter.add(value.imaginary)), Floats(), to + half);
+        Real* const to = signal.as<Real>() + row * shape.columns + panel * panel_width + first;
+        write(meter.add(value.real), to);
+        write(meter.add(value.imaginary), to + half);
       }
     }
     return meter.measures();
@@ -104,6 +107,15 @@ class FourStepPanel {
     hn::Vec<Tag> energy;
     hn::Vec<Tag> peak;
   };
+
+  static HWY_INLINE hn::Vec<Tag> read(const double* from) { return hn::LoadU(Tag(), from); }
+  static HWY_INLINE hn::Vec<Tag> read(const float* from) {
+    return hn::PromoteTo(Tag(), hn::LoadU(Floats(), from));
+  }
+  static HWY_INLINE void write(hn::Vec<Tag> values, double* to) { hn::StoreU(values, Tag(), to); }
+  static HWY_INLINE void write(hn::Vec<Tag> values, float* to) {
+    hn::StoreU(hn::DemoteTo(Floats(), values), Floats(), to);
+  }
 
   // Of the vector with those columns of the panel, and with those rows.
   static Index in_panel(const FourStep& shape, Index row, Index first_column) {
@@ -149,10 +161,16 @@ class FourStepPanel {
   }
 };
 
+template <class Real>
+FourStepKernels four_step_kernels_of() {
+  return {FourStepPanel::columns<Real>, FourStepPanel::multiply_rows,
+          FourStepPanel::columns_back<Real>};
+}
+
 }  // namespace
 
-FourStepKernels describe_four_step() {
-  return {FourStepPanel::columns, FourStepPanel::multiply_rows, FourStepPanel::columns_back};
+FourStepKernels describe_four_step(DType dtype) {
+  return dtype == DType::f64 ? four_step_kernels_of<double>() : four_step_kernels_of<float>();
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE
@@ -163,7 +181,9 @@ namespace faltung::cpu {
 
 HWY_EXPORT(describe_four_step);
 
-FourStepKernels four_step_kernels() { return HWY_DYNAMIC_DISPATCH(describe_four_step)(); }
+FourStepKernels four_step_kernels(DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(describe_four_step)(dtype);
+}
 
 }  // namespace faltung::cpu
 #endif

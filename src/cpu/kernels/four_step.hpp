@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/loops.hpp"
+#include "faltung/tensor.hpp"
 
 namespace faltung::cpu {
 
@@ -30,16 +31,17 @@ struct SignalMeasures {
 /// A spectrum has a double for each value of a signal. `scratch` holds one panel of it.
 struct FourStepKernels {
   /// The signal counts as zeros from `length` on, which is a multiple of the columns.
-  SignalMeasures (*columns)(const FourStep& shape, const float* signal, Index length, Index panel,
-                            double* spectrum, double* scratch);
+  SignalMeasures (*columns)(const FourStep& shape, Pointer signal, Index length,
+                            bool takes_magnitudes, Index panel, double* spectrum, double* scratch);
   /// Finishes both transforms, and leaves their product, with its rows transformed back, in
   /// `image`. A filter that has been through it `is_finished`.
   void (*multiply_rows)(const FourStep& shape, Index panel, double* image, double* filter,
                         bool is_finished);
   SignalMeasures (*columns_back)(const FourStep& shape, const double* spectrum, Index panel,
-                                 float* signal, double* scratch);
+                                 Pointer signal, double* scratch);
 };
 
-FourStepKernels four_step_kernels();
+/// For signals in f32 or f64.
+FourStepKernels four_step_kernels(DType dtype);
 
 }  // namespace faltung::cpu

@@ -37,6 +37,8 @@ struct FlatSignal {
   }
 
   Index length() const { return 2 * rows * columns; }
+  /// With zeros up to a whole row of the matrix.
+  Index filter_length() const { return round_up(reach, columns); }
   Index offset_of(const Coordinates& at) const {
     return at[z_axis] * pitch[z_axis] + at[y_axis] * pitch[y_axis] + at[x_axis];
   }

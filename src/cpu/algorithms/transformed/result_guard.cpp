@@ -16,7 +16,8 @@ class ResultGuard final : public SweepGuard {
         tools_(tiler.tools),
         sizes_(sizes),
         width_(tiler.row_elements(sizes.strip_channels)),
-        limit_(wide_transform_error(tiler.problem) / summation_bound(tiler.problem)) {
+        limit_(wide_transform_error(tiler.problem) / summation_bound(tiler.problem)),
+        tone_limit_(tone_error(tiler.correlation) / summation_bound(tiler.problem)) {
     const Index widest = std::max(width_, tiler.row_elements(sizes.stage_channels));
     measures_ = own.reserve(double(lane_rows * widest), sizeof(double));
     peaks_ = own.reserve(double(sizes.tiles * tools_.bundle()), sizeof(double));
@@ -74,7 +75,8 @@ class ResultGuard final : public SweepGuard {
         energy +=
             task.filter_norms.read(stage * task.stage_stride + strip * filter_norm_count() + lane);
       const double peak = peaks_.in(task.scratch).read(row * tools_.bundle() + member);
-      double least = limit_ * (peak * std::sqrt(energy) + measures[peak_row * width + lane]);
+      double least = (limit_ + tone_limit_) * peak * std::sqrt(energy) +
+                     limit_ * measures[peak_row * width + lane];
       if (!std::isfinite(least + measures[energy_row * width + lane]))
         least = std::numeric_limits<double>::quiet_NaN();
       if (measures[least_row * width + lane] >= least) continue;
@@ -134,6 +136,7 @@ class ResultGuard final : public SweepGuard {
   // The lanes of a strip.
   Index width_;
   double limit_;
+  double tone_limit_;
   Ledger::Entry measures_;
   // Of each tile and group.
   Ledger::Entry peaks_;

@@ -43,6 +43,12 @@ bool is_narrow(const Correlation& correlation, Lanes lanes) {
          (lanes == Lanes::groups || correlation.shapes.image.size[channel_axis] < 8);
 }
 
+double tone_error(const Correlation& correlation) {
+  Coordinates taps = correlation.shapes.filter.size;
+  taps[outer_axis] = taps[channel_axis];
+  return 0x1p-52 * std::sqrt(pixels_in(taps));
+}
+
 std::string refusal_to_transform(const Problem& problem) {
   if (!problem.options().math.allow_transforms) return "transforms are not allowed";
   if (std::ranges::max(problem.options().stride) > 1) return "the stride is not 1";

@@ -1,69 +1,56 @@
-// One channel under a large filter, by one transform of the whole signal in f64. As in the result
-// guard, a result stands if it is large beside the transform's error. Data for which too few are
-// goes to the transforms in tiles, which confine a NaN or a spike.
+// One channel under a large filter, by one transform of the whole signal in f64. A result stands if
+// S is large beside the transform's error. In f32 the result's own magnitude is evidence enough,
+// and in f64 a second convolution gives S. Data for which too few results stand goes to the
+// transforms in tiles, which confine a NaN or a spike.
 #include <fmt/core.h>
 
-#include <cstring>
 #include <numeric>
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/transformed/fallback.hpp"
-#include "cpu/algorithms/transformed/flat_signal.hpp"
+#include "cpu/algorithms/transformed/flat_convolver.hpp"
 #include "problem/accuracy.hpp"
 
 namespace faltung::cpu {
 namespace {
 
-// The workspace has 24 bytes for each value.
+// The workspace has 24 bytes for each value, and 48 in f64.
 constexpr double most_flat_values = 1 << 25;
 // From here on, the groups fill the lanes of the transforms in tiles.
 constexpr Index most_whole_groups = 7;
 // A task takes this many values of a row.
 constexpr Index flat_piece = 16384;
 
-double cycles_for_transforms(const FlatSignal& flat) {
+// As wide_transform_error, with a margin for the twiddle factors.
+constexpr double four_step_error = 0x1p-47;
+
+double cycles_for_transforms(const FlatSignal& flat, DType dtype) {
   const auto length = static_cast<double>(flat.length());
-  return length * (12 + 1.5 * std::log2(length));
+  return length * (12 + 1.5 * std::log2(length)) * (dtype == DType::f64 ? 2 : 1);
 }
 
-std::vector<double> list_twiddles(const FlatSignal& flat) {
-  const Index order = 2 * flat.length();
-  std::vector<double> twiddles((panel_width + flat.columns / panel_width) * 2 * flat.rows);
-  for (Index row = 0; row < flat.rows; ++row) {
-    // The quarter turn makes the product wrap around with a change of sign.
-    const Index power = 4 * frequency_at(row, flat.rows) - 1;
-    for (Index number = 0; 2 * number * flat.rows < std::ssize(twiddles); ++number) {
-      const Index column = number < panel_width ? number : (number - panel_width) * panel_width;
-      const double angle = -2 * std::numbers::pi *
-                           std::remainder(double(power * column), double(order)) / double(order);
-      twiddles[2 * number * flat.rows + row] = std::cos(angle);
-      twiddles[(2 * number + 1) * flat.rows + row] = std::sin(angle);
-    }
-  }
-  return twiddles;
+// The transforms must neither overflow nor underflow, and nor must a sum. NaN fails too.
+template <class Real>
+bool is_in_range(const SignalMeasures& image, const SignalMeasures& filter) {
+  const auto is_tiny = [](const SignalMeasures& one) { return one.peak > 0 && one.peak < 1e-140; };
+  return std::sqrt(image.energy) * std::sqrt(filter.energy) < (sizeof(Real) == 4 ? 1e38 : 1e280) &&
+         !is_tiny(image) && !is_tiny(filter);
 }
 
+template <class Real>
 class WholeFftPlan final : public Executable {
  public:
   WholeFftPlan(const Problem& problem, double cache_bytes)
       : correlation_(problem),
         flat_(correlation_),
-        filter_length_(round_up(flat_.reach, flat_.columns)),
-        limit_(wide_transform_error(problem) / summation_bound(problem)),
-        column_roots_(list_roots<double>(2 * flat_.rows)),
-        row_roots_(list_roots<double>(flat_.columns)),
-        twiddles_(list_twiddles(flat_)),
+        bound_(summation_bound(problem)),
         fallback_(problem, cache_bytes, true),
-        team_{threads_for(problem)} {
-    const auto length = static_cast<double>(flat_.length());
-    image_ = team_.shared.reserve(length, sizeof(float));
-    filter_ = team_.shared.reserve(double(filter_length_), sizeof(float));
-    sums_ = team_.shared.reserve(length, sizeof(float));
-    image_spectrum_ = team_.shared.reserve(length, sizeof(double));
-    filter_spectrum_ = team_.shared.reserve(length, sizeof(double));
-    measures_ = team_.shared.reserve(double(panels()), sizeof(SignalMeasures));
-    team_.own.reserve(double(2 * flat_.rows * panel_width), sizeof(double));
-  }
+        team_{threads_for(problem)},
+        convolver_(flat_, problem.dtype(), team_),
+        signed_(convolver_.add_product(false)),
+        evidence_(sizeof(Real) == sizeof(double) ? convolver_.add_product(true) : signed_),
+        image_(team_.shared.reserve(double(flat_.length()), sizeof(Real))),
+        filter_(team_.shared.reserve(double(flat_.filter_length()), sizeof(Real))) {}
 
   std::size_t workspace_bytes() const override {
     return std::max(team_.workspace_bytes(), fallback_.plan->workspace_bytes());
@@ -71,18 +58,19 @@ class WholeFftPlan final : public Executable {
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     const Parties parties = correlation_.bind(tensors);
-    if (may_hold_only_integers(parties.image, parties.filter, DType::f32) ||
-        !convolve(parties, workspace))
-      fallback_.plan->run(tensors, workspace, stream);
+    bool is_done = !may_hold_only_integers(parties.image, parties.filter, correlation_.dtype);
+    for (Index group = 0; is_done && group < parties.result.size[group_axis]; ++group)
+      is_done = convolve(parties, group, workspace);
+    if (!is_done) fallback_.plan->run(tensors, workspace, stream);
   }
 
  private:
-  // The results of one group of one sample.
+  // Those of one group of one sample.
   struct Results {
     Volume tensor;
     double bias;
-    /// Those of a smaller magnitude are in doubt.
-    float least;
+    /// With less evidence, a result is in doubt.
+    Real least;
   };
 
   static Volume signal_of(Volume tensor, Index sample, Index group) {
@@ -91,53 +79,36 @@ class WholeFftPlan final : public Executable {
     return tensor;
   }
 
-  static float* address_in(const Volume& signal, const Coordinates& at) {
-    float* address = signal.data.as<float>();
+  static Real* address_in(const Volume& signal, const Coordinates& at) {
+    Real* address = signal.data.as<Real>();
     for (const Axis axis : spatial_axes) address += at[axis] * signal.stride[axis];
     return address;
   }
 
-  Index panels() const { return flat_.columns / panel_width; }
-
   // False if it gives up, with any results written.
-  bool convolve(const Parties& parties, void* workspace) const {
-    const FourStep shape{flat_.rows, flat_.columns, column_roots_.data(), row_roots_.data(),
-                         twiddles_.data()};
-    auto* const image = image_spectrum_.in(workspace).as<double>();
-    auto* const filter = filter_spectrum_.in(workspace).as<double>();
-    const auto start_transform = [&](const Volume& signal, float* flat, Index length,
-                                     double* spectrum) {
-      flatten(signal, flat, length, workspace);
-      return measure_panels(workspace, [&](Index panel, double* scratch) {
-        return kernels_.columns(shape, flat, length, panel, spectrum, scratch);
-      });
-    };
-    for (Index group = 0; group < parties.result.size[group_axis]; ++group) {
-      const SignalMeasures taps =
-          start_transform(reversed_filter(parties.filter, group), filter_.in(workspace).as<float>(),
-                          filter_length_, filter);
-      const double bias =
-          parties.bias ? parties.bias->data.read(group * parties.bias->stride[group_axis]) : 0;
-      for (Index sample = 0; sample < parties.result.size[outer_axis]; ++sample) {
-        const SignalMeasures pixels =
-            start_transform(signal_of(parties.image, sample, group),
-                            image_.in(workspace).as<float>(), flat_.length(), image);
-        // This bounds each sum, which has to fit an f32. NaN fails it too.
-        if (!(std::sqrt(pixels.energy * taps.energy) < 1e38)) return false;
-        team_.for_each_task(flat_.rows / panel_width, workspace, [&](Index panel, void*) {
-          kernels_.multiply_rows(shape, panel, image, filter, sample > 0);
-        });
-        const SignalMeasures sums = measure_panels(workspace, [&](Index panel, double* scratch) {
-          return kernels_.columns_back(shape, image, panel, sums_.in(workspace).as<float>(),
-                                       scratch);
-        });
-        const double least = limit_ * (pixels.peak * std::sqrt(taps.energy) + sums.peak);
-        const Results results{signal_of(parties.result, sample, group), bias,
-                              std::max(float(least), std::numeric_limits<float>::min())};
-        if (const Index doubts = deliver(results, workspace);
-            doubts > 0 && !repair(results, doubts, workspace))
-          return false;
-      }
+  bool convolve(const Parties& parties, Index group, void* workspace) const {
+    const Pointer image = image_.in(workspace);
+    const Pointer filter = filter_.in(workspace);
+    flatten(reversed_filter(parties.filter, group), filter, flat_.filter_length(), workspace);
+    const SignalMeasures taps = convolver_.take_filter(signed_, filter, workspace);
+    if (evidence_.takes_magnitudes) convolver_.take_filter(evidence_, filter, workspace);
+    const double bias =
+        parties.bias ? parties.bias->data.read(group * parties.bias->stride[group_axis]) : 0;
+    for (Index sample = 0; sample < parties.result.size[outer_axis]; ++sample) {
+      flatten(signal_of(parties.image, sample, group), image, flat_.length(), workspace);
+      const auto [pixels, sums] = convolver_.convolve(signed_, image, sample == 0, workspace);
+      if (!is_in_range<Real>(pixels, taps)) return false;
+      const double typical = pixels.peak * std::sqrt(taps.energy);
+      const auto error_of = [&](const SignalMeasures& one) {
+        return four_step_error * (typical + one.peak) + tone_error(correlation_) * typical;
+      };
+      double least = error_of(sums) / bound_;
+      if (evidence_.takes_magnitudes)
+        least += error_of(convolver_.convolve(evidence_, image, sample == 0, workspace).sums);
+      const Results results{signal_of(parties.result, sample, group), bias,
+                            std::max(Real(least), std::numeric_limits<Real>::min())};
+      const Index doubts = deliver(results, workspace);
+      if (doubts > 0 && !repair(results, doubts, workspace)) return false;
     }
     return true;
   }
@@ -165,28 +136,27 @@ class WholeFftPlan final : public Executable {
     });
   }
 
-  template <class Run>
-  SignalMeasures measure_panels(void* workspace, const Run& run) const {
-    const std::span measures(measures_.in(workspace).as<SignalMeasures>(), panels());
-    team_.for_each_task(panels(), workspace, [&](Index panel, void* scratch) {
-      measures[panel] = run(panel, static_cast<double*>(scratch));
-    });
-    SignalMeasures all;
-    for (const SignalMeasures& one : measures)
-      all = {all.energy + one.energy, std::max(all.peak, one.peak)};
-    return all;
-  }
-
-  void flatten(const Volume& signal, float* flat, Index length, void* workspace) const {
+  void flatten(const Volume& signal, Pointer flat, Index length, void* workspace) const {
     for_each_piece({1, 1, 1, length}, workspace, [&](const Coordinates& first, Index count) {
-      std::fill_n(flat + first[x_axis], count, 0.F);
+      std::fill_n(flat.as<Real>() + first[x_axis], count, Real{0});
     });
     for_each_piece(signal.size, workspace, [&](const Coordinates& first, Index count) {
-      const float* const from = address_in(signal, first);
-      float* const to = flat + flat_.offset_of(first);
+      const Real* const from = address_in(signal, first);
+      Real* const to = flat.as<Real>() + flat_.offset_of(first);
       const Index stride = signal.stride[x_axis];
       for (Index at = 0; at < count; ++at) to[at] = from[at * stride];
     });
+  }
+
+  const Real* sums_at(const FlatConvolver::Product& product, const Coordinates& result,
+                      void* workspace) const {
+    return product.sums.in(workspace).as<Real>() + flat_.first_result + flat_.offset_of(result);
+  }
+
+  static int count_under(Real least, const Real* evidence, Index count) {
+    int found = 0;
+    for (Index at = 0; at < count; ++at) found += std::abs(evidence[at]) < least ? 1 : 0;
+    return found;
   }
 
   // Returns how many are in doubt.
@@ -197,87 +167,99 @@ class WholeFftPlan final : public Executable {
     const Index stride = results.tensor.stride[x_axis];
     std::atomic<Index> doubts = 0;
     for_each_piece(results.tensor.size, workspace, [&](const Coordinates& first, Index count) {
-      const float* const sums =
-          sums_.in(workspace).as<float>() + flat_.first_result + flat_.offset_of(first);
-      float* const to = address_in(results.tensor, first);
+      const Real* const sums = sums_at(signed_, first, workspace);
+      Real* const to = address_in(results.tensor, first);
       if (is_plain && stride == 1) {
         std::copy_n(sums, count, to);
       } else {
         for (Index at = 0; at < count; ++at)
           finish(epilogue, sums[at], results.bias, to[at * stride]);
       }
-      if (const int found = count_under(results.least, sums, count)) doubts += found;
+      if (const int found = count_under(results.least, sums_at(evidence_, first, workspace), count))
+        doubts += found;
     });
     return doubts;
   }
 
-  static int count_under(float least, const float* sums, Index count) {
-    int found = 0;
-    for (Index at = 0; at < count; ++at) found += std::abs(sums[at]) < least ? 1 : 0;
-    return found;
+  // For each position of the image, how many values before it are not 0.
+  const std::int32_t* count_active(void* workspace) const {
+    const Real* const image = image_.in(workspace).as<Real>();
+    auto* const counts = convolver_.spare_room(workspace).as<std::int32_t>();
+    counts[0] = 0;
+    std::transform_inclusive_scan(image, image + flat_.length(), counts + 1, std::plus(),
+                                  [](Real value) { return value == 0 ? 0 : 1; });
+    return counts;
   }
 
   // Gives a window of zeros 0, and sums the other results in doubt plainly. False if those would
   // take longer than the transforms have.
   bool repair(const Results& results, Index doubts, void* workspace) const {
-    const Coordinates& taps = correlation_.shapes.filter.size;
-    const double terms = pixels_in(taps);
-    const auto most = static_cast<Index>(cycles_for_transforms(flat_) / (2 * terms));
-    const float* const image = image_.in(workspace).as<float>();
-    // For each position, how many values before it are not 0.
-    std::int32_t* active = nullptr;
-    if (double(doubts) * terms > double(flat_.length())) {
-      active = image_spectrum_.in(workspace).as<std::int32_t>();
-      active[0] = 0;
-      std::transform_inclusive_scan(image, image + flat_.length(), active + 1, std::plus(),
-                                    [](float value) { return value == 0 ? 0 : 1; });
-    }
-    std::atomic<Index> summed = 0;
-    for_each_piece(results.tensor.size, workspace, [&](const Coordinates& first, Index count) {
-      const Index start = flat_.first_result + flat_.offset_of(first);
-      const float* const sums = sums_.in(workspace).as<float>();
-      if (summed > most || count_under(results.least, sums + start, count) == 0) return;
-      float* to = address_in(results.tensor, first);
-      for (Index at = start; at < start + count; ++at, to += results.tensor.stride[x_axis]) {
-        if (std::abs(sums[at]) >= results.least) continue;
-        const bool is_zero =
-            active != nullptr && active[at + 1] == active[std::max<Index>(at + 1 - flat_.reach, 0)];
-        if (!is_zero && ++summed > most) return;
-        finish(correlation_.epilogue, is_zero ? 0 : sum_plainly(at, workspace), results.bias, *to);
+    const auto most_terms =
+        static_cast<Index>(cycles_for_transforms(flat_, correlation_.dtype) / 4);
+    const bool are_many =
+        double(doubts) * pixels_in(correlation_.shapes.filter.size) > double(flat_.length());
+    const std::int32_t* const active = are_many ? count_active(workspace) : nullptr;
+    std::atomic<Index> terms = 0;
+    for_each_piece(results.tensor.size, workspace, [&](Coordinates result, Index count) {
+      const Real* const evidence = sums_at(evidence_, result, workspace);
+      if (terms > most_terms || count_under(results.least, evidence, count) == 0) return;
+      for (Index at = 0; at < count; ++at, ++result[x_axis]) {
+        if (std::abs(evidence[at]) >= results.least) continue;
+        const Index end = flat_.first_result + flat_.offset_of(result) + 1;
+        double sum = 0;
+        if (!are_many || active[end] != active[std::max<Index>(end - flat_.reach, 0)]) {
+          const Window taps = taps_inside(result);
+          if ((terms += static_cast<Index>(pixels_in(taps.count))) > most_terms) return;
+          sum = sum_plainly(end - 1, taps, workspace);
+        }
+        finish(correlation_.epilogue, sum, results.bias, *address_in(results.tensor, result));
       }
     });
-    return summed <= most;
+    return terms <= most_terms;
   }
 
-  double sum_plainly(Index position, void* workspace) const {
-    const Coordinates& taps = correlation_.shapes.filter.size;
-    const float* const image = image_.in(workspace).as<float>();
-    const float* const filter = filter_.in(workspace).as<float>();
-    double sum = 0;
-    for (Index row = 0; row < taps[z_axis] * taps[y_axis]; ++row) {
-      const Index first = flat_.offset_of({0, row / taps[y_axis], row % taps[y_axis]});
-      for (Index tap = first; tap < std::min(first + taps[x_axis], position + 1); ++tap)
-        sum += double(filter[tap]) * double(image[position - tap]);
+  // Those of the reversed filter that meet the image, not its padding.
+  Window taps_inside(const Coordinates& result) const {
+    Window taps;
+    for (const Axis axis : spatial_axes) {
+      const Phase& phase = correlation_.along(axis).phases[0];
+      const Index last = result[axis] + phase.start + phase.taps - 1;
+      taps.first[axis] = std::max<Index>(0, last + 1 - correlation_.shapes.image.size[axis]);
+      taps.count[axis] = std::max<Index>(0, std::min(phase.taps, last + 1) - taps.first[axis]);
     }
-    return sum;
+    return taps;
+  }
+
+  // Equal terms all round one way, so they go in short chains.
+  double sum_plainly(Index position, const Window& taps, void* workspace) const {
+    constexpr Index chain = 256;
+    const Real* const image = image_.in(workspace).as<Real>();
+    const Real* const filter = filter_.in(workspace).as<Real>();
+    long double total = 0;
+    for (Index row = 0; row < taps.count[z_axis] * taps.count[y_axis]; ++row) {
+      const Index first = flat_.offset_of(taps.first) +
+                          flat_.offset_of({0, row / taps.count[y_axis], row % taps.count[y_axis]});
+      for (Index tap = first; tap < first + taps.count[x_axis];) {
+        double sum = 0;
+        for (const Index end = std::min(tap + chain, first + taps.count[x_axis]); tap < end; ++tap)
+          sum += double(filter[tap]) * double(image[position - tap]);
+        total += sum;
+      }
+    }
+    return static_cast<double>(total);
   }
 
   Correlation correlation_;
   FlatSignal flat_;
-  Index filter_length_;
-  double limit_;
-  std::vector<double> column_roots_;
-  std::vector<double> row_roots_;
-  std::vector<double> twiddles_;
-  FourStepKernels kernels_ = four_step_kernels();
+  double bound_;
   Fallback fallback_;
   Team team_;
+  FlatConvolver convolver_;
+  FlatConvolver::Product signed_;
+  // Its sums' magnitudes bound S from below.
+  FlatConvolver::Product evidence_;
   Ledger::Entry image_;
   Ledger::Entry filter_;
-  Ledger::Entry sums_;
-  Ledger::Entry image_spectrum_;
-  Ledger::Entry filter_spectrum_;
-  Ledger::Entry measures_;
 };
 
 class WholeFft final : public EstimatedAlgorithm {
@@ -294,7 +276,7 @@ class WholeFft final : public EstimatedAlgorithm {
     if (std::string reason = refusal_to_transform(problem); !reason.empty()) return refuse(reason);
     const Options& options = problem.options();
     if (problem.pass() == Pass::backward_filter) return refuse("it has no filter gradient");
-    if (problem.dtype() != DType::f32) return refuse("the type is not f32");
+    if (size_of(problem.dtype()) < sizeof(float)) return refuse("the type is not f32 or f64");
     if (problem.w().shape[1] != 1 || problem.w().shape[0] != options.groups)
       return refuse("a group has more than one channel");
     if (count_terms(problem) < double(least_terms_) || options.groups > most_whole_groups)
@@ -319,10 +301,12 @@ class WholeFft final : public EstimatedAlgorithm {
   PlanEstimate estimate(const Problem& problem, const Config& /*config*/) const override {
     const FlatSignal flat{Correlation(problem)};
     const double signals = double(problem.x().shape[0]) * double(problem.options().groups);
-    return {signals * cycles_for_transforms(flat) / threads_for(problem),
+    return {signals * cycles_for_transforms(flat, problem.dtype()) / threads_for(problem),
             double(2 * flat.rows * panel_width * Index{sizeof(double)}),
-            [problem, bytes = cache_bytes()] {
-              return std::make_shared<WholeFftPlan>(problem, bytes);
+            [problem, bytes = cache_bytes()]() -> ExecutablePtr {
+              if (problem.dtype() == DType::f64)
+                return std::make_shared<WholeFftPlan<double>>(problem, bytes);
+              return std::make_shared<WholeFftPlan<float>>(problem, bytes);
             }};
   }
 
