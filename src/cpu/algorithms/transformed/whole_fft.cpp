@@ -209,7 +209,8 @@ class WholeFftPlan final : public Executable {
         double sum = 0;
         if (!are_many || active[end] != active[std::max<Index>(end - flat_.reach, 0)]) {
           const Window taps = taps_inside(result);
-          if ((terms += static_cast<Index>(pixels_in(taps.count))) > most_terms) return;
+          terms += static_cast<Index>(pixels_in(taps.count));
+          if (terms > most_terms) return;
           sum = sum_plainly(end - 1, taps, workspace);
         }
         finish(correlation_.epilogue, sum, results.bias, *address_in(results.tensor, result));
