@@ -6,7 +6,7 @@ import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from faltung.torch._compiler import _fuse, memory
+from faltung.torch._compiler import _fuse, memory, operator
 from torch.fx.experimental.proxy_tensor import make_fx
 
 UNARY = [
@@ -134,11 +134,12 @@ def test_rewritten_graphs(first_seed, monkeypatch):
         model, inputs = make_case(seed)
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
         _fuse(graph, False)
+        graph.recompile()
         assert not graph.graph.find_nodes(
             op="call_function", target=torch.ops.aten.convolution.default
         )
         for _ in range(2):
-            expect_right(graph(*inputs), model, inputs)
+            expect_right(operator.with_arguments(inputs, graph, *inputs), model, inputs)
     fused = {word for row in engine._layers.summary().rows for word in row.fused.split(", ")}
     assert fused >= {"batch norm", "residual", "scale", "shift", "silu"}
 

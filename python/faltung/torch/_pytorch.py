@@ -13,6 +13,8 @@ __all__ = ["Tensor"]
 if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 10):
     raise ImportError(f"PyTorch is {torch.__version__}, expected 2.10 or later for faltung.torch")
 
+_Compiler = Callable[[Any, list[Any]], Any]
+
 COMPILER_FILE = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "eval_frame.py")
 without_subclasses = torch._C.DisableTorchFunction
 
@@ -44,25 +46,25 @@ def inductor(module: Any, inputs: list[Any], settings: dict[str, Any]) -> Any:
     return compile(module, inputs, settings)
 
 
-def inductor_after(
-    rewrite: Callable[[Any], None], module: Any, inputs: list[Any], settings: dict[str, Any]
+def without_mutations(
+    module: Any, inputs: list[Any], for_inference: _Compiler, for_training: _Compiler
 ) -> Any:
-    """`rewrite` gets the graph without mutations, before Inductor takes its operators apart."""
+    """Either compiler gets a functional graph of ATen's operators, which are still whole."""
     from torch._dynamo.backends.common import aot_autograd
 
-    def as_it_is(graph: Any, examples: list[Any]) -> Any:
-        compiled = inductor(graph, examples, settings)
+    def boxed(compiler: _Compiler) -> _Compiler:
+        def compile_graph(graph: Any, examples: list[Any]) -> Any:
+            compiled = compiler(graph, examples)
 
-        # Not make_boxed_func, which copies the attributes of `compiled`. PyTorch 2.10 follows one
-        # of them to it, and then skips the wrapper that applies the mutations.
-        def run(arguments: list[Any]) -> Any:
-            return compiled(*arguments)
+            # Not make_boxed_func, which copies the attributes of `compiled`. PyTorch 2.10 follows
+            # one of them to it, and then skips the wrapper that applies the mutations.
+            def run(arguments: list[Any]) -> Any:
+                return compiled(*arguments)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+            run._boxed_call = True  # type: ignore[attr-defined]
+            return run
 
-    def rewritten(graph: Any, examples: list[Any]) -> Any:
-        rewrite(graph)
-        return as_it_is(graph, examples)
+        return compile_graph
 
-    return aot_autograd(fw_compiler=as_it_is, inference_compiler=rewritten)(module, inputs)
+    compilers = {"fw_compiler": boxed(for_training), "inference_compiler": boxed(for_inference)}
+    return aot_autograd(**compilers)(module, inputs)

@@ -9,8 +9,9 @@ from torch.fx import GraphModule, Node
 
 from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks
-from faltung.torch._compiler.chains import replace_blocks
+from faltung.torch._compiler.chains import is_argument, replace_blocks
 from faltung.torch._compiler.layouts import find_exposed, restore_strides
+from faltung.torch._compiler.operator import with_arguments
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
 
@@ -33,7 +34,23 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
             block.step = block.step._replace(has_channels_last=not is_plain)
     restore_strides(graph, exposed, members)
     replace_blocks(graph, blocks, is_frozen)
+
+
+def _compile_fused(
+    settings: dict[str, Any], module: GraphModule, examples: list[Any]
+) -> Callable[..., Any]:
+    _fuse(module, bool(settings["freezing"]))
+    used = []
+    for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        # A tensor may be the only source of a symbolic size.
+        if node.users or not is_argument(node):
+            used.append(at)
+        else:
+            module.graph.erase_node(node)
     module.recompile()
+    rest = [examples[at] for at in used]
+    compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False})
+    return lambda *given: with_arguments(given, compiled, *map(given.__getitem__, used))
 
 
 def _refusal(module: GraphModule) -> str:
@@ -66,6 +83,7 @@ def backend(
         engine()._layers.note_unfused(reason, [])
         compiled = _pytorch.inductor(module, inputs, settings)
     else:
-        fuse = functools.partial(_fuse, is_frozen=bool(settings["freezing"]))
-        compiled = _pytorch.inductor_after(fuse, module, inputs, {**settings, "freezing": False})
+        for_inference = functools.partial(_compile_fused, settings)
+        for_training = functools.partial(_pytorch.inductor, settings={**settings, "freezing": False})
+        compiled = _pytorch.without_mutations(module, inputs, for_inference, for_training)
     return functools.partial(on_faltung, compiled)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from faltung.torch._compiler.blocks import Block
@@ -44,6 +45,13 @@ def _origin(node: Node) -> Node:
     return node
 
 
+def is_argument(node: Node) -> bool:
+    """Whether it is a tensor of fixed sizes from the graph's caller."""
+    value = node.meta.get("val")
+    is_fixed = isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
+    return node.op == "placeholder" and is_fixed
+
+
 def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_frozen: bool) -> None:
     """`now` gives what has taken the place of the results of earlier chains."""
     results = [block.nodes[-1] for block in blocks]
@@ -51,9 +59,11 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
     inputs = list(
         dict.fromkeys(one for block in blocks for one in block.inputs if one not in members)
     )
-    weights = list(dict.fromkeys(one for block in blocks for one in _weights_of(block)))
+    weights = dict.fromkeys(one for block in blocks for one in _weights_of(block))
+    arguments = list(filter(is_argument, weights))
+    computed = [one for one in weights if not is_argument(one)]
     values = {node: number for number, node in enumerate([*inputs, *results])}
-    numbers = {node: number for number, node in enumerate(weights)}
+    numbers = {node: number for number, node in enumerate([*arguments, *computed])}
 
     def number_of(term: Any) -> Any:
         return numbers[term] if isinstance(term, Node) else term
@@ -70,12 +80,20 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
         for block in blocks
     )
     outputs = [node for node in results if not members.issuperset(node.users)]
-    weights = [now.get(one, one) for one in weights]
-    recipe = Recipe(steps, tuple(values[one] for one in outputs), is_frozen)
+    computed = [now.get(one, one) for one in computed]
+    places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
+    recipe = Recipe(
+        steps,
+        tuple(values[one] for one in outputs),
+        is_frozen,
+        tuple(places[one] for one in arguments),
+        tuple(tuple(one.meta["val"].shape) for one in arguments),
+    )
     with graph.inserting_before(results[-1]):
         given = [now.get(one) or with_channels_last(graph, one) for one in inputs]
-        owner = next((one for one in map(_origin, weights) if one.op == "placeholder"), None)
-        call = graph.call_function(chain, (given, weights, owner, recipe.text()))
+        origins = [] if arguments else map(_origin, computed)
+        owner = next((one for one in origins if one.op == "placeholder"), None)
+        call = graph.call_function(chain, (given, computed, owner, recipe.text()))
         for at, output in enumerate(outputs):
             now[output] = graph.call_function(operator.getitem, (call, at))
             now[output].meta["val"] = output.meta["val"]

@@ -1,7 +1,8 @@
 """The operator faltung::chain, which keeps prepared filters for as long as their weights live."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -119,6 +120,21 @@ _runners: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], _Runner]] = (
 )
 
 
+_arguments: ContextVar[Sequence[Any]] = ContextVar("arguments")
+
+
+def with_arguments(arguments: Sequence[Any], run: Callable[..., Any], *used: Any) -> Any:
+    """Chains take their weights from all of a graph's `arguments`, which `run` need not get.
+
+    Inductor's checks and the dispatcher would take some microseconds for each.
+    """
+    token = _arguments.set(arguments)
+    try:
+        return run(*used)
+    finally:
+        _arguments.reset(token)
+
+
 def _note_picks() -> None:
     for runners in list(_runners.values()):
         for runner in list(runners.values()):
@@ -126,22 +142,25 @@ def _note_picks() -> None:
 
 
 def _run(
-    inputs: list[Tensor], weights: list[Tensor], owner: Tensor | None, text: str
+    inputs: list[Tensor], computed: list[Tensor], owner: Tensor | None, text: str
 ) -> list[Tensor]:
+    recipe = parse(text)
+    weights = [*map(_arguments.get().__getitem__, recipe.arguments), *computed]
+    owner = weights[0] if recipe.arguments else owner
     # Without an owner, the graph makes all its filters from constants.
     runners = _runners.setdefault(_library if owner is None else owner.untyped_storage(), {})
     key = 0 if owner is None else owner.storage_offset(), text
-    runner = runners.get(key) or runners.setdefault(key, _Runner(parse(text)))
+    runner = runners.get(key) or runners.setdefault(key, _Runner(recipe))
     if any(one.data_ptr() % one.element_size() for one in inputs):
         inputs = [one.clone() for one in inputs]
     return runner.run(inputs, weights)
 
 
 def _shapes_only(
-    inputs: Sequence[Tensor], weights: Sequence[Tensor], owner: Tensor | None, text: str
+    inputs: Sequence[Tensor], computed: Sequence[Tensor], owner: Tensor | None, text: str
 ) -> list[Tensor]:
     recipe = parse(text)
-    shapes = recipe.shapes(inputs, weights)
+    shapes = recipe.shapes(inputs, computed)
     results = (
         Operand.packed(0, shapes[value], recipe.steps[value - len(inputs)].has_channels_last)
         for value in recipe.outputs
@@ -150,7 +169,7 @@ def _shapes_only(
 
 
 _library = torch.library.Library("faltung", "FRAGMENT")
-_library.define("chain(Tensor[] inputs, Tensor[] weights, Tensor? owner, str recipe) -> Tensor[]")
+_library.define("chain(Tensor[] inputs, Tensor[] computed, Tensor? owner, str recipe) -> Tensor[]")
 _library.impl("chain", _run, "CPU")
 torch.library.register_fake("faltung::chain", _shapes_only, lib=_library)
 after_waits.append(_note_picks)

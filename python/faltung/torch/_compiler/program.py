@@ -47,7 +47,7 @@ class Program:
         self.prepares = prepares
         self._engine = engine
         self._dtype, self._math = inputs[0].dtype, math_fields(inputs[0])
-        shapes = recipe.shapes(inputs, weights)
+        shapes = recipe.shapes(inputs, weights[len(recipe.arguments) :])
         slicing = choose_slicing(recipe, shapes, self._dtype.itemsize, torch.get_num_threads())
         places, short, self._shared_bytes = lay_out(recipe, shapes, self._dtype.itemsize, slicing)
         values = [Operand.of(*one) for one in enumerate(inputs)]

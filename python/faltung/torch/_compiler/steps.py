@@ -1,7 +1,8 @@
 """What a chain computes. It stands in the graph as text, so that Inductor's cache can hold it.
 
 A chain's *values* are numbered: its inputs, and then each step's result. Its *weights* are the
-tensors that filters and biases are made from.
+tensors that filters and biases are made from: first its *arguments*, which come straight from the
+graph's caller, and then those that the graph computes.
 """
 
 import functools
@@ -64,11 +65,11 @@ class Step(NamedTuple):
         terms = [self.filter, self.bias, *(term for one in self.affines for term in one.terms)]
         return {term for term in terms if type(term) is int}
 
-    def output_shape(self, x: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, ...]:
-        """The sizes may be symbolic."""
+    def output_shape(self, x: Sequence[Any], weights: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        """From the shapes of the image and the weights, which may be symbolic."""
         if self.kind != "convolution":
             return tuple(x) if self.kind == "gate" else (*x[:2], *[1] * len(x[2:]))
-        w = weights[self.filter].shape
+        w = weights[self.filter]
         stride, before, dilation, transposed, extra, groups = self.geometry
         shape = [x[0], w[1] * groups if transposed else w[0]]
         for axis, size in enumerate(x[2:]):
@@ -92,12 +93,16 @@ class Recipe(NamedTuple):
     """The values that the graph uses."""
     is_frozen: bool
     """The user has promised that the parameters stay as they are."""
+    arguments: tuple[int, ...]
+    """Their places among the graph's inputs."""
+    argument_shapes: tuple[tuple[int, ...], ...]
 
     def text(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 
-    def shapes(self, inputs: Sequence[Any], weights: Sequence[Any]) -> list[tuple[Any, ...]]:
-        """Of all values."""
+    def shapes(self, inputs: Sequence[Any], computed: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """Of all values, from the inputs and the computed weights."""
+        weights = [*self.argument_shapes, *(one.shape for one in computed)]
         shapes = [tuple(one.shape) for one in inputs]
         for step in self.steps:
             shapes.append(step.output_shape(shapes[step.inputs[0]], weights))
@@ -106,7 +111,7 @@ class Recipe(NamedTuple):
 
 @functools.lru_cache(1024)
 def parse(text: str) -> Recipe:
-    steps, outputs, is_frozen = _tuples(json.loads(text))
+    steps, *rest = _tuples(json.loads(text))
     typed = (
         step._replace(
             geometry=Geometry(*step.geometry),
@@ -116,4 +121,4 @@ def parse(text: str) -> Recipe:
         )
         for step in map(Step._make, steps)
     )
-    return Recipe(tuple(typed), outputs, is_frozen)
+    return Recipe(tuple(typed), *rest)
