@@ -166,13 +166,14 @@ class Call:
         operands: Sequence[_native.Array | None],
         plans: _native.FilterPlans | None = None,
         output_padding: Sequence[int] = (0,),
-    ) -> None:
+    ) -> _native.Call:
         """The operands are in the order of a problem's table."""
         call = _native.make_call(operation, operands, self.options, output_padding)
         if plans is None:
             self.engine.run(call, self.stream)
         else:
             plans.run(self.engine, call, self.stream)
+        return call
 
     def finish(self, result: Operand) -> Any:
         if not self._has_stream:

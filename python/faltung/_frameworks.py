@@ -6,7 +6,7 @@ A framework is imported only once one of its arrays has come, so it is loaded al
 import copy
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from faltung import _native
@@ -50,6 +50,14 @@ class Framework:
         """An array with its axes in `order` in memory, slowest first. None if it cannot."""
         return None
 
+    def locate(self, array: Any) -> tuple[int, Hashable] | None:
+        """Its address and all else that a call depends on, if it is a plain array on the CPU."""
+        return None
+
+    def maker(self, array: Any) -> Callable[[], Any]:
+        """Gives new arrays like one that has been located and has no gaps."""
+        raise NotImplementedError
+
     def copy(self, array: Any) -> Any:
         return copy.deepcopy(array)
 
@@ -76,6 +84,16 @@ class _NumPy(Framework):
 
         packed = numpy.empty([shape[axis] for axis in order], like.dtype)
         return packed if list(order) == sorted(order) else packed.transpose(_inverse(order))
+
+    def locate(self, array: Any) -> tuple[int, Hashable] | None:
+        if type(array) is not sys.modules["numpy"].ndarray or array.dtype.kind != "f":
+            return None
+        if not array.flags.aligned:
+            return None
+        return _native.address_of(array), (array.dtype, array.shape, array.strides)
+
+    def maker(self, array: Any) -> Callable[[], Any]:
+        return functools.partial(type(array), array.shape, array.dtype, strides=array.strides)
 
 
 class _CuPy(Framework):
@@ -122,6 +140,22 @@ class _PyTorch(Framework):
 
         return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
+    def locate(self, array: Any) -> tuple[int, Hashable] | None:
+        torch = sys.modules["torch"]
+        if type(array) not in (torch.Tensor, torch.nn.Parameter) or not array.is_cpu:
+            return None
+        if array.is_neg() or (array.requires_grad and torch.is_grad_enabled()):
+            return None
+        try:
+            return array.data_ptr(), (array.dtype, array.shape, array.stride())
+        except RuntimeError:
+            # It has no memory of its own, as under vmap.
+            return None
+
+    def maker(self, array: Any) -> Callable[[], Any]:
+        make = sys.modules["torch"].empty_strided
+        return functools.partial(make, array.shape, array.stride(), dtype=array.dtype, device="cpu")
+
     def copy(self, array: Any) -> Any:
         return array.detach().clone()
 
@@ -160,7 +194,7 @@ _ANY_OTHER = Framework()
 
 
 @functools.lru_cache(maxsize=64)
-def _framework_of_type(kind: type) -> Framework:
+def framework_of_type(kind: type) -> Framework:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), _ANY_OTHER)
 
@@ -169,4 +203,4 @@ def framework_of(name: str, array: object) -> Framework:
     kind: type = type(array)
     if not hasattr(kind, "__dlpack__") or not hasattr(kind, "__dlpack_device__"):
         raise TypeError(f"{name} is a {kind.__name__}, expected an array that supports DLPack")
-    return _framework_of_type(kind)
+    return framework_of_type(kind)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from faltung import _axes, _native, _values
 from faltung._call import Call, Keywords, Padding, PerAxis
+from faltung._known import Lookup
 from faltung._prepared import PreparedFilter, array_of
 
 if TYPE_CHECKING:
@@ -36,12 +37,17 @@ def forward(
     Arrays are any DLPack arrays, with any strides. The result is of the kind of `x`, on its device,
     in its memory layout, and is queued on its framework's current stream.
     """
+    settings = ("forward", stride, padding, dilation, groups)
+    lookup = Lookup((x, w, None, bias), out, settings, keywords)
+    if lookup.known and (result := lookup.repeat()) is not None:
+        return cast(ArrayT, result)
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
     weights = call.take("w", array_of(w), call.filter_format).array
     shape = _native.forward_shape(image, weights, call.options)
     y = call.result(out, shape, call.data_format, like=call.first)
-    call.run("forward", [image, weights, y.array, call.bias(bias)], _plans_of(w, keywords))
+    done = call.run("forward", [image, weights, y.array, call.bias(bias)], _plans_of(w, keywords))
+    lookup.keep(call.engine, done, y.value)
     return cast(ArrayT, call.finish(y))
 
 
@@ -62,6 +68,10 @@ def transposed(
 
     `w` is the filter of the convolution that it transposes: its "o" axis has the channels of `x`.
     """
+    settings = ("transposed", output_padding, stride, padding, dilation, groups)
+    lookup = Lookup((None, w, x, bias), out, settings, keywords)
+    if lookup.known and (result := lookup.repeat()) is not None:
+        return cast(ArrayT, result)
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
     weights = call.take("w", array_of(w), call.filter_format).array
@@ -69,7 +79,8 @@ def transposed(
     shape = _native.transposed_shape(image, weights, call.options, extra)
     y = call.result(out, shape, call.data_format, like=call.first)
     operands = [image, weights, y.array, call.bias(bias)]
-    call.run("transposed", operands, _plans_of(w, keywords), extra)
+    done = call.run("transposed", operands, _plans_of(w, keywords), extra)
+    lookup.keep(call.engine, done, y.value)
     return cast(ArrayT, call.finish(y))
 
 
@@ -86,12 +97,17 @@ def backward_data(
     **keywords: Unpack[Keywords],
 ) -> ArrayT:
     """The gradient of `x`, whose whole shape is `input_shape`."""
+    settings = ("backward_data", input_shape, stride, padding, dilation, groups)
+    lookup = Lookup((None, w, dy, None), out, settings, keywords)
+    if lookup.known and (result := lookup.repeat()) is not None:
+        return cast(ArrayT, result)
     call = Call(("dy", dy), (stride, padding, dilation, groups), keywords)
     weights = call.take("w", w, call.filter_format).array
     shape = _axes.to_engine(_values.integers("input_shape", input_shape), call.data_format)
     _native.check_input_shape(call.first.array, weights, shape, call.options)
     dx = call.result(out, shape, call.data_format, like=call.first)
-    call.run("backward_data", [dx.array, weights, call.first.array])
+    done = call.run("backward_data", [dx.array, weights, call.first.array])
+    lookup.keep(call.engine, done, dx.value)
     return cast(ArrayT, call.finish(dx))
 
 
@@ -108,12 +124,17 @@ def backward_filter(
     **keywords: Unpack[Keywords],
 ) -> ArrayT:
     """The gradient of `w`, whose whole shape is `filter_shape`."""
+    settings = ("backward_filter", filter_shape, stride, padding, dilation, groups)
+    lookup = Lookup((x, None, dy, None), out, settings, keywords)
+    if lookup.known and (result := lookup.repeat()) is not None:
+        return cast(ArrayT, result)
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     gradient = call.take("dy", dy, call.data_format).array
     shape = _axes.to_engine(_values.integers("filter_shape", filter_shape), call.filter_format)
     _native.check_filter_shape(call.first.array, gradient, shape, call.options)
     dw = call.result(out, shape, call.filter_format, like=call.first)
-    call.run("backward_filter", [call.first.array, dw.array, gradient])
+    done = call.run("backward_filter", [call.first.array, dw.array, gradient])
+    lookup.keep(call.engine, done, dw.value)
     return cast(ArrayT, call.finish(dw))
 
 

@@ -60,6 +60,7 @@ Dims dims_from(std::string_view what, const Integers& values);
 void bind_arrays(nb::module_& module);
 nb::class_<Engine> bind_engine(nb::module_& module);
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine);
+void bind_known_calls(nb::module_& module);
 void bind_filter_plans(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_layers(nb::module_& module);

@@ -35,6 +35,7 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   nb::class_<faltung::Engine> engine = bind_engine(module);
   bind_calls(module, engine);
+  bind_known_calls(module);
   bind_filter_plans(module);
   bind_torch(module);
   bind_layers(module);
