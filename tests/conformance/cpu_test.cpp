@@ -62,7 +62,7 @@ Problem channels_last_problem(std::uint64_t seed) {
   };
   const bool is_depthwise = seed % 3 == 0;
   const std::int64_t groups = is_depthwise ? one_of({16, 16, 21, 48, 139}) : one_of({1, 1, 1, 2});
-  const auto fan = [&] { return is_depthwise ? 1 : one_of({4, 5, 16, 24, 33, 48, 80}); };
+  const auto fan = [&] { return is_depthwise ? 1 : one_of({1, 3, 4, 5, 16, 24, 33, 48, 80}); };
   const std::int64_t fan_in = seed % 9 == 1 ? 270 : fan();
   Dims x{one_of({1, 2}), groups * fan_in};
   Dims w{groups * fan(), fan_in};
@@ -78,14 +78,16 @@ Problem channels_last_problem(std::uint64_t seed) {
     const std::int64_t span = (w[w.size() - 1] - 1) * options.dilation[axes - axis] + 1;
     x.push_back(span + (axes == 1 ? one_of({1, 13, 40, 190}) : one_of({1, 2, axis == 1 ? 14 : 3})));
   }
-  const Pass pass = one_of({Pass::forward, Pass::backward_data});
+  const Pass pass =
+      seed % 6 == 3 ? Pass::backward_filter : one_of({Pass::forward, Pass::backward_data});
   Operands operands{TensorDesc::packed(DType::f32, x, Layout::nhwc),
                     TensorDesc::packed(DType::f32, w, one_of({Layout::nchw, Layout::nhwc}))};
-  if (one_of({true, false}))
+  if (pass != Pass::backward_filter && one_of({true, false}))
     operands.bias = TensorDesc::packed(DType::f32, pass == Pass::forward ? w[0] : x[1]);
   options.flip = one_of({false, false, true});
   options.alpha = one_of({1.0, 1.0, -2.0});
   options.beta = one_of({0.0, 0.0, 1.0});
+  if (pass == Pass::backward_filter) return {pass, operands, options};
   options.activation =
       one_of({Activation::none, Activation::relu, Activation::silu, Activation::leaky_relu});
   options.slope = 0.2;
@@ -119,10 +121,14 @@ Problem one_channel_problem(std::uint64_t seed) {
   return {up_to(3) == 1 ? Pass::backward_data : Pass::forward, operands, options};
 }
 
-void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) {
+Registry only(std::string_view algorithm) {
   Registry registry = cpu::make_registry();
-  std::erase_if(registry, [](const auto& one) { return one->name() != "indirect"; });
-  Harness harness(backend, std::move(registry));
+  std::erase_if(registry, [&](const auto& one) { return one->name() != algorithm; });
+  return registry;
+}
+
+void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) {
+  Harness harness(backend, only("indirect"), Coverage::all);
   for (std::uint64_t seed = first_seed; seed < first_seed + count; ++seed)
     harness.check(channels_last_problem(seed), seed);
   EXPECT_GT(harness.runs_of("indirect"), count / 2);
@@ -171,7 +177,16 @@ TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
   for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
-TEST_P(SimdTarget, ChannelsLastInPlace) { check_channels_last(*backend, 0, share_of(400)); }
+TEST_P(SimdTarget, ChannelsLastInPlace) {
+  check_channels_last(*backend, 0, share_of(600));
+  // Sums of several chains, with the lanes along the image's channels and in a filter's gradient.
+  Harness all(*backend, only("indirect"), Coverage::all);
+  for (const char* text : {"x=1x4200x3 w=2x4200x2", "x=1x100x50 w=3x100x45",
+                           "backward_filter x=2x19x1500 w=19x1x3 groups=19"}) {
+    all.check(Problem::parse(fmt::format("{} layout=nhwc", text)), 0);
+  }
+  EXPECT_EQ(all.runs_of("indirect"), 5);
+}
 
 TEST_P(SimdTarget, OneTransformOfAWholeSignal) {
   Registry registry;

@@ -1,8 +1,10 @@
-// Backward-data under a large stride, as in an inverse STFT or a resampler. Each pixel of dy gives
-// a whole patch, all in one matrix product. The patches are then added where they overlap.
+// Backward-data under a large stride, as in an inverse STFT or a resampler, or from a few pixels.
+// Each pixel of dy gives a whole patch, all in one matrix product. The patches are then added where
+// they overlap.
 #include <fmt/core.h>
 
 #include "cpu/algorithms/algorithms.hpp"
+#include "cpu/algorithms/lowering.hpp"
 #include "cpu/tiling/correlation.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/tasks.hpp"
@@ -17,7 +19,8 @@ constexpr Index overlap_piece = 2048;
 
 // The pixels of dy whose patches reach the positions from `first` to `last`.
 Range patches_over(const SpatialAxis& axis, Index first, Index last) {
-  const Index begin = std::max<Index>(0, ceil_div(first + axis.pad - axis.taps + 1, axis.stride));
+  const Index reach = (axis.taps - 1) * axis.dilation;
+  const Index begin = std::max<Index>(0, ceil_div(first + axis.pad - reach, axis.stride));
   const Index end = std::min(axis.out, floor_div(last + axis.pad, axis.stride) + 1);
   return {begin, end - begin};
 }
@@ -88,24 +91,36 @@ class OverlapAddPlan final : public Executable {
  private:
   void add_patches(const Real* patches, Index z, Index y, Range row, double* sums) const {
     const auto& [depth, height, width] = geometry_.axes;
+    // Negative if the position lies between the patch's taps.
     const auto place_in = [](const SpatialAxis& axis, Index patch, Index position) {
-      return patch * axis.taps + position + axis.pad - patch * axis.stride;
+      const Index distance = position + axis.pad - patch * axis.stride;
+      if (axis.dilation == 1) return patch * axis.taps + distance;
+      return distance % axis.dilation == 0 ? patch * axis.taps + distance / axis.dilation : -1;
     };
     const Range planes = patches_over(depth, z, z);
     const Range rows = patches_over(height, y, y);
     const Range columns = patches_over(width, row.first, row.first + row.count - 1);
     for (Index i = planes.first; i < planes.first + planes.count; ++i) {
       for (Index j = rows.first; j < rows.first + rows.count; ++j) {
-        const Real* const line = patches + place_in(depth, i, z) * patches_.space[0] +
-                                 place_in(height, j, y) * patches_.space[1];
-        for (Index k = columns.first; k < columns.first + columns.count; ++k) {
-          const Index start = k * width.stride - width.pad - row.first;
-          const Index end = std::min(start + width.taps, row.count);
-          const Index shift = k * width.taps - start;
-          for (Index at = std::max<Index>(start, 0); at < end; ++at) sums[at] += line[at + shift];
-        }
+        const Index plane = place_in(depth, i, z);
+        const Index line = place_in(height, j, y);
+        if (plane < 0 || line < 0) continue;
+        const Real* const first = patches + plane * patches_.space[0] + line * patches_.space[1];
+        for (Index k = columns.first; k < columns.first + columns.count; ++k)
+          add_taps(first + k * width.taps, k * width.stride - width.pad - row.first, row.count,
+                   sums);
       }
     }
+  }
+
+  // The first tap falls on `start`, and there are `count` sums.
+  void add_taps(const Real* taps, Index start, Index count, double* sums) const {
+    const SpatialAxis& axis = geometry_.axes[2];
+    const Index step = axis.dilation;
+    const bool is_inside = start >= 0 && start + (axis.taps - 1) * step < count;
+    const Index begin = is_inside ? 0 : std::max<Index>(0, ceil_div(-start, step));
+    const Index end = is_inside ? axis.taps : std::min(axis.taps, ceil_div(count - start, step));
+    for (Index tap = begin; tap < end; ++tap) sums[start + tap * step] += taps[tap];
   }
 
   Geometry geometry_;
@@ -122,25 +137,16 @@ class OverlapAdd final : public Algorithm {
   explicit OverlapAdd(Index least_stride) : least_stride_(least_stride) {}
 
   std::string_view name() const override { return "overlap_add"; }
-  std::string version() const override { return version_with({"cpu/algorithms/overlap_add"}); }
+  std::string version() const override {
+    return version_with({"cpu/algorithms/overlap_add", "cpu/algorithms/lowering"});
+  }
 
   Offer make_offer(const Problem& problem) const override {
-    // The patches take that many times the memory of the result.
-    constexpr double most_overlap = 32;
     if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
     if (problem.pass() != Pass::backward_data) return refuse("it has only the backward-data pass");
     if (size_of(problem.dtype()) < sizeof(float))
       return refuse("a half type would be rounded twice");
-    const Options& options = problem.options();
-    if (std::ranges::max(options.dilation) > 1) return refuse("the filter is dilated");
-    if (options.stride[options.stride.size() - 1] < least_stride_)
-      return refuse(fmt::format("the stride along the last axis is below {}", least_stride_));
-    double overlap = 1;
-    for (const SpatialAxis& axis : geometry_of(problem).axes)
-      overlap *= double(ceil_div(axis.taps, axis.stride));
-    if (overlap == 1) return refuse("the patches do not overlap");
-    if (overlap > most_overlap)
-      return refuse(fmt::format("more than {} patches overlap", most_overlap));
+    if (const std::string reason = refusal_by_size(problem); !reason.empty()) return refuse(reason);
     const Problem inner = without_overlap(problem);
     const double elements =
         double(inner.x().element_count()) + 2 * double(problem.x().element_count());
@@ -155,6 +161,29 @@ class OverlapAdd final : public Algorithm {
   }
 
  private:
+  std::string refusal_by_size(const Problem& problem) const {
+    // The patches take that many times the memory of the result, or else of the filter.
+    constexpr double most_overlap = 32;
+    constexpr double most_filters = 2;
+    const Geometry geometry = geometry_of(problem);
+    double overlap = 1;
+    auto pixels = static_cast<double>(geometry.batch);
+    bool has_phases = false;
+    for (const SpatialAxis& axis : geometry.axes) {
+      overlap *= double(ceil_div(axis.taps, axis.stride));
+      pixels *= double(axis.out);
+      has_phases |= axis.taps > 1 && axis.stride > 1;
+    }
+    if (scatters_patches(problem)) return "the patches tile the image";
+    // Other algorithms would spend their time on sorting the filter's taps by phase.
+    if (has_phases && pixels <= most_filters * double(geometry.out_channels)) return "";
+    if (geometry.axes[2].stride < least_stride_)
+      return fmt::format("the stride along the last axis is below {}", least_stride_);
+    if (overlap == 1) return "the patches do not overlap";
+    if (overlap > most_overlap) return fmt::format("more than {} patches overlap", most_overlap);
+    return "";
+  }
+
   Index least_stride_;
 };
 

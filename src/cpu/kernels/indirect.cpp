@@ -1,6 +1,5 @@
 #include "cpu/kernels/indirect.hpp"
 
-#include <cstring>
 #include <utility>
 
 #include "problem/checked.hpp"
@@ -12,17 +11,13 @@
 // After foreach_target.h, which includes this file again for each target.
 #include <hwy/highway.h>
 
-#include "cpu/kernels/activation-inl.hpp"
+#include "cpu/kernels/indirect-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace faltung::cpu::HWY_NAMESPACE {
 namespace indirect {
 namespace {
 
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-
-constexpr auto lanes = static_cast<Index>(hn::MaxLanes(Floats()));
 // For 16 registers or for 32. The emulated target has the latter, so that any machine tests both.
 constexpr int strip_vectors =
     HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3&& HWY_TARGET <= HWY_SSSE3 ? 2 : 4;
@@ -32,40 +27,27 @@ constexpr Index line_floats = line_bytes / sizeof(float);
 
 constexpr int rows_beside(int vectors) { return std::min(most_rows, 6 * strip_vectors / vectors); }
 
-// `sums` has the vectors of one pixel after those of another.
-template <int Rows, int Vectors>
-HWY_INLINE void store_tile(Vector (&sums)[Rows * Vectors], const EpilogueOp& epilogue,
-                           const float* bias, float* const* pixels, Index channel) {
-  const Floats tag;
-  const Vector alpha = hn::Set(tag, float(epilogue.alpha));
-#pragma GCC unroll 4
-  for (int column = 0; column < Vectors; ++column) {
-    const Vector offset = bias == nullptr ? hn::Zero(tag) : hn::LoadU(tag, bias + column * lanes);
+// Over that many steps, at a line for each at most. With nothing to ask for, it stays at `cached`.
+Lookahead spread(NextBytes next, Index steps, const float* cached) {
+  if (next.count == 0 || steps == 0) return {std::bit_cast<std::uintptr_t>(cached), 0};
+  const auto turns = static_cast<int>(steps);
+  const auto bytes = static_cast<int>(std::min(next.count, line_bytes * turns));
+  return {next.address, std::uintptr_t(ceil_div(bytes, turns))};
+}
+
+template <int Rows>
+HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) {
+  if (rows[0] != zeros) return false;
+  bool are = true;
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row)
-      sums[row * Vectors + column] = hn::MulAdd(alpha, sums[row * Vectors + column], offset);
-  }
-  if (epilogue.beta != 0) {
-    const Vector beta = hn::Set(tag, float(epilogue.beta));
-#pragma GCC unroll 32
-    for (int at = 0; at < Rows * Vectors; ++at) {
-      const float* const old = pixels[at / Vectors] + channel + at % Vectors * lanes;
-      sums[at] = hn::MulAdd(beta, hn::LoadU(tag, old), sums[at]);
-    }
-  }
-  apply_short_activation(tag, epilogue.activation, sums);
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) {
-    float* const to = pixels[row] + channel;
-#pragma GCC unroll 4
-    for (int column = 0; column < Vectors; ++column)
-      hn::StoreU(sums[row * Vectors + column], tag, to + column * lanes);
-  }
+  for (int row = 1; row < Rows; ++row) are &= rows[row] == zeros;
+  return are;
 }
 
 template <int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead& ahead) {
   const Floats tag;
+  const IndirectInput& input = job.input;
   float* const* const outputs = &job.output.pixels[pixel];
   Vector sums[Rows * Vectors];
 #pragma GCC unroll 32
@@ -76,13 +58,18 @@ HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead
                          1);
   }
   const float* filter = job.filter;
-  const Index end = job.channels.first + job.channels.count;
-  for (Index tap = 0; tap < job.taps; ++tap) {
+  const Index end = input.channels.first + input.channels.count;
+  for (Index tap = 0; tap < input.taps; ++tap) {
     const float* rows[Rows];
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) rows[row] = job.inputs[tap * job.pitch + pixel + row];
-#pragma GCC unroll 4
-    for (Index channel = job.channels.first; channel < end; ++channel, filter += Vectors * lanes) {
+    for (int row = 0; row < Rows; ++row) rows[row] = input.table[tap * input.pitch + pixel + row];
+    if (are_zeros(rows, input.zeros)) {
+      filter += input.channels.count * Vectors * lanes;
+      continue;
+    }
+#pragma GCC unroll 2
+    for (Index channel = input.channels.first; channel < end;
+         ++channel, filter += Vectors * lanes) {
       ahead.advance();
       Vector strip[Vectors];
 #pragma GCC unroll 32
@@ -93,8 +80,8 @@ HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead
       }
     }
   }
-  store_tile<Rows, Vectors>(sums, job.output.epilogue, job.output.bias, outputs,
-                            job.output.first_channel);
+  store_tile<Rows, Vectors>(sums, job.output, outputs, 0,
+                            FirstLanes(job.output.channels - (Vectors - 1) * lanes));
 }
 
 // `pixels` are a multiple of the rows.
@@ -125,113 +112,169 @@ constexpr auto tile_table(std::integer_sequence<int, Shapes...> /*shapes*/) {
 void multiply(const IndirectProduct& job) {
   static constexpr auto kernels =
       tile_table(std::make_integer_sequence<int, most_rows * most_vectors>());
-  const TileKernel* const by_rows = &kernels[(job.vectors - 1) * most_rows];
+  const Index vectors = ceil_div(job.output.channels, lanes);
+  const TileKernel* const by_rows = &kernels[(vectors - 1) * most_rows];
   // Tiles differ by one row at most, since a few rows alone would wait on their own sums.
   const auto pixels = static_cast<int>(job.output.pixels.size());
-  const int tiles = ceil_div(pixels, rows_beside(static_cast<int>(job.vectors)));
+  const int tiles = ceil_div(pixels, rows_beside(static_cast<int>(vectors)));
   const int rows = pixels / tiles;
   const int in_taller = pixels % tiles * (rows + 1);
-  const auto turns = std::max(1, static_cast<int>(job.taps * job.channels.count) * tiles);
-  const auto bytes = static_cast<int>(std::min(job.next_bytes, line_bytes * turns));
-  Lookahead ahead{bytes == 0 ? reinterpret_cast<std::uintptr_t>(job.filter) : job.next_address,
-                  std::uintptr_t(ceil_div(bytes, turns))};
+  Lookahead ahead = spread(job.next, job.input.taps * job.input.channels.count * tiles, job.filter);
   if (in_taller > 0) by_rows[rows](job, {0, in_taller}, ahead);
   by_rows[rows - 1](job, {in_taller, pixels - in_taller}, ahead);
 }
 
-// Each pixel that is loaded serves all the taps that meet it.
-template <int Taps, int Step, int Width>
-HWY_INLINE void add_run(const float* const* inputs, Index channel, const float* filter,
-                        Vector (&sums)[Width]) {
-  const Floats tag;
-  Vector weights[Taps];
-#pragma GCC unroll 7
-  for (int tap = 0; tap < Taps; ++tap) weights[tap] = hn::LoadU(tag, filter + tap * lanes);
-#pragma GCC unroll 21
-  for (int column = 0; column < (Width - 1) * Step + Taps; ++column) {
-    Vector pixel = hn::LoadU(tag, inputs[column] + channel);
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
-    // GCC would otherwise load it again for each tap.
-    asm("" : "+v"(pixel.raw));
-#endif
-#pragma GCC unroll 7
-    for (int tap = 0; tap < Taps; ++tap) {
-      const int result = (column - tap) / Step;
-      if (column >= tap && (column - tap) % Step == 0 && result < Width)
-        sums[result] = hn::MulAdd(pixel, weights[tap], sums[result]);
-    }
-  }
-}
-
-template <int Taps, int Step, int Width>
-void slide_row(const IndirectSlide& given) {
-  // A copy, which no store can change.
-  const IndirectSlide job = given;
-  const IndirectOutput& output = job.output;
-  constexpr Index tile_bytes = Index{Width} * lanes * sizeof(float);
-  Index ahead = 0;
-  for (Index result = 0; result < std::ssize(output.pixels); result += Width) {
-    const float* filter = job.filter;
-    for (Index done = 0; done < job.channels; done += lanes, filter += job.vector_stride) {
-      for (const std::uintptr_t row : job.next_rows) {
-        Lookahead lines{row + ahead, line_bytes};
-#pragma GCC unroll 16
-        for (Index at = 0; at < Step * tile_bytes; at += line_bytes) lines.advance();
-      }
-      ahead += Step * tile_bytes;
-      const Index place = std::min(done, job.channels - lanes);
-      const Index channel = output.first_channel + place;
-      Vector sums[Width];
-#pragma GCC unroll 8
-      for (Vector& sum : sums) sum = hn::Zero(Floats());
-      for (const auto [inputs, offset] : job.runs)
-        add_run<Taps, Step>(inputs + result * Step, channel, filter + offset, sums);
-      for (const auto [inputs, offset] : job.single_taps)
-        add_run<1, 1>(inputs + result, channel, filter + offset, sums);
-      store_tile<Width, 1>(sums, output.epilogue,
-                           output.bias == nullptr ? nullptr : output.bias + place,
-                           &output.pixels[result], channel);
-    }
-  }
-}
-
-template <int... Shapes>
-constexpr auto slide_table(std::integer_sequence<int, Shapes...> /*shapes*/) {
-  return std::array{slide_row<Shapes / 6 * 2 + 3, Shapes / 3 % 2 + 1, slide_widths[Shapes % 3]>...};
-}
-
-void slide(const IndirectSlide& job) {
-  static constexpr auto kernels = slide_table(std::make_integer_sequence<int, 18>());
-  const Index width = std::ranges::find(slide_widths, job.width) - slide_widths.begin();
-  kernels[(job.run_taps / 2 - 1) * 6 + (job.result_step - 1) * 3 + width](job);
-}
-
-void activate_pixels(const IndirectOutput& output, Index channels) {
-  if (is_short(output.epilogue.activation)) return;
-  const Floats tag;
-  visit_activation(tag, output.epilogue, [&](const auto& function) HWY_ATTR {
-    const Index whole = channels / lanes * lanes;
+void activate_all(const IndirectOutput& output) {
+  visit_activation(Floats(), output.epilogue, [&](const auto& function) HWY_ATTR {
+    const Index whole = output.channels / lanes * lanes;
+    const Index left = output.channels - whole;
     const Index first = output.first_channel;
+    const FirstLanes rest(left);
     for (float* const pixel : output.pixels) {
       float* const values = pixel + first;
 #pragma GCC unroll 2
       for (Index at = 0; at < whole; at += lanes)
-        hn::StoreU(function(hn::LoadU(tag, values + at)), tag, values + at);
-      if (whole == channels) continue;
-      float rest[lanes] = {};
-      std::memcpy(rest, values + whole, (channels - whole) * sizeof(float));
-      hn::StoreU(function(hn::LoadU(tag, rest)), tag, rest);
-      std::memcpy(values + whole, rest, (channels - whole) * sizeof(float));
+        AllLanes::store(function(AllLanes::load(values + at)), values + at);
+      if (left > 0) rest.store(function(rest.load(values + whole)), values + whole);
     }
   });
 }
 
-}  // namespace
+constexpr int dot_rows = strip_vectors == 4 ? 6 : 4;
+constexpr int most_dot_columns = strip_vectors == 4 ? 4 : 3;
 
+// Four sums of lanes share their shuffles.
+template <int Count>
+HWY_INLINE void add_lanes(const Vector (&sums)[Count], float* totals) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int at = 0; at < Count; ++at) totals[at] += hn::GetLane(sums[at]);
+#else
+  const Floats tag;
+  const hn::Full128<float> block;
+  const auto mix = [&](Vector first, Vector second) HWY_ATTR {
+    return hn::Add(InterleaveLower(tag, first, second), InterleaveUpper(tag, first, second));
+  };
+#pragma GCC unroll 8
+  for (int at = 0; at < Count; at += 4) {
+    const auto sum = [&](int next) HWY_ATTR { return sums[std::min(at + next, Count - 1)]; };
+    HWY_ALIGN float blocks[lanes];
+    hn::Store(mix(mix(sum(0), sum(2)), mix(sum(1), sum(3))), tag, blocks);
+    auto total = hn::Load(block, blocks);
+#pragma GCC unroll 4
+    for (int lane = 4; lane < lanes; lane += 4)
+      total = hn::Add(total, hn::Load(block, blocks + lane));
+    hn::StoreU(hn::Add(total, hn::LoadU(block, totals + at)), block, totals + at);
+  }
+#endif
+}
+
+// Adds one chain for each pixel and column to `totals`. Rows past the last pixel repeat it.
+template <int Columns>
+HWY_INLINE void dot_tile(const IndirectInput& input, Range pixels, const float* filter,
+                         Index tap_stride, Index column_stride, Lookahead& ahead, float* totals) {
+  Vector sums[dot_rows * Columns];
+#pragma GCC unroll 32
+  for (Vector& sum : sums) sum = hn::Zero(Floats());
+  const Index end = input.channels.first + input.channels.count;
+  for (Index tap = 0; tap < input.taps; ++tap, filter += tap_stride) {
+    const float* rows[dot_rows];
+#pragma GCC unroll 8
+    for (int row = 0; row < dot_rows; ++row) {
+      rows[row] =
+          input.table[tap * input.pitch + pixels.first + std::min<Index>(row, pixels.count - 1)];
+    }
+    if (are_zeros(rows, input.zeros)) continue;
+    const auto add = [&](Index channel, const auto part) HWY_ATTR __attribute__((always_inline)) {
+      ahead.advance();
+      Vector weights[Columns];
+#pragma GCC unroll 4
+      for (int column = 0; column < Columns; ++column)
+        weights[column] = AllLanes::load(filter + column * column_stride + channel);
+#pragma GCC unroll 8
+      for (int row = 0; row < dot_rows; ++row) {
+        const Vector pixel = in_register(part.load(rows[row] + channel));
+#pragma GCC unroll 4
+        for (int column = 0; column < Columns; ++column) {
+          Vector& sum = sums[row * Columns + column];
+          sum = hn::MulAdd(pixel, weights[column], sum);
+        }
+      }
+    };
+    Index channel = input.channels.first;
+    for (; channel + lanes <= end; channel += lanes) add(channel, AllLanes());
+    if (channel < end) add(channel, FirstLanes(end - channel));
+  }
+  add_lanes(sums, totals);
+}
+
+// The result channels from `first` on, of some pixels.
+template <int Columns>
+void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead& given_ahead) {
+  // Copies, which no store can change.
+  const auto [input, filter, next, output] = given;
+  Lookahead ahead = given_ahead;
+  constexpr Index chain_channels = most_chain * lanes;
+  const Index tap_stride = round_up(input.channels.count, lanes);
+  const Index column_stride = input.taps * tap_stride;
+  const Index chain_taps = std::max<Index>(1, chain_channels / tap_stride);
+  const Index end = pixels.first + pixels.count;
+  for (Index pixel = pixels.first; pixel < end; pixel += dot_rows) {
+    const Index rows = std::min<Index>(dot_rows, end - pixel);
+    HWY_ALIGN float totals[dot_rows * most_dot_columns] = {};
+    for (Index tap = 0; tap < input.taps; tap += chain_taps) {
+      for (Index channel = 0; channel < tap_stride; channel += chain_channels) {
+        dot_tile<Columns>({input.table + tap * input.pitch,
+                           input.pitch,
+                           std::min(chain_taps, input.taps - tap),
+                           {channel, std::min(chain_channels, input.channels.count - channel)},
+                           input.zeros},
+                          {pixel, rows}, filter + first * column_stride + tap * tap_stride,
+                          tap_stride, column_stride, ahead, totals);
+      }
+    }
+    const auto alpha = static_cast<float>(output.epilogue.alpha);
+    const auto beta = static_cast<float>(output.epilogue.beta);
+    for (Index row = 0; row < rows; ++row) {
+      float* const to = output.pixels[pixel + row] + output.first_channel + first;
+      for (int column = 0; column < Columns; ++column) {
+        const float bias = output.bias == nullptr ? 0 : output.bias[first + column];
+        to[column] =
+            alpha * totals[row * Columns + column] + bias + (beta == 0 ? 0 : beta * to[column]);
+      }
+    }
+  }
+  given_ahead = ahead;
+}
+
+void dot(const IndirectDots& job) {
+  static constexpr std::array kernels{dot_columns<1>, dot_columns<2>, dot_columns<3>,
+                                      dot_columns<most_dot_columns>};
+  const Index channels = job.output.channels;
+  const Index parts = ceil_div<Index>(channels, most_dot_columns);
+  const Index width = ceil_div(channels, parts);
+  const Index pixels = std::ssize(job.output.pixels);
+  // They stay in the cache for all result channels.
+  const Index together = parts == 1 ? pixels : 2 * dot_rows;
+  const Index steps = job.input.taps * ceil_div(job.input.channels.count, lanes);
+  Lookahead ahead = spread(job.next, steps * parts * ceil_div<Index>(pixels, dot_rows), job.filter);
+  for (Index pixel = 0; pixel < pixels; pixel += together) {
+    for (Index first = 0; first < channels; first += width) {
+      kernels[std::min(width, channels - first) - 1](
+          job, {pixel, std::min(together, pixels - pixel)}, first, ahead);
+    }
+  }
+  if (job.output.epilogue.activation != Activation::none) activate_all(job.output);
+}
+
+void activate_pixels(const IndirectOutput& output) {
+  if (!is_short(output.epilogue.activation)) activate_all(output);
+}
+
+}  // namespace
 }  // namespace indirect
 
 IndirectKernels describe_indirect() {
-  return {indirect::lanes, indirect::strip_vectors, indirect::multiply, indirect::slide,
+  return {indirect::lanes, indirect::strip_vectors, indirect::multiply, indirect::dot,
           indirect::activate_pixels};
 }
 

@@ -9,70 +9,62 @@
 
 namespace faltung::cpu {
 
-/// Where a kernel's sums go. Each pixel has whole vectors from `first_channel` on.
+/// Where a kernel's sums go, in each pixel from `first_channel` on.
 struct IndirectOutput {
   std::span<float* const> pixels;
   Index first_channel = 0;
+  Index channels = 0;
   /// For the first channel and those after it. It may be null.
   const float* bias = nullptr;
   /// The kernels apply a short activation, and leave any other to `activate`.
   EpilogueOp epilogue;
+  /// The bytes from an output to what beta multiplies. They wrap around.
+  std::uintptr_t to_old = 0;
+};
+
+/// What the taps of some pixels read. A tap that is padding for a whole register tile is skipped.
+struct IndirectInput {
+  /// For each tap a row of `pitch` addresses, of which the first belong to the output's pixels.
+  const float* const* table;
+  Index pitch;
+  Index taps;
+  Range channels;
+  const float* zeros;
+};
+
+/// What later work will read, to ask the cache for. It may end outside its tensor.
+struct NextBytes {
+  std::uintptr_t address = 0;
+  Index count = 0;
 };
 
 /// One chain of additions for some pixels and one strip of result channels.
 struct IndirectProduct {
-  /// For each tap a row of `pitch` addresses, of which the first belong to the output's pixels.
-  const float* const* inputs;
-  Index pitch;
-  Index taps;
-  Range channels;
+  IndirectInput input;
   /// By tap and channel, the strip's vectors.
   const float* filter;
-  Index vectors;
-  /// What a later product will read, to ask the cache for. It may end outside its tensor.
-  std::uintptr_t next_address;
-  Index next_bytes;
+  NextBytes next;
   IndirectOutput output;
 };
 
-/// Some results along a row, in all channels of a depthwise layer.
-struct IndirectSlide {
-  /// Rows of addresses along x, for the runs of neighbouring taps and then for single taps. A run
-  /// has a column for each pixel of the image, and a single tap one for each result.
-  struct Row {
-    const float* const* inputs;
-    /// Of its first tap, in a vector's filter.
-    Index offset;
-  };
-
-  std::span<const Row> runs = {};
-  std::span<const Row> single_taps = {};
-  /// 3, 5 or 7.
-  Index run_taps;
-  /// From one result to the next, in the columns of a run: 1 or 2.
-  Index result_step;
-  /// The results that are summed at once, from slide_widths. It divides the output's pixels.
-  Index width;
-  /// By vector and tap. Where the channels do not fill the last vector, that overlaps the one
-  /// before it.
+/// Whole sums with the lanes along the image's channels, which suits few result channels.
+struct IndirectDots {
+  IndirectInput input;
+  /// By result channel and tap, the channels in whole vectors.
   const float* filter;
-  Index vector_stride;
-  Index channels;
+  NextBytes next;
   IndirectOutput output;
-  /// For each row of the image that the next row of results adds, its start under this one.
-  std::span<const std::uintptr_t> next_rows = {};
 };
-
-inline constexpr std::array<Index, 3> slide_widths{8, 7, 4};
 
 struct IndirectKernels {
   Index lanes;
   /// Of a strip that fills the registers best. One of 3 vectors is as good.
   Index strip_vectors;
   void (*multiply)(const IndirectProduct&);
-  void (*slide)(const IndirectSlide&);
-  /// Applies to that many channels, in place, an activation that the others have left.
-  void (*activate)(const IndirectOutput&, Index channels);
+  /// It applies any activation, and takes no `to_old`.
+  void (*dot)(const IndirectDots&);
+  /// Applies, in place, an activation that a kernel has left.
+  void (*activate)(const IndirectOutput&);
 };
 
 IndirectKernels indirect_kernels();

@@ -126,6 +126,11 @@ TilePacker::TilePacker(DType dtype, DType arithmetic)
 Volume TilePacker::load(const Volume& tensor, const Window& window, const Arrangement& arrangement,
                         Pointer room) const {
   const Volume tile = make_tile(room, window.count, arrangement);
+  load(tensor, window, tile);
+  return tile;
+}
+
+void TilePacker::load(const Volume& tensor, const Window& window, const Volume& tile) const {
   const Overlap overlap(tensor, window);
   Coordinates left = window.count;
   Pointer corner = tile.data;
@@ -144,7 +149,6 @@ Volume TilePacker::load(const Volume& tensor, const Window& window, const Arrang
   }
   Nest(left, overlap.inside.stride, tile.stride, &Loop::from)
       .run(moves_.load, overlap.inside.data, corner);
-  return tile;
 }
 
 Volume TilePacker::fetch(const Volume& tensor, const Window& window, const Arrangement& arrangement,

@@ -32,6 +32,9 @@ class TilePacker {
   Volume load(const Volume& tensor, const Window& window, const Arrangement& arrangement,
               Pointer room) const;
 
+  /// The same into a tile, or a part of one, that has the window's size.
+  void load(const Volume& tensor, const Window& window, const Volume& tile) const;
+
   /// The window itself if kernels can use it as they would such a tile, or else a tile in `room`.
   Volume fetch(const Volume& tensor, const Window& window, const Arrangement& arrangement,
                Pointer room) const;

@@ -113,9 +113,13 @@ class DirectGradientPlan final : public GradientPlan {
       const Window tile = sizes_.tiles.window(number);
       const Volume image = tools.packer.load(parties.image, sizes_.image_window(block, tile),
                                              sizes_.halo.arrangement(), image_.in(scratch));
-      const Volume result =
-          tools.packer.load(parties.result, GradientSizes::result_window(block, tile),
-                            image_arrangement(tools.lanes), result_.in(scratch));
+      const Window window = GradientSizes::result_window(block, tile);
+      const Arrangement arrangement = image_arrangement(tools.lanes);
+      const Pointer room = result_.in(scratch);
+      // A product reads all channels of a pixel in a row, so their strides do not matter.
+      const bool may_stay = tools.lanes == Lanes::channels && !correlation.from_dy;
+      const Volume result = may_stay ? tools.packer.fetch(parties.result, window, arrangement, room)
+                                     : tools.packer.load(parties.result, window, arrangement, room);
       if (correlation.from_dy && !is_finite(result, scratch)) {
         multiply_by_tap(image, result, sums, tile, number > slice.begin, scratch);
       } else {

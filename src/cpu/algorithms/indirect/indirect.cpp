@@ -12,13 +12,17 @@ namespace {
 constexpr Index most_taps = 1024;
 // With fewer, a tile of sums spends its time on addresses.
 constexpr Index least_channels = 4;
+// With more, a tap's addresses cost little.
+constexpr Index most_joined_channels = 24;
+// With more vectors of results, the lanes along them are well filled.
+constexpr Index most_dot_vectors = 3;
 
-bool is_depthwise(const Correlation& correlation) {
-  const Parties& shapes = correlation.shapes;
-  return shapes.image.size[channel_axis] == 1 && shapes.result.size[channel_axis] == 1;
+Index taps_of(const Correlation& correlation) {
+  const Coordinates& filter = correlation.shapes.filter.size;
+  return filter[z_axis] * filter[y_axis] * filter[x_axis];
 }
 
-std::string refusal_to_slide(const Correlation& correlation, Index taps) {
+std::string refusal_to_slide(const Correlation& correlation) {
   const Parties& shapes = correlation.shapes;
   const Index lanes = indirect_kernels().lanes;
   const Index channels = shapes.result.size[group_axis];
@@ -26,18 +30,23 @@ std::string refusal_to_slide(const Correlation& correlation, Index taps) {
   if (shapes.image.stride[group_axis] != 1 || shapes.result.stride[group_axis] != 1 ||
       (shapes.bias && shapes.bias->stride[group_axis] != 1))
     return "the channels of a pixel do not adjoin";
-  if (taps > most_chain) return fmt::format("the filter has more than {} taps", most_chain);
-  if (correlation.epilogue.beta != 0 && channels % lanes != 0)
+  if (taps_of(correlation) > most_chain)
+    return fmt::format("the filter has more than {} taps", most_chain);
+  if (correlation.pass != Pass::backward_filter && correlation.epilogue.beta != 0 &&
+      channels % lanes != 0)
     return "with a beta, the channels must fill whole vectors";
   return "";
 }
 
-std::string refusal_to_multiply(const Correlation& correlation, Index taps) {
+std::string refusal_to_multiply(const Correlation& correlation) {
+  if (correlation.pass == Pass::backward_filter)
+    return "it has backward-filter only for depthwise layers";
+  const Index taps = taps_of(correlation);
   const Parties& shapes = correlation.shapes;
   const Index channels = shapes.image.size[channel_axis];
-  if (channels < least_channels)
+  if (channels * (joins_taps(correlation) ? shapes.filter.size[x_axis] : 1) < least_channels)
     return fmt::format("a group reads fewer than {} channels", least_channels);
-  if (shapes.image.stride[channel_axis] != 1 ||
+  if ((channels > 1 && shapes.image.stride[channel_axis] != 1) ||
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
   // Its chains are half full at least, and their sums are one more chain.
@@ -55,25 +64,54 @@ class Indirect final : public EstimatedAlgorithm {
 
  private:
   Offer list_configs(const Problem& problem) const override {
-    if (problem.pass() == Pass::backward_filter) return refuse("it has no backward-filter pass");
-    if (problem.dtype() != DType::f32) return refuse("it takes f32 only");
+    if (std::string reason = refusal_of_indirect(problem); !reason.empty()) return refuse(reason);
+    Offer offer{{Config{}}};
     const Correlation correlation(problem);
-    const Coordinates& filter = correlation.shapes.filter.size;
-    const Index taps = filter[z_axis] * filter[y_axis] * filter[x_axis];
-    const std::string reason = is_depthwise(correlation) ? refusal_to_slide(correlation, taps)
-                                                         : refusal_to_multiply(correlation, taps);
-    return reason.empty() ? Offer{{Config{}}} : refuse(reason);
+    const Index lanes = indirect_kernels().lanes;
+    const Index results = correlation.shapes.result.size[channel_axis];
+    if (correlation.shapes.image.size[channel_axis] >= std::max(least_channels, lanes * 3 / 4) &&
+        results < most_dot_vectors * std::max<Index>(lanes, 4) &&
+        results % std::max<Index>(lanes, 4) != 0) {
+      offer.configs.push_back({"lanes=inputs", {1}});
+    }
+    return offer;
   }
 
-  PlanEstimate estimate(const Problem& problem, const Config& /*config*/) const override {
+  PlanEstimate estimate(const Problem& problem, const Config& config) const override {
     Correlation correlation(problem);
     correlation.merge_plain_axes();
-    return (is_depthwise(correlation) ? estimate_indirect_slide : estimate_indirect_product)(
-        correlation, threads_for(problem));
+    const int threads = threads_for(problem);
+    if (problem.pass() == Pass::backward_filter)
+      return estimate_indirect_gradient(correlation, threads);
+    if (is_depthwise(correlation)) return estimate_indirect_slide(correlation, threads);
+    return config.parameters.empty() ? estimate_indirect_product(correlation, threads)
+                                     : estimate_indirect_dots(correlation, threads);
   }
 };
 
 }  // namespace
+
+bool is_depthwise(const Correlation& correlation) {
+  const Parties& shapes = correlation.shapes;
+  return shapes.image.size[channel_axis] == 1 && shapes.result.size[channel_axis] == 1;
+}
+
+bool joins_taps(const Correlation& correlation) {
+  const Volume& image = correlation.shapes.image;
+  const Index channels = image.size[channel_axis];
+  const Index taps = correlation.shapes.filter.size[x_axis];
+  // Taps that reach into the padding are copied, and there should be few of them.
+  return correlation.along(x_axis).tap_step == 1 && image.stride[x_axis] == channels &&
+         channels <= most_joined_channels && taps > 1 && taps * channels <= most_chain &&
+         image.size[x_axis] >= 3 * taps;
+}
+
+std::string refusal_of_indirect(const Problem& problem) {
+  if (problem.dtype() != DType::f32) return "it takes f32 only";
+  const Correlation correlation(problem);
+  return is_depthwise(correlation) ? refusal_to_slide(correlation)
+                                   : refusal_to_multiply(correlation);
+}
 
 PhaseGrid::PhaseGrid(const Correlation& correlation, Index number)
     : numbers(correlation.phase_numbers(number)) {
@@ -106,6 +144,35 @@ Window PhaseGrid::filter_window(const Correlation& correlation) const {
   return window;
 }
 
+Index PhaseGrid::offset_in_filter(const Correlation& correlation, Index tap) const {
+  Index offset = 0;
+  for (const Axis axis : {x_axis, y_axis, z_axis}) {
+    const Index at =
+        phases[axis].first_tap + tap % phases[axis].taps * correlation.along(axis).filter_step;
+    offset += at * correlation.shapes.filter.stride[axis];
+    tap /= phases[axis].taps;
+  }
+  return offset;
+}
+
+double PhaseGrid::visible_share(const Correlation& correlation) const {
+  double share = 1;
+  for (const Axis axis : {z_axis, y_axis}) {
+    const CorrelationAxis& along = correlation.along(axis);
+    const Index size = correlation.shapes.image.size[axis];
+    double visible = 0;
+    for (Index tap = 0; tap < phases[axis].taps; ++tap) {
+      const Index start = phases[axis].start + tap * along.tap_step;
+      const auto results_before = [&](Index place) {
+        return std::clamp<Index>(ceil_div(place - start, along.image_step), 0, results[axis]);
+      };
+      visible += double(results_before(size) - results_before(0));
+    }
+    share *= visible / std::max(1.0, double(phases[axis].taps) * double(results[axis]));
+  }
+  return share;
+}
+
 std::vector<PhaseGrid> list_phases(const Correlation& correlation) {
   std::vector<PhaseGrid> grids;
   grids.reserve(correlation.phase_count());
@@ -122,7 +189,7 @@ const float* PixelLister::image_row(const Coordinates& place, Index tap_z, Index
     const Index at =
         grid.phases[axis].start + place[axis] * along.image_step + tap * along.tap_step;
     if (at < 0 || at >= image.size[axis]) return nullptr;
-    offset += at * image.stride[axis];
+    offset += (axis == y_axis && rings.image > 0 ? at % rings.image : at) * image.stride[axis];
   }
   return image.data.as<const float>() + offset;
 }
@@ -141,9 +208,10 @@ void PixelLister::list_inputs(const float* row, Index first, Index step,
 void PixelLister::list_outputs(const Coordinates& place, std::span<float*> table) const {
   const Volume& result = parties.result;
   Index offset = place[outer_axis] * result.stride[outer_axis] + group * result.stride[group_axis];
-  for (const Axis axis : spatial_axes)
-    offset +=
-        (place[axis] * correlation.along(axis).period + grid.numbers[axis]) * result.stride[axis];
+  for (const Axis axis : spatial_axes) {
+    const Index at = place[axis] * correlation.along(axis).period + grid.numbers[axis];
+    offset += (axis == y_axis && rings.result > 0 ? at % rings.result : at) * result.stride[axis];
+  }
   float* const first = result.data.as<float>() + offset;
   const Index period = correlation.along(x_axis).period;
   const Index stride = result.stride[x_axis];

@@ -1,8 +1,9 @@
-// Forward and backward-data on f32 images with channels last, read and written where they lie.
+// Passes on f32 images with channels last, which are read and written where they lie.
 #pragma once
 
 #include <vector>
 
+#include "algorithm/preparing_plan.hpp"
 #include "cpu/kernels/indirect.hpp"
 #include "cpu/tiling/correlation.hpp"
 #include "cpu/tiling/plan_estimate.hpp"
@@ -19,6 +20,10 @@ struct PhaseGrid {
   Coordinates place_of(Index pixel) const;
   /// Its taps in the filter, with one group and one channel on each side.
   Window filter_window(const Correlation& correlation) const;
+  /// Of one of its taps, which count along x first.
+  Index offset_in_filter(const Correlation& correlation, Index tap) const;
+  /// About the share of its taps that whole register tiles do not skip as padding.
+  double visible_share(const Correlation& correlation) const;
 
   Coordinates numbers;
   std::array<Phase, pixel_axes.size()> phases{};
@@ -27,6 +32,12 @@ struct PhaseGrid {
 };
 
 std::vector<PhaseGrid> list_phases(const Correlation& correlation);
+
+/// Where a tensor holds only its latest rows, how many: row y lies at y % ring. Otherwise 0.
+struct Rings {
+  Index image = 0;
+  Index result = 0;
+};
 
 /// A task's means to list the addresses of pixels.
 struct PixelLister {
@@ -41,11 +52,46 @@ struct PixelLister {
   const PhaseGrid& grid;
   const Parties& parties;
   Index group;
-  /// As many as a pixel has channels.
+  /// As many as a tap reads.
   const float* zeros;
+  Rings rings = {};
 };
 
+/// Rows of one sample's result, in a forward pass on two axes.
+struct RowJob {
+  Parties parties;
+  Rings rings;
+  /// As in IndirectOutput. It must be 0 for a depthwise layer.
+  std::uintptr_t to_old = 0;
+  const float* filter = nullptr;
+  Index sample = 0;
+  Range rows = {};
+};
+
+/// A plan that can also run in parts on the calling thread, if it was made with all its axes.
+class RowPlan : public PreparingPlan {
+ public:
+  /// `scratch` is what the workspace has after the prepared filter.
+  virtual void run_rows(const RowJob& job, void* scratch) const = 0;
+};
+
+/// The `number`th of that many parts, which differ by one at most.
+inline Range part_of(Index count, Index parts, Index number) {
+  const Index first = count / parts * number + std::min(number, count % parts);
+  return {first, count / parts + (number < count % parts ? 1 : 0)};
+}
+
+bool is_depthwise(const Correlation& correlation);
+/// Whether a row's taps can be read as one, since their pixels are narrow and adjoin.
+bool joins_taps(const Correlation& correlation);
+/// Why the default config does not take the problem, or nothing.
+std::string refusal_of_indirect(const Problem& problem);
+
+/// These two make a RowPlan.
 PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads);
 PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads);
+
+PlanEstimate estimate_indirect_dots(const Correlation& correlation, int threads);
+PlanEstimate estimate_indirect_gradient(const Correlation& correlation, int threads);
 
 }  // namespace faltung::cpu
