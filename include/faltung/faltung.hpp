@@ -8,6 +8,7 @@
 #include "faltung/layers.hpp"
 #include "faltung/options.hpp"
 #include "faltung/problem.hpp"
+#include "faltung/sequence.hpp"
 #include "faltung/settings.hpp"
 #include "faltung/store.hpp"
 #include "faltung/tensor.hpp"

@@ -10,7 +10,7 @@ import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from faltung.torch._compiler import operator
+from faltung.torch._compiler import memory, operator, program
 from torch import nn
 
 
@@ -80,6 +80,33 @@ def test_a_model_runs_in_blocks_between_inductors_kernels():
     assert fused["2.expand.0"] == "batch norm, relu6"
     assert fused["2.project.0"] == "bias, batch norm, residual"
     assert "fused: bias, batch norm, silu" in str(faltung.torch.summary())
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_depthwise_layer_and_its_neighbours_run_row_by_row(batch, monkeypatch):
+    def bottleneck(stride):
+        wide = nn.Conv2d(48, 48, 3, stride, 1, groups=48)
+        return nn.Sequential(nn.Conv2d(8, 48, 1), nn.SiLU(), wide, norm(48), nn.Conv2d(48, 8, 1))
+
+    stem, *layers = nn.ModuleList([nn.Conv2d(3, 8, 1), *map(bottleneck, (1, 1, 2, 1))])
+
+    def model(x):
+        first = stem(x)
+        x = layers[0](first) + first
+        x = layers[2](layers[1](x) - x)
+        wide = layers[3][:4](x)
+        return layers[3][4](wide) + x, wide, first
+
+    # With little room, the batch goes in slices.
+    monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << 18)
+    monkeypatch.setattr(program._native, "sequence_gains", lambda _: True)
+    fast, x = compiled(model), torch.rand(batch, 3, 40, 36)
+    for _ in range(2):
+        expect_right(fast, model, x)
+        layers[1][2].weight.data[5].neg_()
+        layers[0][3].running_mean += 1
+    assert sum(row.calls for row in blocks() if row.pick == "sequence") >= 2 * 8
 
 
 def test_the_backend_needs_no_import(run):

@@ -129,6 +129,8 @@ class Layer:
     def __init__(self, name: str) -> None:
         self.name = name
         self.fused = ""
+        # For a layer that runs without a plan.
+        self.pick = ""
         self.tallies: dict[str, _native.Tally] = {}
 
     def tally(self, direction: str) -> _native.Tally:
@@ -138,7 +140,8 @@ class Layer:
 def _row_of(layer: Layer, text: str, direction: str) -> Row:
     tally = layer.tallies[direction].totals()
     timed = tally.timed_calls
-    is_ours = tally.pick not in ("", "host")
+    pick = layer.pick or tally.pick
+    is_ours = pick not in ("", "host")
     notes = [tally.refusal and f"PyTorch ran {tally.delegated}: {tally.refusal}"]
     notes += [tally.rivals_reason and f"PyTorch's kernel is out: {tally.rivals_reason}"] * is_ours
     return Row(
@@ -146,7 +149,7 @@ def _row_of(layer: Layer, text: str, direction: str) -> Row:
         layer=text,
         direction=direction,
         calls=tally.calls,
-        pick=tally.pick if is_ours else "PyTorch",
+        pick=pick if is_ours else "PyTorch",
         seconds=tally.own_seconds / timed if timed else None,
         pytorch_seconds=tally.host_seconds / timed if timed else None,
         saved_seconds=tally.saved_seconds * tally.calls / max(timed, 1),
@@ -169,11 +172,11 @@ class Layers:
         return self._find(x.shape, text, "", _name_of_running_module)
 
     def find_block(
-        self, x: Sequence[int], w: torch.Size, geometry: Geometry, name: str, fused: str
+        self, x: Sequence[int], w: torch.Size, geometry: Geometry, name: str, fused: str, is_in_sequence: bool
     ) -> Layer:
         text = _text_of(w, geometry, torch.float32, torch.device("cpu"))
-        layer = self._find(x, text, f"block {fused}", lambda: name)
-        layer.fused = fused
+        layer = self._find(x, text, f"block {fused} {is_in_sequence}", lambda: name)
+        layer.fused, layer.pick = fused, "sequence" * is_in_sequence
         return layer
 
     def _find(self, x: Sequence[int], text: str, kind: str, name: Callable[[], str]) -> Layer:

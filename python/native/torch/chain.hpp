@@ -38,34 +38,57 @@ struct SlicedSteps {
   std::size_t slices = 1;
 };
 
+/// The steps from `begin` to before `end`, which run as one Sequence.
+using StepRange = std::pair<std::size_t, std::size_t>;
+
 /// It does not change, so threads may share it.
 class Chain {
  public:
-  Chain(std::vector<ChainStep> steps, SlicedSteps sliced);
+  Chain(std::vector<ChainStep> steps, SlicedSteps sliced, const std::vector<StepRange>& sequences);
 
   /// Asks the engine for each step's plan, which counts as a call. Gives those that differ from
-  /// the chain's, and those of the `outdated` steps.
-  std::vector<std::pair<std::size_t, Plan>> new_picks(
+  /// the chain's, and those of the `outdated` steps. A step of a sequence has none, and is given
+  /// when it lacks its filter.
+  std::vector<std::pair<std::size_t, std::optional<Plan>>> new_picks(
       const std::vector<std::size_t>& outdated) const;
   /// A copy that runs that plan for a step. A `filter` other than 0 is prepared for it.
-  Chain with_pick(std::size_t step, const Plan& pick, std::uintptr_t filter) const;
-  void run(const std::vector<std::uintptr_t>& bases) const;
+  Chain with_pick(std::size_t step, const std::optional<Plan>& pick, std::uintptr_t filter) const;
+  /// That of the sequences.
+  std::size_t workspace_bytes() const;
+  void run(const std::vector<std::uintptr_t>& bases, std::uintptr_t workspace) const;
   /// After a wait, brings the tallies up to date in which tuning was pending.
   void note_picks() const;
 
  private:
   struct Plans {
-    Plan pick;
+    std::optional<Plan> pick;
     /// Tallies get the other, so that they keep no filter alive.
     std::optional<Plan> prepared;
   };
+  struct Fused {
+    StepRange steps;
+    Sequence sequence;
+  };
+  /// Where a run's tensors are, in one slice of the batch.
+  struct Addresses {
+    void* of(const ChainPlace& place, std::size_t repeat = 0) const;
+    Tensors of(const ChainStep& step, std::size_t repeat = 0) const;
 
-  void run_steps(std::size_t begin, std::size_t end, const std::vector<std::uintptr_t>& bases,
-                 std::size_t slice) const;
+    const std::vector<std::uintptr_t>& bases;
+    void* workspace;
+    std::size_t slice = 0;
+  };
+
+  /// Its place among the sequences, or their count.
+  std::size_t sequence_of(std::size_t step) const;
+  void run_steps(std::size_t begin, std::size_t end, const Addresses& addresses) const;
+  void run_step(std::size_t number, const Plan& pick, const Addresses& addresses) const;
+  void run_sequence(const Fused& fused, const Addresses& addresses) const;
 
   std::shared_ptr<std::vector<ChainStep>> steps_;
   SlicedSteps sliced_;
   std::vector<std::shared_ptr<const Plans>> plans_;
+  std::vector<Fused> sequences_;
 };
 
 void bind_chains(nb::module_& module);

@@ -54,6 +54,12 @@ class Tally {
     totals_.saved_seconds += is_host(pick) ? 0 : other - picked;
   }
 
+  /// For a layer of a Sequence, which has no plan.
+  void count_call() {
+    const std::scoped_lock lock(state_mutex);
+    ++totals_.calls;
+  }
+
   void count_delegation() {
     const std::scoped_lock lock(state_mutex);
     ++totals_.calls;

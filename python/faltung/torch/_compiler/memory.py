@@ -43,7 +43,7 @@ def choose_slicing(
     return Slicing(range(large[0], large[-1] + 1), batch // samples)
 
 
-def _owners(recipe: Recipe, input_count: int, last_uses: dict[int, int]) -> list[int]:
+def _owners(recipe: Recipe, input_count: int, last_uses: dict[int, int], fused: set[int]) -> list[int]:
     """For each value, the first one that lies in its memory. A residual is added in place."""
     owners = list(range(input_count))
     for at, step in enumerate(recipe.steps):
@@ -52,6 +52,7 @@ def _owners(recipe: Recipe, input_count: int, last_uses: dict[int, int]) -> list
             step.kind == "convolution"
             and input_count <= residual != image
             and last_uses[residual] == at
+            and at not in fused
             and recipe.steps[residual - input_count].has_channels_last == step.has_channels_last
         )
         owners.append(owners[residual] if is_in_place else len(owners))
@@ -68,14 +69,20 @@ def _lowest_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def lay_out(
-    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int, slicing: Slicing
+    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int, slicing: Slicing, sequences: Sequence[range]
 ) -> tuple[list[Place], set[int], int]:
     """The place of each value, the values that hold just one slice, and the shared bytes."""
     input_count = len(shapes) - len(recipe.steps)
     last_uses = {value: at for at, step in enumerate(recipe.steps) for value in step.inputs}
+    for steps in sequences:
+        # They all run at once.
+        image = recipe.steps[steps[0]].inputs[0]
+        last_uses[image] = max(last_uses[image], steps[-1])
     last_uses.update(dict.fromkeys(recipe.outputs, len(recipe.steps)))
-    owners = _owners(recipe, input_count, last_uses)
+    owners = _owners(recipe, input_count, last_uses, {at for steps in sequences for at in steps})
     places = {value: Place(value) for value in range(input_count)}
+    # Nothing reads or writes their places.
+    places.update({input_count + at: Place(0) for steps in sequences for at in steps[:-1]})
     for at, value in enumerate(recipe.outputs):
         places[owners[value]] = Place(input_count + at)
     # The steps from the one that writes an owner's memory first to the one that reads it last.
