@@ -256,17 +256,21 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
     const Index products = stages * task.strips.count;
     const Index image_share = task.next_image.count / products;
     IndirectProduct next = product_of(0, task.strips.first);
-    for (Index number = 0, stage = 0, strip = 0; number < products; ++number) {
+    // The thread is likely to go on with the strips after these, or with the first.
+    const Index following = (task.strips.first + task.strips.count) % strips;
+    for (Index number = 0, stage = 0, strip = task.strips.first; number < products; ++number) {
       IndirectProduct product = next;
-      strip = strip + 1 == task.strips.count ? 0 : strip + 1;
-      stage += strip == 0 ? 1 : 0;
-      if (stage < stages) next = product_of(stage, task.strips.first + strip);
+      if (++strip == task.strips.first + task.strips.count) {
+        stage = stage + 1 == stages ? 0 : stage + 1;
+        strip = stage == 0 ? following : task.strips.first;
+      }
+      next = product_of(stage, strip);
       if (image_share > 0) {
         product.next = {task.next_image.address + number * image_share, image_share};
-      } else if (stage < stages) {
-        product.next = {reinterpret_cast<std::uintptr_t>(next.filter),
-                        next.input.taps * next.input.channels.count *
-                            width_of(task.strips.first + strip) * Index{sizeof(float)}};
+      } else {
+        product.next = {
+            reinterpret_cast<std::uintptr_t>(next.filter),
+            next.input.taps * next.input.channels.count * width_of(strip) * Index{sizeof(float)}};
       }
       kernels.multiply(product);
     }
