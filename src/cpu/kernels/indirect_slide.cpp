@@ -37,9 +37,10 @@ HWY_INLINE void for_each_term(const float* const* inputs, Index channel, const M
 template <int Pixels>
 HWY_INLINE void ask_for(std::uintptr_t row, Index vectors_done) {
   constexpr Index bytes = Index{Pixels} * lanes * sizeof(float);
-  Lookahead lines{row + vectors_done * bytes, line_bytes};
+  const auto* const first = std::bit_cast<const char*>(row + vectors_done * bytes);
+  // Into the first level, which streams from main memory a tenth faster on Zen 5.
 #pragma GCC unroll 16
-  for (Index at = 0; at < bytes; at += line_bytes) lines.advance();
+  for (Index at = 0; at < bytes; at += line_bytes) __builtin_prefetch(first + at);
 }
 
 template <int Step, int Width>
