@@ -10,7 +10,11 @@ SIDES = {
     2: [1, 4, 7, 8, 14, 17, 28, 32, 56, 75, 112, 160, 256],
     3: [2, 4, 8, 16, 24, 32, 48],
 }
-TAPS = {1: [1, 2, 3, 4, 5, 7, 9, 16, 31, 64], 2: [1, 1, 2, 3, 3, 3, 4, 5, 7, 11], 3: [1, 2, 3, 3, 5]}
+TAPS = {
+    1: [1, 2, 3, 4, 5, 7, 9, 16, 31, 64],
+    2: [1, 1, 2, 3, 3, 3, 4, 5, 7, 11],
+    3: [1, 2, 3, 3, 5],
+}
 # A pass then takes some milliseconds on a CPU.
 LEAST_PRODUCTS, MOST_PRODUCTS, MOST_ELEMENTS = 3e6, 6e8, 4e6
 
@@ -35,7 +39,11 @@ def draw(pick: random.Random) -> str | None:
     ]
     if inputs % groups or outputs % groups or min(results) < 1:
         return None
-    x, w, y = [batch, inputs, *sides], [outputs, inputs // groups, *taps], [batch, outputs, *results]
+    x, w, y = (
+        [batch, inputs, *sides],
+        [outputs, inputs // groups, *taps],
+        [batch, outputs, *results],
+    )
     products = math.prod(y) * math.prod(w[1:])
     if not LEAST_PRODUCTS <= products <= MOST_PRODUCTS:
         return None

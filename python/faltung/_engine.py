@@ -131,7 +131,7 @@ class Engine:
             raise TypeError(f"log is {log!r}, expected a function of one string")
         if workspace_limit is not None and not isinstance(workspace_limit, str):
             workspace_limit = str(_values.count("workspace_limit", workspace_limit))
-        self._known_calls: dict[object, tuple[_native.KnownCall, Any, Callable[[], Any]]] = {}
+        self._known_calls: dict[object, tuple[_native.KnownCall, Callable[[], Any]]] = {}
         self._native = _native.make_engine(
             _selection(selection),
             workspace_limit,

@@ -93,7 +93,9 @@ class _NumPy(Framework):
         return _native.address_of(array), (array.dtype, array.shape, array.strides)
 
     def maker(self, array: Any) -> Callable[[], Any]:
-        return functools.partial(type(array), array.shape, array.dtype, strides=array.strides)
+        return functools.partial(
+            sys.modules["numpy"].ndarray, array.shape, array.dtype, strides=array.strides
+        )
 
 
 class _CuPy(Framework):
@@ -194,7 +196,7 @@ _ANY_OTHER = Framework()
 
 
 @functools.lru_cache(maxsize=64)
-def framework_of_type(kind: type) -> Framework:
+def _framework_of_type(kind: type) -> Framework:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((_BY_PACKAGE[name] for name in packages if name in _BY_PACKAGE), _ANY_OTHER)
 
@@ -203,4 +205,9 @@ def framework_of(name: str, array: object) -> Framework:
     kind: type = type(array)
     if not hasattr(kind, "__dlpack__") or not hasattr(kind, "__dlpack_device__"):
         raise TypeError(f"{name} is a {kind.__name__}, expected an array that supports DLPack")
-    return framework_of_type(kind)
+    return _framework_of_type(kind)
+
+
+def locate(array: object) -> tuple[int, Hashable] | None:
+    kind: type = type(array)
+    return _framework_of_type(kind).locate(array)

@@ -10,7 +10,7 @@ from typing import Any
 from faltung import _native
 from faltung._call import Keywords
 from faltung._engine import Engine, default_engine
-from faltung._frameworks import framework_of_type
+from faltung._frameworks import framework_of, locate
 
 _MOST_CALLS = 512
 
@@ -32,7 +32,7 @@ class Lookup:
         key: list[object] = []
         self._addresses = []
         for array in inputs:
-            place = (0, None) if array is None else framework_of_type(type(array)).locate(array)
+            place = (0, None) if array is None else locate(array)
             if place is None:
                 return
             self._addresses.append(place[0])
@@ -48,18 +48,18 @@ class Lookup:
     def repeat(self) -> Any:
         """None if the framework's present mode gives no plain array."""
         assert self.known is not None
-        call, framework, make_result = self.known
+        call, make_result = self.known
         result = make_result()
-        place = framework.locate(result)
+        place = locate(result)
         if place is None:
             return None
         call.run((*self._addresses, place[0]))
         return result
 
     def keep(self, engine: _native.Engine, call: _native.Call, result: Any) -> None:
-        framework = framework_of_type(type(result))
-        if self._key is None or framework.locate(result) is None:
+        if self._key is None or locate(result) is None:
             return
         if len(self._calls) >= _MOST_CALLS:
             self._calls.clear()
-        self._calls[self._key] = _native.KnownCall(engine, call), framework, framework.maker(result)
+        make_result = framework_of("the result", result).maker(result)
+        self._calls[self._key] = _native.KnownCall(engine, call), make_result

@@ -23,6 +23,7 @@ def test_learn_filter(run):
     assert run(sys.executable, ROOT / "examples/learn_filter.py").stdout == "[0.25 0.5  0.25]\n"
 
 
+@pytest.mark.slow
 def test_train(run):
     lines = run(sys.executable, ROOT / "examples/train.py").stdout.splitlines()
     _, plain, accelerated = np.loadtxt(lines[1:]).T

@@ -172,7 +172,13 @@ class Layers:
         return self._find(x.shape, text, "", _name_of_running_module)
 
     def find_block(
-        self, x: Sequence[int], w: torch.Size, geometry: Geometry, name: str, fused: str, is_in_sequence: bool
+        self,
+        x: Sequence[int],
+        w: torch.Size,
+        geometry: Geometry,
+        name: str,
+        fused: str,
+        is_in_sequence: bool,
     ) -> Layer:
         text = _text_of(w, geometry, torch.float32, torch.device("cpu"))
         layer = self._find(x, text, f"block {fused} {is_in_sequence}", lambda: name)

@@ -254,7 +254,7 @@ void dot(const IndirectDots& job) {
   const Index width = ceil_div(channels, parts);
   const Index pixels = std::ssize(job.output.pixels);
   // They stay in the cache for all result channels.
-  const Index together = parts == 1 ? pixels : 2 * dot_rows;
+  const Index together = parts == 1 ? pixels : Index{2} * dot_rows;
   const Index steps = job.input.taps * ceil_div(job.input.channels.count, lanes);
   Lookahead ahead = spread(job.next, steps * parts * ceil_div<Index>(pixels, dot_rows), job.filter);
   for (Index pixel = 0; pixel < pixels; pixel += together) {

@@ -84,6 +84,8 @@ def backend(
         compiled = _pytorch.inductor(module, inputs, settings)
     else:
         for_inference = functools.partial(_compile_fused, settings)
-        for_training = functools.partial(_pytorch.inductor, settings={**settings, "freezing": False})
+        for_training = functools.partial(
+            _pytorch.inductor, settings={**settings, "freezing": False}
+        )
         compiled = _pytorch.without_mutations(module, inputs, for_inference, for_training)
     return functools.partial(on_faltung, compiled)

@@ -43,7 +43,9 @@ def choose_slicing(
     return Slicing(range(large[0], large[-1] + 1), batch // samples)
 
 
-def _owners(recipe: Recipe, input_count: int, last_uses: dict[int, int], fused: set[int]) -> list[int]:
+def _owners(
+    recipe: Recipe, input_count: int, last_uses: dict[int, int], fused: set[int]
+) -> list[int]:
     """For each value, the first one that lies in its memory. A residual is added in place."""
     owners = list(range(input_count))
     for at, step in enumerate(recipe.steps):
@@ -69,7 +71,11 @@ def _lowest_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def lay_out(
-    recipe: Recipe, shapes: Sequence[Sequence[int]], element_bytes: int, slicing: Slicing, sequences: Sequence[range]
+    recipe: Recipe,
+    shapes: Sequence[Sequence[int]],
+    element_bytes: int,
+    slicing: Slicing,
+    sequences: Sequence[range],
 ) -> tuple[list[Place], set[int], int]:
     """The place of each value, the values that hold just one slice, and the shared bytes."""
     input_count = len(shapes) - len(recipe.steps)

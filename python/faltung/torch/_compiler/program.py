@@ -66,7 +66,10 @@ class Program:
                 step, y = recipe.steps[at], values[len(inputs) + at]
                 if any(values[residual].strides != y.strides for residual in step.inputs[1:]):
                     return False
-                x, y = (_part_of(one, one.shape[0] // slices_of(at), 0) for one in (values[step.inputs[0]], y))
+                x, y = (
+                    _part_of(one, one.shape[0] // slices_of(at), 0)
+                    for one in (values[step.inputs[0]], y)
+                )
                 problems.append(self._problem_of(step, x, y, weights[step.filter].shape)[0])
             return _native.sequence_gains(problems)
 
@@ -109,7 +112,9 @@ class Program:
         chain.run(bases, shared.data_ptr() + self._shared_bytes)
         return outputs
 
-    def _problem_of(self, step: Step, x: Operand, y: Operand, w: torch.Size) -> tuple[str, list[int]]:
+    def _problem_of(
+        self, step: Step, x: Operand, y: Operand, w: torch.Size
+    ) -> tuple[str, list[int]]:
         """With the places of its operands, where -1 is the filter and -2 the bias."""
         forward = Pass("forward", x, Operand.packed(-1, w), y, Operand.packed(-2, y.shape[1:2]))
         problem, numbers = forward.problem(step.geometry, step.padding_after)
@@ -117,7 +122,13 @@ class Program:
         return f"{problem} {epilogue} {self._math}", numbers
 
     def _convolution(
-        self, step: Step, tensors: Sequence[_Placed], w: torch.Size, bias: Place, filter: Place, is_fused: bool
+        self,
+        step: Step,
+        tensors: Sequence[_Placed],
+        w: torch.Size,
+        bias: Place,
+        filter: Place,
+        is_fused: bool,
     ) -> _native.ChainStep:
         (x, x_place), *residual, (y, y_place) = tensors
         places = {x.place: x_place, y.place: y_place, -1: filter, -2: bias}

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <numeric>
+#include <ranges>
 
 namespace faltung::cpu {
 namespace {
@@ -37,9 +38,10 @@ Bands::Bands(const std::vector<Problem>& problems, int threads) : team_{threads}
   step_rows_ = std::min(result[y_axis], ceil_div(least_step_pixels, result[x_axis]));
   bands_ = std::min<Index>(result[y_axis], threads / std::gcd<Index>(threads, samples()));
   // With many samples, the last round of them matters little.
-  if (samples() >= 4 * threads) bands_ = 1;
+  if (samples() >= Index{4} * threads) bands_ = 1;
   tasks_per_band_ = bands_ % 2 == 0 ? 2 : 1;
-  rows_left_ = team_.shared.reserve(double(samples() * bands_ / tasks_per_band_), line_bytes);
+  const Index parts = bands_ / tasks_per_band_;
+  rows_left_ = team_.shared.reserve(double(samples() * parts), line_bytes);
   for (Index number = std::ssize(layers_) - 1, rows = step_rows_; number > 0; --number) {
     const CorrelationAxis& along = layers_[number].correlation.along(y_axis);
     Layer& before = layers_[number - 1];
@@ -58,9 +60,9 @@ double Bands::work_ratio() const {
   for (Index number = 0; number < bands_; ++number) {
     double flops = 0;
     Range rows = part_of(layers_.back().height(), bands_, number);
-    for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) {
-      flops += layer->flops * double(rows.count) / double(layer->height() * samples());
-      rows = layer->image_rows(rows);
+    for (const Layer& layer : layers_ | std::views::reverse) {
+      flops += layer.flops * double(rows.count) / double(layer.height() * samples());
+      rows = layer.image_rows(rows);
     }
     slowest = std::max(slowest, flops);
   }
