@@ -10,6 +10,14 @@
 #include "runtime/thread_flag.hpp"
 #include "support/scripted_device.hpp"
 
+namespace {
+bool is_forked_child = false;
+}  // namespace
+
+// LeakSanitizer asks it. A child has lost the threads that hold memory, and OpenMP's own state.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" int __lsan_is_turned_off() { return is_forked_child ? 1 : 0; }
+
 namespace faltung::test {
 namespace {
 
@@ -346,7 +354,8 @@ TEST_F(BackgroundTest, AForkedChildAndAnExitInMidCompileEndAtOnce) {
     step_until([&] { return compiling > 0; });
     int status = -1;
     const pid_t child = fork();
-    if (child == 0) std::exit(0);
+    is_forked_child = child == 0;
+    if (is_forked_child) std::exit(0);
     waitpid(child, &status, 0);
     std::filesystem::remove_all(folder.path());
     std::exit(status == 0 ? 7 : 1);
