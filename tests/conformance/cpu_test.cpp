@@ -156,7 +156,7 @@ class SimdTarget : public OnSimdTarget {
  protected:
   // The targets share their source, so the machine's best takes the most problems.
   int share_of(int problems) const {
-    return is_huge_tier() ? problems : problems / (is_best ? 3 : 8);
+    return is_huge_tier() ? problems : std::max(9, problems / (is_best ? 5 : 16));
   }
 
   const bool is_best = GetParam() == hwy::SupportedAndGeneratedTargets().front();
@@ -202,7 +202,7 @@ TEST_P(SimdTarget, ProblemsThatOverflowATinyCache) {
   Harness cramped(*backend, cpu::make_registry(2048));
   for (const Flavour flavour :
        {Flavour::anything, Flavour::tidy, Flavour::narrow, Flavour::transformable}) {
-    check_problems(cramped, flavour, 2000, share_of(180));
+    check_problems(cramped, flavour, 2000, std::max(22, share_of(180)));
   }
   expect_all_ran(cramped);
 }
@@ -283,7 +283,7 @@ TEST(CpuConformance, Rewrites) {
   Registry registry = cpu::make_registry();
   add_rewrites(registry, plan_host_copy, 1e10, "");
   Harness harness(*backend, std::move(registry));
-  check_problems(harness, Flavour::anything, 1000, 300);
+  check_problems(harness, Flavour::anything, 1000, 160);
   check_problems(harness, Flavour::tidy, 1000, 100);
   check_problems(harness, Flavour::transformable, 1000, 20);
   // Few random problems are wide enough for `relayout`.

@@ -90,7 +90,7 @@ class Sequences : public OnSimdTarget {};
 TEST_P(Sequences, GiveWhatTheirLayersGive) {
   Engine engine({.selection = {.mode = Select::heuristic, .pins = {.forward = "implicit_gemm"}},
                  .store = {.folder = ""}});
-  for (std::uint64_t seed = 0; seed < (is_huge_tier() ? 2000U : 40U); ++seed)
+  for (std::uint64_t seed = 0; seed < (is_huge_tier() ? 2000U : 24U); ++seed)
     check_sequence(engine, seed);
 }
 

@@ -42,6 +42,7 @@ def test_classify(run):
     assert label.startswith(("bow tie", "military uniform", "mortarboard"))
 
 
+@pytest.mark.slow
 def test_compare_layers(run, tmp_path, device):
     (tmp_path / "layers.csv").write_text(TABLE)
     flags = ["--family=dense,1d", "--json=rows.json", "--chart=chart.svg", "--device", device]

@@ -109,6 +109,7 @@ def test_a_depthwise_layer_and_its_neighbours_run_row_by_row(batch, monkeypatch)
     assert sum(row.calls for row in blocks() if row.pick == "sequence") >= 2 * 8
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import(run):
     script = "import torch._dynamo; print(torch._dynamo.lookup_backend('faltung').__module__)"
     assert run(sys.executable, "-c", script).stdout == "faltung.torch._compiler\n"

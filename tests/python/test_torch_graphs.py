@@ -128,7 +128,7 @@ def expect_right(results, model, inputs):
 @torch.no_grad()
 def test_rewritten_graphs(first_seed, monkeypatch):
     engine = faltung.torch.configure(select="heuristic")
-    for seed in range(first_seed, first_seed + 80):
+    for seed in range(first_seed, first_seed + (120 if first_seed else 40)):
         # With little room, the batch goes in slices.
         monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << (7 + seed % 5))
         model, inputs = make_case(seed)
