@@ -108,7 +108,11 @@ def test_hugging_face(name, shape):
 
 
 @pytest.mark.slow
-def test_monai_on_its_own_tensors():
+def test_monai_on_its_own_tensors(monkeypatch):
+    # MONAI 1.6 decorates with these as it is imported, and PyTorch 2.16 has removed them.
+    for name in ("interface", "script"):
+        if not hasattr(torch.jit, name):
+            monkeypatch.setattr(torch.jit, name, lambda given: given, raising=False)
     from monai.data import MetaTensor
     from monai.networks.nets import UNet
 
