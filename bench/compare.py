@@ -1,5 +1,6 @@
 """Measures Faltung beside PyTorch, on layers, whole models or host time per call.
 
+`blocks` is inference under backend="faltung" on a GPU.
 `serving` adds ONNX Runtime and OpenVINO, for inference on a CPU. `signals` is beside SciPy.
 `fusion` measures what a bias and a ReLU add to our forward pass. `table` puts a run into a page.
 docs/performance.md has the method.
@@ -19,6 +20,7 @@ from pathlib import Path
 import faltung.torch
 import torch
 from comparison import (
+    blocks,
     calls,
     fusion,
     layers,
@@ -79,6 +81,9 @@ def parse_arguments() -> argparse.Namespace:
     by_model.add_argument("--seconds", type=positive, default=60, help="of steps after a start")
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
+    fused = modes.add_parser("blocks", parents=[shared])
+    fused.add_argument("model", nargs="*", default=blocks.SUITE, help="NAME, or NAME:BATCH as graphs")
+    fused.add_argument("--profiles", type=Path, help="a folder for each side's list of kernels")
     served = modes.add_parser("serving", parents=[shared])
     served.add_argument("model", nargs="*", default=serving.SUITE, help="NAME:BATCH or NAME:SHAPE")
     served.add_argument("--seconds", type=positive, default=40, help="of turns for each model")
@@ -153,6 +158,21 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
             yield row
 
 
+def compare_blocks(arguments: argparse.Namespace, settings: list[Setting]) -> Iterator[blocks.Row]:
+    if arguments.device != "cuda":
+        raise ValueError("blocks needs a GPU; `serving` measures them on a CPU")
+    if arguments.profiles:
+        arguments.profiles.mkdir(parents=True, exist_ok=True)
+    jobs = [
+        blocks.Job(name, setting)
+        for name, setting in itertools.product(dict.fromkeys(arguments.model), settings)
+        if name not in workload.ONE_LAYOUT or setting.layout == arguments.layout[0]
+    ]
+    for row in blocks.measure(jobs, arguments.store, arguments.profiles):
+        print(" | ".join(tables.cells_of_blocks(dataclasses.asdict(row))), flush=True)
+        yield row
+
+
 def printed(rows: Iterable[serving.Row]) -> Iterator[serving.Row]:
     for row in rows:
         times = (f"{way} {seconds * 1e3:.2f}" for way, seconds in row.seconds.items())
@@ -200,13 +220,15 @@ def main() -> None:
     )
     machine = f"{model}, PyTorch {torch.__version__}, {peer}"
     print(machine)
-    rows: Iterable[report.AnyRow | fusion.Row | serving.Row]
+    rows: Iterable[report.AnyRow | fusion.Row | serving.Row | blocks.Row]
     if arguments.mode == "layers":
         rows = compare_layers(arguments, settings, machine)
     elif arguments.mode == "fusion":
         rows = compare_fusion(arguments, settings)
     elif arguments.mode == "models":
         rows = compare_models(arguments, settings)
+    elif arguments.mode == "blocks":
+        rows = compare_blocks(arguments, settings)
     elif arguments.mode == "serving":
         machine += "".join(f", {one} {version(one)}" for one in ("onnxruntime", "openvino"))
         rows = printed(serving.measure(text, arguments.seconds) for text in arguments.model)

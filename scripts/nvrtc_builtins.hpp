@@ -3,6 +3,7 @@
 
 // NOLINTBEGIN
 #define __forceinline__ inline
+#define __noinline__
 #define __shared__
 
 struct Dimensions {

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import faltung.torch
 import torch
@@ -55,7 +56,7 @@ def _prepare(job: Job, store: str) -> None:
     job.setting.apply()
     engine = faltung.torch.configure(store=store, select="tune")
     work = Workload(job.name, job.setting, job.stage, job.batch)
-    steps = {mode: work.step(mode == "compiled") for mode in job.modes}
+    steps = {mode: work.step("inductor" if mode == "compiled" else None) for mode in job.modes}
     with ThreadPoolExecutor(1) as compiler, faltung.torch.enable():
         for step in steps.values():
             with rehearse() as tasks:
@@ -67,37 +68,40 @@ def _prepare(job: Job, store: str) -> None:
     _prepared.append((work.stage, steps))
 
 
-def _kernel_seconds(step: Step) -> float:
+def profile_of(step: Step) -> Any:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         wall_timer(step, "cuda")()
-    on_gpu = (one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA)
+    return profile
+
+
+def kernel_seconds(step: Step) -> float:
+    events = profile_of(step).events()
+    on_gpu = (one for one in events if one.device_type == torch.autograd.DeviceType.CUDA)
     return float(sum(one.device_time for one in on_gpu if not one.is_user_annotation)) / 1e6
 
 
-def _peak_bytes(step: Step) -> float:
+def peak_bytes(step: Step) -> float:
     torch.cuda.reset_peak_memory_stats()
     step()
     return float(torch.cuda.max_memory_allocated())
 
 
-def _expect_alike(job: Job, step: Step) -> None:
-    def result() -> torch.Tensor:
+def expect_alike(name: str, setting: Setting, peers: Step, ours: Step) -> None:
+    def result(step: Step) -> torch.Tensor:
         torch.manual_seed(0)
         return step().float()
 
-    peer, own = result(), enabled(result)()
+    peer, own = result(peers), result(ours)
     # The layers' errors add up.
-    bound, error = 20 * job.setting.error_bound, float((own - peer).norm() / peer.norm())
+    bound, error = 20 * setting.error_bound, float((own - peer).norm() / peer.norm())
     if not error <= bound:
-        raise ArithmeticError(
-            f"{job.name} in {job.setting} is off by {error:.2g}, expected {bound:.2g}"
-        )
+        raise ArithmeticError(f"{name} in {setting} is off by {error:.2g}, expected {bound:.2g}")
 
 
 def _measure(job: Job, mode: str) -> Row:
     stage, steps = _prepared[0]
     step, device = steps[mode], job.setting.device
-    _expect_alike(job, step)
+    expect_alike(job.name, job.setting, step, enabled(step))
     row = partial(Row, str(job.setting), job.name, stage, mode)
 
     def both(timer: Timer, seconds: float, most_turns: int) -> list[float]:
@@ -110,8 +114,8 @@ def _measure(job: Job, mode: str) -> Row:
     walls = both(wall_timer(step, device), 5, 201)
     if device == "cpu":
         return row(walls[0], walls[1], walls)
-    peer, own = both(partial(_kernel_seconds, step), 0, 3)
-    return row(peer, own, walls, both(partial(_peak_bytes, step), 0, 3))
+    peer, own = both(partial(kernel_seconds, step), 0, 3)
+    return row(peer, own, walls, both(partial(peak_bytes, step), 0, 3))
 
 
 def measure(jobs: Sequence[Job], store: str) -> Iterator[Row]:

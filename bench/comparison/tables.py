@@ -75,6 +75,24 @@ def _best_layouts(rows: _Rows) -> _Cells:
     return _pivot(rows, ["name", "stage"], "part", cell)
 
 
+def cells_of_blocks(row: dict[str, Any]) -> list[str]:
+    def over_ours(key: str) -> float:
+        *peers, own = row[key]
+        return float(min(peers) / own)
+
+    return [
+        f"{row['name'].replace(':', ', batch ')}, {row['setting']}",
+        *(f"{seconds * 1e3:.3g}" for seconds in row["seconds"]),
+        *(f"{over_ours(key):.2f}" for key in ("seconds", "wall_seconds")),
+        *(f"{1 / over_ours(key):.2f}" for key in ("peak_bytes", "compile_seconds")),
+    ]
+
+
+def _blocks(rows: _Rows) -> _Cells:
+    times = ["Eager, ms", "Inductor, ms", "Faltung, ms", "Speed-up", "By wall time"]
+    return [["Model", *times, "Our peak memory", "Our first call"], *map(cells_of_blocks, rows)]
+
+
 def _starts(rows: _Rows) -> _Cells:
     def cell(members: _Rows) -> str:
         times = (members[0][side] for side in ("pytorch_seconds", "faltung_seconds"))
@@ -99,6 +117,7 @@ def _rivals(rows: _Rows) -> _Cells:
 
 
 _TABLES = {
+    "blocks": _blocks,
     "layers": _layers,
     "calls": _calls,
     "models": _models,

@@ -103,9 +103,9 @@ class Workload:
         image = self._input.new_empty([*self._input.shape[:2], *sides]).normal_()
         self._input = _in_layout(image, self._setting.layout)
 
-    def step(self, is_compiled: bool = False) -> Step:
+    def step(self, backend: str | None = None) -> Step:
         """Each call returns the loss, or the output."""
-        call: Any = torch.compile(self._model.call) if is_compiled else self._model.call
+        call: Any = torch.compile(self._model.call, backend=backend) if backend else self._model.call
         device, dtype = self._setting.device, self._setting.dtype
 
         def train() -> Tensor:

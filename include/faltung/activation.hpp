@@ -4,8 +4,7 @@
 
 namespace faltung {
 
-/// Each is as in PyTorch. `gelu` is the exact one, by the error function. Those after `silu` run on
-/// a CPU only.
+/// Each is as in PyTorch. `gelu` is the exact one, by the error function.
 enum class Activation : unsigned char {
   none,
   relu,
@@ -26,6 +25,11 @@ inline constexpr const char* activation_names[] = {
 
 /// Of `leaky_relu`, below zero.
 inline constexpr double default_slope = 0.01;
+
+/// Whether it turns 0 into 0.
+constexpr bool keeps_zero(Activation activation) {
+  return activation != Activation::sigmoid && activation != Activation::hardsigmoid;
+}
 
 /// Whether it turns integers into integers.
 constexpr bool keeps_integers(Activation activation) {

@@ -15,6 +15,7 @@
 #include "faltung/options.hpp"
 #include "faltung/problem.hpp"
 #include "faltung/settings.hpp"
+#include "faltung/streaming.hpp"
 #include "faltung/tensor.hpp"
 
 #pragma GCC visibility push(default)
@@ -197,6 +198,8 @@ class Engine {
   /// One of the candidates with a time that find() returned. It has no fallback. Throws Error if it
   /// fails the check that a pick takes.
   Plan plan(const Problem& problem, Device device, const Candidate& candidate);
+  /// On a GPU it compiles the kernels that the store does not have.
+  StreamingPlan plan(const StreamingOp& op, Device device = Device::cpu());
   /// All candidates: the pick, the others by time, then those out of the race. Unless the mode is
   /// heuristic, the times are this problem's own.
   std::vector<Candidate> find(const Problem& problem, Device device = Device::cpu());

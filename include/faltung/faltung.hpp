@@ -11,4 +11,5 @@
 #include "faltung/sequence.hpp"
 #include "faltung/settings.hpp"
 #include "faltung/store.hpp"
+#include "faltung/streaming.hpp"
 #include "faltung/tensor.hpp"

@@ -133,6 +133,9 @@ struct Tensors {
   const void* bias = nullptr;
   void* out = nullptr;
   void* db = nullptr;
+  /// What beta multiplies in the place of the old output, in a forward or backward-data pass. It
+  /// has the strides and the alignment of `out`, which must have no gaps.
+  const void* residual = nullptr;
 };
 
 }  // namespace faltung

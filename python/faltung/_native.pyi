@@ -54,24 +54,54 @@ class EagerCall:
 
 class Plan: ...
 
-class ChainStep:
+_Place = tuple[int, int, int]
+_Desc = tuple[str, Sequence[int], Sequence[int], int]
+_Term = tuple[str, _Desc | None, float]
+
+class ConvolutionStep:
     def __init__(
         self,
         engine: Engine,
         prepares_filter: bool,
         problem: str,
-        places: Sequence[tuple[int, int, int, int]],
-        repeats: int,
-        residual: tuple[tuple[int, int, int, int], Sequence[int]] | None,
+        places: Sequence[_Place],
+        residual: tuple[_Place, _Desc] | None,
         tally: Tally,
     ) -> None: ...
 
+class StreamingPlan:
+    def run_on_cpu(self, addresses: Sequence[int], /) -> None: ...
+
+class StreamingStep:
+    def __init__(self, plan: StreamingPlan, places: Sequence[_Place], /) -> None: ...
+
+def plan_norm(
+    engine: Engine,
+    device: str,
+    x: _Desc,
+    y: _Desc,
+    groups: int,
+    epsilon: float,
+    scale: _Desc | None,
+    shift: _Desc | None,
+    activation: str,
+    slope: float,
+) -> StreamingPlan: ...
+def plan_mean(engine: Engine, device: str, x: _Desc, y: _Desc, /) -> StreamingPlan: ...
+def plan_foldings(
+    engine: Engine,
+    device: str,
+    foldings: Sequence[tuple[_Desc, _Desc, Sequence[_Term], bool, int, Sequence[int]]],
+    /,
+) -> StreamingPlan: ...
 def sequence_gains(problems: Sequence[str], /) -> bool: ...
 
 class Chain:
     def __init__(
         self,
-        steps: Sequence[ChainStep],
+        exchange: Exchange,
+        device: str,
+        steps: Sequence[ConvolutionStep | StreamingStep],
         begin: int,
         end: int,
         slices: int,

@@ -23,6 +23,9 @@ class Executable {
   virtual std::size_t workspace_bytes() const { return 0; }
   /// `workspace` is aligned to Backend::allocation_alignment and holds leftovers.
   virtual void run(const Tensors& tensors, void* workspace, Stream stream) const = 0;
+  /// Whether it heeds Tensors::residual. For any other plan, the engine copies that into the
+  /// output.
+  virtual bool reads_residual() const { return false; }
 
   /// A forward or backward-data plan that starts by packing or transforming all of w can do that
   /// ahead. This is the size of the result, and 0 for a plan that reads w as it is.
@@ -38,6 +41,11 @@ class Executable {
   /// Called on a pick, so that it can store whatever was slow to make and serves it alone.
   virtual void on_picked() const {}
 };
+
+/// What beta multiplies.
+inline const void* old_output_of(const Tensors& tensors) {
+  return tensors.residual != nullptr ? tensors.residual : tensors.out;
+}
 
 using ExecutablePtr = std::shared_ptr<const Executable>;
 

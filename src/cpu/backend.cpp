@@ -41,7 +41,6 @@ class CpuBackend final : public Backend {
   }
   int threads() const override { return team_size(); }
   MemoryStatus memory_status() const override { return {available_memory(), physical_memory()}; }
-  Activation last_activation() const override { return Activation::hardsigmoid; }
   double bytes_per_second() const override { return 2e10 * threads(); }
   double flops_per_second() const override { return 2e12 * threads(); }
 
@@ -64,6 +63,15 @@ class CpuBackend final : public Backend {
 
   void copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) override {
     if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  void queue_copy(void* to, const void* from, std::size_t bytes, Stream /*stream*/) override {
+    constexpr std::size_t piece = 1U << 17U;
+#pragma omp parallel for schedule(static) num_threads(threads()) if (bytes > piece)
+    for (std::size_t first = 0; first < bytes; first += piece) {
+      std::memcpy(static_cast<std::byte*>(to) + first, static_cast<const std::byte*>(from) + first,
+                  std::min(piece, bytes - first));
+    }
   }
 
   Stream own_stream() override { return {}; }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "algorithm/algorithm.hpp"
+#include "algorithm/streaming.hpp"
 #include "runtime/backend.hpp"
 
 namespace faltung::cpu {
@@ -14,5 +15,8 @@ std::unique_ptr<Backend> make_backend();
 double task_cache_bytes();
 
 Registry make_registry(double cache_bytes = task_cache_bytes());
+
+/// For a valid operation.
+StreamingPass plan_streaming(const StreamingOp& op);
 
 }  // namespace faltung::cpu

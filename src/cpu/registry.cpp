@@ -5,6 +5,7 @@
 #include "algorithm/rewrites/rewrites.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/cpu.hpp"
+#include "cpu/streaming/streaming.hpp"
 
 namespace faltung::cpu {
 
@@ -33,6 +34,10 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_split_prologue(plan_prologue, copied_bytes_per_second,
                                          version_with({"cpu/algorithms/prologue"})));
   return registry;
+}
+
+StreamingPass plan_streaming(const StreamingOp& op) {
+  return std::visit([](const auto& one) { return plan_pass(one); }, op);
 }
 
 }  // namespace faltung::cpu

@@ -10,4 +10,8 @@ OpenDevice open_device(int index, KernelCache& /*kernels*/) {
   reject("the device is cuda:{}, expected cpu: {}", index, find_devices().reason);
 }
 
+StreamingPass plan_streaming(Backend& /*backend*/, const StreamingOp& /*op*/) {
+  throw Error(find_devices().reason);
+}
+
 }  // namespace faltung::cuda

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "algorithm/algorithm.hpp"
+#include "algorithm/streaming.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/kernel_cache.hpp"
 
@@ -28,5 +29,8 @@ struct OpenDevice {
 
 /// Throws InvalidArgument when there is no such GPU.
 OpenDevice open_device(int index, KernelCache& kernels);
+
+/// For a valid operation, on a back end from open_device, which must outlive the pass.
+StreamingPass plan_streaming(Backend& backend, const StreamingOp& op);
 
 }  // namespace faltung::cuda

@@ -2,6 +2,7 @@
 #include "cuda/algorithms/algorithms.hpp"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/cuda_backend.hpp"
+#include "cuda/streaming/streaming.hpp"
 #include "cuda/vendor/cudnn/cudnn.hpp"
 #include "problem/checked.hpp"
 
@@ -42,7 +43,8 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
       [&gpu](const TensorDesc& from, const TensorDesc& to, const Prologue& prologue) {
         Dims shift;
         while (shift.size() < to.shape.size()) shift.push_back(0);
-        return plan_copy(gpu, {from, to, shift, {.activation = prologue.activation}});
+        return plan_copy(
+            gpu, {from, to, shift, {.activation = prologue.activation, .slope = prologue.slope}});
       },
       gpu.limits().rates.bytes / 2, version_with({})));
   return registry;
@@ -65,6 +67,11 @@ OpenDevice open_device(int index, KernelCache& kernels) {
   registry.push_back(make_cublaslt(backend->gpu(), open_cublaslt(backend->context())));
   registry.push_back(make_cudnn(backend->context(), kernels));
   return {std::move(backend), std::move(registry)};
+}
+
+StreamingPass plan_streaming(Backend& backend, const StreamingOp& op) {
+  Gpu& gpu = dynamic_cast<CudaBackend&>(backend).gpu();
+  return std::visit([&](const auto& one) { return plan_pass(gpu, one); }, op);
 }
 
 }  // namespace faltung::cuda

@@ -6,6 +6,7 @@
 #include <list>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
@@ -113,6 +114,7 @@ void DeviceState::check_reach(const Problem& problem, const Tensors& tensors, St
     if (entry.desc.element_count() > 0)
       check_reach(name_in(problem.pass(), entry.operand), tensors.address_of(entry), stream);
   }
+  if (problem.output().element_count() > 0) check_reach("the residual", tensors.residual, stream);
 }
 
 void DeviceState::call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors,
@@ -127,12 +129,12 @@ void DeviceState::run(const Problem& problem, const Choice& choice, const Tensor
   run_or_fall_back(problem, choice, tensors, stream, backend->capture_on(stream));
 }
 
-void DeviceState::run_in(void* scratch, const Choice& choice, const Tensors& tensors,
-                         Stream stream) {
+void DeviceState::run_in(void* scratch, const Problem& problem, const Choice& choice,
+                         const Tensors& tensors, Stream stream) {
   const std::optional<GraphId> graph = backend->capture_on(stream);
   // The graph still needs the plan's kernels.
   if (graph) workspace.lease_for_graph(*graph, stream, 0, choice.claim, choice.plan);
-  launch(*choice.plan, tensors, scratch, stream, graph.has_value());
+  launch(problem, *choice.plan, tensors, scratch, stream, graph.has_value());
 }
 
 ChoicePtr DeviceState::with_filter(const Problem& problem, const Choice& choice, const void* w,
@@ -167,7 +169,7 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
     if (lease) {
       if (fallback) engine_context->telemetry.add(&Statistics::fallbacks);
       try {
-        return launch(*choice->plan, tensors, lease->data(), stream, graph.has_value());
+        return launch(problem, *choice->plan, tensors, lease->data(), stream, graph.has_value());
       } catch (const HostRefusal&) {
         if (!choice->is_pending) throw;
       }
@@ -184,8 +186,14 @@ void DeviceState::run_or_fall_back(const Problem& problem, const Choice& first,
   }
 }
 
-void DeviceState::launch(const Executable& plan, const Tensors& tensors, void* scratch,
-                         Stream stream, bool is_captured) {
+void DeviceState::launch(const Problem& problem, const Executable& plan, Tensors tensors,
+                         void* scratch, Stream stream, bool is_captured) {
+  if (tensors.residual != nullptr && !plan.reads_residual()) {
+    const void* const residual = std::exchange(tensors.residual, nullptr);
+    const std::size_t bytes = problem.output().element_count() * size_of(problem.dtype());
+    if (residual != tensors.out && bytes > 0)
+      backend->queue_copy(tensors.out, residual, bytes, stream);
+  }
   const auto work = [&](Stream on) { plan.run(tensors, scratch, on); };
   if (engine_context->settings.time_runs && !is_captured) {
     clock.add(backend->run_timed(work, stream));

@@ -34,7 +34,8 @@ struct DeviceState {
   // `tensors` have been checked against the problem.
   void call(const Problem& problem, const PolicyPtr& policy, const Tensors& tensors, Stream stream);
   void run(const Problem& problem, const Choice& choice, const Tensors& tensors, Stream stream);
-  void run_in(void* scratch, const Choice& choice, const Tensors& tensors, Stream stream);
+  void run_in(void* scratch, const Problem& problem, const Choice& choice, const Tensors& tensors,
+              Stream stream);
 
   /// The choice with a filter of its own, made from `w`.
   ChoicePtr with_filter(const Problem& problem, const Choice& choice, const void* w, Stream stream);
@@ -53,8 +54,8 @@ struct DeviceState {
  private:
   void run_or_fall_back(const Problem& problem, const Choice& first, const Tensors& tensors,
                         Stream stream, std::optional<GraphId> graph);
-  void launch(const Executable& plan, const Tensors& tensors, void* scratch, Stream stream,
-              bool is_captured);
+  void launch(const Problem& problem, const Executable& plan, Tensors tensors, void* scratch,
+              Stream stream, bool is_captured);
 
   std::uint64_t generation_ = fork_generation();
   PerProcess<std::shared_ptr<DeviceState>> stand_in_;

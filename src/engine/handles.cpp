@@ -37,6 +37,8 @@ void check_workspace(const Problem& problem, const Tensors& tensors, const void*
              name_in(problem.pass(), entry.operand));
     }
   }
+  if (tensors.residual != nullptr && overlap(workspace, used, tensors.residual, problem.output()))
+    reject("the workspace overlaps the residual, expected separate memory");
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ void Plan::run_in(void* workspace, std::size_t workspace_bytes, const Tensors& t
   check_workspace(problem(), tensors, workspace, workspace_bytes, needed);
   device.check_reach(problem(), tensors, stream);
   if (needed > 0) device.check_reach("the workspace", workspace, stream);
-  device.run_in(workspace, *running, tensors, stream);
+  device.run_in(workspace, problem(), *running, tensors, stream);
 }
 
 Plan Plan::with_filter(const void* w, Stream stream) const {

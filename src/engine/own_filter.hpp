@@ -27,6 +27,7 @@ class OwnFilter final : public Executable {
             void* workspace, Stream stream);
 
   std::size_t workspace_bytes() const override { return plan_->workspace_bytes(); }
+  bool reads_residual() const override { return plan_->reads_residual(); }
   /// `tensors.w` does not count.
   void run(const Tensors& tensors, void* workspace, Stream stream) const override;
 

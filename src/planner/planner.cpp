@@ -13,23 +13,10 @@
 #include "planner/verify/checker.hpp"
 #include "planner/verify/window_probe.hpp"
 #include "problem/checked.hpp"
-#include "problem/names.hpp"
 #include "problem/operands.hpp"
 #include "runtime/thread_flag.hpp"
 
 namespace faltung {
-namespace {
-
-std::string refusal_by(const Backend& backend, const Problem& problem) {
-  const Options& options = problem.options();
-  const Activation wanted = std::max(options.activation, options.prologue.activation);
-  if (wanted <= backend.last_activation()) return "";
-  const std::span known(activation_names, static_cast<std::size_t>(backend.last_activation()) + 1);
-  return fmt::format("the activation is {}, expected one that {} has: {}", to_string(wanted),
-                     to_string(backend.device()), fmt::join(known, ", "));
-}
-
-}  // namespace
 
 std::string to_string(const Candidate& candidate) {
   return join_name(candidate.algorithm, candidate.config);
@@ -95,8 +82,6 @@ auto Planner::keeping_pin_if_possible(const Problem& problem, Request& request, 
 }
 
 Problem Planner::as_allowed(const Problem& problem) const {
-  if (const std::string reason = refusal_by(context_.backend, problem); !reason.empty())
-    throw InvalidArgument(reason);
   if (context_.backend.allows_tf32() || !problem.options().math.allow_tf32) return problem;
   Options options = problem.options();
   options.math.allow_tf32 = false;
@@ -276,8 +261,6 @@ void Planner::compile(std::span<const std::pair<Problem, Request>> tasks) {
 }
 
 Support Planner::supports(const Problem& problem, std::string_view name) const {
-  if (std::string reason = refusal_by(context_.backend, problem); !reason.empty())
-    return {false, std::move(reason)};
   return source_.supports(as_allowed(problem), Pin(name));
 }
 

@@ -33,4 +33,8 @@ inline double wide_transform_error(const Problem& problem) {
   return problem.dtype() == DType::f64 ? 0x1p-49 : 0x1p-45;
 }
 
+/// What adds to that, over max |x| * |w|_2, where the square root of a result's terms is given. The
+/// rounding errors of a tone reach other frequencies, at which a filter's gain can be that large.
+inline double tone_error(double root_of_terms) { return 0x1p-52 * root_of_terms; }
+
 }  // namespace faltung

@@ -50,7 +50,7 @@ Geometry geometry_of(const Problem& problem) {
 
 Epilogue epilogue_of(const Problem& problem) {
   const Options& options = problem.options();
-  return {options.alpha, options.beta, options.activation};
+  return {options.alpha, options.beta, options.activation, options.slope};
 }
 
 }  // namespace faltung

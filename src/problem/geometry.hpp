@@ -47,6 +47,7 @@ struct Epilogue {
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::none;
+  double slope = default_slope;
 };
 
 Geometry geometry_of(const Problem& problem);

@@ -35,6 +35,22 @@ void check_extent(std::string_view name, const TensorDesc& desc) {
   }
 }
 
+void check_residual(const Problem& problem, const Tensors& tensors) {
+  const TensorDesc& output = problem.output();
+  if (problem.pass() > Pass::backward_data || problem.options().beta == 0) {
+    reject("got a residual for {} with beta={}, expected forward or backward_data with a beta",
+           to_string(problem.pass()), problem.options().beta);
+  }
+  if (const Reach reach = reach_of(output);
+      reach.begin != 0 || reach.end != output.element_count()) {
+    reject("got a residual for an output with strides {}, expected positive ones without gaps",
+           to_string(output.strides));
+  }
+  check_address("the residual", tensors.residual, output);
+  if (tensors.residual != tensors.out && overlap(tensors.residual, output, tensors.out, output))
+    reject("the residual overlaps the output, expected the same memory or separate memory");
+}
+
 }  // namespace
 
 void check_pass(Pass pass) {
@@ -176,6 +192,7 @@ void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_
     check_address(name_in(problem.pass(), entry.operand), tensors.address_of(entry), entry.desc);
   }
   check_apart(problem, tensors, problem, tensors);
+  if (tensors.residual != nullptr) check_residual(problem, tensors);
 }
 
 }  // namespace faltung

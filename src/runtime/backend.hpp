@@ -13,7 +13,6 @@
 #include <span>
 #include <string>
 
-#include "faltung/activation.hpp"
 #include "faltung/device.hpp"
 #include "faltung/error.hpp"
 #include "faltung/tensor.hpp"
@@ -102,8 +101,6 @@ class Backend : public Heap {
   virtual MemoryStatus memory_status() const = 0;
   /// False if the user has forbidden TF32 for the whole process.
   virtual bool allows_tf32() const { return true; }
-  /// Its kernels have the activations up to this one.
-  virtual Activation last_activation() const { return Activation::silu; }
   /// Roughly, and on the high side.
   virtual double bytes_per_second() const = 0;
   /// For a half type, and on the high side. Twice the width gets a quarter at most.
@@ -123,6 +120,10 @@ class Backend : public Heap {
 
   /// Either side may be the host's memory. It follows the stream's work, and returns when done.
   virtual void copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+  /// Within the device's memory, and without a wait.
+  virtual void queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) {
+    copy(to, from, bytes, stream);
+  }
 
   /// False if the device's kernels surely cannot use the address in work on that stream.
   virtual bool can_reach(const void* /*address*/, Stream /*stream*/) const { return true; }

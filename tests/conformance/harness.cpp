@@ -118,12 +118,24 @@ class Case {
     return fault.empty() ? "" : "with a prepared filter, " + fault;
   }
 
+  // In every other case.
+  bool takes_residual_apart(const Executable& plan) const {
+    return edge_ == GuardedTensor::Edge::end && plan.reads_residual() &&
+           problem_.options().beta != 0 && problem_.pass() <= Pass::backward_data;
+  }
+
   Results run(const Executable& plan, std::string& fault, const void* prepared = nullptr) const {
     const GuardedTensor workspace = scratch(plan.workspace_bytes());
     Tensors tensors = tensors_;
     std::deque<GuardedTensor> written;
-    for (const auto& [entry, old, contract] : outputs_)
-      tensors.set_address(entry, written.emplace_back(backend_, entry.desc, old, edge_).data());
+    std::optional<GuardedTensor> residual;
+    if (const Output& output = outputs_.front(); takes_residual_apart(plan))
+      tensors.residual = residual.emplace(backend_, output.entry.desc, output.old, edge_).data();
+    for (const auto& [entry, old, contract] : outputs_) {
+      tensors.set_address(
+          entry,
+          written.emplace_back(backend_, entry.desc, residual ? Values() : old, edge_).data());
+    }
     if (prepared == nullptr) {
       plan.run(tensors, workspace.data(), backend_.own_stream());
     } else {
@@ -253,8 +265,9 @@ void Harness::check(const Problem& problem, std::uint64_t seed) {
                          (backend_.device() != Device::cpu() || seed % 4 == 0);
   if (sums_bias) operands.bias = {problem.dtype(), problem.y().shape[1], 2};
   if (seed % 8 == 4) options.prologue = {Activation::relu};
-  if (seed % 8 == 2 && backend_.device() == Device::cpu() &&
-      problem.pass() <= Pass::backward_data) {
+  // A slope that is a power of two rounds nothing.
+  if (seed % 16 == 12) options.prologue = {Activation::leaky_relu, 0.5};
+  if (seed % 8 == 2 && problem.pass() <= Pass::backward_data) {
     constexpr std::array functions{Activation::leaky_relu, Activation::relu6, Activation::hardswish,
                                    Activation::gelu_tanh};
     options.activation = functions[seed / 8 % functions.size()];

@@ -9,6 +9,7 @@
 #include "cuda/runtime/inspector.hpp"
 #include "cuda/runtime/jit.hpp"
 #include "cuda/runtime/nvrtc.hpp"
+#include "cuda/streaming/streaming.hpp"
 #include "runtime/background.hpp"
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
@@ -70,6 +71,7 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
            {"split_epilogue", "forward x=1x8x8x8 w=8x8x3x3 bias=1 activation=gelu beta=1"},
            {"split_prologue", "forward x=1x8x8x8 w=8x8x3x3 input_activation=silu dtype=f16"},
+           {"grouped", "forward x=1x8x8x8 w=8x8x3x3 input_activation=leaky_relu dtype=bf16"},
            {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
            {"split_bias", "backward_filter x=1x8x8x8 w=8x8x3x3 bias=1"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
@@ -80,6 +82,10 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
     ++plans[algorithm.name()];
   }
   gpu.load(inspection_kernel());
+  const TensorDesc image = TensorDesc::packed(DType::bf16, {2, 16, 9, 9}, Layout::nhwc);
+  plan_pass(gpu,
+            Normalization{.x = image, .y = image, .groups = 2, .activation = Activation::silu});
+  plan_pass(gpu, std::vector{Folding{image, image}});
   // A new algorithm or kernel file has to get a problem in a list above.
   const auto is_due = [](const std::string& name) {
     return GetParam() == 90 || !testing::Value(name, testing::ContainsRegex("dense|pointwise"));

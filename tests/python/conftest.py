@@ -66,6 +66,21 @@ def torch_engine():
     faltung.torch.disable()
 
 
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """The rewritten graph runs as it is, which spares a C++ compiler's seconds."""
+    monkeypatch.setattr("faltung.torch._pytorch.inductor", lambda graph, *_: graph)
+
+
+@pytest.fixture
+def gpu_or_stand_in(device, monkeypatch):
+    """A CPU then has the blocks of a GPU, with its types and its way of folding."""
+    from faltung.torch._compiler.devices import TRAITS
+
+    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cuda"])
+    return device
+
+
 def pytest_collection_modifyitems(items):
     if "FALTUNG_SLOW_TESTS" not in os.environ:
         for item in items:

@@ -10,7 +10,7 @@ import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from faltung.torch._compiler import memory, operator, program
+from faltung.torch._compiler import memory, operator, prepared, program
 from torch import nn
 
 
@@ -21,12 +21,6 @@ def fresh_compiler():
     faltung.torch.configure(select="heuristic")
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """The rewritten graph runs as it is, which spares a C++ compiler's seconds."""
-    monkeypatch.setattr("faltung.torch._pytorch.inductor", lambda graph, *_: graph)
 
 
 def compiled(model, **settings):
@@ -142,15 +136,17 @@ def test_a_change_of_the_weights_shows_in_the_next_call(change):
 @pytest.mark.usefixtures("without_inductor")
 def test_filters_are_folded_once_and_freed_with_their_model(monkeypatch):
     folds = []
-    fold = operator.folded_filter
-    monkeypatch.setattr(operator, "folded_filter", lambda *given: folds.append(1) or fold(*given))
+    fold = prepared.fold_on_cpu
+    monkeypatch.setattr(prepared, "fold_on_cpu", lambda *given: folds.append(1) or fold(*given))
     first, second, x = small().eval(), small().eval(), torch.rand(1, 3, 9, 9)
-    for model in (first, second) * 3:
+    for turn, model in enumerate((first, second) * 3):
+        folds.clear()
         expect_right(compiled(model), model, x)
-    assert len(folds) == 4
+        assert bool(folds) == (turn < 2)
+    # A new bias needs no new filter.
     second[1].running_mean += 1
     expect_right(compiled(second), second, x)
-    assert len(folds) == 4
+    assert len(folds) == 1
     (runner,) = operator._runners[second[0].weight.untyped_storage()].values()
     runner = weakref.ref(runner)
     del model, first, second
@@ -224,9 +220,9 @@ def test_what_is_not_fused_still_runs_on_faltung_and_the_summary_says_why():
     assert "Not fused: gradients are recorded" in str(summary)
     model.eval().double()
     expect_right(compiled(model), model, x.double())
-    assert "it is torch.float64 on cpu, and blocks are float32 on a CPU (0, 3)" in str(
-        faltung.torch.summary()
-    )
+    (reason,) = faltung.torch.summary().unfused[1:]
+    assert reason.startswith("Not fused: it is torch.float64 on cpu, and blocks are float32")
+    assert reason.endswith("(0, 3)")
     assert not blocks()
 
 

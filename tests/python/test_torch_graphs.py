@@ -35,6 +35,17 @@ UNARY = [
     lambda x: F.pad(x, (1, 0), value=1),
     lambda x: F.interpolate(x, scale_factor=2) if x.numel() < 2000 else x,
 ]
+BEFORE_A_CONVOLUTION = [
+    lambda x: F.interpolate(x, scale_factor=2),
+    lambda x: F.interpolate(x, size=[3 * size for size in x.shape[2:]], mode="nearest-exact"),
+    lambda x: F.pad(F.interpolate(x, scale_factor=2), (0, 1)),
+    lambda x: F.pad(x, [1, 1] * (x.dim() - 2), "replicate"),
+    lambda x: F.pad(x, [1, 0] * (x.dim() - 2), "circular"),
+    lambda x: torch.cat([x, x.tanh()], 1),
+    lambda x: torch.cat([x[:, :, -1:].clone(), F.silu(x)], 2),
+    lambda x: F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1),
+    lambda x: F.silu(F.normalize(x, dim=1)),
+]
 BINARY = [torch.add, torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=2)]
 
 
@@ -62,9 +73,21 @@ def run_graph(seed, x, weight):
         geometry = [stride] * axes, [taps // 2] * axes, [1] * axes, transposed, [extra] * axes
         return torch.convolution(x, w, bias, *geometry, groups)
 
+    def normalize(x):
+        channels = x.shape[1]
+        affine = [weight(channels), weight(channels)] if pick.random() < 0.7 else [None] * 2
+        if pick.random() < 0.4:
+            return F.instance_norm(x, None, None, *affine)
+        return F.group_norm(x, pick.choice([1, 2 - channels % 2]), *affine)
+
     def step(x):
         channels = x.shape[1]
-        kind = pick.choice([0, 0, 6, 7, 7, 7]) if is_one_chain else pick.randrange(12)
+        kind = pick.choice([0, 0, 6, 7, 7, 7, 12]) if is_one_chain else pick.randrange(17)
+        # The variance of a few values would magnify their errors.
+        if kind in (12, 13) and x[0, 0].numel() > 8:
+            return convolve(pick.choice(UNARY[:5])(normalize(x))) if kind == 12 else normalize(x)
+        if kind > 13 and x.numel() < 1500:
+            return convolve(pick.choice(BEFORE_A_CONVOLUTION)(x))
         if kind < 4:
             return convolve(x) if kind < 2 else pick.choice(UNARY)(convolve(x))
         if kind == 4:
@@ -124,24 +147,48 @@ def expect_right(results, model, inputs):
         assert (result - expected).norm() <= 4 * (own - expected).norm() + 2e-6 * expected.norm()
 
 
-@pytest.mark.parametrize("first_seed", [0, pytest.param(1000, marks=pytest.mark.slow)])
-@torch.no_grad()
-def test_rewritten_graphs(first_seed, monkeypatch):
+def fused_in_rewritten_graphs(seeds, monkeypatch, device="cpu"):
+    """Holds them against float64, and gives the summary's words for what they have fused."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     engine = faltung.torch.configure(select="heuristic")
-    for seed in range(first_seed, first_seed + (120 if first_seed else 40)):
+    aten = torch.ops.aten
+    for seed in seeds:
         # With little room, the batch goes in slices.
         monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << (7 + seed % 5))
         model, inputs = make_case(seed)
+        inputs = [one.to(device) for one in inputs]
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
         _fuse(graph, False)
+        assert not graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
+        for node in graph.graph.find_nodes(op="call_function", target=aten.native_group_norm.default):
+            node.target = group_norm_of_any_strides
         graph.recompile()
-        assert not graph.graph.find_nodes(
-            op="call_function", target=torch.ops.aten.convolution.default
-        )
         for _ in range(2):
             expect_right(operator.with_arguments(inputs, graph, *inputs), model, inputs)
-    fused = {word for row in engine._layers.summary().rows for word in row.fused.split(", ")}
-    assert fused >= {"batch norm", "residual", "scale", "shift", "silu"}
+    return {word for row in engine._layers.summary().rows for word in row.fused.split(", ")}
+
+
+def group_norm_of_any_strides(x, *rest):
+    """As Inductor's is."""
+    return torch.ops.aten.native_group_norm(x.contiguous(), *rest)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(32), pytest.param(range(1000, 1120), marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_rewritten_graphs(seeds, monkeypatch):
+    fused = fused_in_rewritten_graphs(seeds, monkeypatch)
+    assert fused >= {"batch norm", "residual", "shift", "group norm and silu before it"}
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(32, 52), pytest.param(range(2000, 2120), marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_graphs_rewritten_for_a_gpu(seeds, gpu_or_stand_in, monkeypatch):
+    fused = fused_in_rewritten_graphs(seeds, monkeypatch, gpu_or_stand_in)
+    assert fused >= {"residual", "upsampling", "group norm and silu before it"}
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,10 @@ def test_one_nan_in_bf16(device, channels_last, x_shape, w_shape, options, reach
     assert int(faltung.torch.conv2d(x, w, **options).isnan().sum()) == reached
 
 
-@pytest.mark.parametrize("algorithm", ["fft", "whole_fft"])
-def test_a_loud_tone_leaves_its_quiet_neighbours_within_the_bound_of_f64(algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "device"), [("fft", "cpu"), ("whole_fft", "cpu"), ("fft", "cuda")], indirect=["device"]
+)
+def test_a_loud_tone_leaves_its_quiet_neighbours_within_the_bound_of_f64(algorithm, device):
     """The tone's rounding errors reach other frequencies, where this filter's gain is large."""
     taps, random = 16384, np.random.default_rng(1)
     engine = faltung.torch.engine().with_selection(algorithm=algorithm, strict=True)
@@ -120,7 +122,8 @@ def test_a_loud_tone_leaves_its_quiet_neighbours_within_the_bound_of_f64(algorit
     for level in (1e-6, 1e-5, 1e-4):
         quiet = level * (1 + random.random(times.size))
         x = np.where(times // (taps * 3 // 2) % 2 == 0, 0.3 * np.cos(np.pi * times), quiet)
-        y = faltung.forward(x[None, None], w[None, None], engine=engine)[0, 0]
+        operands = (torch.tensor(one[None, None], device=device) for one in (x, w))
+        y = faltung.forward(*operands, engine=engine)[0, 0].cpu().numpy()
         for start in range(taps * 3 // 2, taps * 2, 128):
             exact = (x[start : start + taps].astype(np.longdouble) * w).sum()
             assert abs(y[start] - exact) <= 1e-12 * exact

@@ -79,7 +79,9 @@ void add_products(const Problem& problem, const OperandValues& in, Expectation& 
   }
 }
 
-double apply(Activation activation, double slope, double value) {
+}  // namespace
+
+double activated(Activation activation, double slope, double value) {
   if (std::isnan(value)) return value;
   switch (activation) {
     case Activation::relu:
@@ -93,7 +95,7 @@ double apply(Activation activation, double slope, double value) {
     case Activation::relu6:
       return std::fmin(std::fmax(value, 0), 6);
     case Activation::hardswish:
-      return value * apply(Activation::hardsigmoid, slope, value);
+      return value * activated(Activation::hardsigmoid, slope, value);
     case Activation::gelu_tanh:
       return 0.5 * value *
              (1 +
@@ -106,8 +108,6 @@ double apply(Activation activation, double slope, double value) {
       return value;
   }
 }
-
-}  // namespace
 
 Expectation reference(const Problem& problem, const OperandValues& operands) {
   const TensorDesc& output = problem.output();
@@ -123,7 +123,7 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     OperandValues factors = operands;
     if (const Activation activation = options.prologue.activation; activation != Activation::none) {
       for (double& value : problem.pass() == Pass::backward_data ? factors.y : factors.x)
-        value = round_to(problem.dtype(), apply(activation, options.prologue.slope, value));
+        value = round_to(problem.dtype(), activated(activation, options.prologue.slope, value));
     }
     add_products(problem, factors, result);
   }
@@ -134,7 +134,7 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
     const double bias =
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
     result.sums[at] = options.alpha * (result.values[at] + result.sums[at]) + kept + bias;
-    result.values[at] = apply(options.activation, options.slope, result.sums[at]);
+    result.values[at] = activated(options.activation, options.slope, result.sums[at]);
     result.totals[at] =
         std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
     result.magnitudes[at] =

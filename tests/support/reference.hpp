@@ -28,6 +28,8 @@ struct Expectation {
   Values sums;
 };
 
+double activated(Activation activation, double slope, double value);
+
 /// For a problem with one output.
 Expectation reference(const Problem& problem, const OperandValues& operands);
 

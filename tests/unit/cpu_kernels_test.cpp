@@ -69,7 +69,7 @@ TEST_P(CpuKernels, ActivationsHoldOverTheWholeRange) {
   std::vector<float> inputs{NAN, INFINITY, -INFINITY, 3e38F, -3e38F, 1e-30F, -1e-30F, 0};
   for (int step = -4000; step < 4088; ++step) inputs.push_back(float(step) / 32);
   for (std::size_t number = 0; number < std::size(activation_names); ++number) {
-    const cpu::EpilogueOp function{.activation = static_cast<Activation>(number), .slope = 0.3};
+    const Epilogue function{.activation = static_cast<Activation>(number), .slope = 0.3};
     std::vector<float> results = inputs;
     cpu::finish_kernel(DType::f32)({pointer_to(results), {}, {}, function},
                                    {{{}, {}, {std::ssize(results), 0, 1}}});

@@ -47,15 +47,6 @@ TEST_F(DeferredTest, TheFirstCallRunsOnePlanOnce) {
   EXPECT_EQ(pending(), 1U);
 }
 
-TEST_F(DeferredTest, AnActivationThatTheDeviceLacksIsRefusedByName) {
-  start_deferring();
-  const auto message =
-      "the activation is hardswish, expected one that cpu has: none, relu, gelu, silu";
-  EXPECT_THAT([&] { call(shape(8, "activation=hardswish")); }, is_rejected_with(message));
-  EXPECT_THAT([&] { call(shape(8, "input_activation=hardswish"), {.mode = Select::tune}); },
-              is_rejected_with(message));
-}
-
 TEST_F(DeferredTest, RacesTakeAShareOfTheTimeInShortSlicesAndHoldNoMemory) {
   start_deferring();
   const double begun = backend->now();

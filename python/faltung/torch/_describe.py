@@ -40,6 +40,10 @@ def _refusal(tensors: Sequence[Tensor], runner: Engine) -> str | None:
         return f"the type is {dtype}, expected float64, float32, float16 or bfloat16"
     if any(one.numel() == 0 or one.data_ptr() == 0 for one in tensors):
         return "a tensor is empty"
+    return refusal_of_device(device, dtype, runner)
+
+
+def refusal_of_device(device: torch.device, dtype: torch.dtype, runner: Engine) -> str | None:
     if device.type == "cpu":
         precision = torch.backends.mkldnn.conv.fp32_precision
         is_reduced = dtype is torch.float32 and precision in ("bf16", "tf32")

@@ -82,6 +82,9 @@ class Operand(NamedTuple):
             step = step * shape[axis]
         return cls(place, tuple(shape), tuple(strides))
 
+    def described(self, dtype: torch.dtype) -> tuple[str, tuple[int, ...], tuple[int, ...], int]:
+        return TYPES[dtype], self.shape, self.strides, self.alignment
+
     def fields(self, name: str) -> str:
         shape = "1" if name == "bias" else joined(self.shape)
         return f"{name}={shape} {name}_strides={joined(self.strides)} {name}_align={self.alignment}"

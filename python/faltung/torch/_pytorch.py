@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -40,10 +41,34 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
     return {"freezing": config.freezing, **list_mode_options(mode or "default"), **given}
 
 
-def inductor(module: Any, inputs: list[Any], settings: dict[str, Any]) -> Any:
-    from torch._inductor import compile
+def static_inputs() -> Sequence[int]:
+    """The places of the parameters and buffers among the inputs of the graph being compiled."""
+    from torch._inductor.compile_fx import get_static_input_idxs
 
-    return compile(module, inputs, settings)
+    return list(get_static_input_idxs(0))
+
+
+def inductor(
+    module: Any, inputs: list[Any], settings: dict[str, Any], static: Sequence[int] = ()
+) -> Any:
+    """CUDA graphs would copy the `static` inputs in each call, unless Dynamo has made the graph."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def with_static(graph: Any, examples: list[Any], **named: Any) -> Any:
+        # The graph's own constants have come first.
+        added = len(examples) - len(inputs)
+        named["static_input_idxs"] = [*range(added), *(added + at for at in static)]
+        return compile_fx_inner(graph, examples, **named)
+
+    inner = with_static if static else compile_fx_inner
+    return compile_fx(module, inputs, inner_compile=inner, config_patches=settings)
+
+
+def with_real_tensors() -> AbstractContextManager[Any]:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    manager: AbstractContextManager[Any] = _disable_current_modes()
+    return manager
 
 
 def without_mutations(

@@ -174,14 +174,12 @@ class Layers:
     def find_block(
         self,
         x: Sequence[int],
-        w: torch.Size,
-        geometry: Geometry,
+        kind: tuple[torch.Size, Geometry, torch.dtype, torch.device],
         name: str,
         fused: str,
         is_in_sequence: bool,
     ) -> Layer:
-        text = _text_of(w, geometry, torch.float32, torch.device("cpu"))
-        layer = self._find(x, text, f"block {fused} {is_in_sequence}", lambda: name)
+        layer = self._find(x, _text_of(*kind), f"block {fused} {is_in_sequence}", lambda: name)
         layer.fused, layer.pick = fused, "sequence" * is_in_sequence
         return layer
 

@@ -1,9 +1,10 @@
-// Blocks that run one after the other in one call, on a CPU. Python has laid out their tensors.
+// Blocks that run one after the other in one call. Python has laid out their tensors.
 #pragma once
 
 #include <memory>
+#include <variant>
 
-#include "../bindings.hpp"
+#include "exchange.hpp"
 #include "tally.hpp"
 
 namespace faltung::python {
@@ -12,23 +13,27 @@ namespace faltung::python {
 struct ChainPlace {
   std::size_t base = 0;
   std::size_t offset = 0;
-  /// The bytes from one slice of the batch to the next, and from one repeat to the next.
+  /// The bytes from one slice of the batch to the next.
   std::size_t slice_step = 0;
-  std::size_t repeat_step = 0;
 };
 
 /// A block, before its algorithm is chosen.
-struct ChainStep {
+struct ConvolutionStep {
   Engine engine;
   Problem problem;
   /// For each row of the problem's table.
   std::vector<ChainPlace> places;
-  /// More than one for what treats each sample on its own.
-  std::size_t repeats = 1;
-  /// The place and the strides of a tensor that is copied into the output first.
-  std::optional<std::pair<ChainPlace, Integers>> residual;
+  /// What beta multiplies, unless that lies in the output already.
+  std::optional<std::pair<ChainPlace, TensorDesc>> residual;
   std::shared_ptr<Tally> tally;
 };
+
+struct StreamingStep {
+  StreamingPlan plan;
+  std::vector<ChainPlace> places;
+};
+
+using ChainStep = std::variant<ConvolutionStep, StreamingStep>;
 
 /// Steps that all run on one slice of the batch before any runs on the next, so that their tensors
 /// stay in the cache.
@@ -44,16 +49,17 @@ using StepRange = std::pair<std::size_t, std::size_t>;
 /// It does not change, so threads may share it.
 class Chain {
  public:
-  Chain(std::vector<ChainStep> steps, SlicedSteps sliced, const std::vector<StepRange>& sequences);
+  Chain(const Exchange& exchange, Device device, std::vector<ChainStep> steps, SlicedSteps sliced,
+        const std::vector<StepRange>& sequences);
 
-  /// Asks the engine for each step's plan, which counts as a call. Gives those that differ from
-  /// the chain's, and those of the `outdated` steps. A step of a sequence has none, and is given
-  /// when it lacks its filter.
+  /// Asks the engine for each convolution's plan, which counts as a call. Gives those that differ
+  /// from the chain's, and those of the `outdated` steps. A step of a sequence has none, and is
+  /// given when it lacks its filter.
   std::vector<std::pair<std::size_t, std::optional<Plan>>> new_picks(
       const std::vector<std::size_t>& outdated) const;
   /// A copy that runs that plan for a step. A `filter` other than 0 is prepared for it.
   Chain with_pick(std::size_t step, const std::optional<Plan>& pick, std::uintptr_t filter) const;
-  /// That of the sequences.
+  /// That of the sequences and the streaming steps.
   std::size_t workspace_bytes() const;
   void run(const std::vector<std::uintptr_t>& bases, std::uintptr_t workspace) const;
   /// After a wait, brings the tallies up to date in which tuning was pending.
@@ -71,20 +77,26 @@ class Chain {
   };
   /// Where a run's tensors are, in one slice of the batch.
   struct Addresses {
-    void* of(const ChainPlace& place, std::size_t repeat = 0) const;
-    Tensors of(const ChainStep& step, std::size_t repeat = 0) const;
+    void* of(const ChainPlace& place) const;
+    Tensors of(const ConvolutionStep& step) const;
 
     const std::vector<std::uintptr_t>& bases;
     void* workspace;
+    Stream stream;
     std::size_t slice = 0;
   };
 
+  ConvolutionStep& convolution(std::size_t step) const;
   /// Its place among the sequences, or their count.
   std::size_t sequence_of(std::size_t step) const;
   void run_steps(std::size_t begin, std::size_t end, const Addresses& addresses) const;
-  void run_step(std::size_t number, const Plan& pick, const Addresses& addresses) const;
+  void run_convolution(std::size_t number, const Addresses& addresses) const;
+  void run_plan(const ConvolutionStep& step, const Plan& plan, Tensors tensors,
+                const Addresses& addresses) const;
   void run_sequence(const Fused& fused, const Addresses& addresses) const;
 
+  Exchange exchange_;
+  Device device_;
   std::shared_ptr<std::vector<ChainStep>> steps_;
   SlicedSteps sliced_;
   std::vector<std::shared_ptr<const Plans>> plans_;

@@ -68,6 +68,7 @@ class PrologueApart final : public Executable {
 
   std::size_t workspace_bytes() const override { return bytes_; }
   std::size_t prepared_bytes() const override { return rest_->prepared_bytes(); }
+  bool reads_residual() const override { return rest_->reads_residual(); }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     rest_->run(after_prologue(tensors, workspace, stream), workspace, stream);

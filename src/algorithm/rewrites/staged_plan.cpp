@@ -51,6 +51,7 @@ class StagedPlan final : public Executable {
   }
 
   std::size_t workspace_bytes() const override { return reserved_; }
+  bool reads_residual() const override { return !output_offset_ && inner_->reads_residual(); }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     Tensors rest = tensors;

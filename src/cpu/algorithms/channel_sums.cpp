@@ -36,7 +36,7 @@ class ChannelSumsPlan final : public Executable {
         pixels_(problem.y().element_count() / channels_),
         slice_(ceil_div<Index>(pixels_, team_.threads)),
         pitch_(round_up<Index>(channels_, line_bytes / sizeof(double))),
-        epilogue_(epilogue_op_of(problem)) {
+        epilogue_(epilogue_of(problem)) {
     team_.shared.reserve(double(pitch_) * team_.threads, sizeof(double));
   }
 
@@ -118,7 +118,7 @@ class ChannelSumsPlan final : public Executable {
   Index pixels_;
   Index slice_;
   Index pitch_;
-  EpilogueOp epilogue_;
+  Epilogue epilogue_;
 };
 
 class ChannelSums final : public Algorithm {

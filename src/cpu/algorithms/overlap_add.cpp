@@ -47,7 +47,7 @@ class OverlapAddPlan final : public Executable {
   OverlapAddPlan(const Problem& problem, const Problem& inner, ExecutablePtr product)
       : geometry_(geometry_of(problem)),
         patches_(geometry_of(inner).x),
-        epilogue_(epilogue_op_of(problem)),
+        epilogue_(epilogue_of(problem)),
         product_(std::move(product)),
         team_{threads_for(problem)},
         offset_(round_up(product_->workspace_bytes(), Backend::allocation_alignment)),
@@ -125,7 +125,7 @@ class OverlapAddPlan final : public Executable {
 
   Geometry geometry_;
   Strides patches_;
-  EpilogueOp epilogue_;
+  Epilogue epilogue_;
   ExecutablePtr product_;
   Team team_;
   std::size_t offset_;

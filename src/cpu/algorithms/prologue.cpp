@@ -79,7 +79,7 @@ class ProloguePass {
 
   MoveKernels moves_;
   FinishKernel finish_;
-  EpilogueOp function_;
+  Epilogue function_;
   Index element_bytes_;
   Index count_;
   /// Over the source, the innermost first.

@@ -22,7 +22,7 @@ class SimplePlan final : public Executable {
         geometry_(geometry_of(problem)),
         prologue_{.activation = problem.options().prologue.activation,
                   .slope = problem.options().prologue.slope},
-        epilogue_(epilogue_op_of(problem)),
+        epilogue_(epilogue_of(problem)),
         walk_(output_walk_of(problem)),
         parallel_(problem.flops() > least_parallel_flops) {}
 
@@ -64,8 +64,8 @@ class SimplePlan final : public Executable {
 
   Pass pass_;
   Geometry geometry_;
-  EpilogueOp prologue_;
-  EpilogueOp epilogue_;
+  Epilogue prologue_;
+  Epilogue epilogue_;
   OutputWalk walk_;
   bool parallel_;
 };

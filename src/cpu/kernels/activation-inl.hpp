@@ -100,7 +100,7 @@ HWY_INLINE void apply_short_activation(Tag tag, Activation function,
 
 /// Calls `visit` with the activation as a function of a vector.
 template <class Tag, class Visit>
-HWY_INLINE void visit_activation(Tag tag, const EpilogueOp& epilogue, const Visit& visit) {
+HWY_INLINE void visit_activation(Tag tag, const Epilogue& epilogue, const Visit& visit) {
   using Real = hn::TFromD<Tag>;
   using Vector = hn::Vec<Tag>;
   const Activation function = epilogue.activation;

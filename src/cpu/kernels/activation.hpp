@@ -6,22 +6,9 @@
 #include <cmath>
 #include <numbers>
 
-#include "faltung/problem.hpp"
+#include "problem/geometry.hpp"
 
 namespace faltung::cpu {
-
-/// The scalars of out = activation(alpha * result + beta * out + bias).
-struct EpilogueOp {
-  double alpha = 1;
-  double beta = 0;
-  Activation activation = Activation::none;
-  double slope = default_slope;
-};
-
-inline EpilogueOp epilogue_op_of(const Problem& problem) {
-  const Options& options = problem.options();
-  return {options.alpha, options.beta, options.activation, options.slope};
-}
 
 /// The tanh form of GELU is x * sigmoid(x * (linear + cubic * x * x)).
 inline constexpr double gelu_linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -29,7 +16,7 @@ inline constexpr double gelu_cubic = 0.044715 * gelu_linear;
 
 /// Each of them keeps a NaN.
 template <class Real>
-Real activate(const EpilogueOp& epilogue, Real value) {
+Real activate(const Epilogue& epilogue, Real value) {
   switch (epilogue.activation) {
     case Activation::none:
       break;
@@ -58,7 +45,7 @@ Real activate(const EpilogueOp& epilogue, Real value) {
 
 /// The whole epilogue, on one sum.
 template <class Real>
-void finish(const EpilogueOp& epilogue, double sum, double bias, Real& out) {
+void finish(const Epilogue& epilogue, double sum, double bias, Real& out) {
   const double old = epilogue.beta == 0 ? 0 : epilogue.beta * out;
   out = static_cast<Real>(activate(epilogue, epilogue.alpha * sum + old + bias));
 }

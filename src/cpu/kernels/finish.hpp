@@ -12,7 +12,7 @@ struct Finishing {
   Pointer sums;
   Pointer old;
   Pointer bias;
-  EpilogueOp epilogue;
+  Epilogue epilogue;
 };
 
 /// In the slab, `from` is the bias and `to` the sums. The innermost loop covers whole vectors of

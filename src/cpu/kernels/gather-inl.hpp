@@ -183,7 +183,7 @@ void gather(const MatrixView& view, const Element* source, Range rows, Range col
 }
 
 template <class Element, class Real>
-HWY_INLINE void finish_run(const EpilogueOp& epilogue, const Real* HWY_RESTRICT sums,
+HWY_INLINE void finish_run(const Epilogue& epilogue, const Real* HWY_RESTRICT sums,
                            Index sum_stride, Block<const Element> bias, Element* HWY_RESTRICT out,
                            Index out_stride, Index count) {
   const auto alpha = static_cast<Real>(epilogue.alpha);
@@ -203,7 +203,7 @@ HWY_INLINE void finish_run(const EpilogueOp& epilogue, const Real* HWY_RESTRICT 
 
 template <class Element, class Real>
 void scatter_by_rows(const MatrixView& view, Element* out, Range rows, Range columns,
-                     Block<Real> sums, Block<const Element> bias, const EpilogueOp& epilogue) {
+                     Block<Real> sums, Block<const Element> bias, const Epilogue& epilogue) {
   const Cursor first_column(view.columns, columns.first, {});
   Cursor row(view.rows, rows.first, view.origin);
   for (Index index = 0; index < rows.count; ++index, row.advance(1)) {
@@ -225,7 +225,7 @@ void scatter_by_rows(const MatrixView& view, Element* out, Range rows, Range col
 /// Writes `sums` to a part of `view` through the epilogue. `bias` lines up with `sums`, or is null.
 template <class Element, class Real>
 void scatter(const MatrixView& view, Element* out, Range rows, Range columns, Block<Real> sums,
-             Block<const Element> bias, const EpilogueOp& epilogue) {
+             Block<const Element> bias, const Epilogue& epilogue) {
   if (run_cost(view.columns, columns.count, sums.column_stride) <=
       run_cost(view.rows, rows.count, sums.row_stride)) {
     scatter_by_rows(view, out, rows, columns, sums, bias, epilogue);

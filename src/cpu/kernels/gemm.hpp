@@ -20,7 +20,7 @@ struct Product {
   /// Whether the rows of `out` are the channels that the bias goes with, or else its columns.
   bool bias_by_row = false;
   Index bias_stride = 0;
-  EpilogueOp epilogue;
+  Epilogue epilogue;
 
   /// The same result with the factors swapped, which turns the vector lanes along the other side.
   Product transposed() const {

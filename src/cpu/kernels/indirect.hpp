@@ -17,7 +17,7 @@ struct IndirectOutput {
   /// For the first channel and those after it. It may be null.
   const float* bias = nullptr;
   /// The kernels apply a short activation, and leave any other to `activate`.
-  EpilogueOp epilogue;
+  Epilogue epilogue;
   /// The bytes from an output to what beta multiplies. They wrap around.
   std::uintptr_t to_old = 0;
 };

@@ -47,7 +47,7 @@ Correlation::Correlation(const Problem& problem, bool from_dy)
     : pass(problem.pass()),
       dtype(problem.dtype()),
       from_dy(from_dy),
-      epilogue(epilogue_op_of(problem)) {
+      epilogue(epilogue_of(problem)) {
   const Geometry g = geometry_of(problem);
   auto& [image, filter, result, bias] = shapes;
   image = volume_of(g, g.x, g.batch, g.in_channels, &SpatialAxis::in);

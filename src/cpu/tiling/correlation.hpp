@@ -54,7 +54,7 @@ struct Correlation {
   Pass pass;
   DType dtype;
   bool from_dy;
-  EpilogueOp epilogue;
+  Epilogue epilogue;
   /// Without addresses.
   Parties shapes;
   Index filter_origin = 0;

@@ -13,7 +13,7 @@ namespace faltung::cpu {
 struct Destination {
   Volume tensor;
   std::optional<Volume> bias;
-  EpilogueOp epilogue;
+  Epilogue epilogue;
   /// What beta multiplies, if that is not in `tensor` any more.
   std::optional<Volume> old = {};
 

@@ -16,6 +16,7 @@ struct SimpleArguments {
   Geometry geometry;
   OutputWalk walk;
   Epilogue epilogue;
+  double input_slope;
 };
 
 inline constexpr int simple_threads = 256;
@@ -101,7 +102,11 @@ struct SweepArguments {
   Index bias_stride;
   Epilogue epilogue;
   Lookahead lookahead;
+  /// Of the prologue's activation.
+  float input_slope;
   Gate gate = nullptr;
+  /// The elements from each output to what beta multiplies.
+  Index old_offset = 0;
 };
 
 /// Where the blocks that split a long sum leave their partial sums: in the workspace in the compute

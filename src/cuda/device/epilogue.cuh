@@ -17,25 +17,94 @@ Real rectify(Real value) {
   return value < 0 ? 0 : value;
 }
 
-/// Each of them keeps a NaN.
 template <class Real>
-Real activate(Activation function, Real value) {
-  if (function == Activation::relu) return rectify(value);
-  // NOLINTNEXTLINE(modernize-use-std-numbers)
-  if (function == Activation::gelu) return value * erfc(value * Real(-0.70710678118654752)) / 2;
-  if (function == Activation::silu) return value / (1 + exp(-value));
+__forceinline__ Real within_six(Real value) {
+  return value > 6 ? 6 : rectify(value);
+}
+
+// The hardware's approximations are off by a few bits of a float. Results of a half type can afford
+// that, and the exact forms take too long for a kernel to keep up with the memory.
+template <class Element, class Real>
+__forceinline__ Real exp_for(Real value) {
+  if constexpr (sizeof(Element) > 2) {
+    return exp(value);
+  } else {
+    // NOLINTNEXTLINE(modernize-use-std-numbers)
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * 1.44269504F));
+    return value;
+  }
+}
+
+template <class Element, class Real>
+__forceinline__ Real quotient_for(Real dividend, Real divisor) {
+  if constexpr (sizeof(Element) > 2) {
+    return dividend / divisor;
+  } else {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(divisor));
+    return dividend * divisor;
+  }
+}
+
+/// The share of a normal distribution that lies below `value`.
+template <class Element, class Real>
+__forceinline__ Real normal_share(Real value) {
+  if constexpr (sizeof(Element) > 2) {
+    // NOLINTNEXTLINE(modernize-use-std-numbers)
+    return erfc(value * Real(-0.70710678118654752)) / 2;
+  } else {
+    // Formula 26.2.17 of Abramowitz and Stegun, which is off by less than 1e-7.
+    const float t = quotient_for<Element>(1.0F, 1 + 0.2316419F * fabsf(value));
+    const float terms[] = {0.530702715F, -0.726576013F, 0.710706871F, -0.142248368F, 0.127414796F};
+    float sum = terms[0];
+#pragma unroll
+    for (int i = 1; i < 5; ++i) sum = sum * t + terms[i];
+    const float tail = sum * t * exp_for<Element>(-0.5F * value * value);
+    return value < 0 ? tail : 1 - tail;
+  }
+}
+
+/// For a result that is rounded to `Element`. Each of them keeps a NaN.
+template <class Element, class Real>
+__forceinline__ Real activate(Activation function, Real slope, Real value) {
+  const auto times_sigmoid = [](Real factor, Real of) {
+    return quotient_for<Element>(factor, 1 + exp_for<Element>(-of));
+  };
+  switch (function) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return rectify(value);
+    case Activation::gelu:
+      return value * normal_share<Element>(value);
+    case Activation::silu:
+      return times_sigmoid(value, value);
+    case Activation::leaky_relu:
+      return value < 0 ? slope * value : value;
+    case Activation::relu6:
+      return within_six(value);
+    case Activation::hardswish:
+      return value * (within_six(value + 3) * (Real{1} / 6));
+    case Activation::gelu_tanh:
+      return times_sigmoid(
+          value, value * (Real(1.5957691216057307) + Real(0.07135481627260025) * value * value));
+    case Activation::sigmoid:
+      return times_sigmoid(1, value);
+    case Activation::hardsigmoid:
+      return within_six(value + 3) * (Real{1} / 6);
+  }
   return value;
 }
 
 /// For a function that is known only at run time. It branches once, and not for each value.
-template <class Real, int Count>
-__forceinline__ void activate_all(Activation function, Real (&values)[Count]) {
-  if (function == Activation::relu) {
+template <class Element, class Real, int Count, int Function = 1>
+__forceinline__ void activate_all(const Epilogue& epilogue, Real (&values)[Count]) {
+  constexpr auto function = static_cast<Activation>(Function);
+  if (epilogue.activation == function) {
 #pragma unroll
-    for (Real& value : values) value = rectify(value);
-  } else if (function != Activation::none) {
-#pragma unroll
-    for (Real& value : values) value = activate(function, value);
+    for (Real& value : values) value = activate<Element>(function, Real(epilogue.slope), value);
+  } else if constexpr (Function + 1 < sizeof activation_names / sizeof *activation_names) {
+    if (epilogue.activation > function)
+      activate_all<Element, Real, Count, Function + 1>(epilogue, values);
   }
 }
 
@@ -44,15 +113,18 @@ template <int Function>
 struct PrologueOp {
   template <class Element>
   Element operator()(Element value) const {
+    using Real = ComputeType<Element>;
     constexpr auto function = static_cast<Activation>(Function);
     if constexpr (function == Activation::none) return value;
-    return Element(activate(function, ComputeType<Element>(value)));
+    return Element(activate<Element>(function, Real(slope), Real(value)));
   }
+
+  double slope;
 };
 
 /// The bits of the activated values. Conversion to a half type does a ReLU at no cost.
 template <int Function, class Element, int Count>
-__forceinline__ auto activated_bits(Vector<Element, Count> values) {
+__forceinline__ auto activated_bits(Vector<Element, Count> values, ComputeType<Element> slope) {
   constexpr auto function = static_cast<Activation>(Function);
   if constexpr (function == Activation::relu && sizeof(Element) == 2 && Count % 2 == 0) {
     Bits<2 * Count> bits;
@@ -62,9 +134,15 @@ __forceinline__ auto activated_bits(Vector<Element, Count> values) {
     return bits;
   } else {
 #pragma unroll
-    for (auto& value : values.at) value = activate(function, value);
+    for (auto& value : values.at) value = activate<Element>(function, slope, value);
     return values.bits();
   }
+}
+
+/// For kernels that write their outputs one by one, and would else hold every formula many times.
+template <class Element, class Real>
+__noinline__ Real activate_apart(Activation function, Real slope, Real value) {
+  return activate<Element>(function, slope, value);
 }
 
 /// Writes one output. `bias` points at its own value, or is null.
@@ -73,7 +151,10 @@ void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& ou
   Real value = Real(epilogue.alpha) * sum;
   if (epilogue.beta != 0) value += Real(epilogue.beta) * out;
   if (bias != nullptr) value += *bias;
-  out = Element(activate(epilogue.activation, ComputeType<Element>(value)));
+  auto result = ComputeType<Element>(value);
+  if (epilogue.activation > Activation::relu)
+    result = activate_apart<Element>(epilogue.activation, decltype(result)(epilogue.slope), result);
+  out = Element(epilogue.activation == Activation::relu ? rectify(result) : result);
 }
 
 /// The epilogue of a sweep up to its activation, without a branch.
@@ -86,6 +167,8 @@ class EpilogueOp {
       : arguments_(arguments),
         alpha_(Real(arguments.epilogue.alpha)),
         beta_(Real(arguments.epilogue.beta)) {}
+
+  Real slope() const { return Real(arguments_.epilogue.slope); }
 
   Real bias_of(int channel) const {
     const auto* biases = static_cast<const Element*>(arguments_.bias);

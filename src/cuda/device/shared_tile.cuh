@@ -3,6 +3,7 @@
 // image are read and written in vectors.
 #pragma once
 
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/place.cuh"
 #include "cuda/device/shared_tile.hpp"
 #include "cuda/device/warp.cuh"
@@ -61,16 +62,20 @@ class TileMover {
         first_(address_of<Element>(image, corner)),
         smem_(smem) {}
 
-  /// What lies outside the image becomes zeros. It is complete after finish_copies().
-  template <bool IsOperand = true>
-  __forceinline__ void load() const {
-    if constexpr (Shape.copies_directly(sizeof(Element))) {
-      for_each_unit([](const Unit& unit) {
-        start_copy<bytes, Shape.chunk_pitch != 0>(unit.shared, unit.global, unit.has(0));
+  /// What lies outside the image becomes zeros. It is complete after finish_copies(), and with a
+  /// prologue, whose `slope` this is, after finish_prologue() before that.
+  __forceinline__ void load(float slope = 0) const { load_from<true>(0, slope); }
+
+  /// What beta multiplies, which lies `offset` elements from the image.
+  __forceinline__ void load_old(Index offset) const { load_from<false>(offset, 0); }
+
+  /// A direct copy passes no register, so each thread goes over its own units again.
+  __forceinline__ void finish_prologue(float slope) const {
+    if constexpr (Shape.activation != 0 && Shape.copies_directly(sizeof(Element))) {
+      finish_own_copies();
+      for_each_unit([&](const Unit& unit) {
+        store_shared<bytes>(unit.shared, activated(load_shared<bytes>(unit.shared), slope));
       });
-    } else {
-      constexpr int most = Shape.units_in_flight(sizeof(Element));
-      load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>();
     }
   }
 
@@ -159,8 +164,24 @@ class TileMover {
             present ? limit : 0};
   }
 
+  template <bool IsOperand>
+  __forceinline__ void load_from(Index offset, float slope) const {
+    if constexpr (Shape.copies_directly(sizeof(Element))) {
+      for_each_unit([&](const Unit& unit) {
+        start_copy<bytes, Shape.chunk_pitch != 0>(unit.shared, unit.global + offset, unit.has(0));
+      });
+    } else {
+      constexpr int most = Shape.units_in_flight(sizeof(Element));
+      load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>(offset, slope);
+    }
+  }
+
+  static __forceinline__ Bits<bytes> activated(const Bits<bytes>& run, float slope) {
+    return activated_bits<Shape.activation>(Vector<Element, length>::of(run), slope);
+  }
+
   template <bool IsOperand, int Batch>
-  __forceinline__ void load_in_batches() const {
+  __forceinline__ void load_in_batches(Index offset, float slope) const {
 #pragma unroll 1
     for (unsigned first = thread(); first < units; first += Batch * Threads) {
       Bits<bytes> runs[Batch][count];
@@ -170,19 +191,24 @@ class TileMover {
         Unit unit = unit_at(first + b * Threads);
         if (first + b * Threads >= units) unit.run_limit = 0;
         to[b] = unit;
+        unit.global += offset;
 #pragma unroll
         for (int i = 0; i < count; ++i, unit.global = next_run(unit.global))
           runs[b][i] = load_global<bytes>(unit.global, unit.has(i));
       }
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b]);
+        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], slope);
       }
     }
   }
 
   template <bool IsOperand>
-  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to) {
+  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to, float slope) {
+    if constexpr (Shape.activation != 0) {
+#pragma unroll
+      for (Bits<bytes>& run : runs) run = activated(run, slope);
+    }
     if constexpr (IsOperand && is_same<Element, float>) {
 #pragma unroll
       for (int i = 0; i < count * length; ++i) {

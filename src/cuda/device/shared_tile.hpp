@@ -32,6 +32,9 @@ struct SharedTile {
   /// An axis is dealt out in turn to this many planes, so that slots a stride apart are neighbours.
   int phases[3] = {1, 1, 1};
   int phase_pitches[3] = {};
+  /// The prologue, which is applied as the tile is loaded. It leaves the padding's zeros as they
+  /// are.
+  int activation = 0;
 
   constexpr int offset_of_slot(int axis, unsigned slot) const {
     return static_cast<int>(slot % phases[axis] * phase_pitches[axis] +

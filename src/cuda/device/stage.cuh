@@ -50,10 +50,11 @@ __forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
   auto* memory = shared_memory<Element>();
   const Both smem_tiles =
       Both::at(arguments.in, arguments.out, arguments.tiling, tile, channels, memory);
-  smem_tiles.in.load();
+  smem_tiles.in.load(arguments.input_slope);
   look_ahead(arguments);
-  if constexpr (Shape.epilogue_kind.has_beta != 0) smem_tiles.out.template load<false>();
+  if constexpr (Shape.epilogue_kind.has_beta != 0) smem_tiles.out.load_old(arguments.old_offset);
   prepare();
+  smem_tiles.in.finish_prologue(arguments.input_slope);
   finish_copies();
   compute(memory, memory + Both::in_size);
   __syncthreads();
@@ -113,7 +114,7 @@ __forceinline__ void finish_pair(const EpilogueOp<Element, Kind>& epilogue_op, c
   if constexpr (has_beta) pair = Pair::of(load_shared<Pair::bytes>(to));
   pair.at[0] = epilogue_op(sums[0], pair.at[0], first_bias);
   pair.at[1] = epilogue_op(sums[1], pair.at[1], second_bias);
-  store_shared<Pair::bytes>(to, activated_bits<Kind.activation>(pair));
+  store_shared<Pair::bytes>(to, activated_bits<Kind.activation>(pair, epilogue_op.slope()));
 }
 
 }  // namespace faltung::cuda

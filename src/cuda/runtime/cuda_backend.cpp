@@ -122,10 +122,14 @@ void CudaBackend::release(void* memory) noexcept {
 
 void CudaBackend::copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   if (bytes == 0) return;
+  queue_copy(to, from, bytes, stream);
+  synchronize(stream);
+}
+
+void CudaBackend::queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) {
   const Context::SideScope scope(context_);
   check(driver().cuMemcpyAsync(device_address(to), device_address(from), bytes, native(stream)),
         "copy memory");
-  synchronize(stream);
 }
 
 bool CudaBackend::can_reach(const void* address, Stream stream) const {

@@ -37,6 +37,7 @@ class CudaBackend final : public Backend {
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
   void copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
+  void queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) override;
   bool can_reach(const void* address, Stream stream) const override;
   Stream own_stream() override { return {stream_.get()}; }
   void synchronize(Stream stream) override;

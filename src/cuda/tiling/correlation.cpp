@@ -142,6 +142,7 @@ CorrelationOffer offer_correlation(const Problem& problem) {
   Correlation c{problem.pass(),
                 problem.dtype(),
                 problem.options().math,
+                problem.options().prologue,
                 epilogue_of(problem),
                 int(g.groups),
                 int(g.in_channels),

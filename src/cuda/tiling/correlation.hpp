@@ -40,6 +40,7 @@ struct Correlation {
   Pass pass;
   DType dtype;
   MathPolicy math;
+  Prologue prologue;
   Epilogue epilogue;
   int groups;
   /// Per group.

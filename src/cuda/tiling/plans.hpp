@@ -22,6 +22,12 @@ std::string instance_of(std::string_view function, DType dtype, const Shape& sha
                      fmt::join(values, ","));
 }
 
+/// The elements from each output to what beta multiplies.
+inline Index old_offset_of(const Tensors& tensors, DType dtype) {
+  return (std::bit_cast<Index>(old_output_of(tensors)) - std::bit_cast<Index>(tensors.out)) /
+         Index(size_of(dtype));
+}
+
 /// One config of a kernel on one problem.
 template <class Shape>
 struct KernelLayout {

@@ -64,6 +64,12 @@ Cost moving_cost(const ImageLayout& layout, const SharedTile& smem, int threads,
   Cost unit{24 + 3 * count + shared_accesses,
             count * std::max(1.0, lines) + std::max(words, shared_accesses) * conflicts};
   if (!is_direct) unit.instructions += words * (bytes == 4 && loads ? 3 : 1);
+  if (smem.activation != 0) {
+    // The activations after a ReLU's kind need an exponential.
+    const bool is_short =
+        smem.activation == int(Activation::relu) || smem.activation == int(Activation::leaky_relu);
+    unit = unit + Cost{12 + length * count * (is_short ? 4 : 10), is_direct ? 2 * words : 0};
+  }
   Cost cost = rounds * unit;
   cost.bytes = inside * smem.units() * length * count * bytes * warp_size / threads *
                (span < 32 ? 32 / span : 1 + 16 / span);
@@ -76,6 +82,9 @@ std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits&
   const bool is_tf32 = correlation.dtype == DType::f32 && correlation.math.allow_tf32;
   if (correlation.element_bytes() != 2 && !is_tf32)
     return "it takes bf16, f16, or f32 with allow_tf32";
+  const Activation prologue = correlation.prologue.activation;
+  if (prologue != Activation::none && (correlation.is_gradient() || !keeps_zero(prologue)))
+    return "it fuses a prologue only into forward and backward-data, and only one that keeps a 0";
   return "";
 }
 

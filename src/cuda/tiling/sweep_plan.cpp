@@ -30,9 +30,17 @@ class SweepPlan final : public GatedPlan {
   SweepPlan(Gpu& gpu, const Correlation& c, const Tiling& tiling, const Launch& launch,
             const std::optional<Packing>& packing)
       : is_forward_(c.pass == Pass::forward),
-        arguments_{c.in.image,    c.out.image, c.filter,
-                   tiling,        c.groups,    nullptr,
-                   c.bias_stride, c.epilogue,  lookahead_of(c.in, launch.estimate, gpu.limits())},
+        dtype_(c.dtype),
+        arguments_{c.in.image,
+                   c.out.image,
+                   c.filter,
+                   tiling,
+                   c.groups,
+                   nullptr,
+                   c.bias_stride,
+                   c.epilogue,
+                   lookahead_of(c.in, launch.estimate, gpu.limits()),
+                   float(c.prologue.slope)},
         blocks_(static_cast<Index>(launch.estimate.blocks)) {
     const Block& block = launch.estimate.block;
     KernelSpec spec{launch.header,
@@ -53,6 +61,7 @@ class SweepPlan final : public GatedPlan {
 
   std::size_t workspace_bytes() const override { return packed_bytes_; }
   std::size_t prepared_bytes() const override { return packed_bytes_; }
+  bool reads_residual() const override { return true; }
 
   void prepare(const void* w, void* prepared, void* /*workspace*/, Stream stream) const override {
     SweepArguments arguments = arguments_;
@@ -88,10 +97,12 @@ class SweepPlan final : public GatedPlan {
     arguments.filter.data = filter;
     arguments.bias = tensors.bias;
     arguments.out.data = tensors.out;
+    arguments.old_offset = old_offset_of(tensors, dtype_);
     kernel(blocks_, &arguments, stream);
   }
 
   bool is_forward_;
+  DType dtype_;
   SweepArguments arguments_;
   Index blocks_;
   Kernel convolve_;

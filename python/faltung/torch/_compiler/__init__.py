@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks
 from faltung.torch._compiler.chains import is_argument, replace_blocks
-from faltung.torch._compiler.layouts import find_exposed, restore_strides
+from faltung.torch._compiler.layouts import find_exposed, find_joins, join_with_channels_last, restore_strides
 from faltung.torch._compiler.operator import with_arguments
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
@@ -24,15 +24,18 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
         engine()._layers.note_unfused(reason, names)
     if not blocks:
         return
-    exposed = find_exposed(graph, {block.nodes[-1] for block in blocks})
+    joins = find_joins(block.inputs[0] for block in blocks)
+    exposed = find_exposed(graph, joins | {block.nodes[-1] for block in blocks})
     members = {node for block in blocks for node in block.nodes}
     for block in blocks:
         # The last block can as well write the caller's order itself.
         result = block.nodes[-1]
-        if result in exposed and members.isdisjoint(result.users):
+        if block.step.kind == "convolution" and result in exposed and members.isdisjoint(result.users):
             is_plain = result.meta["val"].dim_order()[-1] != 1
             block.step = block.step._replace(has_channels_last=not is_plain)
     restore_strides(graph, exposed, members)
+    for node in filter(joins.__contains__, list(graph.nodes)):
+        join_with_channels_last(graph, node)
     replace_blocks(graph, blocks, is_frozen)
 
 
@@ -49,7 +52,9 @@ def _compile_fused(
             module.graph.erase_node(node)
     module.recompile()
     rest = [examples[at] for at in used]
-    compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False})
+    static = set(_pytorch.static_inputs())
+    places = [place for place, at in enumerate(used) if at in static]
+    compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False}, places)
     return lambda *given: with_arguments(given, compiled, *map(given.__getitem__, used))
 
 
@@ -63,8 +68,6 @@ def _refusal(module: GraphModule) -> str:
     nodes = list(module.graph.nodes)
     if any(one.requires_grad for one in tensors_of(nodes[-1].all_input_nodes)):
         return "gradients are recorded, and blocks are for inference: use torch.no_grad()"
-    if not all(one.is_cpu for one in tensors_of(nodes)):
-        return "the graph uses a GPU, and blocks run on a CPU"
     return ""
 
 

@@ -2,20 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from faltung.torch._compiler.blocks import Block
+from faltung.torch._compiler.block import Block
+from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.layouts import with_channels_last
+from faltung.torch._compiler.nodes import type_of
 from faltung.torch._compiler.operator import chain
-from faltung.torch._compiler.steps import Affine, Recipe
-
-
-def _weights_of(block: Block) -> list[Node]:
-    terms = [block.filter, block.bias, *(term for _, terms in block.affines for term in terms)]
-    return [term for term in terms if isinstance(term, Node)]
+from faltung.torch._compiler.steps import Recipe, Term
 
 
 def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
@@ -28,14 +24,16 @@ def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
         block = by_result.get(node)
         if block is None and node in claimed:
             continue
-        if results.intersection(node.all_input_nodes if block is None else _weights_of(block)):
+        needed = node.all_input_nodes if block is None else block.weights()
+        is_other_type = block and results and type_of(node) != type_of(next(iter(results)))
+        if is_other_type or results.intersection(needed):
             chains.append([])
             results = set()
         if block is not None:
             chains[-1].append(block)
             results.add(node)
     # Inductor is as good at means and gates alone.
-    return [one for one in chains if any(block.filter is not None for block in one)]
+    return [one for one in chains if {block.step.kind for block in one} - {"mean", "gate"}]
 
 
 def _origin(node: Node) -> Node:
@@ -59,26 +57,23 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
     inputs = list(
         dict.fromkeys(one for block in blocks for one in block.inputs if one not in members)
     )
-    weights = dict.fromkeys(one for block in blocks for one in _weights_of(block))
-    arguments = list(filter(is_argument, weights))
-    computed = [one for one in weights if not is_argument(one)]
+    weights = dict.fromkeys(one for block in blocks for one in block.weights())
+    # Inductor's CUDA graphs have to see every tensor that they read.
+    prepares = TRAITS[type_of(results[0])[0].type].prepares_filters
+    arguments = [one for one in weights if prepares and is_argument(one)]
+    computed = [one for one in weights if not (prepares and is_argument(one))]
     values = {node: number for number, node in enumerate([*inputs, *results])}
-    numbers = {node: number for number, node in enumerate([*arguments, *computed])}
-
-    def number_of(term: Any) -> Any:
-        return numbers[term] if isinstance(term, Node) else term
-
+    numbers: dict[Node | None, int] = {one: at for at, one in enumerate([*arguments, *computed])}
     steps = tuple(
         block.step._replace(
             inputs=tuple(values[one] for one in block.inputs),
-            filter=number_of(block.filter) or 0,
-            bias=number_of(block.bias),
-            affines=tuple(
-                Affine(kind, tuple(map(number_of, terms))) for kind, terms in block.affines
-            ),
+            filter=numbers.get(block.filter),
+            bias=numbers.get(block.bias),
+            terms=tuple(Term(kind, numbers.get(one), number) for kind, one, number in block.terms),
         )
         for block in blocks
     )
+    streamed = {block.inputs[0] for block in blocks if block.step.kind != "convolution"}
     outputs = [node for node in results if not members.issuperset(node.users)]
     computed = [now.get(one, one) for one in computed]
     places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -90,8 +85,8 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
         tuple(tuple(one.meta["val"].shape) for one in arguments),
     )
     with graph.inserting_before(results[-1]):
-        given = [now.get(one) or with_channels_last(graph, one) for one in inputs]
-        origins = [] if arguments else map(_origin, computed)
+        given = [now.get(one) or with_channels_last(graph, one, one in streamed) for one in inputs]
+        origins = [] if arguments or not prepares else map(_origin, computed)
         owner = next((one for one in origins if one.op == "placeholder"), None)
         call = graph.call_function(chain, (given, computed, owner, recipe.text()))
         for at, output in enumerate(outputs):

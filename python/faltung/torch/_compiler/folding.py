@@ -1,59 +1,60 @@
-"""Folds norms, scales and shifts into a convolution's filter and bias. It computes in float64."""
+"""Describes to the engine how norms, scales, shifts and upsampling fold into a filter and a bias."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from faltung import _native
 from faltung.torch._compiler.steps import Step
+from faltung.torch._engine import engine
+from faltung.torch._geometry import Operand
 
 
-def _maps(step: Step, weights: Sequence[Tensor]) -> Iterator[tuple[Tensor | float, Tensor | float]]:
-    """Each is a scale, and a shift after it."""
-
-    def value(term: int | float | None, default: float = 0.0) -> Tensor | float:
-        if isinstance(term, int):
-            return weights[term].double().reshape(-1)
-        return default if term is None else term
-
-    if step.bias is not None:
-        yield 1.0, value(step.bias)
-    for kind, terms in step.affines:
-        first = value(terms[0])
-        if kind == "norm":
-            scale = value(terms[2], 1.0) * (value(terms[1]) + value(terms[4])) ** -0.5
-            yield scale, value(terms[3]) - first * scale
-        elif kind in ("mul", "div"):
-            yield first if kind == "mul" else 1 / first, 0.0
-        else:
-            yield 1.0, first if kind == "add" else -first
+def readable(weight: Tensor, is_filter: bool) -> Tensor:
+    """Aligned, and packed unless it is a filter. Weights from a mapped file can start anywhere."""
+    if weight.data_ptr() % 16 == 0 and (is_filter or weight.is_contiguous()):
+        return weight
+    return weight.clone(memory_format=torch.contiguous_format)
 
 
-def _scale_and_shift(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    w = weights[step.filter]
-    channels = w.shape[1] * step.geometry.groups if step.geometry.transposed else w.shape[0]
-    scale = w.new_ones(channels, dtype=torch.float64)
-    shift = torch.zeros_like(scale)
-    for factor, addend in _maps(step, weights):
-        scale, shift = scale * factor, shift * factor + addend
-    return scale, shift
+def vector_of(weight: Tensor) -> Any:
+    return Operand.packed(0, [weight.numel()]).described(weight.dtype)
 
 
-def folded_bias(step: Step, weights: Sequence[Tensor]) -> Tensor:
-    return _scale_and_shift(step, weights)[1].to(weights[step.filter].dtype)
+def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    has_casts = any(weights[number].dtype != dtype for number in step.weights())
+    return step.kind == "convolution" and bool(step.terms or step.upsample or has_casts)
 
 
-def folded_filter(step: Step, weights: Sequence[Tensor]) -> Tensor:
-    """A contiguous tensor of its own."""
-    w = weights[step.filter]
-    if w.data_ptr() % w.element_size():
-        # Weights that are mapped from a file can start at any byte.
-        w = w.clone()
-    groups = step.geometry.groups
-    # The scale's rounding is that of the norm's own weight.
-    scale = _scale_and_shift(step, weights)[0].to(w.dtype)
-    scale = scale.view(
-        groups, *((1, -1) if step.geometry.transposed else (-1, 1)), *[1] * (w.dim() - 2)
+def folding_of(
+    step: Step, weights: Sequence[Tensor], folded: Operand, dtype: torch.dtype
+) -> tuple[Any, list[int]]:
+    """Also gives the numbers of the weights that it reads, in order. They must be readable."""
+    w, terms = weights[step.weights()[0]], step.all_terms()
+    described = [
+        (kind, None if number is None else vector_of(weights[number]), constant)
+        for kind, number, constant in terms
+    ]
+    is_transposed = step.geometry.transposed and not step.upsample
+    filters = Operand.of(0, w).described(w.dtype), folded.described(dtype)
+    return (
+        (*filters, described, is_transposed, step.geometry.groups, step.upsample or (1,)),
+        step.weights(),
     )
-    grouped = w.unflatten(0, (groups, -1))
-    return torch.mul(grouped, scale, out=w.new_empty(grouped.shape)).flatten(0, 1)
+
+
+def fold_on_cpu(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """A contiguous filter and a bias of their own."""
+    given = list(weights)
+    for number in step.weights():
+        given[number] = readable(weights[number], number not in step.weights()[1:])
+    shapes = [one.shape for one in weights]
+    w = given[step.weights()[0]].new_empty(step.filter_shape(shapes))
+    bias = w.new_empty(step.channels(shapes))
+    folding, numbers = folding_of(step, given, Operand.of(0, w), w.dtype)
+    tensors = [*(given[number] for number in numbers), w, bias]
+    plan = _native.plan_foldings(engine()._native, "cpu", [folding])
+    plan.run_on_cpu([one.data_ptr() for one in tensors])
+    return w, bias

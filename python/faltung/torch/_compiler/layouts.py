@@ -1,18 +1,21 @@
 """Chains give tensors with channels last. These passes keep that from showing."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
+from faltung.torch._compiler.nodes import arguments_of, aten, shape_of
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
-
-aten = torch.ops.aten
 
 _VIEWS_BY_SHAPE = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 # They are in the names of the operators whose results depend on their inputs' strides.
 _STRIDE_WORDS = ("stride", "storage", "view_as_complex", "resize", "contiguous")
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
@@ -20,26 +23,52 @@ def _in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
     permuted = graph.call_function(aten.permute.default, (node, list(order)))
     contiguous = {"memory_format": torch.contiguous_format}
     packed = graph.call_function(aten.clone.default, (permuted,), contiguous)
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    result = graph.call_function(aten.permute.default, (packed, inverse))
+    result = graph.call_function(aten.permute.default, (packed, _inverse(order)))
     result.meta["val"] = node.meta["val"]
     return result
 
 
-def with_channels_last(graph: Graph, node: Node) -> Node:
-    """For a chain's input that Inductor computes, since that can write any order."""
-    shape = node.meta["val"].shape
-    if _base_of(node).op != "call_function" or shape[1] < LEAST_CHANNELS_LAST:
+def find_joins(inputs: Iterable[Node]) -> set[Node]:
+    """The `cat`s that make these wide images, and those that make their parts."""
+    joins, waiting = set(), list(inputs)
+    while waiting:
+        node = waiting.pop()
+        if node.target is aten.clone.default:
+            waiting.append(node.args[0])
+        elif node.target is aten.cat.default and node not in joins:
+            shape, parts = shape_of(node), node.args[0]
+            has_one_rank = all(len(shape_of(part)) == len(shape) for part in parts)
+            if has_one_rank and shape[1] >= LEAST_CHANNELS_LAST:
+                joins.add(node)
+                waiting += parts
+    return joins
+
+
+def join_with_channels_last(graph: Graph, node: Node) -> None:
+    """Inductor then computes the parts straight into a result of that order."""
+    (parts, axis), rank = arguments_of(node), len(shape_of(node))
+    order = [0, *range(2, rank), 1]
+    with graph.inserting_before(node):
+        permuted = [graph.call_function(aten.permute.default, (part, order)) for part in parts]
+        joined = graph.call_function(aten.cat.default, (permuted, order.index(axis % rank)))
+    node.target, node.args, node.kwargs = aten.permute.default, (joined, _inverse(order)), {}
+
+
+def with_channels_last(graph: Graph, node: Node, is_required: bool) -> Node:
+    """For a chain's input. Where Inductor computes it, it can as well write that order."""
+    shape = shape_of(node)
+    if not is_required and (_base_of(node).op != "call_function" or shape[1] < LEAST_CHANNELS_LAST):
         return node
     return _in_order(graph, node, [0, *range(2, len(shape)), 1])
 
 
-def _base_of(node: Node) -> Node:
-    while True:
+def _base_of(node: Node, results: Collection[Node] = ()) -> Node:
+    while node not in results:
         source = node.args[0] if node.target is operator.getitem else node
         if not (getattr(source.target, "is_view", False) or source.target in _VIEWS_BY_SHAPE):
             return node
         node = source.args[0]
+    return node
 
 
 def _sees_strides(node: Node) -> bool:
@@ -62,7 +91,7 @@ def find_exposed(graph: Graph, results: set[Node]) -> list[Node]:
         if _sees_strides(node):
             tensors = (one for one in node.all_input_nodes if one in inputs)
             tensors = (one for one in tensors if isinstance(one.meta.get("val"), torch.Tensor))
-            exposed.update(dict.fromkeys(map(_base_of, tensors)))
+            exposed.update(dict.fromkeys(_base_of(one, results) for one in tensors))
     return [node for node in exposed if node in following]
 
 

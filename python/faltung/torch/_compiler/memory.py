@@ -16,8 +16,7 @@ class Place(NamedTuple):
     """The inputs, then the outputs, and then the one buffer that all other values share."""
     offset: int = 0
     slice_step: int = 0
-    repeat_step: int = 0
-    """Both are bytes: to the next slice of the batch, and to the next sample."""
+    """The bytes to the next slice of the batch."""
 
 
 class Slicing(NamedTuple):
@@ -25,6 +24,13 @@ class Slicing(NamedTuple):
 
     steps: range
     slices: int
+
+    def of(self, step: int) -> int:
+        return self.slices if step in self.steps else 1
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def choose_slicing(
@@ -46,18 +52,23 @@ def choose_slicing(
 def _owners(
     recipe: Recipe, input_count: int, last_uses: dict[int, int], fused: set[int]
 ) -> list[int]:
-    """For each value, the first one that lies in its memory. A residual is added in place."""
+    """For each value, the first one that lies in its memory.
+
+    A convolution overwrites its residual, and a norm or a gate its image, if nothing else needs it.
+    """
     owners = list(range(input_count))
     for at, step in enumerate(recipe.steps):
-        image, residual = step.inputs[0], step.inputs[-1]
+        old = step.inputs[-1 if step.kind == "convolution" else 0]
         is_in_place = (
-            step.kind == "convolution"
-            and input_count <= residual != image
-            and last_uses[residual] == at
+            step.kind != "mean"
+            and (step.kind != "convolution" or len(step.inputs) > 1)
+            and input_count <= old
+            and step.inputs.count(old) == 1
+            and last_uses[old] == at
             and at not in fused
-            and recipe.steps[residual - input_count].has_channels_last == step.has_channels_last
+            and recipe.steps[old - input_count].has_channels_last == step.has_channels_last
         )
-        owners.append(owners[residual] if is_in_place else len(owners))
+        owners.append(owners[old] if is_in_place else len(owners))
     return owners
 
 
@@ -108,7 +119,7 @@ def lay_out(
     for owner, (first, _) in sorted(lives.items(), key=lambda item: item[1]):
         size = math.prod(shapes[owner]) * element_bytes // (slicing.slices if owner in short else 1)
         start = _lowest_gap([ranges[other] for other in ranges if lives[other][1] >= first], size)
-        ranges[owner] = start, start + size + -size % _ALIGNMENT
+        ranges[owner] = start, start + aligned(size)
         places[owner] = Place(input_count + len(recipe.outputs), start)
     return (
         [places[owner] for owner in owners],

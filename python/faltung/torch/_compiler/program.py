@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from faltung import _native
-from faltung.torch._compiler.memory import Place, choose_slicing, lay_out
+from faltung.torch._compiler.filters import Filter, filters_of_each_call, kept_filters
+from faltung.torch._compiler.folding import folding_of, vector_of
+from faltung.torch._compiler.memory import Place, Slicing, choose_slicing, lay_out
 from faltung.torch._compiler.sequences import find_sequences
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._describe import math_fields
-from faltung.torch._engine import Engine
+from faltung.torch._engine import EXCHANGE, Engine
 from faltung.torch._geometry import Operand, Pass
 
 _Placed = tuple[Operand, Place]
+# Filters are folded in each call, or kept by the runner, or kept and prepared for their picks.
+FilterUse = Literal["folded", "kept", "prepared"]
 
 
 def _part_of(operand: Operand, samples: int, step_bytes: int) -> Operand:
@@ -22,20 +27,8 @@ def _part_of(operand: Operand, samples: int, step_bytes: int) -> Operand:
     return operand._replace(shape=(samples, *operand.shape[1:]), alignment=alignment)
 
 
-def _fusions(step: Step) -> str:
-    words = {"mul": "scale", "div": "scale", "add": "shift", "sub": "shift", "norm": "batch norm"}
-    parts = [
-        f"{step.prologue.name} before it" * (step.prologue.name != "none"),
-        "bias" * (step.bias is not None),
-        *dict.fromkeys(words[one.kind] for one in step.affines),
-        "residual" * (len(step.inputs) > 1),
-        step.activation.name * (step.activation.name != "none"),
-    ]
-    return ", ".join(filter(None, parts))
-
-
 class Program:
-    """A run's addresses are those of `Place.base`, and then each step's bias and filter."""
+    """A run's addresses are those of `Place.base`, then the weights', then the runner's filters."""
 
     def __init__(
         self,
@@ -43,62 +36,57 @@ class Program:
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor],
         engine: Engine,
-        prepares: bool,
+        use: FilterUse,
     ) -> None:
-        self.prepares = prepares
-        self._engine = engine
-        self._dtype, self._math = inputs[0].dtype, math_fields(inputs[0])
+        self.prepares = use == "prepared"
+        self.problems: list[str] = []
+        self._recipe, self._engine = recipe, engine
+        self._dtype, self._device = inputs[0].dtype, inputs[0].device
+        self._math = math_fields(inputs[0])
         shapes = recipe.shapes(inputs, weights[len(recipe.arguments) :])
-        slicing = choose_slicing(recipe, shapes, self._dtype.itemsize, torch.get_num_threads())
-        values = [Operand.of(*one) for one in enumerate(inputs)]
+        self._values = values = [Operand.of(*one) for one in enumerate(inputs)]
         for value, step in enumerate(recipe.steps, len(inputs)):
             values.append(Operand.packed(value, shapes[value], step.has_channels_last))
-        self._outputs = [values[value] for value in recipe.outputs]
-
-        def slices_of(at: int) -> int:
-            return slicing.slices if at in slicing.steps else 1
-
-        def gains(steps: range) -> bool:
-            if len(set(map(slices_of, steps))) > 1:
-                return False
-            problems = []
-            for at in steps:
-                step, y = recipe.steps[at], values[len(inputs) + at]
-                if any(values[residual].strides != y.strides for residual in step.inputs[1:]):
-                    return False
-                x, y = (
-                    _part_of(one, one.shape[0] // slices_of(at), 0)
-                    for one in (values[step.inputs[0]], y)
-                )
-                problems.append(self._problem_of(step, x, y, weights[step.filter].shape)[0])
-            return _native.sequence_gains(problems)
-
-        may_fuse = prepares and not engine._settings.get("algorithm")
-        sequences = find_sequences(recipe, len(inputs), gains) if may_fuse else []
-        places, short, self._shared_bytes = lay_out(
-            recipe, shapes, self._dtype.itemsize, slicing, sequences
-        )
+        self._results = values[len(inputs) :]
+        shared = Place(len(inputs) + len(recipe.outputs))
+        self._first_weight = shared.base + 1
+        size, sequences = self._dtype.itemsize, []
+        if use == "folded":
+            slicing = Slicing(range(0), 1)
+        else:
+            slicing = choose_slicing(recipe, shapes, size, torch.get_num_threads())
+            filters = kept_filters(recipe, weights, self._first_weight + len(weights))
+        if self.prepares and not engine._settings.get("algorithm"):
+            sequences = find_sequences(
+                recipe, len(inputs), lambda steps: self._gains(steps, slicing, filters.by_step)
+            )
+        places, short, value_bytes = lay_out(recipe, shapes, size, slicing, sequences)
+        if use == "folded":
+            start = shared._replace(offset=value_bytes)
+            filters = filters_of_each_call(recipe, weights, self._dtype, self._first_weight, start)
 
         def tensor_of(value: int, slices: int) -> _Placed:
             operand, samples = values[value], shapes[value][0] // slices
-            stays = slices == 1 or value in short
-            step = 0 if stays else samples * operand.strides[0] * self._dtype.itemsize
+            step = 0 if slices == 1 or value in short else samples * operand.strides[0] * size
             return _part_of(operand, samples, step), places[value]._replace(slice_step=step)
 
-        first_bias = len(inputs) + len(recipe.outputs) + 1
-        steps = []
+        steps: list[_native.ConvolutionStep | _native.StreamingStep] = []
         for at, step in enumerate(recipe.steps):
-            tensors = [tensor_of(one, slices_of(at)) for one in (*step.inputs, len(inputs) + at)]
+            tensors = [tensor_of(one, slicing.of(at)) for one in (*step.inputs, len(inputs) + at)]
+            if at in filters.folds:
+                steps.append(self._fold(filters.folds[at], filters.by_step, weights))
             if step.kind == "convolution":
-                own = Place(first_bias + at), Place(first_bias + len(recipe.steps) + at)
                 is_fused = any(at in one for one in sequences)
-                w = weights[step.filter].shape
-                steps.append(self._convolution(step, tensors, w, *own, is_fused))
+                steps.append(self._convolution(step, tensors, filters.by_step[at], is_fused))
             else:
-                steps.append(self._for_each_sample(step, tensors))
+                steps.append(self._streaming(step, tensors, weights))
         sliced, ends = slicing.steps, [(one.start, one.stop) for one in sequences]
-        self.unplanned = _native.Chain(steps, sliced.start, sliced.stop, slicing.slices, ends)
+        self.unplanned = _native.Chain(
+            EXCHANGE, str(self._device), steps, sliced.start, sliced.stop, slicing.slices, ends
+        )
+        self._shared_bytes = value_bytes + filters.bytes
         self._bytes = self._shared_bytes + self.unplanned.workspace_bytes
+        self._outputs = [values[value] for value in recipe.outputs]
 
     def run(
         self, chain: _native.Chain, inputs: Sequence[Tensor], addresses: Sequence[int]
@@ -106,64 +94,88 @@ class Program:
         like = inputs[0]
         outputs = [like.new_empty_strided(one.shape, one.strides) for one in self._outputs]
         shared = like.new_empty(self._bytes, dtype=torch.uint8)
-        for tensor in (*outputs, shared):
+        for tensor in (*outputs, shared) if like.is_cpu else ():
             _native.prepare_bytes_to_fill(tensor.data_ptr(), tensor.nbytes)
         bases = [*(one.data_ptr() for one in (*inputs, *outputs, shared)), *addresses]
         chain.run(bases, shared.data_ptr() + self._shared_bytes)
         return outputs
 
+    def _gains(self, steps: range, slicing: Slicing, filters: dict[int, Filter]) -> bool:
+        """As a Sequence."""
+        if len(set(map(slicing.of, steps))) > 1:
+            return False
+        problems = []
+        for at in steps:
+            step, y = self._recipe.steps[at], self._results[at]
+            if any(self._values[residual].strides != y.strides for residual in step.inputs[1:]):
+                return False
+            x, y = (
+                _part_of(one, one.shape[0] // slicing.of(at), 0)
+                for one in (self._values[step.inputs[0]], y)
+            )
+            problems.append(self._problem_of(step, x, y, filters[at])[0])
+        return _native.sequence_gains(problems)
+
     def _problem_of(
-        self, step: Step, x: Operand, y: Operand, w: torch.Size
+        self, step: Step, x: Operand, y: Operand, filter: Filter
     ) -> tuple[str, list[int]]:
         """With the places of its operands, where -1 is the filter and -2 the bias."""
-        forward = Pass("forward", x, Operand.packed(-1, w), y, Operand.packed(-2, y.shape[1:2]))
+        bias = None if filter.bias is None else Operand.packed(-2, y.shape[1:2])
+        forward = Pass("forward", x, filter.w, y, bias)
         problem, numbers = forward.problem(step.geometry, step.padding_after)
         epilogue = f"beta={step.beta!r} {step.activation.fields()} {step.prologue.fields('input_')}"
         return f"{problem} {epilogue} {self._math}", numbers
 
     def _convolution(
-        self,
-        step: Step,
-        tensors: Sequence[_Placed],
-        w: torch.Size,
-        bias: Place,
-        filter: Place,
-        is_fused: bool,
-    ) -> _native.ChainStep:
+        self, step: Step, tensors: Sequence[_Placed], filter: Filter, is_fused: bool
+    ) -> _native.ConvolutionStep:
         (x, x_place), *residual, (y, y_place) = tensors
-        places = {x.place: x_place, y.place: y_place, -1: filter, -2: bias}
-        problem, numbers = self._problem_of(step, x, y, w)
-        copied = [(place, one.strides) for one, place in residual if place != y_place]
+        places = {x.place: x_place, y.place: y_place, -1: filter.place, -2: filter.bias or y_place}
+        problem, numbers = self._problem_of(step, x, y, filter)
+        self.problems.append(problem)
+        apart = [(place, one.described(self._dtype)) for one, place in residual if place != y_place]
+        kind = torch.Size(filter.w.shape), step.geometry, self._dtype, self._device
         layer = self._engine._layers.find_block(
-            x.shape, w, step.geometry, step.name, _fusions(step), is_fused
+            x.shape, kind, step.name, ", ".join(step.fused), is_fused
         )
-        return _native.ChainStep(
+        return _native.ConvolutionStep(
             self._engine._native,
             self.prepares,
             problem,
             [places[number] for number in numbers],
-            1,
-            copied[0] if copied else None,
+            apart[0] if apart else None,
             layer.tally("block"),
         )
 
-    def _for_each_sample(self, step: Step, tensors: Sequence[_Placed]) -> _native.ChainStep:
-        """A mean is the engine's sum for a bias, and a gate its depthwise filter of one tap."""
-        size, samples = self._dtype.itemsize, tensors[0][0].shape[0]
-        places = [place._replace(repeat_step=one.strides[0] * size) for one, place in tensors]
-        x, *rest = (_part_of(one, 1, one.strides[0] * size) for one, _ in tensors)
-        channels, ones = x.shape[1], [1] * len(x.shape[2:])
+    def _fold(
+        self, steps: Sequence[int], filters: dict[int, Filter], weights: Sequence[Tensor]
+    ) -> _native.StreamingStep:
+        foldings, places = [], []
+        for at in steps:
+            w, place, bias = filters[at]
+            folding, numbers = folding_of(self._recipe.steps[at], weights, w, self._dtype)
+            foldings.append(folding)
+            places += [*(Place(self._first_weight + one) for one in numbers), place, bias or place]
+        plan = _native.plan_foldings(self._engine._native, str(self._device), foldings)
+        return _native.StreamingStep(plan, places)
+
+    def _streaming(
+        self, step: Step, tensors: Sequence[_Placed], weights: Sequence[Tensor]
+    ) -> _native.StreamingStep:
+        engine, device = self._engine._native, str(self._device)
+        x, y = (tensors[at][0].described(self._dtype) for at in (0, -1))
+        places = [place for _, place in tensors]
         if step.kind == "mean":
-            sums = rest[0]._replace(strides=rest[0].strides[1:2])
-            alpha = 1 / math.prod(x.shape[2:])
-            problem = f"backward_bias {x.fields('y')} {sums.fields('bias')} alpha={alpha!r}"
-        else:
-            gate, result = rest
-            w = gate._replace(shape=(channels, 1, *ones), strides=(gate.strides[1], 1, *ones))
-            problem = (
-                f"forward {x.fields('x')} {w.fields('w')} {result.fields('y')} groups={channels}"
-            )
-        problem = f"{problem} {self._math}"
-        return _native.ChainStep(
-            self._engine._native, False, problem, places, samples, None, _native.Tally()
+            return _native.StreamingStep(_native.plan_mean(engine, device, x, y), places)
+        scale, shift = (
+            None if one is None else vector_of(weights[one]) for one in (step.filter, step.bias)
         )
+        places[1:1] = [Place(self._first_weight + number) for number in step.weights()]
+        if step.kind == "gate":
+            gate = tensors[1][0]
+            flat = gate._replace(shape=gate.shape[:2], strides=gate.strides[:2])
+            scale = flat.described(self._dtype)
+        plan = _native.plan_norm(
+            engine, device, x, y, step.groups, step.epsilon, scale, shift, *step.activation
+        )
+        return _native.StreamingStep(plan, places)

@@ -1,8 +1,8 @@
 """What a chain computes. It stands in the graph as text, so that Inductor's cache can hold it.
 
 A chain's *values* are numbered: its inputs, and then each step's result. Its *weights* are the
-tensors that filters and biases are made from: first its *arguments*, which come straight from the
-graph's caller, and then those that the graph computes.
+other tensors that steps read: first its *arguments*, which come straight from the graph's caller,
+and then those that the graph passes to it.
 """
 
 import functools
@@ -14,6 +14,10 @@ from faltung.torch._geometry import Geometry
 
 # Narrower tensors would leave a vector's lanes empty.
 LEAST_CHANNELS_LAST = 8
+# Of the engine's fold.
+MOST_TERMS = 8
+
+_Shapes = Sequence[Sequence[Any]]
 
 
 class Function(NamedTuple):
@@ -26,52 +30,69 @@ class Function(NamedTuple):
         return f"{prefix}activation={self.name} {prefix}slope={self.slope!r}"
 
 
-class Affine(NamedTuple):
-    """What follows a convolution and can be folded into its filter and bias."""
+class Term(NamedTuple):
+    """What follows a convolution and folds into its filter and bias."""
 
     kind: str
-    """One of "mul", "div", "add", "sub" and "norm"."""
-    terms: tuple[int | float | None, ...]
-    """One, or a norm's mean, variance, weight, bias and eps. An integer is a weight's number."""
+    """One of "add", "sub", "mul", "div" and "root", which divides by a square root."""
+    weight: int | None
+    constant: float
+    """It is added to the weight's values."""
 
 
 class Step(NamedTuple):
     kind: str
-    """A "convolution", a "mean" of each channel's image, or a "gate", which scales each channel."""
+    """A "convolution", a "norm", a "mean" of each channel, or a "gate", which scales each one."""
     name: str
-    """Of its module, for the summary."""
-    inputs: tuple[int, ...]
+    """Of its module. This and `fused` are for the summary."""
+    fused: tuple[str, ...] = ()
+    inputs: tuple[int, ...] = ()
     """The image, and then the residual or the gate."""
     has_channels_last: bool = True
     geometry: Geometry = Geometry((), (), (), False, (), 1)
-    """Its padding is that before the image."""
+    """Of the folded convolution. Its padding is that before the image."""
     padding_after: tuple[int, ...] = ()
-    filter: int = 0
+    upsample: tuple[int, ...] = ()
+    filter: int | None = None
     bias: int | None = None
-    affines: tuple[Affine, ...] = ()
+    """A norm's scale and shift stand in the place of these two."""
+    terms: tuple[Term, ...] = ()
     beta: float = 0.0
     """Of the residual."""
     prologue: Function = Function()
     activation: Function = Function()
+    groups: int = 0
+    epsilon: float = 0.0
+    """Both are a norm's."""
 
-    def weights_of_filter(self) -> set[int]:
-        scaling = [one.terms for one in self.affines if one.kind in ("mul", "div")]
-        scaling += [one.terms[1:3] for one in self.affines if one.kind == "norm"]
-        return {self.filter, *(term for terms in scaling for term in terms if type(term) is int)}
+    def all_terms(self) -> list[Term]:
+        return [*[Term("add", self.bias, 0.0)] * (self.bias is not None), *self.terms]
 
-    def weights(self) -> set[int]:
+    def weights(self) -> list[int]:
+        numbers = [self.filter, *(term.weight for term in self.all_terms())]
+        return [number for number in numbers if number is not None]
+
+    def weights_of_filter(self) -> list[int]:
+        scaling = (term.weight for term in self.terms if term.kind not in ("add", "sub"))
+        return [number for number in (self.filter, *scaling) if number is not None]
+
+    def filter_shape(self, weights: _Shapes) -> tuple[Any, ...]:
+        """Of the folded filter. Here and below, the shapes of the weights may be symbolic."""
+        w = weights[self.weights()[0]]
+        if not self.upsample:
+            return tuple(w)
+        return w[1], w[0], *(k + u - 1 for k, u in zip(w[2:], self.upsample, strict=True))
+
+    def channels(self, weights: _Shapes) -> Any:
+        w = self.filter_shape(weights)
+        return w[1] * self.geometry.groups if self.geometry.transposed else w[0]
+
+    def output_shape(self, x: Sequence[Any], weights: _Shapes) -> tuple[Any, ...]:
         if self.kind != "convolution":
-            return set()
-        terms = [self.filter, self.bias, *(term for one in self.affines for term in one.terms)]
-        return {term for term in terms if type(term) is int}
-
-    def output_shape(self, x: Sequence[Any], weights: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-        """From the shapes of the image and the weights, which may be symbolic."""
-        if self.kind != "convolution":
-            return tuple(x) if self.kind == "gate" else (*x[:2], *[1] * len(x[2:]))
-        w = weights[self.filter]
-        stride, before, dilation, transposed, extra, groups = self.geometry
-        shape = [x[0], w[1] * groups if transposed else w[0]]
+            return (*x[:2], *[1] * len(x[2:])) if self.kind == "mean" else tuple(x)
+        w = self.filter_shape(weights)
+        stride, before, dilation, transposed, extra, _ = self.geometry
+        shape = [x[0], self.channels(weights)]
         for axis, size in enumerate(x[2:]):
             margin = (
                 before[axis] + self.padding_after[axis] - (w[axis + 2] - 1) * dilation[axis] - 1
@@ -108,6 +129,11 @@ class Recipe(NamedTuple):
             shapes.append(step.output_shape(shapes[step.inputs[0]], weights))
         return shapes
 
+    def vectors(self) -> set[int]:
+        """The weights that some step reads as a value for each channel."""
+        skips = (step.weights()[step.kind == "convolution" :] for step in self.steps)
+        return {number for numbers in skips for number in numbers}
+
 
 @functools.lru_cache(1024)
 def parse(text: str) -> Recipe:
@@ -115,7 +141,7 @@ def parse(text: str) -> Recipe:
     typed = (
         step._replace(
             geometry=Geometry(*step.geometry),
-            affines=tuple(Affine(*one) for one in step.affines),
+            terms=tuple(map(Term._make, step.terms)),
             prologue=Function(*step.prologue),
             activation=Function(*step.activation),
         )

@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/roots.hpp"
 #include "cpu/tiling/costs.hpp"
+#include "problem/accuracy.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -46,7 +47,7 @@ bool is_narrow(const Correlation& correlation, Lanes lanes) {
 double tone_error(const Correlation& correlation) {
   Coordinates taps = correlation.shapes.filter.size;
   taps[outer_axis] = taps[channel_axis];
-  return 0x1p-52 * std::sqrt(pixels_in(taps));
+  return faltung::tone_error(std::sqrt(pixels_in(taps)));
 }
 
 std::string refusal_to_transform(const Problem& problem) {

@@ -46,8 +46,7 @@ PlanEstimate estimate_transformed_gradient(const TransformRecipe& recipe);
 /// computes in f64, and its results are their own evidence.
 bool is_narrow(const Correlation& correlation, Lanes lanes);
 
-/// What adds to wide_transform_error, over max |x| * |w|_2. The rounding errors of a tone reach
-/// other frequencies, where the filter's gain may be |w|_2 times the root of the terms.
+/// That of problem/accuracy.hpp, for its filter.
 double tone_error(const Correlation& correlation);
 
 /// Why no transform takes the problem, or nothing.

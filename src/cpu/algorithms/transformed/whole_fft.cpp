@@ -161,7 +161,7 @@ class WholeFftPlan final : public Executable {
 
   // Returns how many are in doubt.
   Index deliver(const Results& results, void* workspace) const {
-    const EpilogueOp& epilogue = correlation_.epilogue;
+    const Epilogue& epilogue = correlation_.epilogue;
     const bool is_plain =
         epilogue.alpha == 1 && results.bias == 0 && epilogue.activation == Activation::none;
     const Index stride = results.tensor.stride[x_axis];

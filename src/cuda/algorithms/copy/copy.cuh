@@ -48,7 +48,7 @@ __forceinline__ void finish_run(const CopyArguments& arguments, const CopyOffset
       for_each([&](Real value, int i) { return value + Real(bias[i * step]); });
     }
   }
-  activate_all(epilogue.activation, values.at);
+  activate_all<Element>(epilogue, values.at);
   store_global<Values::bytes>(to, values.bits());
 }
 

@@ -100,6 +100,7 @@ std::optional<DenseShape> Dense::begin_shape(const DenseParams& params) const {
   shape.epilogue_kind = c_.epilogue_kind();
   SharedTile& smem = shape.in;
   smem = {tile[0], channels};
+  smem.activation = int(c_.prologue.activation);
   smem.channel_pitch = 1;
   smem.is_channels_last = c_.in.has_contiguous_channels() ? 1 : 0;
   smem.channel_run = smem.is_channels_last != 0
@@ -195,7 +196,7 @@ Cost Dense::mean_cost(const DenseShape& shape, const Cost& loading, const Cost& 
 Cost Dense::product_cost(int columns) { return {4, columns / 16.0, std::max(columns, 32) / 8.0}; }
 
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "dense", dense_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "dense", dense_for, Fusions{.prologue = true});
 }
 
 }  // namespace faltung::cuda

@@ -78,7 +78,7 @@ class DenseSweep {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         values.at[i] = epilogue_op(sums[i], has_beta ? float(*own(i)) : 0, biases[i / 2]);
-      const auto bits = activated_bits<Shape.epilogue_kind.activation>(values);
+      const auto bits = activated_bits<Shape.epilogue_kind.activation>(values, epilogue_op.slope());
       if constexpr (is_same<Element, float>) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) *own(i) = __uint_as_float(bits.at[i]);
@@ -139,38 +139,64 @@ __forceinline__ void load_sweep_tiles(const SweepArguments& arguments, Tiles& pi
     const int first = take(tile, arguments.tiling.channels) / fans.tiles * fans.in;
     Place corner = Corners<Shape>(tile, arguments.tiling).in;
 #pragma unroll 1
-    for (corner.channel = first; corner.channel < first + fans.in; corner.channel += channels)
-      pipeline.fill([&](Element* smem) { In(arguments.in, corner, first + fans.in, smem).load(); });
+    for (corner.channel = first; corner.channel < first + fans.in; corner.channel += channels) {
+      pipeline.fill([&](Element* smem) {
+        const In in(arguments.in, corner, first + fans.in, smem);
+        in.load(arguments.input_slope);
+        in.finish_prologue(arguments.input_slope);
+      });
+    }
   }
 }
 
-/// Finishes a warpgroup's sums of tile `number`, and writes them through its output tile.
+/// A warpgroup's part of a tile's outputs, which move through its own shared memory.
 template <class Element, DenseShape Shape>
-__forceinline__ void write_sweep_tile(const SweepArguments& arguments, const Fans<Shape>& fans,
-                                      unsigned number, int warpgroup,
-                                      DenseSweep<Element, Shape>& sweep, Element* smem) {
-  constexpr DenseShape shape = Shape;
-  unsigned group = take(number, arguments.tiling.channels);
-  const int first = (take(group, fans.tiles) * shape.warpgroups + warpgroup) * warpgroup_rows;
-  const int end = (static_cast<int>(group) + 1) * fans.out;
-  Place corner = Corners<Shape>(number, arguments.tiling).out;
-  corner.channel = end - fans.out + first;
-  const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
-  const int row = static_cast<int>(threadIdx.x % warpgroup_threads / warp_size) * 16;
-  const int channel = corner.channel + row + lane_number() / 4;
-  const float biases[2] = {epilogue_op.bias_of(smaller(channel, end - 1)),
-                           epilogue_op.bias_of(smaller(channel + 8, end - 1))};
-  const TileMover<Element, Shape.out, warpgroup_threads> out(arguments.out, corner, end, smem);
-  sync_warpgroup(warpgroup);
-  if constexpr (Shape.epilogue_kind.has_beta != 0) {
-    out.template load<false>();
-    finish_own_copies();
-    sync_warpgroup(warpgroup);
+class DenseOutputs {
+ public:
+  __forceinline__ DenseOutputs(const SweepArguments& arguments, const Fans<Shape>& fans,
+                               unsigned number, int warpgroup, Element* smem)
+      : arguments_(arguments), warpgroup_(warpgroup), smem_(smem) {
+    constexpr int warpgroups = Shape.warpgroups;
+    // The compiler would else keep the addresses of the old outputs in registers for the new ones.
+    asm volatile("" : "+r"(number));
+    unsigned group = take(number, arguments.tiling.channels);
+    const int first = (take(group, fans.tiles) * warpgroups + warpgroup) * warpgroup_rows;
+    end_ = (static_cast<int>(group) + 1) * fans.out;
+    corner_ = Corners<Shape>(number, arguments.tiling).out;
+    corner_.channel = end_ - fans.out + first;
   }
-  if (row < shape.out.channels) sweep.finish(epilogue_op, biases, smem + row);
-  sync_warpgroup(warpgroup);
-  out.store();
-}
+
+  /// They arrive while the products run.
+  __forceinline__ void start_loading_old() const {
+    sync_warpgroup(warpgroup_);
+    mover().load_old(arguments_.old_offset);
+  }
+
+  __forceinline__ void write(DenseSweep<Element, Shape>& sweep) const {
+    constexpr int channels = Shape.out.channels;
+    const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments_);
+    const int row = static_cast<int>(threadIdx.x % warpgroup_threads / warp_size) * 16;
+    const int channel = corner_.channel + row + lane_number() / 4;
+    const float biases[2] = {epilogue_op.bias_of(smaller(channel, end_ - 1)),
+                             epilogue_op.bias_of(smaller(channel + 8, end_ - 1))};
+    if constexpr (Shape.epilogue_kind.has_beta != 0) finish_own_copies();
+    sync_warpgroup(warpgroup_);
+    if (row < channels) sweep.finish(epilogue_op, biases, smem_ + row);
+    sync_warpgroup(warpgroup_);
+    mover().store();
+  }
+
+ private:
+  __forceinline__ auto mover() const {
+    return TileMover<Element, Shape.out, warpgroup_threads>(arguments_.out, corner_, end_, smem_);
+  }
+
+  const SweepArguments& arguments_;
+  int warpgroup_;
+  Element* smem_;
+  Place corner_;
+  int end_;
+};
 
 template <class Element, DenseShape Shape>
 void dense(const SweepArguments& arguments) {
@@ -189,6 +215,12 @@ void dense(const SweepArguments& arguments) {
     Sweep sweep(weights);
 #pragma unroll 1
     for (unsigned number = blockIdx.x; number < arguments.tiling.count; number += gridDim.x) {
+      const auto outputs = [&] {
+        constexpr int size = Shape.out.size;
+        return DenseOutputs<Element, Shape>(arguments, fans, number, warpgroup,
+                                            Tiles::memory_after_buffers() + warpgroup * size);
+      };
+      if constexpr (Shape.epilogue_kind.has_beta != 0) outputs().start_loading_old();
       sweep.clear();
 #pragma unroll 1
       for (int left = fans.rounds; left > 0; --left) {
@@ -197,8 +229,7 @@ void dense(const SweepArguments& arguments) {
         pipeline.drain([&](const Element* in) { sweep.add_round(in, weights, next); });
         weights = next;
       }
-      write_sweep_tile(arguments, fans, number, warpgroup, sweep,
-                       Tiles::memory_after_buffers() + warpgroup * shape.out.size);
+      outputs().write(sweep);
     }
   };
   Tiles::run([&](Tiles& pipeline) { load_sweep_tiles<Element, Shape>(arguments, pipeline); },

@@ -37,7 +37,8 @@ struct Row {
   }
 
   template <int Function>
-  __forceinline__ void store(const Image& image, Element* line, int left, bool present) const {
+  __forceinline__ void store(const Image& image, Element* line, int left, bool present,
+                             ComputeType<Element> slope) const {
     constexpr int step = columns > 0 ? columns : 1;
 #pragma unroll
     for (int column = First; column < End; column += step) {
@@ -45,7 +46,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < channels * step; ++i)
         run.at[i] = at[column + i / channels].at[i % channels];
-      store_global<run.bytes>(line + column * stride, activated_bits<Function>(run),
+      store_global<run.bytes>(line + column * stride, activated_bits<Function>(run, slope),
                               present && left + column < image.space[2]);
     }
   }

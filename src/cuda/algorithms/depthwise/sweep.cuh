@@ -86,7 +86,7 @@ struct DepthwiseTile {
     for (int row = 0; row < rows; ++row) {
       Outputs results{};
       if constexpr (Shape.epilogue_kind.has_beta != 0)
-        results = load_row<Outputs>(out, first, corner, row);
+        results = load_row<Outputs>(out, first + arguments.old_offset, corner, row);
 #pragma unroll
       for (int i = 0; i < columns * channels; ++i) {
         Real& result = results.at[i / channels].at[i % channels];
@@ -94,7 +94,8 @@ struct DepthwiseTile {
             epilogue_op(sums[row].at[i / channels].at[i % channels], result, bias[i % channels]);
       }
       results.template store<Shape.epilogue_kind.activation>(
-          out, down(out, first, row), corner.space[2], corner.space[1] + row < out.space[1]);
+          out, down(out, first, row), corner.space[2], corner.space[1] + row < out.space[1],
+          epilogue_op.slope());
     }
   }
 

@@ -119,6 +119,7 @@ struct GuardArguments {
   /// The largest error of a result, over the scale of its patch, and its limit over its magnitude.
   double error;
   double bound;
+  double tone_error;
   double root_of_terms;
   /// The numbers of the reals follow it.
   WeakList* weak;

@@ -186,7 +186,7 @@ void screen_patches(const GuardArguments& arguments) {
                                             1, [&](unsigned) { return Index{patch}; });
     largest = is_finite(own.energy) ? own.peak * scale : own.energy;
   }
-  const double error = arguments.error * (typical + largest);
+  const double error = arguments.error * (typical + largest) + arguments.tone_error * typical;
   const bool has_integers = (image.has_fraction | filter.has_fraction) == 0;
   const bool is_usable = is_finite(image.energy + error) && (!has_integers || error < 0.25);
   unsigned doubts = 0;

@@ -267,10 +267,11 @@ class FftPlan final : public PreparingPlan {
       guard_.taps[axis] = divisor_of(window.taps);
       guard_.tap_pitches[axis] = window.taps > 1 ? pitch * window.dilation : 0;
     }
-    guard_.error = wide_transform_error(problem);
     guard_.bound = summation_bound(problem);
     guard_.root_of_terms =
         std::sqrt(problem.flops() / 2 / double(problem.output().element_count()));
+    guard_.error = wide_transform_error(problem);
+    guard_.tone_error = tone_error(guard_.root_of_terms);
     // A weight has too many terms for one warp.
     const Index most_weak =
         is_gradient ? 0 : problem.output().element_count() / outputs_per_weak_one;

@@ -97,6 +97,7 @@ std::optional<GroupedLayout> Grouped::begin_layout(const GroupedParams& params) 
       c_.tiling(shape.axes, ceil_div(c_.groups, shape.merged * shape.bundles), tile[0]);
   if (!in || !out || !tiling) return std::nullopt;
   shape.stage = {*in, *out};
+  shape.stage.in.activation = int(c_.prologue.activation);
   return {{shape, *tiling, {}}};
 }
 
@@ -109,7 +110,7 @@ double Grouped::conflicts_of(const GroupedShape& shape) {
 
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "grouped", grouped_for,
-                                           Fusions{.side_outputs = true});
+                                           Fusions{.prologue = true, .side_outputs = true});
 }
 
 }  // namespace faltung::cuda

@@ -36,15 +36,17 @@ struct Choice<false, First, Second> {
 
 /// What becomes of `Count` neighbours in d that no product reaches.
 template <class Element, EpilogueKind Kind, int Count>
-__forceinline__ auto gap_bits(const Element* at, float beta, bool present) {
+__forceinline__ auto gap_bits(const PointwiseArguments& arguments, const Element* at,
+                              bool present) {
+  Vector<Element, Count> values{};
   if constexpr (Kind.has_beta != 0) {
-    auto values = Vector<Element, Count>::load(at, present);
+    values = Vector<Element, Count>::load(at + arguments.old_offset, present);
 #pragma unroll
-    for (float& value : values.at) value *= beta;
-    return activated_bits<Kind.activation>(values);
-  } else {
+    for (float& value : values.at) value *= arguments.beta;
+  } else if constexpr (keeps_zero(static_cast<Activation>(Kind.activation))) {
     return Bits<Count * sizeof(Element)>{};
   }
+  return activated_bits<Kind.activation>(values, arguments.slope);
 }
 
 template <class Element, PointwiseShape Shape>
@@ -87,8 +89,8 @@ class PointwiseOutput {
   __forceinline__ void prefetch_old(const Job& job) const {
 #pragma unroll 1
     for (int first = 0; first < columns; first += piece) {
-      for_each_run(job, first, [](char*, const Stored* output, bool present) {
-        if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(output));
+      for_each_run(job, first, [&](char*, const Stored* output, bool present) {
+        if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(output + arguments_.old_offset));
       });
     }
   }
@@ -122,8 +124,9 @@ class PointwiseOutput {
         [&](char* shared, int offset, bool present) { move(shared, data + offset, present); });
   }
 
-  __forceinline__ void bring_old(char* shared, const Stored* from, bool present) const {
+  __forceinline__ void bring_old(char* shared, const Stored* output, bool present) const {
     constexpr int bytes = run * sizeof(Stored);
+    const Stored* const from = output + arguments_.old_offset;
     if constexpr (spread == 1) {
       store_shared<bytes>(shared, load_global<bytes>(from, present));
     } else {
@@ -157,7 +160,7 @@ class PointwiseOutput {
 #pragma unroll
         for (int i = 0; i < 8; ++i) values.at[i] += arguments_.beta * old.at[i];
       }
-      put_sixteen(activated_bits<Shape.epilogue_kind.activation>(values), column);
+      put_sixteen(activated_bits<Shape.epilogue_kind.activation>(values, arguments_.slope), column);
     }
   }
 
@@ -212,7 +215,7 @@ class PointwiseOutput {
     if constexpr (spread == 1) {
       store_global<bytes>(to, bits, present);
     } else {
-      auto wide = gap_bits<Stored, Shape.epilogue_kind, spread * run>(to, arguments_.beta, present);
+      auto wide = gap_bits<Stored, Shape.epilogue_kind, spread * run>(arguments_, to, present);
 #pragma unroll
       for (int i = 0; i < parts_of(spread * bytes, 4); ++i) {
         if constexpr (sizeof(Stored) == 2) {
@@ -245,8 +248,7 @@ __forceinline__ void finish_gaps(const PointwiseArguments& arguments, Span rows,
         .for_each_run(arguments.d, rows, columns, [&](const char*, int offset, bool present) {
           Element* to = data + offset;
           store_global<count * sizeof(Element)>(
-              to, gap_bits<Element, Shape.epilogue_kind, count>(to, arguments.beta, present),
-              present);
+              to, gap_bits<Element, Shape.epilogue_kind, count>(arguments, to, present), present);
         });
   }
 }

@@ -33,6 +33,7 @@ class PointwisePlan final : public Executable {
  public:
   PointwisePlan(Gpu& gpu, const Problem& problem, const PointwiseLayout& layout)
       : pass_(problem.pass()),
+        dtype_(problem.dtype()),
         arguments_(layout.arguments),
         blocks_(static_cast<Index>(layout.estimate.blocks)),
         kernel_(
@@ -43,12 +44,15 @@ class PointwisePlan final : public Executable {
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
   }
 
+  bool reads_residual() const override { return true; }
+
   void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
     PointwiseArguments arguments = arguments_;
     arguments.a.data = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
     arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
     arguments.d.data = tensors.out;
     arguments.bias = tensors.bias;
+    arguments.old_offset = old_offset_of(tensors, dtype_);
     if (map_a_) arguments.a_map = map_a_(arguments.a.data);
     if (map_b_) arguments.b_map = map_b_(arguments.b.data);
     kernel_(blocks_, &arguments, stream);
@@ -56,6 +60,7 @@ class PointwisePlan final : public Executable {
 
  private:
   Pass pass_;
+  DType dtype_;
   PointwiseArguments arguments_;
   Index blocks_;
   Kernel kernel_;
@@ -227,6 +232,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     arguments.bias_stride = geometry_of(problem_).bias_stride;
     arguments.alpha = float(problem_.options().alpha);
     arguments.beta = float(problem_.options().beta);
+    arguments.slope = float(problem_.options().slope);
     arguments.gap_count = int(matrices_.gaps.size());
     std::ranges::copy(matrices_.gaps, arguments.gaps);
     return arguments;

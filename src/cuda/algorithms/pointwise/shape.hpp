@@ -94,6 +94,9 @@ struct PointwiseArguments {
   Index bias_stride;
   float alpha;
   float beta;
+  float slope;
+  /// The elements from each output to what beta multiplies.
+  Index old_offset;
   /// In strided backward-data, no product reaches the elements at these offsets from each output.
   int gap_count;
   int gaps[most_gaps];

@@ -35,7 +35,8 @@ class SimplePlan final : public Executable {
                    nullptr,
                    geometry_of(problem),
                    output_walk_of(problem),
-                   epilogue_of(problem)},
+                   epilogue_of(problem),
+                   problem.options().prologue.slope},
         blocks_(std::min<std::int64_t>(
             ceil_div<Index>(arguments_.walk.count, writes_image(pass_) ? simple_threads : 1),
             Gpu::most_blocks)),

@@ -26,7 +26,7 @@ void simple_image(const SimpleArguments& arguments) {
         arguments, at,
         image_sum<Backward>(arguments.geometry, static_cast<const Element*>(arguments.first),
                             static_cast<const Element*>(arguments.second), at,
-                            PrologueOp<Prologue>()));
+                            PrologueOp<Prologue>{arguments.input_slope}));
   }
 }
 
@@ -40,10 +40,10 @@ void simple_filter(const SimpleArguments& arguments) {
   while (lanes < simple_threads && lanes * Index{16} <= arguments.geometry.axes[2].out) lanes *= 2;
   for (Index number = blockIdx.x; number < walk.count; number += gridDim.x) {
     const Position at = position_of(number, walk.channels, walk.space, walk.channels_last);
-    partials[thread] =
-        filter_sum(arguments.geometry, static_cast<const Element*>(arguments.first),
-                   static_cast<const Element*>(arguments.second), at, PrologueOp<Prologue>(),
-                   thread / lanes, simple_threads / lanes, thread % lanes, lanes);
+    partials[thread] = filter_sum(arguments.geometry, static_cast<const Element*>(arguments.first),
+                                  static_cast<const Element*>(arguments.second), at,
+                                  PrologueOp<Prologue>{arguments.input_slope}, thread / lanes,
+                                  simple_threads / lanes, thread % lanes, lanes);
     for (int half = simple_threads / 2; half > 0; half /= 2) {
       __syncthreads();
       if (thread < half) partials[thread] += partials[thread + half];

@@ -116,7 +116,8 @@ class ThinOutputs {
         if (at.image != 0 || first_patch_ + 8 * row + lane / 4 >= patches) continue;
         Element& own = rows[row][offset_of_output(at)];
         const float sum = sums_[row / 2][i / 2][row % 2 * 2 + i % 2];
-        own = Element(activate(activation, epilogue_op(sum, has_beta ? float(own) : 0, bias)));
+        const float result = epilogue_op(sum, has_beta ? float(own) : 0, bias);
+        own = Element(activate<Element>(activation, epilogue_op.slope(), result));
       }
     }
   }
@@ -186,7 +187,7 @@ void thin_outputs(const SweepArguments& arguments) {
                     {channel, channels, 0, thin_channels}, memory);
   };
   look_ahead(arguments);
-  if constexpr (Shape.epilogue_kind.has_beta != 0) tiles_from(0).out.template load<false>();
+  if constexpr (Shape.epilogue_kind.has_beta != 0) tiles_from(0).out.load_old(arguments.old_offset);
   Product product(memory);
   const auto* packed = reinterpret_cast<const Bits<8>*>(weights);
   const auto add_rounds = [&]<bool SkipsZeros> {

@@ -1,0 +1,20 @@
+"""How blocks differ between kinds of device."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Traits(NamedTuple):
+    types: tuple[torch.dtype, ...]
+    prepares_filters: bool
+    """Filters are folded and packed once, and a checksum tells when their weights change. Else each
+    call folds them, since waiting for a checksum would stall the device, and a graph cannot."""
+    folds_upsampling: bool
+    """Where Winograd serves the upsampled image, it saves more multiplies than the fold."""
+
+
+TRAITS = {
+    "cpu": Traits((torch.float32,), True, False),
+    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True),
+}

@@ -1,0 +1,113 @@
+"""Questions about the nodes of a functional graph of ATen operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from faltung.torch._compiler.devices import TRAITS
+from faltung.torch._compiler.steps import Function
+
+aten = torch.ops.aten
+
+_PLAIN_FUNCTIONS = {
+    aten.relu.default: "relu",
+    aten.silu.default: "silu",
+    aten.hardswish.default: "hardswish",
+    aten.sigmoid.default: "sigmoid",
+    aten.hardsigmoid.default: "hardsigmoid",
+}
+_CLAMPS = (aten.hardtanh.default, aten.clamp.default, aten.clamp_min.default)
+
+
+def arguments_of(node: Node) -> list[Any]:
+    """All of them, in the order of the schema."""
+    rest = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(one.name, one.default_value) for one in rest)]
+
+
+def shape_of(node: Node) -> Any:
+    return node.meta["val"].shape
+
+
+def type_of(node: Node) -> tuple[torch.device, torch.dtype]:
+    return node.meta["val"].device, node.meta["val"].dtype
+
+
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(
+        statically_known_true(a == b) for a, b in zip(first, second, strict=True)
+    )
+
+
+def is_empty(node: Node) -> bool:
+    return any(statically_known_true(size == 0) for size in shape_of(node))
+
+
+def is_taken(node: Any) -> bool:
+    """Whether it is a tensor of a type that blocks have on its device."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(value, torch.Tensor) or value.device.type not in TRAITS:
+        return False
+    return value.dtype in TRAITS[value.device.type].types
+
+
+def is_weight_for(node: Any, image: Node) -> bool:
+    return is_taken(node) and type_of(node)[0] == type_of(image)[0]
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_cast(node: Any) -> bool:
+    """Whether it changes no more than the type, between two that blocks have."""
+    is_copy = isinstance(node, Node) and node.target is aten._to_copy.default
+    return is_copy and is_taken(node) and is_weight_for(node.args[0], node)
+
+
+def is_exact_copy(node: Node) -> bool:
+    if not is_cast(node):
+        return node.target is aten.clone.default
+    return type_of(node)[1] in (torch.float32, type_of(node.args[0])[1])
+
+
+def module_name(node: Node) -> str:
+    """Dynamo spells it as the expression that reaches the module."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = (
+        paths[-1].translate(str.maketrans("[]'", "   ")).replace(".", " ").split() if paths else []
+    )
+    return ".".join(word for word in words[2:] if word != "_modules")
+
+
+def function_of(node: Node) -> Function | None:
+    if node.target in _PLAIN_FUNCTIONS:
+        return Function(_PLAIN_FUNCTIONS[node.target])
+    if node.target is aten.gelu.default:
+        return Function("gelu" if arguments_of(node)[1] == "none" else "gelu_tanh")
+    if node.target is aten.leaky_relu.default:
+        slope = arguments_of(node)[1]
+        has_plain_slope = isinstance(slope, int | float) and abs(slope) <= 1
+        return Function("leaky_relu", float(slope)) if has_plain_slope else None
+    if node.target in _CLAMPS:
+        names = {(0, None): "relu", (0, 6): "relu6"}
+        name = names.get((*arguments_of(node)[1:], None)[:2])
+        return None if name is None else Function(name)
+    return None
+
+
+def activation_after(result: Node) -> tuple[Function, list[Node]] | None:
+    """With its nodes, if nothing else reads `result`."""
+    users = list(result.users)
+    for gate, product in (users, users[::-1]) if len(users) == 2 else ():
+        if (
+            gate.target is aten.sigmoid.default
+            and product.target is aten.mul.Tensor
+            and only_user(gate) is product
+        ):
+            return Function("silu"), [gate, product]
+    function = function_of(users[0]) if len(users) == 1 else None
+    return None if function is None else (function, users)

@@ -1,0 +1,63 @@
+"""Runs a chain that keeps nothing of its weights, so that any model and any CUDA graph may use it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung import _native
+from faltung.torch._compiler.folding import readable
+from faltung.torch._compiler.program import Program
+from faltung.torch._compiler.steps import Recipe
+from faltung.torch._describe import math_fields
+from faltung.torch._engine import engine
+
+_MOST_PROGRAMS = 16
+
+
+def _compile_if_waited_for(problems: list[str], like: Tensor) -> None:
+    """One layer has too few kernels to keep the cores busy."""
+    native, device = engine()._native, str(like.device)
+    if like.is_cuda and problems and not torch.cuda.is_current_stream_capturing():
+        if not native.defers(problems[0], device):
+            native.compile(problems, device)
+
+
+class StatelessRunner:
+    """Threads may share it, since each call replaces whole records and changes none."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._vectors = recipe.vectors()
+        self._filters = [step.weights()[0] for step in recipe.steps if step.kind == "convolution"]
+        self._planned: dict[tuple[Any, ...], tuple[Program, _native.Chain]] = {}
+
+    def note_picks(self) -> None:
+        for _, chain in list(self._planned.values()):
+            chain.note_picks()
+
+    def problems(self) -> list[str]:
+        return [one for program, _ in list(self._planned.values()) for one in program.problems]
+
+    def run(self, inputs: list[Tensor], given: list[Tensor]) -> list[Tensor]:
+        weights = [readable(one, at not in self._vectors) for at, one in enumerate(given)]
+        like = inputs[0]
+        key = (
+            engine(),
+            like.device,
+            math_fields(like),
+            *((one.shape, one.stride(), one.data_ptr() % 16) for one in inputs),
+            *((one.shape, one.dtype) for one in weights),
+            *(weights[at].stride() for at in self._filters),
+        )
+        program, known = self._planned.get(key, (None, None))
+        if program is None:
+            program = Program(self._recipe, inputs, weights, engine(), "folded")
+            _compile_if_waited_for(program.problems, like)
+        chain = known or program.unplanned
+        for at, pick in chain.new_picks([]):
+            chain = chain.with_pick(at, pick, 0)
+        if chain is not known:
+            others = [item for item in list(self._planned.items()) if item[0] != key]
+            self._planned = dict([*others, (key, (program, chain))][-_MOST_PROGRAMS:])
+        return program.run(chain, inputs, [one.data_ptr() for one in weights])

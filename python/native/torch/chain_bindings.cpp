@@ -1,0 +1,144 @@
+// Chains and their steps, from Python's tuples.
+#include <fmt/core.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include "chain.hpp"
+#include "checksums.hpp"
+
+namespace faltung::python {
+namespace {
+
+using PlaceFields = std::array<std::size_t, 3>;
+// The type's name, the shape, the strides and the alignment.
+using DescFields = std::tuple<std::string, Integers, Integers, int>;
+using TermFields = std::tuple<std::string, std::optional<DescFields>, double>;
+using FoldingFields =
+    std::tuple<DescFields, DescFields, std::vector<TermFields>, bool, std::int64_t, Integers>;
+
+ChainPlace place_from(const PlaceFields& fields) { return {fields[0], fields[1], fields[2]}; }
+
+std::vector<ChainPlace> places_from(const std::vector<PlaceFields>& all) {
+  std::vector<ChainPlace> places(all.size());
+  std::ranges::transform(all, places.begin(), place_from);
+  return places;
+}
+
+TensorDesc desc_from(const DescFields& fields) {
+  const auto& [type, shape, strides, alignment] = fields;
+  return {enum_named<DType>("the type", type, {"f64", "f32", "f16", "bf16"}),
+          dims_from("the shape", shape), dims_from("the strides", strides), alignment};
+}
+
+std::optional<TensorDesc> desc_from(const std::optional<DescFields>& fields) {
+  return fields ? std::optional(desc_from(*fields)) : std::nullopt;
+}
+
+Folding folding_from(const FoldingFields& fields) {
+  const auto& [w, folded, terms, is_transposed, groups, upsample] = fields;
+  Folding folding{
+      desc_from(w), desc_from(folded), {}, is_transposed, groups, dims_from("upsample", upsample)};
+  for (const auto& [kind, values, number] : terms) {
+    folding.terms.push_back(
+        {enum_named<ChannelTerm::Kind>("a term", kind, {"add", "sub", "mul", "div", "root"}),
+         desc_from(values), number});
+  }
+  return folding;
+}
+
+void make_convolution(ConvolutionStep* self, const Engine& engine, bool prepares_filter,
+                      std::string_view text, const std::vector<PlaceFields>& places,
+                      const std::optional<std::pair<PlaceFields, DescFields>>& residual,
+                      std::shared_ptr<Tally> tally) {
+  ConvolutionStep step{prepares_filter ? engine.with({.prepares_filter = true}) : engine,
+                       Problem::parse(text),
+                       places_from(places),
+                       {},
+                       std::move(tally)};
+  if (places.size() != step.problem.operands().size())
+    throw InvalidArgument(
+        fmt::format("got {} places, expected one for each operand of {}", places.size(), text));
+  if (residual) step.residual.emplace(place_from(residual->first), desc_from(residual->second));
+  new (self) ConvolutionStep(std::move(step));
+}
+
+StreamingPlan plan_norm(Engine& engine, std::string_view device, const DescFields& x,
+                        const DescFields& y, std::int64_t groups, double epsilon,
+                        const std::optional<DescFields>& scale,
+                        const std::optional<DescFields>& shift, std::string_view activation,
+                        double slope) {
+  return engine.plan(
+      Normalization{desc_from(x), desc_from(y), groups, epsilon, desc_from(scale), desc_from(shift),
+                    enum_named<Activation>("activation", activation, activation_names), slope},
+      Device::parse(device));
+}
+
+StreamingPlan plan_mean(Engine& engine, std::string_view device, const DescFields& x,
+                        const DescFields& y) {
+  return engine.plan(ImageMean{desc_from(x), desc_from(y)}, Device::parse(device));
+}
+
+StreamingPlan plan_foldings(Engine& engine, std::string_view device,
+                            const std::vector<FoldingFields>& all) {
+  std::vector<Folding> foldings(all.size());
+  std::ranges::transform(all, foldings.begin(), folding_from);
+  return engine.plan(foldings, Device::parse(device));
+}
+
+void run_on_cpu(const StreamingPlan& plan, const std::vector<std::uintptr_t>& numbers) {
+  std::vector<const void*> addresses(numbers.size());
+  std::ranges::transform(numbers, addresses.begin(),
+                         [](std::uintptr_t one) { return std::bit_cast<const void*>(one); });
+  plan.run(addresses, nullptr);
+}
+
+void bind_steps(nb::module_& module) {
+  nb::class_<ConvolutionStep>(module, "ConvolutionStep")
+      .def("__init__", make_convolution, "engine"_a, "prepares_filter"_a, "problem"_a, "places"_a,
+           "residual"_a.none(), "tally"_a);
+  nb::class_<StreamingPlan>(module, "StreamingPlan").def("run_on_cpu", run_on_cpu, WithoutGil());
+  nb::class_<StreamingStep>(module, "StreamingStep")
+      .def("__init__", [](StreamingStep* self, const StreamingPlan& plan,
+                          const std::vector<PlaceFields>& places) {
+        new (self) StreamingStep{plan, places_from(places)};
+      });
+  module.def("plan_norm", plan_norm, "engine"_a, "device"_a, "x"_a, "y"_a, "groups"_a, "epsilon"_a,
+             "scale"_a.none(), "shift"_a.none(), "activation"_a, "slope"_a, WithoutGil());
+  module.def("plan_mean", plan_mean, WithoutGil());
+  module.def("plan_foldings", plan_foldings, WithoutGil());
+}
+
+}  // namespace
+
+void bind_chains(nb::module_& module) {
+  bind_steps(module);
+  const nb::class_<Plan> plan(module, "Plan");
+  nb::class_<Chain>(module, "Chain")
+      .def("__init__",
+           [](Chain* self, const Exchange& exchange, std::string_view device,
+              std::vector<ChainStep> steps, std::size_t begin, std::size_t end, std::size_t slices,
+              const std::vector<StepRange>& sequences) {
+             new (self) Chain(exchange, Device::parse(device), std::move(steps),
+                              {begin, end, slices}, sequences);
+           })
+      .def_prop_ro("workspace_bytes", &Chain::workspace_bytes)
+      .def("new_picks", &Chain::new_picks, WithoutGil())
+      .def("with_pick", &Chain::with_pick, "step"_a, "pick"_a.none(), "filter"_a, WithoutGil())
+      .def("run", &Chain::run, WithoutGil())
+      .def("note_picks", &Chain::note_picks, WithoutGil());
+  module.def("sequence_gains", [](const std::vector<std::string>& texts) {
+    std::vector<Problem> layers;
+    std::ranges::transform(texts, std::back_inserter(layers),
+                           [](const std::string& text) { return Problem::parse(text); });
+    return Sequence::gains(layers);
+  });
+  module.def("checksums", checksums, "exchange"_a, "tensors"_a, "constant"_a.none());
+  module.def("prepare_bytes_to_fill", [](std::uintptr_t address, std::int64_t bytes) {
+    prepare_to_fill(
+        {std::bit_cast<void*>(address), TensorDesc::packed(DType::f32, bytes / 4), Device::cpu()});
+  });
+}
+
+}  // namespace faltung::python

@@ -1,0 +1,58 @@
+#include "algorithm/streaming.hpp"
+
+#include <algorithm>
+
+#include "problem/layout.hpp"
+
+namespace faltung {
+namespace {
+
+StoredAs stored_as(const std::optional<TensorDesc>& desc) {
+  static_assert(int(StoredAs::f32) == int(DType::f32) && int(StoredAs::bf16) == int(DType::bf16));
+  return desc ? static_cast<StoredAs>(desc->dtype) : StoredAs::absent;
+}
+
+FoldStrides fold_strides_of(const TensorDesc& w, bool is_transposed, Index groups) {
+  const auto stride = [&](int axis) { return int(effective_stride(w, axis)); };
+  FoldStrides strides{groups > 1 ? int(w.shape[0] / groups) * stride(0) : 0,
+                      stride(is_transposed ? 1 : 0), stride(is_transposed ? 0 : 1)};
+  for (int axis = 2; axis < w.shape.size(); ++axis)
+    strides.taps[axis + 3 - w.shape.size()] = stride(axis);
+  return strides;
+}
+
+}  // namespace
+
+FoldGeometry fold_geometry_of(const Folding& folding) {
+  const Dims& w = folding.w.shape;
+  const auto first = int(w[0] / folding.groups);
+  FoldGeometry geometry;
+  geometry.outputs = folding.is_transposed ? int(w[1]) : first;
+  geometry.inputs = folding.is_transposed ? first : int(w[1]);
+  geometry.channels = geometry.outputs * int(folding.groups);
+  for (int axis = 2; axis < w.size(); ++axis) {
+    geometry.taps[axis + 3 - w.size()] = int(w[axis]);
+    geometry.upsample[axis + 3 - w.size()] = int(folding.folded.shape[axis] - w[axis] + 1);
+  }
+  const bool is_upsampled = std::ranges::max(geometry.upsample) > 1;
+  geometry.is_upsampled = is_upsampled ? 1 : 0;
+  geometry.from = fold_strides_of(folding.w, folding.is_transposed, folding.groups);
+  geometry.to =
+      fold_strides_of(folding.folded, folding.is_transposed || is_upsampled, folding.groups);
+  return geometry;
+}
+
+FoldTerm fold_term_of(const ChannelTerm& term) {
+  const bool is_per_channel = term.values && term.values->shape[0] > 1;
+  return {nullptr, float(term.number), stored_as(term.values),
+          static_cast<unsigned char>(is_per_channel), static_cast<unsigned char>(term.kind)};
+}
+
+Coefficients coefficients_of(const std::optional<TensorDesc>& desc) {
+  if (!desc) return {};
+  const int rank = desc->shape.size();
+  return {nullptr, rank == 2 ? effective_stride(*desc, 0) : 0, effective_stride(*desc, rank - 1),
+          stored_as(desc)};
+}
+
+}  // namespace faltung

@@ -1,0 +1,259 @@
+// Group norms and means. A task takes a slice of one image in runs of whole pixels, which stay in
+// the first cache beside a coefficient or a sum for each of their values.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "cpu/kernels/finish.hpp"
+#include "cpu/kernels/moments.hpp"
+#include "cpu/kernels/move.hpp"
+#include "cpu/streaming/streaming.hpp"
+#include "problem/checked.hpp"
+#include "runtime/threads.hpp"
+
+namespace faltung::cpu {
+namespace {
+
+constexpr Index streamed_run = 1024;
+// The cuts do not depend on the threads, so neither do the results.
+constexpr Index runs_per_slice = 64;
+constexpr Index least_values_for_threads = 1 << 15;
+
+struct alignas(line_bytes) Floats : std::array<float, streamed_run> {};
+
+// Of values and of their squares. In f64 their difference keeps the variance.
+struct Moments {
+  double sum = 0;
+  double squares = 0;
+};
+
+struct Slice {
+  Index image;
+  Index number;
+  Range channels;
+  Range pixels;
+};
+
+class ImageWalk {
+ public:
+  explicit ImageWalk(const TensorDesc& x)
+      : images(x.shape[0]),
+        channels(x.shape[1]),
+        pixels(x.element_count() / images / channels),
+        run_pixels(std::clamp<Index>(streamed_run / channels, 1, pixels)),
+        slices(ceil_div(pixels, run_pixels * runs_per_slice)),
+        element_bytes_(Index(size_of(x.dtype))),
+        moves_(move_kernels(x.dtype, x.dtype)) {}
+
+  template <class Work>
+  void for_each_slice(const Work& work) const {
+    const Index tiles = ceil_div(channels, streamed_run);
+    const bool is_large = images * channels * pixels >= least_values_for_threads;
+#pragma omp parallel for schedule(static) num_threads(team_size()) if (is_large)
+    for (Index task = 0; task < images * slices * tiles; ++task) {
+      const Index channel = task % tiles * streamed_run;
+      const Index number = task / tiles % slices;
+      const Index first = number * ceil_div(pixels, slices);
+      work(Slice{task / tiles / slices,
+                 number,
+                 {channel, std::min(streamed_run, channels - channel)},
+                 {first, std::clamp<Index>(pixels - first, 0, ceil_div(pixels, slices))}});
+    }
+  }
+
+  /// Loads each run into `values`, and calls `use(offset, count)`.
+  template <class Use>
+  void for_each_run(const Slice& slice, const void* x, Floats& values, const Use& use) const {
+    for (Index done = 0; done < slice.pixels.count; done += run_pixels) {
+      const Index offset =
+          (slice.image * pixels + slice.pixels.first + done) * channels + slice.channels.first;
+      const Index count = std::min(run_pixels, slice.pixels.count - done) * slice.channels.count;
+      moves_.load(in_tensor(x, offset), pointer_to(values), row_of(count, 1));
+      use(offset, count);
+    }
+  }
+
+  void store(Floats& values, const void* y, Index offset, Index count) const {
+    moves_.store(pointer_to(values), in_tensor(y, offset), row_of(count, 1));
+  }
+
+  static Pointer pointer_to(Floats& values) {
+    return {reinterpret_cast<std::byte*>(values.data()), sizeof(float)};
+  }
+  static Slab row_of(Index count, Index step) { return {Loop{}, Loop{}, {count, step, 1}}; }
+
+  Index images;
+  Index channels;
+  Index pixels;
+  Index run_pixels;
+  Index slices;
+
+ private:
+  Pointer in_tensor(const void* tensor, Index offset) const {
+    return Pointer{static_cast<std::byte*>(const_cast<void*>(tensor)), element_bytes_} + offset;
+  }
+
+  Index element_bytes_;
+  MoveKernels moves_;
+};
+
+// The workspace holds moments by slice, image and channel.
+class MomentPass {
+ public:
+  /// With `has_squares` the sums are of distances from a first value, so that a mean far from zero
+  /// costs no accuracy.
+  MomentPass(const TensorDesc& x, bool has_squares) : walk_(x), has_squares_(has_squares) {}
+
+  std::size_t workspace_bytes() const {
+    return checked_mul(checked_mul(all_channels(), walk_.slices), sizeof(Moments));
+  }
+
+  /// Gives the totals, by image and channel.
+  Moments* run(const void* x, void* workspace) const {
+    auto* const moments = static_cast<Moments*>(workspace);
+    walk_.for_each_slice([&](const Slice& slice) {
+      sum_slice(slice, x,
+                moments + slice.number * all_channels() + slice.image * walk_.channels +
+                    slice.channels.first);
+    });
+    for (Index slice = 1; slice < walk_.slices; ++slice) {
+      for (Index at = 0; at < all_channels(); ++at) {
+        moments[at].sum += moments[slice * all_channels() + at].sum;
+        moments[at].squares += moments[slice * all_channels() + at].squares;
+      }
+    }
+    return moments;
+  }
+
+  Index all_channels() const { return walk_.images * walk_.channels; }
+  Index pixels() const { return walk_.pixels; }
+
+ private:
+  void sum_slice(const Slice& slice, const void* x, Moments* moments) const {
+    Floats values{};
+    Floats pivots{};
+    Floats sums{};
+    Floats squares{};
+    const Index length = walk_.run_pixels * slice.channels.count;
+    double runs = 0;
+    walk_.for_each_run(slice, x, values, [&](Index /*offset*/, Index count) {
+      // What a short run lacks adds nothing.
+      std::copy(pivots.begin() + count, pivots.begin() + length, values.begin() + count);
+      if (runs++ == 0 && has_squares_) pivots = values;
+      kernels_.add(values.data(), pivots.data(), sums.data(), squares.data(), length);
+    });
+    std::fill_n(moments, slice.channels.count, Moments{});
+    for (Index pixel = 0; pixel < walk_.run_pixels; ++pixel) {
+      const auto count = double(ceil_div(slice.pixels.count - pixel, walk_.run_pixels));
+      for (Index channel = 0; channel < slice.channels.count; ++channel) {
+        const Index at = pixel * slice.channels.count + channel;
+        const double sum = sums[at] + pivots[at] * count;
+        moments[channel].sum += sum;
+        moments[channel].squares += squares[at] + pivots[at] * (sum + sums[at]);
+      }
+    }
+  }
+
+  ImageWalk walk_;
+  bool has_squares_;
+  MomentKernels kernels_ = moment_kernels();
+};
+
+class NormalizePass {
+ public:
+  explicit NormalizePass(const Normalization& norm)
+      : walk_(norm.x),
+        moments_(norm.x, true),
+        group_channels_(norm.groups > 0 ? walk_.channels / norm.groups : 0),
+        epsilon_(norm.epsilon),
+        scale_(coefficients_of(norm.scale)),
+        shift_(coefficients_of(norm.shift)),
+        function_{.activation = norm.activation, .slope = norm.slope} {}
+
+  std::size_t workspace_bytes() const {
+    return group_channels_ > 0 ? moments_.workspace_bytes() : 0;
+  }
+
+  void operator()(Addresses addresses, void* workspace, Stream /*stream*/) const {
+    Moments* const totals = group_channels_ > 0 ? moments_.run(addresses[0], workspace) : nullptr;
+    for (Index first = 0; totals != nullptr && first < moments_.all_channels();
+         first += group_channels_) {
+      make_statistics({totals + first, std::size_t(group_channels_)});
+    }
+    walk_.for_each_slice([&](const Slice& slice) { normalize_slice(slice, addresses, totals); });
+  }
+
+ private:
+  // Each channel's moments become its group's mean and the inverse of its deviation.
+  void make_statistics(std::span<Moments> group) const {
+    Moments total;
+    for (const Moments& one : group) total = {total.sum + one.sum, total.squares + one.squares};
+    const double count = double(group_channels_) * double(walk_.pixels);
+    const double mean = total.sum / count;
+    const double variance = std::max(total.squares / count - mean * mean, 0.0);
+    std::ranges::fill(group, Moments{mean, 1 / std::sqrt(variance + epsilon_)});
+  }
+
+  void normalize_slice(const Slice& slice, Addresses addresses, const Moments* statistics) const {
+    Floats means{};
+    Floats scales{};
+    Floats shifts{};
+    const Index width = slice.channels.count;
+    for (Index at = 0; at < width; ++at) {
+      const Index channel = slice.channels.first + at;
+      const auto read = [&](const Coefficients& of, const void* data, float fallback) {
+        const Index offset = slice.image * of.image_stride + channel * of.channel_stride;
+        return read_stored(data, of.type, offset, fallback);
+      };
+      const auto [mean, factor] = statistics == nullptr
+                                      ? Moments{0, 1}
+                                      : statistics[slice.image * walk_.channels + channel];
+      means[at] = float(mean);
+      scales[at] = float(factor * read(scale_, addresses[1], 1));
+      shifts[at] = read(shift_, addresses[addresses.size() - 2], 0);
+    }
+    for (Index pixel = 1; pixel < walk_.run_pixels; ++pixel) {
+      for (Floats* all : {&means, &scales, &shifts})
+        std::copy_n(all->begin(), width, all->begin() + pixel * width);
+    }
+    Floats values{};
+    walk_.for_each_run(slice, addresses.front(), values, [&](Index offset, Index count) {
+      kernels_.normalize(values.data(), means.data(), scales.data(), shifts.data(), count);
+      if (function_.activation != Activation::none)
+        finish_({ImageWalk::pointer_to(values), {}, {}, function_}, ImageWalk::row_of(count, 0));
+      walk_.store(values, addresses.back(), offset, count);
+    });
+  }
+
+  ImageWalk walk_;
+  MomentPass moments_;
+  Index group_channels_;
+  double epsilon_;
+  Coefficients scale_;
+  Coefficients shift_;
+  Epilogue function_;
+  MomentKernels kernels_ = moment_kernels();
+  FinishKernel finish_ = finish_kernel(DType::f32);
+};
+
+}  // namespace
+
+StreamingPass plan_pass(const Normalization& norm) {
+  const NormalizePass pass(norm);
+  return {pass.workspace_bytes(), pass};
+}
+
+StreamingPass plan_pass(const ImageMean& mean) {
+  const MomentPass moments(mean.x, false);
+  return {moments.workspace_bytes(),
+          [moments, dtype = mean.y.dtype](Addresses addresses, void* workspace, Stream /*stream*/) {
+            const Moments* const totals = moments.run(addresses[0], workspace);
+            visit_element(dtype, [&]<class Element>(Element) {
+              auto* const means = static_cast<Element*>(const_cast<void*>(addresses[1]));
+              for (Index at = 0; at < moments.all_channels(); ++at)
+                means[at] = narrow_to<Element>(totals[at].sum / double(moments.pixels()));
+            });
+          }};
+}
+
+}  // namespace faltung::cpu

@@ -1,0 +1,20 @@
+// The CPU's streaming passes, for valid operations.
+#pragma once
+
+#include "algorithm/streaming.hpp"
+#include "problem/element.hpp"
+
+namespace faltung::cpu {
+
+StreamingPass plan_pass(const Normalization& norm);
+StreamingPass plan_pass(const ImageMean& mean);
+StreamingPass plan_pass(const std::vector<Folding>& foldings);
+
+inline float read_stored(const void* data, StoredAs type, Index at, float fallback) {
+  if (type == StoredAs::absent) return fallback;
+  return visit_element(static_cast<DType>(type), [&]<class Element>(Element) {
+    return static_cast<float>(static_cast<const Element*>(data)[at]);
+  });
+}
+
+}  // namespace faltung::cpu

@@ -1,0 +1,92 @@
+// The host side of fold.cuh.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "cuda/algorithms/algorithms.hpp"
+#include "cuda/streaming/arguments.hpp"
+#include "cuda/streaming/streaming.hpp"
+#include "cuda/tiling/correlation.hpp"
+#include "problem/checked.hpp"
+
+namespace faltung::cuda {
+namespace {
+
+static_assert(most_fold_terms == Folding::most_terms);
+
+// A block first waits for its channels' terms, which this many runs repay.
+constexpr int least_runs_per_block = 2 * streaming_threads;
+
+bool lies_in_runs(const FoldGeometry& geometry, const FoldStrides& strides,
+                  const TensorDesc& desc) {
+  const std::array others{geometry.inputs, strides.group,   strides.output,
+                          strides.taps[0], strides.taps[1], strides.taps[2]};
+  return strides.input == 1 && desc.alignment >= TensorDesc::full_alignment &&
+         std::ranges::all_of(others, [](int count) { return count % fold_run == 0; });
+}
+
+FoldJob job_of(const Folding& folding, unsigned first_block) {
+  FoldJob job{};
+  std::ranges::transform(folding.terms, job.terms, fold_term_of);
+  job.term_count = int(folding.terms.size());
+  const FoldGeometry& geometry = job.geometry = fold_geometry_of(folding);
+  job.has_runs = lies_in_runs(geometry, geometry.to, folding.folded);
+  job.reads_runs = lies_in_runs(geometry, geometry.from, folding.w);
+  int runs = geometry.inputs / (job.has_runs ? fold_run : 1);
+  job.runs = divisor_of(runs);
+  for (int axis = 0; axis < 3; ++axis) {
+    job.taps[axis] = divisor_of(geometry.folded_taps(axis));
+    runs *= geometry.folded_taps(axis);
+  }
+  job.rows = std::min(ceil_div(least_runs_per_block, runs), streaming_threads);
+  job.end_block = first_block + ceil_div(geometry.channels, job.rows);
+  return job;
+}
+
+struct FoldLaunch {
+  /// Takes its addresses off the front of `rest`.
+  void run(Addresses& rest, Stream stream) const {
+    const auto next = [&] { return const_cast<void*>(std::exchange(rest, rest.subspan(1))[0]); };
+    FoldArguments filled = arguments;
+    for (FoldJob& job : std::span(filled.jobs).first(jobs)) {
+      job.w = next();
+      for (FoldTerm& term : job.terms) {
+        if (term.type != StoredAs::absent) term.values = next();
+      }
+      job.folded = next();
+      job.bias = next();
+    }
+    kernel(blocks, &filled, stream);
+  }
+
+  std::string function;
+  Kernel kernel;
+  FoldArguments arguments = {};
+  int jobs = 0;
+  unsigned blocks = 0;
+};
+
+}  // namespace
+
+StreamingPass plan_pass(Gpu& gpu, const std::vector<Folding>& foldings) {
+  constexpr unsigned most_blocks_before_a_job = 1U << 30U;
+  std::vector<FoldLaunch> launches;
+  for (const Folding& folding : foldings) {
+    const std::string function = fmt::format("fold_filters<{}, {}>", device_type(folding.w.dtype),
+                                             device_type(folding.folded.dtype));
+    if (launches.empty() || launches.back().function != function ||
+        launches.back().jobs == most_fold_jobs ||
+        launches.back().blocks >= most_blocks_before_a_job) {
+      launches.push_back({function, gpu.load({"streaming/fold.cuh", function, "FoldArguments",
+                                              streaming_threads, 4})});
+    }
+    FoldLaunch& launch = launches.back();
+    const FoldJob& job = launch.arguments.jobs[launch.jobs++] = job_of(folding, launch.blocks);
+    launch.blocks = job.end_block;
+  }
+  return {0, [launches](Addresses addresses, void* /*workspace*/, Stream stream) {
+            for (const FoldLaunch& launch : launches) launch.run(addresses, stream);
+          }};
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,145 @@
+// Group norms and means: sums over slices of an image, their totals, and the pass that applies
+// them.
+#pragma once
+
+#include "cuda/device/epilogue.cuh"
+#include "cuda/device/warp.cuh"
+#include "cuda/streaming/strip.cuh"
+
+namespace faltung::cuda {
+
+/// Calls `use(number, values)` for each of a strip's pixels, with `Batch` loads in flight.
+template <int Batch, class Element, int Run, class Use>
+__forceinline__ void for_each_pixel(const Element* first, const Strip<Run>& strip, const Use& use) {
+  using Values = Vector<Element, Run>;
+#pragma unroll 1
+  for (int done = 0; done < strip.count; done += Batch) {
+    Bits<Values::bytes> runs[Batch];
+#pragma unroll
+    for (int i = 0; i < Batch; ++i)
+      runs[i] = load_global<Values::bytes>(first + (done + i) * strip.step, done + i < strip.count);
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      if (done + i < strip.count) use(done + i, Values::of(runs[i]));
+    }
+  }
+}
+
+/// With `HasSquares`, a thread sums the distances from its first value, so that a mean far from
+/// zero costs no accuracy.
+template <class Element, int Run, bool HasSquares>
+void sum_slices(const MomentArguments& arguments) {
+  __shared__ Moments rows[Run][streaming_threads];
+  admit_next_kernel();
+  const PixelWalk& walk = arguments.walk;
+  const Strip<Run> strip(walk);
+  const Element* const first = static_cast<const Element*>(arguments.x) + strip.offset;
+  const auto pivots = Vector<Element, Run>::load(first, HasSquares && strip.count > 0);
+  float sums[Run] = {};
+  float squares[Run] = {};
+  for_each_pixel<8>(first, strip, [&](int, const Vector<Element, Run>& values) {
+#pragma unroll
+    for (int i = 0; i < Run; ++i) {
+      const float distance = HasSquares ? values.at[i] - pivots.at[i] : values.at[i];
+      sums[i] += distance;
+      if constexpr (HasSquares) squares[i] += distance * distance;
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < Run; ++i) {
+    const double pivot = pivots.at[i];
+    const double sum = sums[i] + pivot * strip.count;
+    rows[i][threadIdx.x] = {sum, HasSquares ? squares[i] + pivot * (sum + sums[i]) : 0};
+  }
+  __syncthreads();
+
+  unsigned place = threadIdx.x;
+  const int lane = take(place, walk.lanes);
+  const int channel = strip.first_channel + lane * Run + static_cast<int>(place);
+  if (place >= Run || channel >= walk.channels) return;
+  Moments total{};
+  for (int row = 0; row < walk.rows; ++row) {
+    const Moments one = rows[place][row * walk.lanes + lane];
+    total = {total.sum + one.sum, total.squares + one.squares};
+  }
+  const Index number = Index{strip.image} * walk.channels + channel;
+  if (arguments.moments != nullptr) {
+    arguments.moments[number * walk.slices.value + strip.slice] = total;
+  } else {
+    static_cast<Element*>(arguments.means)[number] =
+        Element(static_cast<float>(total.sum / arguments.group_values));
+  }
+}
+
+/// A block, or without `TakesBlocks` a warp, for each group of each image.
+template <class Element, bool TakesBlocks>
+void total_groups(const MomentArguments& arguments) {
+  constexpr int warps = streaming_threads / warp_size;
+  constexpr int threads = TakesBlocks ? streaming_threads : warp_size;
+  __shared__ Moments of_warps[warps];
+  const Index group = Index{blockIdx.x} * (streaming_threads / threads) + threadIdx.x / threads;
+  const Moments* const moments =
+      in_turn<Moments>(arguments.moments) + group * arguments.group_moments;
+  if (group >= arguments.groups) return;
+  Moments total{};
+#pragma unroll 4
+  for (Index at = threadIdx.x % threads; at < arguments.group_moments; at += threads)
+    total = {total.sum + moments[at].sum, total.squares + moments[at].squares};
+  total = {add_over_lanes(total.sum), add_over_lanes(total.squares)};
+  if constexpr (TakesBlocks) {
+    if (lane_number() == 0) of_warps[threadIdx.x / warp_size] = total;
+    __syncthreads();
+    total = {};
+    for (const Moments& one : of_warps) total = {total.sum + one.sum, total.squares + one.squares};
+  }
+  if (threadIdx.x % threads != 0) return;
+  const double mean = total.sum / arguments.group_values;
+  if (arguments.statistics == nullptr) {
+    static_cast<Element*>(arguments.means)[group] = Element(static_cast<float>(mean));
+    return;
+  }
+  const double variance = rectify(total.squares / arguments.group_values - mean * mean);
+  arguments.statistics[group] = {static_cast<float>(mean),
+                                 static_cast<float>(1 / sqrt(variance + arguments.epsilon))};
+}
+
+template <class Element, int Run, int Function>
+void normalize(const NormalizeArguments& arguments) {
+  const Strip<Run> strip(arguments.walk);
+  if (strip.count == 0) return;
+  float means[Run] = {};
+  float scales[Run];
+  float shifts[Run];
+#pragma unroll
+  for (int i = 0; i < Run; ++i) {
+    const auto read = [&](const Coefficients& from, float fallback) {
+      const Index at = strip.image * from.image_stride + (strip.channel + i) * from.channel_stride;
+      return read_stored(from.data, from.type, at, fallback);
+    };
+    scales[i] = read(arguments.scale, 1);
+    shifts[i] = read(arguments.shift, 0);
+  }
+  if (arguments.statistics != nullptr) {
+    const auto* const statistics =
+        once_written<GroupStatistics>(arguments.statistics) + Index{strip.image} * arguments.groups;
+#pragma unroll
+    for (int i = 0; i < Run; ++i) {
+      unsigned group = strip.channel + i;
+      take(group, arguments.group_channels);
+      const GroupStatistics own = statistics[group];
+      means[i] = own.mean;
+      scales[i] *= own.inverse_deviation;
+    }
+  }
+  Element* const out = static_cast<Element*>(arguments.y) + strip.offset;
+  for_each_pixel<4>(static_cast<const Element*>(arguments.x) + strip.offset, strip,
+                    [&](int number, Vector<Element, Run> values) {
+#pragma unroll
+                      for (int i = 0; i < Run; ++i)
+                        values.at[i] = (values.at[i] - means[i]) * scales[i] + shifts[i];
+                      store_global<values.bytes>(out + number * strip.step,
+                                                 activated_bits<Function>(values, arguments.slope));
+                    });
+}
+
+}  // namespace faltung::cuda

@@ -1,0 +1,141 @@
+#include "problem/streaming.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "problem/checked.hpp"
+#include "problem/layout.hpp"
+#include "problem/overlap.hpp"
+#include "problem/validation.hpp"
+
+namespace faltung {
+namespace {
+
+// Kernels count channels, and the offsets within a filter, in ints.
+constexpr std::int64_t most_streamed_int = std::numeric_limits<int>::max() / 2;
+
+class StreamingTable {
+ public:
+  void operator()(const Normalization& norm) {
+    add_image("x", norm.x);
+    const std::int64_t channels = norm.x.shape[1];
+    if (norm.groups < 0 || (norm.groups > 0 && channels % norm.groups != 0))
+      reject("groups is {}, expected 0 or a divisor of the {} channels of x", norm.groups,
+             channels);
+    if (!(norm.epsilon >= 0)) reject("epsilon is {}, expected 0 or more", norm.epsilon);
+    Options options{.activation = norm.activation, .slope = norm.slope};
+    resolve_operations(Pass::forward, options);
+    add_coefficients("the scale", norm.scale, norm.x.shape);
+    add_coefficients("the shift", norm.shift, norm.x.shape);
+    add_image("y", norm.y, true);
+    expect_tensor("y", norm.y, norm.x.dtype, norm.x.shape);
+  }
+
+  void operator()(const ImageMean& mean) {
+    add_image("x", mean.x);
+    add_image("y", mean.y, true);
+    Dims shape = mean.x.shape;
+    for (int axis = 2; axis < shape.size(); ++axis) shape[axis] = 1;
+    expect_tensor("y", mean.y, mean.x.dtype, shape);
+  }
+
+  void operator()(const std::vector<Folding>& foldings) {
+    for (const Folding& folding : foldings) add_folding(folding);
+  }
+
+  std::vector<StreamingOperand> operands;
+
+ private:
+  void add(std::string_view name, TensorDesc desc, int least_rank, int most_rank,
+           bool is_written = false) {
+    check_tensor(name, desc, least_rank, most_rank);
+    if (desc.dtype == DType::f64) reject("{} has type f64, expected f32, f16 or bf16", name);
+    if (desc.element_count() == 0)
+      reject("{} has shape {}, expected elements", name, to_string(desc.shape));
+    operands.push_back({name, desc, is_written});
+  }
+
+  void add_image(std::string_view name, const TensorDesc& desc, bool is_written = false) {
+    add(name, desc, 3, Dims::capacity, is_written);
+    if (!is_packed(desc, Layout::nhwc)) {
+      reject("{} ({}) has strides {}, expected packed nhwc", name, to_string(desc.shape),
+             to_string(desc.strides));
+    }
+    if (desc.shape[0] * desc.shape[1] > most_streamed_int) {
+      reject("{} has shape {}, expected fewer than 2^30 channels in all samples", name,
+             to_string(desc.shape));
+    }
+  }
+
+  void add_coefficients(std::string_view name, const std::optional<TensorDesc>& desc,
+                        const Dims& image) {
+    if (!desc) return;
+    add(name, *desc, 1, 2);
+    if (desc->shape != Dims(image[1]) && desc->shape != Dims{image[0], image[1]}) {
+      reject("{0} has shape {1}, expected {2} or {3}x{2}", name, to_string(desc->shape), image[1],
+             image[0]);
+    }
+  }
+
+  void add_filter(std::string_view name, const TensorDesc& desc, bool is_written) {
+    add(name, desc, 3, Dims::capacity, is_written);
+    const Reach reach = reach_of(desc);
+    if (std::max(desc.element_count(), reach.end - reach.begin) > most_streamed_int)
+      reject("{} has shape {}, expected fewer than 2^30 elements", name, to_string(desc.shape));
+  }
+
+  void add_term(const ChannelTerm& term, std::int64_t channels) {
+    if (term.kind > ChannelTerm::Kind::divide_by_root)
+      reject("a term's kind is number {}, expected one of five", int(term.kind));
+    if (!term.values) return;
+    add("a term", *term.values, 1, 1);
+    const std::int64_t count = term.values->shape[0];
+    if (count != 1 &&
+        *term.values != TensorDesc{term.values->dtype, channels, 1, term.values->alignment}) {
+      reject("a term has {} values with a stride of {}, expected 1 value or {} packed ones", count,
+             term.values->strides[0], channels);
+    }
+  }
+
+  static Dims folded_shape(const Folding& folding) {
+    Dims shape = folding.w.shape;
+    Dims upsample = folding.upsample;
+    spell_out("upsample", upsample, shape.size() - 2, 1);
+    if (std::ranges::max(upsample) == 1) return shape;
+    if (folding.is_transposed || folding.groups != 1)
+      reject("upsample is {}, expected 1 with groups or a transposed filter", to_string(upsample));
+    std::swap(shape[0], shape[1]);
+    for (int axis = 0; axis < upsample.size(); ++axis) shape[axis + 2] += upsample[axis] - 1;
+    return shape;
+  }
+
+  void add_folding(const Folding& folding) {
+    add_filter("w", folding.w, false);
+    const Dims& w = folding.w.shape;
+    if (folding.groups < 1 || w[0] % folding.groups != 0)
+      reject("groups is {}, expected a divisor of the first axis of w ({})", folding.groups, w[0]);
+    if (folding.terms.size() > Folding::most_terms)
+      reject("got {} terms, expected at most {}", folding.terms.size(), Folding::most_terms);
+    const std::int64_t channels = folding.is_transposed ? w[1] * folding.groups : w[0];
+    for (const ChannelTerm& term : folding.terms) add_term(term, channels);
+    const TensorDesc& folded = folding.folded;
+    add_filter("the folded filter", folded, true);
+    expect_tensor("the folded filter", folded, folded.dtype, folded_shape(folding));
+    if (overlaps_itself(folded)) {
+      reject("the folded filter has strides {}, expected an address for each element",
+             to_string(folded.strides));
+    }
+    add("the folded bias", {folded.dtype, channels, 1, int(size_of(folded.dtype))}, 1, 1, true);
+  }
+};
+
+}  // namespace
+
+std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op) {
+  StreamingTable table;
+  std::visit(table, op);
+  return std::move(table.operands);
+}
+
+}  // namespace faltung

@@ -1,0 +1,20 @@
+// The checks of streaming operations, and their tables of operands.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "faltung/streaming.hpp"
+
+namespace faltung {
+
+struct StreamingOperand {
+  std::string_view name;
+  TensorDesc desc;
+  bool is_written = false;
+};
+
+/// In the order of a run's addresses. Throws InvalidArgument for an operation that is not valid.
+std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op);
+
+}  // namespace faltung

@@ -1,0 +1,151 @@
+"""backend="faltung" on a GPU. Where a test allows it, a CPU with the same blocks stands in."""
+
+import copy
+
+import faltung.torch
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    faltung.torch.configure(select="heuristic")
+    with torch.no_grad():
+        yield
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(4, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU6())
+        self.residual = nn.Sequential(
+            nn.GroupNorm(4, 32), nn.SiLU(), nn.Dropout(), nn.Conv2d(32, 32, 3, padding=1)
+        )
+        self.up = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(32, 16, 3, padding=1))
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 16, 1), nn.Sigmoid())
+        self.dilated = nn.Sequential(nn.LeakyReLU(0.1), nn.Conv2d(16, 16, 3, 1, 2, 2))
+        self.head = nn.Sequential(nn.InstanceNorm2d(16, affine=True), nn.Conv2d(16, 3, 1))
+        for name, tensor in self.state_dict().items():
+            if tensor.dim() == 1 and name.endswith(("weight", "running_var")):
+                tensor.uniform_(0.5, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = self.up((x + self.residual(x)) / 1.0)
+        x = x * self.gate(x)
+        return self.head(x + self.dilated(x))
+
+
+def compiled(model, **settings):
+    return torch.compile(model, backend="faltung", fullgraph=True, **settings)
+
+
+def expect_as_near_as_pytorch(result, model, x):
+    exact = copy.deepcopy(model).double()(x.double())
+    own = model(x)
+    assert (result.dtype, result.stride()) == (own.dtype, own.stride())
+    assert (result - exact).norm() <= 1.1 * (own - exact).norm() + 2e-6 * exact.norm()
+
+
+def fused():
+    summary = faltung.torch.summary()
+    assert not summary.unfused
+    return {row.name: row.fused for row in summary.rows if row.direction == "block"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("kind", ["bfloat16", "float16", "float32", "autocast"])
+def test_a_decoder_is_no_further_from_float64_than_in_pytorch(gpu_or_stand_in, kind):
+    dtype = getattr(torch, kind.replace("autocast", "float32"))
+    model = Decoder().eval().to(gpu_or_stand_in, dtype)
+    x = torch.rand(2, 4, 12, 10, device=gpu_or_stand_in, dtype=dtype)
+    fast = compiled(model)
+    with torch.autocast(gpu_or_stand_in, torch.bfloat16, kind == "autocast"):
+        for _ in range(2):
+            expect_as_near_as_pytorch(fast(x), model, x)
+            model.stem[1].running_mean.data += 0.25
+            model.up[1].weight.data[3].neg_()
+    assert fused() == {
+        "stem.0": "bias, batch norm, relu6",
+        "residual.3": "group norm and silu before it, bias, residual",
+        "up.1": "upsampling, bias",
+        "gate.1": "bias, sigmoid",
+        "dilated.1": "leaky_relu before it, bias, residual",
+        "head.1": "instance norm before it, bias",
+    }
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_mean_a_thousand_deviations_from_zero(gpu_or_stand_in, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = nn.Sequential(nn.GroupNorm(2, 16), nn.Conv1d(16, 16, 1)).to(gpu_or_stand_in)
+    x = 1000 + torch.randn(2, 16, 5000, device=gpu_or_stand_in)
+    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    assert fused() == {"1": "group norm before it, bias"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_sizes_that_change_need_no_new_graph(gpu_or_stand_in, mode):
+    model = Decoder().eval().to(gpu_or_stand_in, torch.bfloat16)
+    fast = compiled(model, dynamic=True)
+    for turn, shape in enumerate([(2, 4, 12, 10), (3, 4, 9, 16), (2, 4, 12, 10)]):
+        with mode(), torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            x = torch.rand(shape, device=gpu_or_stand_in, dtype=torch.bfloat16)
+            expect_as_near_as_pytorch(fast(x), model, x)
+    assert fused()["up.1"] == "upsampling, bias"
+    assert fused()["stem.0"] == "bias, batch norm, relu6"
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_scale_that_merely_doubles_the_size_is_not_folded(gpu_or_stand_in):
+    model = nn.Sequential(nn.Upsample(scale_factor=2.15), nn.Conv1d(8, 8, 3)).to(gpu_or_stand_in)
+    assert compiled(model)(torch.rand(1, 8, 6, device=gpu_or_stand_in)).shape[2] == 10
+    assert fused() == {"1": "bias"}
+
+
+def test_frames_from_a_cache_across_a_graph_break(gpu):
+    layers = nn.ModuleList(nn.Conv3d(16, 16, 3) for _ in range(2)).cuda().bfloat16()
+
+    def model(x, caches):
+        kept = []
+        for layer, cache in zip(layers, caches, strict=True):
+            frames = F.silu(F.normalize(x, dim=1) * 4)
+            kept.append(frames[:, :, -2:].clone())
+            x = x + layer(F.pad(torch.cat([cache, frames], 2), (1, 1, 1, 1)))
+            torch._dynamo.graph_break()
+        return x, kept
+
+    x = torch.rand(1, 16, 3, 8, 10, device="cuda", dtype=torch.bfloat16)
+    caches = [torch.rand_like(x[:, :, :2]) for _ in layers]
+    results = torch.compile(model, backend="faltung")(x, caches)
+    torch.testing.assert_close(results, model(x, caches), rtol=0.03, atol=0.03, check_stride=True)
+
+
+def test_cuda_graphs_follow_the_weights_of_each_model(gpu, by_default):
+    faltung.torch.configure()
+    models = [Decoder().eval().cuda().bfloat16() for _ in range(2)]
+    x = torch.rand(2, 4, 12, 10, device="cuda", dtype=torch.bfloat16)
+    for model in models:
+        fast = compiled(model, mode="reduce-overhead")
+        for _ in range(4):
+            expect_as_near_as_pytorch(fast(x), model, x)
+            model.stem[1].weight.data *= 1.25
+    calls = sum(row.calls for row in faltung.torch.summary().rows)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        fast(x)
+    assert sum(row.calls for row in faltung.torch.summary().rows) == calls
+    # Only the image is copied into the graph's memory.
+    assert sum(one.name == "aten::copy_" for one in profile.events()) <= 1
+
+    plain, graph = compiled(model), torch.cuda.CUDAGraph()
+    plain(x)
+    with torch.cuda.graph(graph):
+        y = plain(x)
+    model.residual[0].bias.data += 1
+    graph.replay()
+    expect_as_near_as_pytorch(y, model, x)
