@@ -154,6 +154,13 @@ TEST_P(Part, OwnKernelsOnManyTilesPerBlock) {
        "tile=1x1x1x4,channels=16,teams=1"},
       {"backward_data x=8x272x8x8 w=32x136x3x3 groups=2 pad=1 stride=2", "dense",
        "tile=1x1x2x2,channels=16,teams=2"},
+      {"backward_data x=3x24x13x18 w=32x24x4x6 stride=2x3 pad=1x4 bias=1 beta=1 "
+       "activation=leaky_relu",
+       "dense", "tile=1x1x2x4,channels=16,teams=1,by_phase"},
+      {"backward_data x=2x16x4x6x9 w=32x16x4x2x3 stride=2x2x1 pad=0:2 flip=1", "dense",
+       "tile=1x1x2x4,channels=32,teams=1,by_phase"},
+      {"forward x=9x40x300 w=72x40x5 pad=6 dilation=3 input_activation=leaky_relu input_slope=0.5",
+       "dense", "tile=1x1x1x16,channels=16,teams=2"},
       {"backward_filter x=9x128x12x12 w=128x16x3x3 groups=8 pad=1", "dense",
        "tile=1x1x2x4,channels=16,teams=3,columns=16"},
       {"forward x=70x16x4x6 w=16x16x3x5 pad=6x8 dilation=6x4", "dense",

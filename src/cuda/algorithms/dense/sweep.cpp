@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cuda/algorithms/dense/dense.hpp"
+#include "cuda/tiling/by_phase.hpp"
 #include "problem/checked.hpp"
 
 namespace faltung::cuda {
@@ -124,7 +125,9 @@ class DenseSweep final : public Dense {
 }  // namespace
 
 FamilyOffer dense_sweep(const Correlation& correlation, const GpuLimits& limits) {
-  return std::make_unique<DenseSweep>(correlation, limits);
+  return also_by_phase(correlation, [&](const Correlation& one) {
+    return std::make_unique<DenseSweep>(one, limits);
+  });
 }
 
 }  // namespace faltung::cuda
