@@ -82,7 +82,9 @@ def parse_arguments() -> argparse.Namespace:
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
     fused = modes.add_parser("blocks", parents=[shared])
-    fused.add_argument("model", nargs="*", default=blocks.SUITE, help="NAME, or NAME:BATCH as graphs")
+    fused.add_argument(
+        "model", nargs="*", default=blocks.SUITE, help="NAME, or NAME:BATCH as graphs"
+    )
     fused.add_argument("--profiles", type=Path, help="a folder for each side's list of kernels")
     served = modes.add_parser("serving", parents=[shared])
     served.add_argument("model", nargs="*", default=serving.SUITE, help="NAME:BATCH or NAME:SHAPE")

@@ -130,7 +130,10 @@ def measure(jobs: Sequence[Job], store: str, profiles: Path | None) -> Iterator[
             for job in jobs
         }
         prepared = {
-            job: [one.submit(_prepare, job, way, store) for one, way in zip(pair, _BACKENDS, strict=True)]
+            job: [
+                one.submit(_prepare, job, way, store)
+                for one, way in zip(pair, _BACKENDS, strict=True)
+            ]
             for job, pair in pairs.items()
         }
         ours, tuned = {futures[1]: job for job, futures in prepared.items()}, {}

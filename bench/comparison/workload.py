@@ -105,7 +105,9 @@ class Workload:
 
     def step(self, backend: str | None = None) -> Step:
         """Each call returns the loss, or the output."""
-        call: Any = torch.compile(self._model.call, backend=backend) if backend else self._model.call
+        call: Any = (
+            torch.compile(self._model.call, backend=backend) if backend else self._model.call
+        )
         device, dtype = self._setting.device, self._setting.dtype
 
         def train() -> Tensor:

@@ -160,7 +160,9 @@ def fused_in_rewritten_graphs(seeds, monkeypatch, device="cpu"):
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
         _fuse(graph, False)
         assert not graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
-        for node in graph.graph.find_nodes(op="call_function", target=aten.native_group_norm.default):
+        for node in graph.graph.find_nodes(
+            op="call_function", target=aten.native_group_norm.default
+        ):
             node.target = group_norm_of_any_strides
         graph.recompile()
         for _ in range(2):

@@ -111,7 +111,9 @@ def test_one_nan_in_bf16(device, channels_last, x_shape, w_shape, options, reach
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "device"), [("fft", "cpu"), ("whole_fft", "cpu"), ("fft", "cuda")], indirect=["device"]
+    ("algorithm", "device"),
+    [("fft", "cpu"), ("whole_fft", "cpu"), ("fft", "cuda")],
+    indirect=["device"],
 )
 def test_a_loud_tone_leaves_its_quiet_neighbours_within_the_bound_of_f64(algorithm, device):
     """The tone's rounding errors reach other frequencies, where this filter's gain is large."""

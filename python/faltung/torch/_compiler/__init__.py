@@ -10,7 +10,12 @@ from torch.fx import GraphModule, Node
 from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks
 from faltung.torch._compiler.chains import is_argument, replace_blocks
-from faltung.torch._compiler.layouts import find_exposed, find_joins, join_with_channels_last, restore_strides
+from faltung.torch._compiler.layouts import (
+    find_exposed,
+    find_joins,
+    join_with_channels_last,
+    restore_strides,
+)
 from faltung.torch._compiler.operator import with_arguments
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
@@ -30,7 +35,11 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
     for block in blocks:
         # The last block can as well write the caller's order itself.
         result = block.nodes[-1]
-        if block.step.kind == "convolution" and result in exposed and members.isdisjoint(result.users):
+        if (
+            block.step.kind == "convolution"
+            and result in exposed
+            and members.isdisjoint(result.users)
+        ):
             is_plain = result.meta["val"].dim_order()[-1] != 1
             block.step = block.step._replace(has_channels_last=not is_plain)
     restore_strides(graph, exposed, members)

@@ -203,7 +203,9 @@ def _take_arithmetic(block: Block, user: Node, claims: Claims) -> bool:
             if isinstance(term, Node):
                 return False
             beta *= term if kind == "mul" else 1 / term
-        block.terms.append((kind, term, 0.0) if isinstance(term, Node) else (kind, None, float(term)))
+        block.terms.append(
+            (kind, term, 0.0) if isinstance(term, Node) else (kind, None, float(term))
+        )
         block.fuse("scale" if is_factor else "shift", beta=beta)
     block.nodes.append(user)
     return True

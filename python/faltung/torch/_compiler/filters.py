@@ -35,7 +35,9 @@ def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_base: int) -> 
     for at, step in enumerate(recipe.steps):
         if step.kind == "convolution":
             w = Operand.packed(-1, step.filter_shape(shapes))
-            by_step[at] = Filter(w, Place(first_base + len(recipe.steps) + at), Place(first_base + at))
+            by_step[at] = Filter(
+                w, Place(first_base + len(recipe.steps) + at), Place(first_base + at)
+            )
     return Filters(by_step, {}, 0)
 
 
@@ -67,5 +69,7 @@ def filters_of_each_call(
         elif step.kind == "convolution":
             number = step.weights()[0]
             bias = None if step.bias is None else Place(first_weight + step.bias)
-            by_step[at] = Filter(Operand.of(-1, weights[number]), Place(first_weight + number), bias)
+            by_step[at] = Filter(
+                Operand.of(-1, weights[number]), Place(first_weight + number), bias
+            )
     return Filters(by_step, folds, most_used)

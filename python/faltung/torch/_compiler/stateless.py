@@ -15,12 +15,15 @@ from faltung.torch._engine import engine
 _MOST_PROGRAMS = 16
 
 
-def _compile_if_waited_for(problems: list[str], like: Tensor) -> None:
-    """One layer has too few kernels to keep the cores busy."""
-    native, device = engine()._native, str(like.device)
-    if like.is_cuda and problems and not torch.cuda.is_current_stream_capturing():
-        if not native.defers(problems[0], device):
-            native.compile(problems, device)
+def _compile_ahead(problems: list[str], like: Tensor, is_first_size: bool) -> None:
+    """Side by side, where the call would else wait for one kernel after the other."""
+    if not like.is_cuda or not problems or torch.cuda.is_current_stream_capturing():
+        return
+    device = str(like.device)
+    if not engine()._native.defers(problems[0], device):
+        engine()._native.compile(problems, device)
+    elif is_first_size:
+        engine().with_selection(select="heuristic")._native.compile(problems, device)
 
 
 class StatelessRunner:
@@ -53,7 +56,7 @@ class StatelessRunner:
         program, known = self._planned.get(key, (None, None))
         if program is None:
             program = Program(self._recipe, inputs, weights, engine(), "folded")
-            _compile_if_waited_for(program.problems, like)
+            _compile_ahead(program.problems, like, not self._planned)
         chain = known or program.unplanned
         for at, pick in chain.new_picks([]):
             chain = chain.with_pick(at, pick, 0)
