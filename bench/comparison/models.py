@@ -61,6 +61,8 @@ def _prepare(job: Job, store: str) -> None:
         for step in steps.values():
             with rehearse() as tasks:
                 step()
+                # After a graph break in a loop, Dynamo compiles other frames in the second call.
+                step()
             compiler.submit(
                 engine._native.compile, [one.problem for one in tasks], job.setting.device
             )
