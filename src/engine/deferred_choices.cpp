@@ -40,7 +40,7 @@ bool PlanCache::defers(const Problem& problem, const Policy& policy) const {
          !problem.options().math.deterministic;
 }
 
-ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
+ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, const DeviceTurn& turn,
                            bool may_be_transient) {
   const SelectionTimer timer(context_);
   const Request request = key.policy->request_for(key.problem.pass());
@@ -51,7 +51,9 @@ ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Strea
   const bool was_raced =
       task != nullptr && !was_transient && task->is_done && task->problem == raced;
   Request now = request;
-  now.busy_stream = stream;
+  // A guess is checked at once, on tensors of its own.
+  now.busy_stream = turn.busy_stream;
+  now.is_beside_capture = turn.is_beside_capture;
   now.is_transient = may_be_transient &&
                      (stale == nullptr || (was_transient && *stale->calls_left > 0)) &&
                      is_shorter_than_planning(key.problem, context_.backend);
@@ -80,7 +82,7 @@ ChoicePtr PlanCache::defer(KeyView key, const Choice* stale, std::optional<Strea
 }
 
 // So that they compile while one of them is waited for.
-void PlanCache::hurry_all_pending() {
+void PlanCache::hurry_all_pending(const DeviceTurn& turn) {
   std::vector<std::pair<Key, ChoicePtr>> pending;
   std::unique_lock lock(mutex_);
   choices_.for_each([&](const Key& key, const ChoicePtr& choice) {
@@ -90,7 +92,7 @@ void PlanCache::hurry_all_pending() {
   lock.unlock();
   std::vector<TuningTaskPtr> tasks;
   for (auto& [key, choice] : pending) {
-    if (needs_new_task(*choice)) choice = defer(key, choice.get(), {});
+    if (needs_new_task(*choice)) choice = defer(key, choice.get(), turn);
     if (can_be_finished(*choice)) tasks.push_back(choice->task);
   }
   queue_.hurry(tasks);
@@ -101,10 +103,10 @@ ChoicePtr PlanCache::finish_tasks(KeyView key, ChoicePtr choice, const DeviceTur
   if (!context_.backend.plans_in_background()) return choice;
   while (choice && can_be_finished(*choice)) {
     if (!needs_new_task(*choice)) {
-      hurry_all_pending();
+      hurry_all_pending(turn);
       queue_.finish(choice->task, turn);
     }
-    choice = defer(key, choice.get(), turn.busy_stream);
+    choice = defer(key, choice.get(), turn);
   }
   return choice;
 }
@@ -117,7 +119,7 @@ void PlanCache::tune_pending(const Key& key) {
   const ChoicePtr stale = finish_tasks(key, cached(key), {stream});
   if (!stale || !stale->is_pending || context_.backend.threads() != key.threads) return;
   // The race for a near size may have settled it.
-  const ChoicePtr again = defer(key, stale.get(), stream);
+  const ChoicePtr again = defer(key, stale.get(), {stream});
   try {
     if (again->is_pending) replace(key, again, {}, false);
   } catch (const Error& error) {

@@ -185,7 +185,7 @@ ChoicePtr PlanCache::replace(KeyView key, const ChoicePtr& stale, const CallerSt
   // The buffers grew when more memory was free.
   if (!warmup && stale && stale->is_warmup) context_.workspace.trim();
   if (is_for_call && !warmup && !caller.is_capturing && defers(key.problem, *key.policy))
-    return defer(key, stale.get(), caller.stream, true);
+    return defer(key, stale.get(), {caller.stream}, true);
   const auto layer_lock = lock_layer(key.problem);
   // Another thread may have chosen while this one waited.
   if (ChoicePtr fresh = cached(key);

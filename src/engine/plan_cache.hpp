@@ -78,9 +78,9 @@ class PlanCache {
   void remember(KeyView key, ChoicePtr choice);
   ChoicePtr replace(KeyView key, const ChoicePtr& stale, const CallerStream& caller,
                     bool is_for_call);
-  ChoicePtr defer(KeyView key, const Choice* stale, std::optional<Stream> stream,
+  ChoicePtr defer(KeyView key, const Choice* stale, const DeviceTurn& turn,
                   bool may_be_transient = false);
-  void hurry_all_pending();
+  void hurry_all_pending(const DeviceTurn& turn);
   ChoicePtr finish_tasks(KeyView key, ChoicePtr choice, const DeviceTurn& turn);
   void tune_pending(const Key& key);
   Countdown warmup_of(const Problem& problem);

@@ -311,6 +311,24 @@ TEST_F(BackgroundTest, ACaptureAfterOneCallGetsTheTunedPickWithoutTheCallersMemo
   EXPECT_EQ(allocations, 0);
 }
 
+TEST_F(BackgroundTest, NorDoesACaptureTakeItToCheckAVendorsKernelInThePlaceOfAHost) {
+  script.push_back({.name = "vendor", .microseconds = 4000});
+  int allocations = 0;
+  settings.allocator = {[&](std::size_t bytes, Device, Stream on) {
+                          return ++allocations, backend->allocate(bytes, on);
+                        },
+                        [&](void* memory, Device) { backend->release(memory); }};
+  host = {};
+  start_deferring();
+  for (const int width : {8, 10, 800, 802}) EXPECT_EQ(step(shape(width)), "vendor");
+  allocations = 0;
+  backend->begin_capture(stream_number(1));
+  for (const int width : {8, 10, 800, 802})
+    EXPECT_EQ(call(shape(width), host, stream_number(1)), "fast");
+  backend->end_capture();
+  EXPECT_EQ(allocations, 0);
+}
+
 TEST_F(BackgroundTest, WaitingTunesAllAndAnInterruptLosesNothing) {
   bool is_asked_to_stop = true;
   settings.interrupt = [&] { return is_asked_to_stop && statistics().candidates_timed > 0; };
