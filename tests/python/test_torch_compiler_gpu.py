@@ -10,7 +10,9 @@ from torch import nn
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    # cuDNN would use TF32 on some layers only, and so be nearer to float64 by chance.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     torch.manual_seed(0)
     faltung.torch.configure(select="heuristic")
@@ -80,8 +82,16 @@ def test_a_decoder_is_no_further_from_float64_than_in_pytorch(gpu_or_stand_in, k
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_a_mean_a_thousand_deviations_from_zero(gpu_or_stand_in, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_decoder_keeps_the_bound_of_tf32(gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    model, x = Decoder().eval().cuda(), torch.rand(2, 4, 12, 10, device="cuda")
+    result = compiled(model)(x)
+    exact = model.double()(x.double())
+    assert (result - exact).norm() <= 1e-3 * exact.norm()
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_mean_a_thousand_deviations_from_zero(gpu_or_stand_in):
     model = nn.Sequential(nn.GroupNorm(2, 16), nn.Conv1d(16, 16, 1)).to(gpu_or_stand_in)
     x = 1000 + torch.randn(2, 16, 5000, device=gpu_or_stand_in)
     expect_as_near_as_pytorch(compiled(model)(x), model, x)
@@ -106,6 +116,57 @@ def test_a_scale_that_merely_doubles_the_size_is_not_folded(gpu_or_stand_in):
     model = nn.Sequential(nn.Upsample(scale_factor=2.15), nn.Conv1d(8, 8, 3)).to(gpu_or_stand_in)
     assert compiled(model)(torch.rand(1, 8, 6, device=gpu_or_stand_in)).shape[2] == 10
     assert fused() == {"1": "bias"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_upsampling_with_channels_last_is_folded(gpu_or_stand_in):
+    model = Decoder().up.to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(2, 6, 5, 32, device=gpu_or_stand_in, dtype=torch.bfloat16).movedim(-1, 1)
+    for tensor in (x, *model.parameters()):
+        tensor.random_(-1, 2)
+    torch.testing.assert_close(compiled(model)(x), model(x), rtol=0, atol=0, check_stride=True)
+    assert fused() == {"1": "upsampling, bias"}
+
+
+class InvertedBottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm = nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.LayerNorm(16)
+        self.mlp = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Dropout(), nn.Linear(64, 16))
+        self.scale = nn.Parameter(torch.rand(16))
+
+    def forward(self, x):
+        pixels = self.mlp(self.norm(self.mix(x).permute(0, 2, 3, 1)))
+        return x + pixels.permute(0, 3, 1, 2) * self.scale.view(1, -1, 1, 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_linear_layers_on_pixels_are_blocks(gpu_or_stand_in, dynamic, request):
+    if gpu_or_stand_in == "cpu":
+        request.getfixturevalue("without_inductor")
+    model = InvertedBottleneck().eval().to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(2, 16, 6, 5, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    expect_as_near_as_pytorch(compiled(model, dynamic=dynamic)(x), model, x)
+    assert fused() == {"mix": "bias", "mlp.0": "bias, gelu", "mlp.3": "bias, scale, residual"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_narrow_shortcut_lets_the_norm_beside_it_work_in_place(gpu_or_stand_in):
+    sides = (8, 64), (64, 16), (64, 16)
+    layers = nn.ModuleList(nn.Conv1d(*one, 1) for one in sides).to(gpu_or_stand_in)
+
+    def model(x):
+        wide = layers[0](x)
+        return layers[1](F.group_norm(wide, 4)), layers[2](wide)
+
+    x = torch.rand(1, 8, 1000, device=gpu_or_stand_in)
+    fast = compiled(model)
+    torch.testing.assert_close(fast(x), model(x))
+    on_host = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=on_host, profile_memory=True) as profile:
+        fast(x)
+    largest = max(max(one.cpu_memory_usage, one.device_memory_usage) for one in profile.events())
+    assert 4 * 64 * 1000 <= largest < 2 * 4 * 64 * 1000
 
 
 def test_frames_from_a_cache_across_a_graph_break(gpu):

@@ -80,9 +80,18 @@ def run_graph(seed, x, weight):
             return F.instance_norm(x, None, None, *affine)
         return F.group_norm(x, pick.choice([1, 2 - channels % 2]), *affine)
 
+    def on_pixels(x):
+        pixels = F.layer_norm(x.movedim(1, -1), x.shape[1:2])
+        for width in (16, x.shape[1]):
+            pixels = F.linear(pixels.contiguous(), weight(width, pixels.shape[-1]), weight(width))
+            pixels = pick.choice(UNARY[:9])(pixels)
+        return x + pixels.movedim(-1, 1) * weight(x.shape[1], *[1] * axes)
+
     def step(x):
         channels = x.shape[1]
-        kind = pick.choice([0, 0, 6, 7, 7, 7, 12]) if is_one_chain else pick.randrange(17)
+        kind = pick.choice([0, 0, 6, 7, 7, 7, 12]) if is_one_chain else pick.randrange(18)
+        if kind == 17:
+            return on_pixels(x)
         # The variance of a few values would magnify their errors.
         if kind in (12, 13) and x[0, 0].numel() > 8:
             return convolve(pick.choice(UNARY[:5])(normalize(x))) if kind == 12 else normalize(x)

@@ -72,7 +72,8 @@ struct FoldJob {
   FoldTerm terms[most_fold_terms];
   int term_count;
   FoldGeometry geometry;
-  unsigned end_block;
+  /// Of a channel of w, if those can be prefetched one after the other, and else 0.
+  unsigned row_bytes;
   int rows;
   bool has_runs;
   bool reads_runs;
@@ -83,6 +84,8 @@ struct FoldJob {
 inline constexpr int fold_run = 8;
 
 struct FoldArguments {
+  /// Apart from the jobs, so that a block finds its own with one miss of the constant cache.
+  unsigned end_blocks[most_fold_jobs];
   FoldJob jobs[most_fold_jobs];
 };
 

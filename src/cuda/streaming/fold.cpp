@@ -8,6 +8,7 @@
 #include "cuda/streaming/streaming.hpp"
 #include "cuda/tiling/correlation.hpp"
 #include "problem/checked.hpp"
+#include "problem/layout.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -25,7 +26,17 @@ bool lies_in_runs(const FoldGeometry& geometry, const FoldStrides& strides,
          std::ranges::all_of(others, [](int count) { return count % fold_run == 0; });
 }
 
-FoldJob job_of(const Folding& folding, unsigned first_block) {
+unsigned prefetched_row_bytes(const Folding& folding) {
+  constexpr Index most_bytes = 1 << 20;
+  const TensorDesc& w = folding.w;
+  const Index row = w.element_count() / w.shape[0];
+  const bool is_packed = w.strides[0] == row && reach_of(w).end == w.element_count() &&
+                         !folding.is_transposed && w.alignment >= TensorDesc::full_alignment;
+  const Index bytes = row * Index(size_of(w.dtype));
+  return is_packed && bytes <= most_bytes ? unsigned(bytes) : 0;
+}
+
+FoldJob job_of(const Folding& folding) {
   FoldJob job{};
   std::ranges::transform(folding.terms, job.terms, fold_term_of);
   job.term_count = int(folding.terms.size());
@@ -39,7 +50,7 @@ FoldJob job_of(const Folding& folding, unsigned first_block) {
     runs *= geometry.folded_taps(axis);
   }
   job.rows = std::min(ceil_div(least_runs_per_block, runs), streaming_threads);
-  job.end_block = first_block + ceil_div(geometry.channels, job.rows);
+  job.row_bytes = prefetched_row_bytes(folding);
   return job;
 }
 
@@ -81,8 +92,9 @@ StreamingPass plan_pass(Gpu& gpu, const std::vector<Folding>& foldings) {
                                               streaming_threads, 4})});
     }
     FoldLaunch& launch = launches.back();
-    const FoldJob& job = launch.arguments.jobs[launch.jobs++] = job_of(folding, launch.blocks);
-    launch.blocks = job.end_block;
+    const FoldJob& job = launch.arguments.jobs[launch.jobs] = job_of(folding);
+    launch.blocks += ceil_div(job.geometry.channels, job.rows);
+    launch.arguments.end_blocks[launch.jobs++] = launch.blocks;
   }
   return {0, [launches](Addresses addresses, void* /*workspace*/, Stream stream) {
             for (const FoldLaunch& launch : launches) launch.run(addresses, stream);

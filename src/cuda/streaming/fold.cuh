@@ -87,12 +87,16 @@ template <class From, class To>
 void fold_filters(const FoldArguments& arguments) {
   __shared__ FoldRow rows[streaming_threads];
   int place = 0;
-  while (blockIdx.x >= arguments.jobs[place].end_block) ++place;
+  while (blockIdx.x >= arguments.end_blocks[place]) ++place;
   const FoldJob& job = arguments.jobs[place];
   const FoldGeometry& geometry = job.geometry;
-  const unsigned first_block = place == 0 ? 0 : arguments.jobs[place - 1].end_block;
+  const unsigned first_block = place == 0 ? 0 : arguments.end_blocks[place - 1];
   const int first = static_cast<int>(blockIdx.x - first_block) * job.rows;
   const int row_count = smaller(job.rows, geometry.channels - first);
+  // The weights arrive while the terms do.
+  const unsigned bytes = row_count * job.row_bytes / 16 * 16;
+  if (threadIdx.x == streaming_threads - 1 && bytes > 0)
+    prefetch(static_cast<const char*>(job.w) + Index{first} * job.row_bytes / 16 * 16, bytes);
   if (threadIdx.x < row_count) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);

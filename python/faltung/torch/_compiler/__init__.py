@@ -16,6 +16,7 @@ from faltung.torch._compiler.layouts import (
     join_with_channels_last,
     restore_strides,
 )
+from faltung.torch._compiler.linears import linears_to_convolutions
 from faltung.torch._compiler.operator import with_arguments
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
@@ -24,6 +25,7 @@ from faltung.torch._engine import engine
 def _fuse(module: GraphModule, is_frozen: bool) -> None:
     graph = module.graph
     graph.eliminate_dead_code()
+    linears_to_convolutions(graph)
     blocks, refusals = find_blocks(graph)
     for reason, names in refusals.items():
         engine()._layers.note_unfused(reason, names)

@@ -9,9 +9,20 @@ from torch.fx import Graph, Node
 from faltung.torch._compiler.block import Block
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.layouts import with_channels_last
-from faltung.torch._compiler.nodes import type_of
+from faltung.torch._compiler.nodes import example_bytes, type_of
 from faltung.torch._compiler.operator import chain
 from faltung.torch._compiler.steps import Recipe, Term
+
+# A chain holds its inputs to its end. This much is worth the host's time for a further call.
+_MOST_IDLE_BYTES = 32 << 20
+
+
+def _idle_bytes(blocks: Sequence[Block]) -> int:
+    """Of the inputs that the graph has computed for these blocks alone."""
+    members = {node for block in blocks for node in block.nodes}
+    inputs = {one for block in blocks for one in block.inputs if one not in members}
+    idle = (one for one in inputs if one.op == "call_function" and members.issuperset(one.users))
+    return sum(map(example_bytes, idle))
 
 
 def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
@@ -26,7 +37,8 @@ def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
             continue
         needed = node.all_input_nodes if block is None else block.weights()
         is_other_type = block and results and type_of(node) != type_of(next(iter(results)))
-        if is_other_type or results.intersection(needed):
+        holds_too_much = block and _idle_bytes(chains[-1]) > _MOST_IDLE_BYTES
+        if is_other_type or holds_too_much or results.intersection(needed):
             chains.append([])
             results = set()
         if block is not None:
@@ -34,6 +46,19 @@ def _group(graph: Graph, blocks: Sequence[Block]) -> list[list[Block]]:
             results.add(node)
     # Inductor is as good at means and gates alone.
     return [one for one in chains if {block.step.kind for block in one} - {"mean", "gate"}]
+
+
+def _in_running_order(blocks: Sequence[Block]) -> list[Block]:
+    """A narrower shortcut runs ahead of the norm of its image, which can then work in place."""
+    ordered: list[Block] = []
+    for at, block in enumerate(blocks):
+        image = block.inputs[0]
+        later = [one for one in blocks[at + 1 :] if image in one.inputs]
+        if block.step.kind == "norm" and len(later) == 1 and later[0].inputs == [image]:
+            is_narrower = example_bytes(later[0].nodes[-1]) < example_bytes(image)
+            ordered += later if is_narrower else []
+        ordered.append(block)
+    return list({id(one): one for one in ordered}.values())
 
 
 def _origin(node: Node) -> Node:
@@ -52,6 +77,7 @@ def is_argument(node: Node) -> bool:
 
 def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_frozen: bool) -> None:
     """`now` gives what has taken the place of the results of earlier chains."""
+    end, blocks = blocks[-1].nodes[-1], _in_running_order(blocks)
     results = [block.nodes[-1] for block in blocks]
     members = {node for block in blocks for node in block.nodes}
     inputs = list(
@@ -84,7 +110,7 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
         tuple(places[one] for one in arguments),
         tuple(tuple(one.meta["val"].shape) for one in arguments),
     )
-    with graph.inserting_before(results[-1]):
+    with graph.inserting_before(end):
         given = [now.get(one) or with_channels_last(graph, one, one in streamed) for one in inputs]
         origins = [] if arguments or not prepares else map(_origin, computed)
         owner = next((one for one in origins if one.op == "placeholder"), None)

@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
@@ -112,7 +113,11 @@ def _take_upsampling(block: Block, claims: Claims) -> None:
     if not is_plain or not all(isinstance(one, int) for one in taps):
         return
     # A cast back to the type that the pixels had before is exact too.
-    node, casts = (image.args[0], [image]) if is_cast(image) else (image, [])
+    node, casts = image, []
+    while is_cast(node) or node.target is aten.clone.default:
+        node, casts = node.args[0], [node, *casts]
+    if any(type_of(one)[1] not in (torch.float32, type_of(image)[1]) for one in casts):
+        return
     if not all(claims.is_free(one) and one not in block.weights() for one in (node, *casts)):
         return
     if (factors := upsampling_of(node)) is None:

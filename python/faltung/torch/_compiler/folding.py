@@ -1,4 +1,4 @@
-"""Describes to the engine how norms, scales, shifts and upsampling fold into a filter and a bias."""
+"""Tells the engine how norms, scales, shifts and upsampling fold into a filter and a bias."""
 
 from collections.abc import Sequence
 from typing import Any

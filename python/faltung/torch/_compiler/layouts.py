@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from faltung.torch._compiler.nodes import arguments_of, aten, shape_of
+from faltung.torch._compiler.nodes import VIEWS, arguments_of, aten, shape_of
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
-_VIEWS_BY_SHAPE = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+_VIEWS_BY_SHAPE = (*VIEWS, aten._reshape_alias.default)
 # They are in the names of the operators whose results depend on their inputs' strides.
 _STRIDE_WORDS = ("stride", "storage", "view_as_complex", "resize", "contiguous")
 

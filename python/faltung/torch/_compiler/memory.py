@@ -116,9 +116,15 @@ def lay_out(
             first = sliced[0] if first in sliced else first
             lives[owner] = first, sliced[-1] if last in sliced else last
     ranges: dict[int, tuple[int, int]] = {}
-    for owner, (first, _) in sorted(lives.items(), key=lambda item: item[1]):
-        size = math.prod(shapes[owner]) * element_bytes // (slicing.slices if owner in short else 1)
-        start = _lowest_gap([ranges[other] for other in ranges if lives[other][1] >= first], size)
+    sizes = {
+        one: math.prod(shapes[one]) * element_bytes // (slicing.slices if one in short else 1)
+        for one in lives
+    }
+    # Small values would else leave gaps that no large one fits.
+    for owner in sorted(lives, key=lambda one: -sizes[one]):
+        (first, last), size = lives[owner], sizes[owner]
+        beside = (one for one in ranges if lives[one][0] <= last and first <= lives[one][1])
+        start = _lowest_gap([ranges[one] for one in beside], size)
         ranges[owner] = start, start + aligned(size)
         places[owner] = Place(input_count + len(recipe.outputs), start)
     return (

@@ -1,5 +1,6 @@
 """Questions about the nodes of a functional graph of ATen operators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from faltung.torch._compiler.steps import Function
 
 aten = torch.ops.aten
 
+VIEWS = (aten.view.default, aten._unsafe_view.default)
 _PLAIN_FUNCTIONS = {
     aten.relu.default: "relu",
     aten.silu.default: "silu",
@@ -30,6 +32,15 @@ def arguments_of(node: Node) -> list[Any]:
 
 def shape_of(node: Node) -> Any:
     return node.meta["val"].shape
+
+
+def example_sizes(node: Node) -> list[int | None]:
+    """None stands for one that depends on data."""
+    return [one.node.hint if isinstance(one, torch.SymInt) else one for one in shape_of(node)]
+
+
+def example_bytes(node: Node) -> int:
+    return math.prod(size or 0 for size in example_sizes(node)) * type_of(node)[1].itemsize
 
 
 def type_of(node: Node) -> tuple[torch.device, torch.dtype]:

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.nodes import (
+    VIEWS,
     are_equal,
     arguments_of,
     aten,
@@ -22,7 +23,6 @@ from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST, Step
 from faltung.torch._describe import refusal_of_device
 from faltung.torch._engine import engine
 
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _BATCH_NORMS = (
     aten._native_batch_norm_legit.no_stats,
     aten.native_batch_norm.default,
@@ -79,7 +79,7 @@ def _instance_norm(node: Node, claims: Claims) -> Block | None:
         return None
     item = _first_result(node)
     back = only_user(item) if item else None
-    if item is None or back is None or back.target not in _VIEWS or flat.target not in _VIEWS:
+    if item is None or back is None or back.target not in VIEWS or flat.target not in VIEWS:
         return None
     x = flat.args[0]
     shape = shape_of(x)
@@ -110,9 +110,8 @@ def _completed(block: Block | None, claims: Claims) -> Block | None:
     claims.take_activation(block)
     # Autocast puts a norm between two casts.
     user = only_user(block.nodes[-1])
-    if user is not None and is_cast(user):
-        if type_of(claims.copies_before(x, user)[0]) == type_of(user):
-            block.nodes.append(user)
+    if user and is_cast(user) and type_of(claims.copies_before(x, user)[0]) == type_of(user):
+        block.nodes.append(user)
     block.inputs[0], copies = claims.copies_before(x, block.nodes[-1])
     block.nodes[:0] = copies
     feeds_convolution = any(one.target in _CONVOLUTIONS for one in block.nodes[-1].users)

@@ -1,4 +1,4 @@
-"""Runs a chain that keeps nothing of its weights, so that any model and any CUDA graph may use it."""
+"""Runs a chain and keeps nothing of its weights, so that any model or CUDA graph may use it."""
 
 from typing import Any
 

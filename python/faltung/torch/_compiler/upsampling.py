@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from faltung.torch import _pytorch
-from faltung.torch._compiler.nodes import are_equal, arguments_of, aten, shape_of
+from faltung.torch._compiler.nodes import are_equal, arguments_of, aten, example_sizes, shape_of
 
 _MOST_FACTOR = 4
 
@@ -31,8 +31,8 @@ def _value_of(node: Node, known: dict[Node, Any]) -> Any:
 
 def _repeats_pixels(index: Node, factors: Sequence[int]) -> bool:
     image = index.args[0]
-    sizes = [one.node.hint if isinstance(one, torch.SymInt) else one for one in shape_of(image)[2:]]
-    if None in sizes or list(index.args[1][:2]) != [None, None]:
+    sizes = [size or 0 for size in example_sizes(image)[2:]]
+    if 0 in sizes or list(index.args[1][:2]) != [None, None]:
         return False
     with _pytorch.with_real_tensors():
         expected = torch.arange(math.prod(sizes), device="cpu").view(1, 1, *sizes)
