@@ -160,7 +160,7 @@ def measure(jobs: Sequence[Job], seconds: float) -> Iterator[Row]:
         spawn = multiprocessing.get_context("spawn")
         processes = [
             [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
-            for count in (STAGES[str(job.stage)] for job in jobs)
+            for count in (STAGES[str(job.stage)] + (job.setting.device == "cpu") for job in jobs)
         ]
         pairs = list(zip(jobs, processes, strict=True))
         preparing = [
@@ -169,5 +169,9 @@ def measure(jobs: Sequence[Job], seconds: float) -> Iterator[Row]:
         for prepared in preparing:
             prepared.result()
         for job, own in pairs:
+            # A virtual machine may back its memory at the first touch, which the first side to run
+            # would pay for alone.
+            if job.setting.device == "cpu":
+                _launch(own, _steps, None, 0)
             measure_one = _measure_sizes if job.stage == "sizes" else _measure_steps
             yield from measure_one(job, partial(_launch, own), folder(), seconds)
