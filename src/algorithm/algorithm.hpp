@@ -67,7 +67,8 @@ struct Config {
   std::vector<Problem> parts = {};
   /// It has compilations(), and a model close enough to rule it out without them.
   bool has_kernels = false;
-  /// It has parts for speed alone: the algorithms that run them take the problem as it is, too.
+  /// It adds passes to a part that would compile much the same kernels as the problem itself. Where
+  /// one of those is well ahead of it, it is not worth compiling for.
   bool is_detour = false;
   /// About how often each part runs.
   double part_runs = 1;

@@ -31,6 +31,7 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_thin(gpu));
   registry.push_back(make_dense(gpu));
   registry.push_back(make_pointwise(gpu));
+  registry.push_back(make_gemv(gpu));
   registry.push_back(make_implicit_gemm(gpu));
   registry.push_back(make_fft(gpu, library));
   registry.push_back(make_channel_sums(gpu));

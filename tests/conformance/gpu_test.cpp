@@ -271,6 +271,22 @@ TEST_P(Part, OwnKernelsOnLongSums) {
   EXPECT_EQ(harness.runs_of("relayout"), GetParam() % 2 == 0 ? 2 : 0);
 }
 
+TEST_P(Part, OwnKernelsOnOnePixel) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) { return one->name() != "gemv"; });
+  Harness harness(*backend, std::move(registry), coverage());
+  const std::array types{"bf16", "f32", "f16", "f64"};
+  const std::array layers{"x=1x1152x1x1 w=48x1152x1x1 bias=1 activation=silu",
+                          "x=67x6x1 w=145x6x1 bias=1 activation=sigmoid",
+                          "x=3x8192x1x1x1 w=5x8192x1x1x1 alpha=2 beta=-1 stride=2 flip=1",
+                          "x=5x40x1 w=7x40x1 x_strides=44x1x1 y_strides=1x-5x1",
+                          "x=5x333x1x1 w=9x333x1x1 filter=hwio x_strides=0x2x1x1"};
+  for (const char* fields : layers)
+    harness.check(Problem::parse(fmt::format("{} dtype={}", fields, types.at(GetParam()))), 0);
+  EXPECT_EQ(harness.runs_of("gemv"), std::ssize(layers));
+}
+
 TEST_P(Part, OwnKernelsOnDepthwiseFiltersInPlace) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());

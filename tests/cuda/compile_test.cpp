@@ -73,6 +73,7 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"split_prologue", "forward x=1x8x8x8 w=8x8x3x3 input_activation=silu dtype=f16"},
            {"grouped", "forward x=1x8x8x8 w=8x8x3x3 input_activation=leaky_relu dtype=bf16"},
            {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
+           {"gemv", "forward x=2x24x1x1 w=5x24x1x1 bias=1 activation=silu dtype=bf16"},
            {"split_bias", "backward_filter x=1x8x8x8 w=8x8x3x3 bias=1"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
     const Algorithm& algorithm = test::named(registry, name);

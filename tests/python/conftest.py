@@ -74,10 +74,11 @@ def without_inductor(monkeypatch):
 
 @pytest.fixture
 def gpu_or_stand_in(device, monkeypatch):
-    """A CPU then has the blocks of a GPU, with its types and its way of folding."""
+    """A CPU then has the blocks of a GPU, with its types and its way of folding, at any size."""
     from faltung.torch._compiler.devices import TRAITS
 
-    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cuda"])
+    for kind in ("cpu", "cuda"):
+        monkeypatch.setitem(TRAITS, kind, TRAITS["cuda"]._replace(least_linear_bytes=0))
     return device
 
 

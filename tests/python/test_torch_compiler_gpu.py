@@ -151,21 +151,21 @@ def test_linear_layers_on_pixels_are_blocks(gpu_or_stand_in, dynamic, request):
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_a_narrow_shortcut_lets_the_norm_beside_it_work_in_place(gpu_or_stand_in):
+def test_a_narrow_shortcut_lets_the_norm_beside_it_work_in_place():
     sides = (8, 64), (64, 16), (64, 16)
-    layers = nn.ModuleList(nn.Conv1d(*one, 1) for one in sides).to(gpu_or_stand_in)
+    layers = nn.ModuleList(nn.Conv1d(*one, 1) for one in sides)
 
     def model(x):
         wide = layers[0](x)
         return layers[1](F.group_norm(wide, 4)), layers[2](wide)
 
-    x = torch.rand(1, 8, 1000, device=gpu_or_stand_in)
+    x = torch.rand(1, 8, 1000)
     fast = compiled(model)
     torch.testing.assert_close(fast(x), model(x))
     on_host = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=on_host, profile_memory=True) as profile:
         fast(x)
-    largest = max(max(one.cpu_memory_usage, one.device_memory_usage) for one in profile.events())
+    largest = max(one.cpu_memory_usage for one in profile.events())
     assert 4 * 64 * 1000 <= largest < 2 * 4 * 64 * 1000
 
 

@@ -96,7 +96,8 @@ Offer split_epilogue(const Problem& problem) {
   }
   operands.bias.reset();
   options.activation = Activation::none;
-  return offer_part("", {problem.pass(), operands, options});
+  const bool has_activation = problem.options().activation != Activation::none;
+  return {{Config{.parts = {{problem.pass(), operands, options}}, .is_detour = has_activation}}};
 }
 
 // Moves the uneven or negative part of the padding into a copy of x.

@@ -120,7 +120,8 @@ class SplitPrologue final : public Algorithm {
     options.prologue = {};
     const double bytes = double(image.element_count()) * double(size_of(image.dtype));
     return {{Config{.likely_seconds = bytes / bytes_per_second_,
-                    .parts = {{problem.pass(), operands, options}}}}};
+                    .parts = {{problem.pass(), operands, options}},
+                    .is_detour = true}}};
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& config,

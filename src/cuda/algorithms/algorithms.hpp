@@ -22,6 +22,7 @@ std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_thin(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_gemv(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_implicit_gemm(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library);

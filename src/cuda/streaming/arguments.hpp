@@ -72,16 +72,19 @@ struct FoldJob {
   FoldTerm terms[most_fold_terms];
   int term_count;
   FoldGeometry geometry;
-  /// Of a channel of w, if those can be prefetched one after the other, and else 0.
-  unsigned row_bytes;
   int rows;
   bool has_runs;
   bool reads_runs;
+  /// Both filters have the same strides, and their channels follow each other as whole runs.
+  bool is_flat;
   Divisor runs;
+  Divisor row_runs;
   Divisor taps[3];
 };
 
 inline constexpr int fold_run = 8;
+/// The runs of a flat job that a thread has in flight.
+inline constexpr int fold_loads = 4;
 
 struct FoldArguments {
   /// Apart from the jobs, so that a block finds its own with one miss of the constant cache.

@@ -26,14 +26,14 @@ bool lies_in_runs(const FoldGeometry& geometry, const FoldStrides& strides,
          std::ranges::all_of(others, [](int count) { return count % fold_run == 0; });
 }
 
-unsigned prefetched_row_bytes(const Folding& folding) {
-  constexpr Index most_bytes = 1 << 20;
-  const TensorDesc& w = folding.w;
-  const Index row = w.element_count() / w.shape[0];
-  const bool is_packed = w.strides[0] == row && reach_of(w).end == w.element_count() &&
-                         !folding.is_transposed && w.alignment >= TensorDesc::full_alignment;
-  const Index bytes = row * Index(size_of(w.dtype));
-  return is_packed && bytes <= most_bytes ? unsigned(bytes) : 0;
+bool is_flat(const Folding& folding) {
+  constexpr Index most_row = 1 << 20;
+  const auto is_channels_last = [](const TensorDesc& desc) {
+    return is_packed(desc, Layout::nhwc) && desc.alignment >= TensorDesc::full_alignment;
+  };
+  const Index row = folding.w.element_count() / folding.w.shape[0];
+  return !folding.is_transposed && std::ranges::max(folding.upsample) == 1 && row <= most_row &&
+         row % fold_run == 0 && is_channels_last(folding.w) && is_channels_last(folding.folded);
 }
 
 FoldJob job_of(const Folding& folding) {
@@ -49,8 +49,12 @@ FoldJob job_of(const Folding& folding) {
     job.taps[axis] = divisor_of(geometry.folded_taps(axis));
     runs *= geometry.folded_taps(axis);
   }
-  job.rows = std::min(ceil_div(least_runs_per_block, runs), streaming_threads);
-  job.row_bytes = prefetched_row_bytes(folding);
+  job.is_flat = is_flat(folding);
+  if (job.is_flat) runs = int(folding.w.element_count() / geometry.channels / fold_run);
+  job.row_runs = divisor_of(runs);
+  const int rows =
+      job.is_flat ? fold_loads * streaming_threads / runs : ceil_div(least_runs_per_block, runs);
+  job.rows = std::clamp(rows, 1, streaming_threads);
   return job;
 }
 

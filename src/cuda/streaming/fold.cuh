@@ -43,6 +43,18 @@ __forceinline__ void add_weights(const FoldJob& job, const From* first, float (&
   }
 }
 
+template <class To, int Run>
+__forceinline__ void store_scaled(const float (&weights)[Run], float scale, To* to) {
+  constexpr int piece = smaller(Run, 16 / sizeof(To));
+#pragma unroll
+  for (int done = 0; done < Run; done += piece) {
+    Vector<To, piece> folded;
+#pragma unroll
+    for (int i = 0; i < piece; ++i) folded.at[i] = weights[done + i] * scale;
+    store_global<folded.bytes>(to + done, folded.bits());
+  }
+}
+
 /// The run with this number among those of the block's rows, if there is one.
 template <class From, class To, int Run>
 __forceinline__ bool fold_run_of(const FoldJob& job, const FoldRow* rows, int row_count,
@@ -72,15 +84,33 @@ __forceinline__ bool fold_run_of(const FoldJob& job, const FoldRow* rows, int ro
         add_weights(job, first + (d * strides[0] + h * strides[1] + w * strides[2]), sums);
     }
   }
-  constexpr int piece = smaller(Run, 16 / sizeof(To));
-#pragma unroll
-  for (int done = 0; done < Run; done += piece) {
-    Vector<To, piece> folded;
-#pragma unroll
-    for (int i = 0; i < piece; ++i) folded.at[i] = sums[done + i] * row.scale;
-    store_global<folded.bytes>(static_cast<To*>(job.folded) + row.to + to + done, folded.bits());
-  }
+  store_scaled(sums, row.scale, static_cast<To*>(job.folded) + row.to + to);
   return true;
+}
+
+/// For a job whose two filters are alike and packed, so that the block's rows are one stretch.
+template <class From, class To>
+__forceinline__ void scale_rows(const FoldJob& job, const FoldRow* rows, int row_count) {
+  using Run = Vector<From, fold_run>;
+  const From* const from = static_cast<const From*>(job.w) + rows[0].from;
+  To* const to = static_cast<To*>(job.folded) + rows[0].to;
+  const unsigned count = row_count * job.row_runs.value;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; first < count; first += fold_loads * streaming_threads) {
+    Run runs[fold_loads];
+#pragma unroll
+    for (int i = 0; i < fold_loads; ++i) {
+      const unsigned number = first + i * streaming_threads;
+      runs[i] = Run::load(from + number * fold_run, number < count);
+    }
+#pragma unroll
+    for (int i = 0; i < fold_loads; ++i) {
+      const unsigned number = first + i * streaming_threads;
+      unsigned row = number;
+      take(row, job.row_runs);
+      if (number < count) store_scaled(runs[i].at, rows[row].scale, to + number * fold_run);
+    }
+  }
 }
 
 template <class From, class To>
@@ -94,9 +124,10 @@ void fold_filters(const FoldArguments& arguments) {
   const int first = static_cast<int>(blockIdx.x - first_block) * job.rows;
   const int row_count = smaller(job.rows, geometry.channels - first);
   // The weights arrive while the terms do.
-  const unsigned bytes = row_count * job.row_bytes / 16 * 16;
-  if (threadIdx.x == streaming_threads - 1 && bytes > 0)
-    prefetch(static_cast<const char*>(job.w) + Index{first} * job.row_bytes / 16 * 16, bytes);
+  if (job.is_flat && threadIdx.x == streaming_threads - 1) {
+    const unsigned row_bytes = job.row_runs.value * fold_run * sizeof(From);
+    prefetch(static_cast<const char*>(job.w) + Index{first} * row_bytes, row_count * row_bytes);
+  }
   if (threadIdx.x < row_count) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);
@@ -109,6 +140,7 @@ void fold_filters(const FoldArguments& arguments) {
                          start_in(geometry.to)};
   }
   __syncthreads();
+  if (job.is_flat) return scale_rows<From, To>(job, rows, row_count);
   unsigned number = threadIdx.x;
   while (job.has_runs ? fold_run_of<From, To, fold_run>(job, rows, row_count, number)
                       : fold_run_of<From, To, 1>(job, rows, row_count, number)) {

@@ -12,9 +12,11 @@ class Traits(NamedTuple):
     call folds them, since waiting for a checksum would stall the device, and a graph cannot."""
     folds_upsampling: bool
     """Where Winograd serves the upsampled image, it saves more multiplies than the fold."""
+    least_linear_bytes: int
+    """Of a linear layer's result. On a smaller one, fusing saves less than a fold's launch takes."""
 
 
 TRAITS = {
-    "cpu": Traits((torch.float32,), True, False),
-    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True),
+    "cpu": Traits((torch.float32,), True, False, 0),
+    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20),
 }

@@ -4,16 +4,19 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.nodes import (
     VIEWS,
     are_equal,
     arguments_of,
     aten,
+    example_bytes,
     function_of,
     is_empty,
     is_taken,
     only_user,
     shape_of,
+    type_of,
 )
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
@@ -93,6 +96,8 @@ def linears_to_convolutions(graph: Graph) -> None:
     """Those that have something to fuse: an activation, or more work on an image."""
     for product in graph.find_nodes(op="call_function", target=aten.addmm.default):
         if (found := _pixels_of(product)) is None:
+            continue
+        if example_bytes(product) < TRAITS[type_of(product)[0].type].least_linear_bytes:
             continue
         results = [found[1], *_pointwise_users(found[1])]
         user = only_user(results[-1])
