@@ -47,7 +47,7 @@ class Row:
     wall_seconds: Sequence[float]
     peak_bytes: Sequence[float]
     compile_seconds: Sequence[float]
-    """The first call under Inductor, and ours with an empty store."""
+    """The first two calls under Inductor, and ours with an empty store."""
 
 
 class _Side:
@@ -74,11 +74,13 @@ _sides: list[_Side] = []
 
 
 def _prepare(job: Job, backend: str, store: str) -> float:
-    """Gives the time of the first call. Nothing is tuned while other processes use the GPU."""
+    """Gives the time of the first two calls. No tuning is kept while others use the GPU."""
     _sides.append(side := _Side(job, backend))
     faltung.torch.configure(store="none")
     start = time.perf_counter()
-    wall_timer(side.steps[backend], "cuda")()
+    # After a graph break in a loop, Dynamo compiles other frames in the second call.
+    for _ in range(2):
+        wall_timer(side.steps[backend], "cuda")()
     seconds = time.perf_counter() - start
     if backend == "faltung":
         engine = faltung.torch.configure(store=store, select="tune")

@@ -90,7 +90,7 @@ def cells_of_blocks(row: dict[str, Any]) -> list[str]:
 
 def _blocks(rows: _Rows) -> _Cells:
     times = ["Eager, ms", "Inductor, ms", "Faltung, ms", "Speed-up", "By wall time"]
-    return [["Model", *times, "Our peak memory", "Our first call"], *map(cells_of_blocks, rows)]
+    return [["Model", *times, "Our peak memory", "Our compile time"], *map(cells_of_blocks, rows)]
 
 
 def _starts(rows: _Rows) -> _Cells:

@@ -145,6 +145,9 @@ typedef struct faltung_options {
   uint64_t flags;
   /// Of FALTUNG_LEAKY_RELU, below zero.
   double slope;
+  /// Applied to the image as the pass reads it, before the padding.
+  int64_t input_activation;
+  double input_slope;
 } faltung_options;
 
 #define FALTUNG_OPTIONS_INIT \
@@ -157,6 +160,8 @@ typedef struct faltung_options {
    {0, 0, 0},                \
    1,                        \
    1,                        \
+   0,                        \
+   0,                        \
    0,                        \
    0,                        \
    0,                        \

@@ -20,6 +20,8 @@ class Keywords(TypedDict, total=False):
     beta: float
     activation: str | None
     slope: float
+    input_activation: str | None
+    input_slope: float
     allow_tf32: bool
     allow_half_accumulation: bool
     deterministic: bool
@@ -41,10 +43,15 @@ def _padding(padding: Any) -> tuple[str, list[int], list[int]]:
     return "valid", before, after
 
 
+def _activation(keywords: Mapping[str, object], prefix: str) -> tuple[str, float]:
+    function, slope = f"{prefix}activation", f"{prefix}slope"
+    name = "none" if keywords.get(function) is None else _values.text(function, keywords[function])
+    return name, _values.real(slope, keywords.get(slope, 0.01))
+
+
 def _options(
     stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, keywords: Keywords
 ) -> _native.Options:
-    activation = keywords.get("activation")
     return _native.make_options(
         _values.integers("stride", stride),
         *_padding(padding),
@@ -53,8 +60,8 @@ def _options(
         _values.flag("flip", keywords.get("flip", False)),
         _values.real("alpha", keywords.get("alpha", 1)),
         _values.real("beta", keywords.get("beta", 0)),
-        "none" if activation is None else _values.text("activation", activation),
-        _values.real("slope", keywords.get("slope", 0.01)),
+        *_activation(keywords, ""),
+        *_activation(keywords, "input_"),
         _values.flag("allow_tf32", keywords.get("allow_tf32", False)),
         _values.flag("allow_half_accumulation", keywords.get("allow_half_accumulation", False)),
         _values.flag("deterministic", keywords.get("deterministic", False)),

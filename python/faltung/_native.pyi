@@ -220,6 +220,8 @@ def make_options(
     beta: float,
     activation: str,
     slope: float,
+    input_activation: str,
+    input_slope: float,
     allow_tf32: bool,
     allow_half_accumulation: bool,
     deterministic: bool,

@@ -7,22 +7,24 @@ namespace {
 Options make_options(const Integers& stride, std::string_view padding_rule, const Integers& before,
                      const Integers& after, const Integers& dilation, std::int64_t groups,
                      bool flip, double alpha, double beta, std::string_view activation,
-                     double slope, bool allow_tf32, bool allow_half_accumulation,
-                     bool deterministic, bool allow_transforms) {
+                     double slope, std::string_view input_activation, double input_slope,
+                     bool allow_tf32, bool allow_half_accumulation, bool deterministic,
+                     bool allow_transforms) {
   Padding padding = Padding::uneven(dims_from("padding", before), dims_from("padding", after));
   padding.rule =
       enum_named<Padding::Rule>("padding", padding_rule, {"valid", "same", "causal", "full"});
-  return {dims_from("stride", stride),
-          padding,
-          dims_from("dilation", dilation),
-          groups,
-          flip,
-          alpha,
-          beta,
-          enum_named<Activation>("activation", activation, activation_names),
-          {allow_tf32, allow_half_accumulation, deterministic, allow_transforms},
-          {},
-          slope};
+  return {
+      dims_from("stride", stride),
+      padding,
+      dims_from("dilation", dilation),
+      groups,
+      flip,
+      alpha,
+      beta,
+      enum_named<Activation>("activation", activation, activation_names),
+      {allow_tf32, allow_half_accumulation, deterministic, allow_transforms},
+      {enum_named<Activation>("input_activation", input_activation, activation_names), input_slope},
+      slope};
 }
 
 Integers output_shape(const Problem& problem) { return integers_from(problem.output().shape); }

@@ -61,7 +61,7 @@ void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options
 
 void Engine::backward(const TensorView& x, const TensorView& w, const TensorView& dy,
                       const Gradients& gradients, const Options& options, Stream stream) {
-  if (options.prologue != Prologue{})
+  if (options.prologue.activation != Activation::none)
     reject("backward got a prologue, expected none: differentiate it separately");
   // Everything is checked before anything runs, so that bad input leaves every gradient as it was.
   const Problem layer(Pass::backward_filter,

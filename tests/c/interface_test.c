@@ -102,6 +102,15 @@ static void test_options_and_views(faltung_engine* engine) {
   options.slope = 0.5;
   EXPECT_OK(faltung_forward(engine, &x, &w, NULL, &y, &options, NULL));
   EXPECT_VALUES(out, -21.5F, -16, -10.5F, -5);
+
+  float mixed[4] = {-4, 2, -8, 1};
+  const DLTensor image = TENSOR(mixed, 1, 1, 4);
+  options.alpha = 1;
+  options.activation = FALTUNG_NO_ACTIVATION;
+  options.input_activation = FALTUNG_LEAKY_RELU;
+  options.input_slope = 0.25;
+  EXPECT_OK(faltung_forward(engine, &image, &w, NULL, &y, &options, NULL));
+  EXPECT_VALUES(out, -8, 18, -19, 10);
 }
 
 static void test_bad_input(faltung_engine* engine) {

@@ -28,6 +28,11 @@ def test_options(keywords, expected):
     assert faltung.forward(X, W, **keywords).tolist() == [[expected]]
 
 
+def test_an_input_activation_comes_before_the_padding():
+    y = faltung.forward(0 * X, W, padding=1, input_activation="sigmoid")
+    assert y.tolist() == [[[5, 5.5, 5.5, 5.5, 0.5]]]
+
+
 @pytest.mark.parametrize("taps", [4, 301])
 def test_the_equivalents_of_scipys_functions(whole, taps):
     x, w = whole(1000), whole(taps)
@@ -92,6 +97,8 @@ def test_the_math_flags_reach_the_engine():
         ({"padding": [(1, 0, 1)]}, ValueError, r"expected \(before, after\)"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         ({"activation": "leaky_relu", "slope": 2}, ValueError, "activation is 2, expected -1 to 1"),
+        ({"input_activation": "tanh"}, ValueError, "input_activation is 'tanh'"),
+        ({"input_activation": "leaky_relu", "input_slope": 2}, ValueError, "expected -1 to 1"),
         ({"data_format": "NHWC"}, ValueError, "data_format is 'NHWC'"),
         ({"alpha": "1"}, TypeError, "alpha is '1'"),
         ({"flip": "no"}, TypeError, "flip is 'no'"),

@@ -47,6 +47,10 @@ Enum enum_from(std::string_view name, std::int64_t value, Enum last) {
   return static_cast<Enum>(value);
 }
 
+Activation activation_from(std::string_view name, std::int64_t value) {
+  return enum_from(name, value, static_cast<Activation>(std::size(activation_names) - 1));
+}
+
 DType dtype_from(std::string_view name, DLDataType type) {
   if (type.lanes == 1 && type.code == kDLFloat) {
     if (type.bits == 64) return DType::f64;
@@ -113,21 +117,22 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
   Padding padding =
       Padding::uneven(dims_from(read.padding_before, axes), dims_from(read.padding_after, axes));
   padding.rule = enum_from("padding_rule", read.padding_rule, Padding::Rule::full);
-  return {{.stride = dims_from(read.stride, axes),
-           .padding = padding,
-           .dilation = dims_from(read.dilation, axes),
-           .groups = read.groups,
-           .flip = has(FALTUNG_FLIP),
-           .alpha = read.alpha,
-           .beta = read.beta,
-           .activation = enum_from("activation", read.activation,
-                                   static_cast<Activation>(std::size(activation_names) - 1)),
-           .math = {.allow_tf32 = has(FALTUNG_ALLOW_TF32),
-                    .allow_half_accumulation = has(FALTUNG_ALLOW_HALF_ACCUMULATION),
-                    .deterministic = has(FALTUNG_DETERMINISTIC),
-                    .allow_transforms = !has(FALTUNG_FORBID_TRANSFORMS)},
-           .slope = read.slope},
-          dims_from(read.output_padding, axes)};
+  return {
+      {.stride = dims_from(read.stride, axes),
+       .padding = padding,
+       .dilation = dims_from(read.dilation, axes),
+       .groups = read.groups,
+       .flip = has(FALTUNG_FLIP),
+       .alpha = read.alpha,
+       .beta = read.beta,
+       .activation = activation_from("activation", read.activation),
+       .math = {.allow_tf32 = has(FALTUNG_ALLOW_TF32),
+                .allow_half_accumulation = has(FALTUNG_ALLOW_HALF_ACCUMULATION),
+                .deterministic = has(FALTUNG_DETERMINISTIC),
+                .allow_transforms = !has(FALTUNG_FORBID_TRANSFORMS)},
+       .prologue = {activation_from("input_activation", read.input_activation), read.input_slope},
+       .slope = read.slope},
+      dims_from(read.output_padding, axes)};
 }
 
 Options options_from(const faltung_options* given, const TensorView& image) {
