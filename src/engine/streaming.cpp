@@ -31,8 +31,8 @@ struct StreamingPlan::State {
     for (std::size_t at = 0; at < rows.size(); ++at) {
       const Index distance = std::bit_cast<Index>(addresses[at]) - start;
       const bool is_in_place = may_be_in_place && at == 0 && &written == &rows.back();
-      if (&rows[at] != &written && !(is_in_place && distance == 0) &&
-          distance + rows[at].reach.begin < written.reach.end &&
+      if (&rows[at] == &written || (is_in_place && distance == 0)) continue;
+      if (distance + rows[at].reach.begin < written.reach.end &&
           written.reach.begin < distance + rows[at].reach.end) {
         reject("{} overlaps {}, expected separate memory", written.operand.name,
                rows[at].operand.name);

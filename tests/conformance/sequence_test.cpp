@@ -13,7 +13,7 @@
 namespace faltung::test {
 namespace {
 
-using Values = std::vector<float>;
+using Floats = std::vector<float>;
 
 std::vector<Problem> random_layers(std::mt19937_64& random) {
   const auto one_of = [&](std::initializer_list<int> values) {
@@ -59,28 +59,28 @@ std::vector<Line> workspace_for(const Sequence& sequence) {
 void check_sequence(Engine& engine, std::uint64_t seed) {
   std::mt19937_64 random(seed);
   const auto integers = [&](const TensorDesc& desc) {
-    Values values(desc.element_count());
+    Floats values(desc.element_count());
     for (float& value : values) value = float(random() % 5) - 2;
     return values;
   };
   const std::vector<Problem> layers = random_layers(random);
   const TeamSizeScope threads(static_cast<int>(1 + seed % 4));
   Sequence sequence(layers);
-  const Values x = integers(layers.front().x());
-  const Values residual = integers(layers.back().y());
-  Values expected = x;
-  std::vector<Values> biases(layers.size());
+  const Floats x = integers(layers.front().x());
+  const Floats residual = integers(layers.back().y());
+  Floats expected = x;
+  std::vector<Floats> biases(layers.size());
   std::vector<const void*> addresses(layers.size());
   for (std::size_t at = 0; const Problem& layer : layers) {
-    const Values w = integers(layer.w());
+    const Floats w = integers(layer.w());
     if (const auto& bias = layer.bias()) addresses[at] = (biases[at] = integers(*bias)).data();
-    Values y = &layer == &layers.back() ? residual : Values(layer.y().element_count());
+    Floats y = &layer == &layers.back() ? residual : Floats(layer.y().element_count());
     engine.plan(layer).run(
         {.x = expected.data(), .w = w.data(), .bias = addresses[at], .out = y.data()});
     expected = y;
     sequence = sequence.with_filter(at++, w.data());
   }
-  Values out(expected.size(), NAN);
+  Floats out(expected.size(), NAN);
   sequence.run({x.data(), addresses, residual.data(), out.data()}, workspace_for(sequence).data());
   EXPECT_TRUE(out == expected) << "seed " << seed;
 }
@@ -119,7 +119,7 @@ TEST(Sequence, RejectsWhatItCannotRun) {
   EXPECT_THAT([] { Sequence({Problem::parse("x=1x8x4x4 w=8x8x1x1")}); }, rejects("packed in nhwc"));
   EXPECT_THAT([] { Sequence(bottleneck(4, "w=96x1x3x3 groups=96 stride=2")); }, rejects("layer 1"));
   Sequence sequence(bottleneck(4));
-  Values memory(2000);
+  Floats memory(2000);
   float* const x = memory.data();
   const std::vector<const void*> biases(3);
   const auto run = [&](const SequenceTensors& tensors) {

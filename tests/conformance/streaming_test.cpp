@@ -212,7 +212,7 @@ TEST_P(Streaming, FoldsBatchNormsIntoManyFiltersAtOnce) {
                      {Kind::divide, {}, 3}};
     std::vector<Values>& values = given.emplace_back(1, place_random(folding.w));
     for (std::size_t term = 0; term < 4; ++term)
-      values.push_back(place_random(*folding.terms[term].values, 3, 0.5));
+      values.push_back(place_random(folding.terms[term].values.value_or(vector), 3, 0.5));
     results.push_back(&place(folding.folded));
     results.push_back(&place(TensorDesc::packed(to, channels)));
   }

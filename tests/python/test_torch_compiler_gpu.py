@@ -6,6 +6,8 @@ import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
+from faltung.torch._compiler import stateless
+from faltung.torch._compiler.operator import problems_so_far
 from torch import nn
 
 
@@ -167,6 +169,16 @@ def test_a_narrow_shortcut_lets_the_norm_beside_it_work_in_place():
         fast(x)
     largest = max(one.cpu_memory_usage for one in profile.events())
     assert 4 * 64 * 1000 <= largest < 2 * 4 * 64 * 1000
+
+
+def test_the_problems_of_all_chains_are_known_before_the_first_call(gpu_or_stand_in, monkeypatch):
+    lists = []
+    monkeypatch.setattr(stateless, "compile_first_kernels", lambda one, *_, **__: lists.append(one))
+    monkeypatch.setattr("faltung.torch._pytorch.inductor", lambda graph, *_: graph)
+    model = nn.Sequential(nn.Conv1d(4, 16, 3), nn.Tanh(), nn.GroupNorm(2, 16), nn.Conv1d(16, 24, 5))
+    compiled(model.to(gpu_or_stand_in))(torch.rand(2, 4, 37, device=gpu_or_stand_in))
+    assert len(lists[0]) == 2
+    assert set(lists[0]) <= set(problems_so_far())
 
 
 def test_frames_from_a_cache_across_a_graph_break(gpu):

@@ -18,6 +18,7 @@ from faltung.torch._compiler.layouts import (
 )
 from faltung.torch._compiler.linears import linears_to_convolutions
 from faltung.torch._compiler.operator import with_arguments
+from faltung.torch._compiler.precompile import compiling_chains
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
 
@@ -65,7 +66,8 @@ def _compile_fused(
     rest = [examples[at] for at in used]
     static = set(_pytorch.static_inputs())
     places = [place for place, at in enumerate(used) if at in static]
-    compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False}, places)
+    with compiling_chains(module.graph):
+        compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False}, places)
     return lambda *given: with_arguments(given, compiled, *map(given.__getitem__, used))
 
 

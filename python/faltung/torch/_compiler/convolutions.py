@@ -113,7 +113,8 @@ def _take_upsampling(block: Block, claims: Claims) -> None:
     if not is_plain or not all(isinstance(one, int) for one in taps):
         return
     # A cast back to the type that the pixels had before is exact too.
-    node, casts = image, []
+    node = image
+    casts: list[Node] = []
     while is_cast(node) or node.target is aten.clone.default:
         node, casts = node.args[0], [node, *casts]
     if any(type_of(one)[1] not in (torch.float32, type_of(image)[1]) for one in casts):

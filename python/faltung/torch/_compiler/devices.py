@@ -13,7 +13,7 @@ class Traits(NamedTuple):
     folds_upsampling: bool
     """Where Winograd serves the upsampled image, it saves more multiplies than the fold."""
     least_linear_bytes: int
-    """Of a linear layer's result. On a smaller one, fusing saves less than a fold's launch takes."""
+    """Of a linear layer's result. Fusing a smaller one saves less than a fold takes."""
 
 
 TRAITS = {

@@ -54,12 +54,15 @@ def join_with_channels_last(graph: Graph, node: Node) -> None:
     node.target, node.args, node.kwargs = aten.permute.default, (joined, _inverse(order)), {}
 
 
+def gets_channels_last(node: Node) -> bool:
+    """As a chain's input. Where Inductor computes it, it can as well write that order."""
+    return _base_of(node).op == "call_function" and bool(shape_of(node)[1] >= LEAST_CHANNELS_LAST)
+
+
 def with_channels_last(graph: Graph, node: Node, is_required: bool) -> Node:
-    """For a chain's input. Where Inductor computes it, it can as well write that order."""
-    shape = shape_of(node)
-    if not is_required and (_base_of(node).op != "call_function" or shape[1] < LEAST_CHANNELS_LAST):
+    if not is_required and not gets_channels_last(node):
         return node
-    return _in_order(graph, node, [0, *range(2, len(shape)), 1])
+    return _in_order(graph, node, [0, *range(2, len(shape_of(node))), 1])
 
 
 def _base_of(node: Node, results: Collection[Node] = ()) -> Node:

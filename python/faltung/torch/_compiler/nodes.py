@@ -34,13 +34,13 @@ def shape_of(node: Node) -> Any:
     return node.meta["val"].shape
 
 
-def example_sizes(node: Node) -> list[int | None]:
-    """None stands for one that depends on data."""
-    return [one.node.hint if isinstance(one, torch.SymInt) else one for one in shape_of(node)]
+def example_of(size: int | torch.SymInt) -> int:
+    """0 for one that depends on data."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def example_bytes(node: Node) -> int:
-    return math.prod(size or 0 for size in example_sizes(node)) * type_of(node)[1].itemsize
+    return int(math.prod(map(example_of, shape_of(node))) * type_of(node)[1].itemsize)
 
 
 def type_of(node: Node) -> tuple[torch.device, torch.dtype]:

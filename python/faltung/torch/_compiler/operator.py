@@ -38,7 +38,7 @@ def with_arguments(arguments: Sequence[Any], run: Callable[..., Any], *used: Any
 
 def _note_picks() -> None:
     preparing = [one for runners in list(_runners.values()) for one in list(runners.values())]
-    for runner in (*preparing, *_stateless):
+    for runner in preparing + list(_stateless):
         runner.note_picks()
 
 

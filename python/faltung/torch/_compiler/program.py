@@ -37,12 +37,15 @@ class Program:
         weights: Sequence[Tensor],
         engine: Engine,
         use: FilterUse,
+        like: Tensor | None = None,
     ) -> None:
+        """`like` has the device of inputs that have no data."""
+        like = inputs[0] if like is None else like
         self.prepares = use == "prepared"
         self.problems: list[str] = []
         self._recipe, self._engine = recipe, engine
-        self._dtype, self._device = inputs[0].dtype, inputs[0].device
-        self._math = math_fields(inputs[0])
+        self._dtype, self._device = like.dtype, like.device
+        self._math = math_fields(like)
         shapes = recipe.shapes(inputs, weights[len(recipe.arguments) :])
         self._values = values = [Operand.of(*one) for one in enumerate(inputs)]
         for value, step in enumerate(recipe.steps, len(inputs)):

@@ -15,15 +15,14 @@ from faltung.torch._engine import engine
 _MOST_PROGRAMS = 16
 
 
-def _compile_ahead(problems: list[str], like: Tensor, is_first_size: bool) -> None:
-    """Side by side, where the call would else wait for one kernel after the other."""
-    if not like.is_cuda or not problems or torch.cuda.is_current_stream_capturing():
+def compile_first_kernels(problems: list[str], device: torch.device, may_wait: bool = True) -> None:
+    """Side by side, where a call would else wait for one kernel after the other."""
+    if device.type != "cuda" or not problems:
         return
-    device = str(like.device)
-    if not engine()._native.defers(problems[0], device):
-        engine()._native.compile(problems, device)
-    elif is_first_size:
-        engine().with_selection(select="heuristic")._native.compile(problems, device)
+    if not engine()._native.defers(problems[0], str(device)):
+        engine()._native.compile(problems, str(device))
+    elif may_wait:
+        engine().with_selection(select="heuristic")._native.compile(problems, str(device))
 
 
 class StatelessRunner:
@@ -56,7 +55,8 @@ class StatelessRunner:
         program, known = self._planned.get(key, (None, None))
         if program is None:
             program = Program(self._recipe, inputs, weights, engine(), "folded")
-            _compile_ahead(program.problems, like, not self._planned)
+            if like.is_cuda and not torch.cuda.is_current_stream_capturing():
+                compile_first_kernels(program.problems, like.device, may_wait=not self._planned)
         chain = known or program.unplanned
         for at, pick in chain.new_picks([]):
             chain = chain.with_pick(at, pick, 0)

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from faltung.torch import _pytorch
-from faltung.torch._compiler.nodes import are_equal, arguments_of, aten, example_sizes, shape_of
+from faltung.torch._compiler.nodes import are_equal, arguments_of, aten, example_of, shape_of
 
 _MOST_FACTOR = 4
 
@@ -31,7 +31,7 @@ def _value_of(node: Node, known: dict[Node, Any]) -> Any:
 
 def _repeats_pixels(index: Node, factors: Sequence[int]) -> bool:
     image = index.args[0]
-    sizes = [size or 0 for size in example_sizes(image)[2:]]
+    sizes = list(map(example_of, shape_of(image)[2:]))
     if 0 in sizes or list(index.args[1][:2]) != [None, None]:
         return False
     with _pytorch.with_real_tensors():
@@ -60,6 +60,6 @@ def upsampling_of(node: Node) -> tuple[int, ...] | None:
     # The sizes do not tell: a scale of 2.05 may give twice as many pixels, and other ones.
     if is_index:
         return factors if _repeats_pixels(node, factors) else None
-    scales = arguments_of(node)[2:]
-    scales = tuple(scales[0] if isinstance(scales[0], list) else scales)
+    given = arguments_of(node)[2:]
+    scales = tuple(given[0] if isinstance(given[0], list) else given)
     return factors if not any(scales) or scales == factors else None
