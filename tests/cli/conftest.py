@@ -30,7 +30,9 @@ class Command:
 
 @pytest.fixture
 def faltung(tmp_path, monkeypatch):
-    monkeypatch.delenv("COLUMNS", raising=False)
+    # Importing readline sets it too, where os.environ does not show it.
+    monkeypatch.setenv("COLUMNS", "")
+    monkeypatch.delenv("COLUMNS")
     return Command(tmp_path)
 
 

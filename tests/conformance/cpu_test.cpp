@@ -177,6 +177,15 @@ TEST_P(SimdTarget, ProblemsThatCrossCacheBlocks) {
   for (const char* name : {"implicit_gemm", "direct"}) EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
+TEST_P(SimdTarget, Sigmoids) {
+  for (const std::string type : {"bf16", "f16", "f32", "f64"}) {
+    for (const char* name : {"sigmoid", "hardsigmoid"})
+      harness.check(Problem::parse("x=7x6x1 w=45x6x1 bias=1 dtype=" + type + " activation=" + name),
+                    0);
+  }
+  EXPECT_GE(harness.runs_of("simple"), 8);
+}
+
 TEST_P(SimdTarget, ChannelsLastInPlace) {
   check_channels_last(*backend, 0, share_of(600));
   // Sums of several chains, with the lanes along the image's channels and in a filter's gradient.

@@ -135,10 +135,12 @@ Expectation reference(const Problem& problem, const OperandValues& operands) {
         problem.bias() && !sums_bias ? operands.bias[at / volume(output) % output.shape[1]] : 0;
     result.sums[at] = options.alpha * (result.values[at] + result.sums[at]) + kept + bias;
     result.values[at] = activated(options.activation, options.slope, result.sums[at]);
+    // No type holds a value near a half to within a bound on terms that are far smaller.
+    const double added = std::abs(bias) + activated(options.activation, options.slope, 0);
     result.totals[at] =
-        std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + std::abs(bias);
+        std::abs(options.alpha) * result.product_totals[at] + std::abs(kept) + added;
     result.magnitudes[at] =
-        std::hypot(options.alpha * std::sqrt(result.magnitudes[at]), kept, bias);
+        std::hypot(options.alpha * std::sqrt(result.magnitudes[at]), kept, added);
   }
   return result;
 }

@@ -94,10 +94,6 @@ TEST_P(Blocks, EveryFormOfEveryActivationPassesTheCheck) {
     for (const char* activation : std::span(activation_names).subspan(1)) {
       const Problem problem =
           Problem::parse(std::string(layer) + " input_slope=-0.4 input_activation=" + activation);
-      if (GetParam() != Device::cpu() && problem.options().prologue.activation > Activation::silu) {
-        EXPECT_FALSE(engine.supports(problem, GetParam(), "simple"));
-        continue;
-      }
       for (const char* pin : {"simple", "split_prologue"}) {
         const Plan plan =
             engine.with({.pins = {pin, pin, pin}, .strict = true}).plan(problem, GetParam());
