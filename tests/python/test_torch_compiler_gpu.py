@@ -121,6 +121,16 @@ def test_a_scale_that_merely_doubles_the_size_is_not_folded(gpu_or_stand_in):
 
 
 @pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("batch", [1, 2])
+def test_an_activation_in_place_after_an_instance_norm(gpu_or_stand_in, batch):
+    norm = nn.InstanceNorm3d(16, affine=True), nn.LeakyReLU(inplace=True)
+    model = nn.Sequential(nn.Conv3d(4, 16, 3), *norm, nn.Conv3d(16, 8, 3)).to(gpu_or_stand_in)
+    x = torch.rand(batch, 4, 7, 8, 9, device=gpu_or_stand_in)
+    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    assert fused() == {"0": "bias", "3": "instance norm and leaky_relu before it, bias"}
+
+
+@pytest.mark.usefixtures("without_inductor")
 def test_upsampling_with_channels_last_is_folded(gpu_or_stand_in):
     model = Decoder().up.to(gpu_or_stand_in, torch.bfloat16)
     x = torch.rand(2, 6, 5, 32, device=gpu_or_stand_in, dtype=torch.bfloat16).movedim(-1, 1)

@@ -77,7 +77,8 @@ def run_graph(seed, x, weight):
         channels = x.shape[1]
         affine = [weight(channels), weight(channels)] if pick.random() < 0.7 else [None] * 2
         if pick.random() < 0.4:
-            return F.instance_norm(x, None, None, *affine)
+            y = F.instance_norm(x, None, None, *affine)
+            return y.relu_() if channels == 16 else y
         return F.group_norm(x, pick.choice([1, 2 - channels % 2]), *affine)
 
     def on_pixels(x):

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from faltung.torch import _pytorch
-from faltung.torch._compiler.blocks import find_blocks
+from faltung.torch._compiler.blocks import find_blocks, remove_view_pairs
 from faltung.torch._compiler.chains import is_argument, replace_blocks
 from faltung.torch._compiler.layouts import (
     find_exposed,
@@ -27,6 +27,7 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
     graph = module.graph
     graph.eliminate_dead_code()
     linears_to_convolutions(graph)
+    remove_view_pairs(graph)
     blocks, refusals = find_blocks(graph)
     for reason, names in refusals.items():
         engine()._layers.note_unfused(reason, names)

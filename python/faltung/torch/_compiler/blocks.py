@@ -4,9 +4,20 @@ from torch.fx import Graph
 
 from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.convolutions import convolution_block, refusal_of
-from faltung.torch._compiler.nodes import aten, module_name, shape_of
+from faltung.torch._compiler.nodes import VIEWS, are_equal, aten, module_name, shape_of
 from faltung.torch._compiler.norms import streaming_block
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
+
+
+def remove_view_pairs(graph: Graph) -> None:
+    """An operator that works in place on a view, as after an instance norm, leaves such a pair."""
+    for node in graph.nodes:
+        if node.target in VIEWS and node.args[0].target in VIEWS:
+            source = node.args[0].args[0]
+            is_computed = source.op == "call_function" and source.target not in VIEWS
+            if is_computed and are_equal(shape_of(source), shape_of(node)):
+                node.replace_all_uses_with(source)
+    graph.eliminate_dead_code()
 
 
 def find_blocks(graph: Graph) -> tuple[list[Block], dict[str, list[str]]]:
