@@ -119,6 +119,19 @@ def test_compare_with_other_libraries(run, tmp_path, command):
 
 
 @pytest.mark.slow
+def test_the_table_of_blocks_holds_ours_against_the_better_peer(run, tmp_path):
+    times = {"seconds": [4e-3, 3e-3, 2e-3], "wall_seconds": [5, 6, 4], "compile_seconds": [10, 12]}
+    row = {"name": "net:8", "setting": "bf16 nhwc", "peak_bytes": [100, 200, 90], **times}
+    blocks = {"mode": "blocks", "machine": "", "commit": "", "rows": [row]}
+    (tmp_path / "rows.json").write_text(json.dumps(blocks))
+    page = tmp_path / "page.md"
+    page.write_text("<!-- table blocks -->\n<!-- end -->\n")
+    run(*COMPARE, "table", "rows.json", page, "blocks")
+    line = "| net, batch 8, bf16 nhwc | 4 | 3 | 2 | 1.50 | 1.25 | 0.90 | 1.20 |"
+    assert line in page.read_text()
+
+
+@pytest.mark.slow
 def test_compare_calls(run, tmp_path, device):
     run(*COMPARE, "calls", "--layout=nhwc", "--json=rows.json", "--device", device)
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]

@@ -121,13 +121,15 @@ def test_a_scale_that_merely_doubles_the_size_is_not_folded(gpu_or_stand_in):
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("batch", [1, 2])
-def test_an_activation_in_place_after_an_instance_norm(gpu_or_stand_in, batch):
-    norm = nn.InstanceNorm3d(16, affine=True), nn.LeakyReLU(inplace=True)
+@pytest.mark.parametrize(
+    ("batch", "between"), [(1, nn.Identity), (2, nn.Identity), (2, nn.Dropout)]
+)
+def test_an_activation_in_place_after_an_instance_norm(gpu_or_stand_in, batch, between):
+    norm = nn.InstanceNorm3d(16, affine=True), between().eval(), nn.LeakyReLU(inplace=True)
     model = nn.Sequential(nn.Conv3d(4, 16, 3), *norm, nn.Conv3d(16, 8, 3)).to(gpu_or_stand_in)
     x = torch.rand(batch, 4, 7, 8, 9, device=gpu_or_stand_in)
-    expect_as_near_as_pytorch(compiled(model)(x), model, x)
-    assert fused() == {"0": "bias", "3": "instance norm and leaky_relu before it, bias"}
+    torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True)
+    assert fused() == {"0": "bias", "4": "instance norm and leaky_relu before it, bias"}
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -5,7 +5,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from faltung.torch._compiler.nodes import activation_after, aten, is_exact_copy, only_user, type_of
+from faltung.torch._compiler.nodes import (
+    activation_after,
+    is_exact_copy,
+    is_plain_copy,
+    only_user,
+    type_of,
+)
 from faltung.torch._compiler.steps import Step
 
 
@@ -58,12 +64,16 @@ class Claims:
         return found
 
     def take_activation(self, block: Block) -> None:
-        """With the copy after it that a dropout leaves."""
+        """With the copies around it."""
+        self._take_copy(block)
         function, nodes = activation_after(block.nodes[-1]) or (None, [])
         if function is None or not self.nodes.isdisjoint(nodes):
             return
         block.fuse(function.name, activation=function)
         block.nodes += nodes
-        user = only_user(nodes[-1])
-        if user and user.target is aten.clone.default and not user.kwargs:
+        self._take_copy(block)
+
+    def _take_copy(self, block: Block) -> None:
+        user = only_user(block.nodes[-1])
+        if user and is_plain_copy(user) and user not in self.nodes:
             block.nodes.append(user)

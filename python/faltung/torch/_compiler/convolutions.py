@@ -16,6 +16,7 @@ from faltung.torch._compiler.nodes import (
     function_of,
     is_cast,
     is_empty,
+    is_plain_copy,
     is_taken,
     is_weight_for,
     module_name,
@@ -185,7 +186,7 @@ def _is_per_channel(term: Any, result: Node) -> bool:
 
 def _take_arithmetic(block: Block, user: Node, claims: Claims) -> bool:
     result = block.nodes[-1]
-    if user.target is aten.clone.default and not user.kwargs:
+    if is_plain_copy(user):
         block.nodes.append(user)
         return True
     kind = _ARITHMETIC.get(user.target)

@@ -13,6 +13,7 @@ from faltung.torch._compiler.nodes import (
     example_bytes,
     function_of,
     is_empty,
+    is_plain_copy,
     is_taken,
     only_user,
     shape_of,
@@ -69,7 +70,7 @@ def _pixels_of(product: Node) -> tuple[Node, Node] | None:
 def _pointwise_users(node: Node) -> list[Node]:
     """The activations and copies that follow it."""
     user = only_user(node)
-    if user and (function_of(user) or (user.target is aten.clone.default and not user.kwargs)):
+    if user and (function_of(user) or is_plain_copy(user)):
         return [user, *_pointwise_users(user)]
     return []
 

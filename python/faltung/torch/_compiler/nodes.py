@@ -79,6 +79,11 @@ def is_cast(node: Any) -> bool:
     return is_copy and is_taken(node) and is_weight_for(node.args[0], node)
 
 
+def is_plain_copy(node: Node) -> bool:
+    """As a dropout leaves in eval mode."""
+    return node.target is aten.clone.default and not node.kwargs
+
+
 def is_exact_copy(node: Node) -> bool:
     if not is_cast(node):
         return node.target is aten.clone.default
