@@ -10,6 +10,9 @@ target_link_libraries(faltung_bench_scaling PRIVATE faltung_commands faltung_int
 add_executable(faltung_bench_data data.cpp)
 target_link_libraries(faltung_bench_data PRIVATE faltung_commands faltung_internals)
 
+add_executable(faltung_bench_streaming streaming.cpp)
+target_link_libraries(faltung_bench_streaming PRIVATE faltung::faltung faltung_internals)
+
 # It counts allocations by replacing malloc, as a sanitizer does.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_executable(faltung_bench_calls calls.cpp)

@@ -155,6 +155,9 @@ int run(Session& session, const RunArguments& arguments) {
   const Problem problem = text.problem();
   if (problem.pass() == Pass::backward_filter && problem.bias())
     throw InvalidArgument("backward_filter got bias=1, expected one output to write to --out");
+  if (const Operand last = problem.operands().back().operand; last > Operand::bias)
+    throw InvalidArgument(
+        "got a block with further operands, expected only those of --x, --w, --dy and --bias");
   expect_writable(arguments.out);
   const TensorDesc& desc = problem.output();
   if (bias) expect_array(arguments.bias, *bias, desc.dtype, desc.shape[1]);

@@ -32,6 +32,8 @@ double fmax(double, double);
 double rint(double);
 double sqrt(double);
 float fabsf(float);
+float sqrtf(float);
+float rsqrtf(float);
 float erfc(float);
 double erfc(double);
 float exp(float);

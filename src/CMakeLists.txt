@@ -28,7 +28,8 @@ function(faltung_generate script definition)
     COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${output} "${definition}"
             -P ${scripts}/${script}.cmake
     DEPENDS ${algorithm_sources} ${scripts}/${script}.cmake ${scripts}/source_text.cmake
-            ${PROJECT_SOURCE_DIR}/include/faltung/activation.hpp ${ARGN}
+            ${PROJECT_SOURCE_DIR}/include/faltung/activation.hpp
+            ${PROJECT_SOURCE_DIR}/include/faltung/block.hpp ${ARGN}
     VERBATIM)
   target_sources(faltung PRIVATE ${output})
 endfunction()

@@ -119,6 +119,9 @@ enum {
   FALTUNG_SIGMOID,
   FALTUNG_HARDSIGMOID,
 };
+enum { FALTUNG_ZEROS, FALTUNG_REFLECT, FALTUNG_REPLICATE, FALTUNG_CIRCULAR };
+enum { FALTUNG_JOIN_CHANNELS, FALTUNG_JOIN_TIME };
+enum { FALTUNG_NO_NORM, FALTUNG_LAYER_NORM, FALTUNG_RMS_NORM, FALTUNG_L2_NORM };
 enum {
   FALTUNG_FLIP = 1,
   FALTUNG_ALLOW_TF32 = 2,
@@ -148,6 +151,14 @@ typedef struct faltung_options {
   /// Applied to the image as the pass reads it, before the padding.
   int64_t input_activation;
   double input_slope;
+  /// The rest is for blocks. An upsampling, a gamma or a norm's factor of 0 counts as 1.
+  int64_t padding_mode;
+  int64_t upsample[3];
+  int64_t join;
+  double gamma;
+  int64_t norm;
+  double norm_epsilon;
+  double norm_factor;
 } faltung_options;
 
 #define FALTUNG_OPTIONS_INIT \
@@ -161,6 +172,13 @@ typedef struct faltung_options {
    1,                        \
    1,                        \
    0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   {0, 0, 0},                \
    0,                        \
    0,                        \
    0,                        \
@@ -194,6 +212,29 @@ faltung_status faltung_backward(faltung_engine* engine, const DLTensor* x, const
                                 const DLTensor* dy, const DLTensor* dx, const DLTensor* dw,
                                 const DLTensor* db, const faltung_options* options, void* stream);
 
+// ---- Blocks. They take each operand at its place in an array, with null for what they have not.
+
+enum {
+  FALTUNG_X,
+  FALTUNG_W,
+  FALTUNG_Y,
+  FALTUNG_BIAS,
+  FALTUNG_X2,
+  FALTUNG_INPUT_SCALE,
+  FALTUNG_INPUT_SHIFT,
+  FALTUNG_SCALE,
+  FALTUNG_ADDEND,
+  FALTUNG_NORM_SCALE,
+  FALTUNG_NORM_SHIFT,
+  FALTUNG_MEAN,
+  FALTUNG_VARIANCE,
+};
+
+/// Any pass. A gradient goes by its tensor's name. Places past `count` are null.
+faltung_status faltung_run_operands(faltung_engine* engine, int64_t pass,
+                                    const DLTensor* const* operands, size_t count,
+                                    const faltung_options* options, void* stream);
+
 // ---- Plan once, run often.
 
 typedef struct faltung_plan faltung_plan;
@@ -205,6 +246,11 @@ faltung_status faltung_plan_create(faltung_engine* engine, int64_t pass, const D
                                    const DLTensor* w, const DLTensor* y, const DLTensor* bias,
                                    const faltung_options* options, void* stream,
                                    faltung_plan** created);
+/// The same for a block.
+faltung_status faltung_plan_create_operands(faltung_engine* engine, int64_t pass,
+                                            const DLTensor* const* operands, size_t count,
+                                            const faltung_options* options, void* stream,
+                                            faltung_plan** created);
 /// For inference: the plan with its own copy of the filter at `w`, packed or transformed once. Its
 /// runs take null for w. Destroy both plans, in any order.
 faltung_status faltung_plan_with_filter(const faltung_plan* plan, const void* w, void* stream,
@@ -221,10 +267,8 @@ faltung_status faltung_plan_run(const faltung_plan* plan, const void* x, const v
                                 const void* dy, const void* bias, void* out, void* workspace,
                                 size_t workspace_bytes, void* stream);
 
-enum { FALTUNG_X, FALTUNG_W, FALTUNG_Y, FALTUNG_BIAS };
-
-/// The same with each operand's address at its place, read or written. So it also takes the bias
-/// gradient of a backward-filter plan. Places past `count` are null.
+/// The same with each operand's address at its place, read or written. So it also takes blocks, and
+/// the bias gradient of a backward-filter plan. Places past `count` are null.
 faltung_status faltung_plan_run_operands(const faltung_plan* plan, void* const* addresses,
                                          size_t count, void* workspace, size_t workspace_bytes,
                                          void* stream);

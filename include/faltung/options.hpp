@@ -5,12 +5,13 @@
 #include <initializer_list>
 
 #include "faltung/activation.hpp"
+#include "faltung/block.hpp"
 #include "faltung/tensor.hpp"
 
 #pragma GCC visibility push(default)
 namespace faltung {
 
-/// Zeros around the input. One value serves every spatial axis; a negative one crops.
+/// The amounts around the input. One value serves every spatial axis; a negative one crops.
 struct Padding {
   enum class Rule : std::uint8_t { given, same, causal, full };
 
@@ -41,11 +42,17 @@ inline constexpr Padding causal(Padding::Rule::causal);
 /// An output for every position at which the filter meets the input.
 inline constexpr Padding full(Padding::Rule::full);
 
-/// What a pass does to its image as it reads it: to x, or to dy in backward-data. The results are
-/// rounded to the image's type, and padding comes after them.
+/// What a pass does to its image as it reads it: to x, or to dy in backward-data. In order, it
+/// joins x and x2, applies the input scale, the input shift and the activation, rounds to the
+/// image's type, upsamples, and pads.
 struct Prologue {
   Activation activation = Activation::none;
   double slope = default_slope;
+  /// These three are for the passes that read x.
+  PaddingMode padding_mode = PaddingMode::zeros;
+  /// How often each pixel is repeated along each axis.
+  Dims upsample = 1;
+  JoinAxis join = JoinAxis::channels;
 
   bool operator==(const Prologue&) const = default;
 };
@@ -65,7 +72,8 @@ struct MathPolicy {
   bool operator==(const MathPolicy&) const = default;
 };
 
-/// Every pass ends in the epilogue out = activation(alpha * result + beta * out + bias).
+/// Every pass ends in an epilogue, of which a problem may have any part:
+/// out = activation(norm(alpha * scale * result + beta * out + gamma * addend + bias)).
 struct Options {
   Dims stride = 1;
   Padding padding = 0;
@@ -81,6 +89,8 @@ struct Options {
   Prologue prologue = {};
   /// Of the activation, if that is leaky_relu.
   double slope = default_slope;
+  double gamma = 1;
+  PixelNorm norm = {};
 
   bool operator==(const Options&) const = default;
 };

@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "faltung/options.hpp"
 #include "faltung/tensor.hpp"
@@ -23,12 +24,26 @@ enum class Pass : std::uint8_t { forward, backward_data, backward_filter, backwa
 std::string_view to_string(Pass pass);
 
 /// Tensors keep the names they have in the forward pass: a gradient goes by its tensor's name.
-enum class Operand : std::uint8_t { x, w, y, bias };
-inline constexpr std::size_t operand_count = 4;
+enum class Operand : std::uint8_t {
+  x,
+  w,
+  y,
+  bias,
+  x2,
+  input_scale,
+  input_shift,
+  scale,
+  addend,
+  norm_scale,
+  norm_shift,
+  mean,
+  variance
+};
+inline constexpr std::size_t operand_count = 13;
 
 /// What a pass does with an operand. It multiplies two factors and sums the products, or just sums
 /// dy. A side output is a further sum that it has the terms for.
-enum class Role : std::uint8_t { factor, epilogue_input, output, side_output };
+enum class Role : std::uint8_t { factor, prologue_input, epilogue_input, output, side_output };
 
 /// One row of a problem's table of operands.
 struct OperandEntry {
@@ -49,6 +64,24 @@ struct Operands {
   /// Backward-filter writes the bias gradient, as a side output with the same alpha and beta.
   /// That gradient may be f32 where the factors have a half type.
   std::optional<TensorDesc> bias = {};
+
+  /// The second part of the image, which follows x on the axis of Prologue::join.
+  std::optional<TensorDesc> x2 = {};
+  /// A value for each channel of the image, or for each sample and channel. Like the scale and the
+  /// norm's two, they have the factors' type or f32.
+  std::optional<TensorDesc> input_scale = {};
+  std::optional<TensorDesc> input_shift = {};
+  /// A value for each channel of the output. From here on, all are for forward and backward-data.
+  std::optional<TensorDesc> scale = {};
+  /// A residual input, of the output's type and shape.
+  std::optional<TensorDesc> addend = {};
+  /// For each channel. They follow Options::norm.
+  std::optional<TensorDesc> norm_scale = {};
+  std::optional<TensorDesc> norm_shift = {};
+  /// Side outputs, both or neither, packed and in f32: of the output as it is stored, for each
+  /// channel, or for each sample and group of channels. The variance divides by the count.
+  std::optional<TensorDesc> mean = {};
+  std::optional<TensorDesc> variance = {};
 
   bool operator==(const Operands&) const = default;
 };
@@ -76,7 +109,9 @@ class [[gnu::visibility("default")]] Problem {
   Pass pass() const { return pass_; }
   /// The type of the factors.
   DType dtype() const { return y().dtype; }
-  std::span<const OperandEntry> operands() const { return {&table_[first_], count_}; }
+  std::span<const OperandEntry> operands() const {
+    return long_table_.empty() ? std::span(&table_[first_], count_) : std::span(long_table_);
+  }
   /// Null when the problem has no such operand.
   const OperandEntry* find(Operand operand) const {
     for (const OperandEntry& entry : operands()) {
@@ -88,6 +123,8 @@ class [[gnu::visibility("default")]] Problem {
   const TensorDesc& w() const { return table_[1].desc; }
   const TensorDesc& y() const { return table_[2].desc; }
   std::optional<TensorDesc> bias() const;
+  /// What the filter slides over, without padding: x, joined with x2 and upsampled.
+  Dims image_shape() const;
   /// The tensor that this pass writes.
   const TensorDesc& output() const;
   /// Stride, padding and dilation are spelled out for each axis.
@@ -97,7 +134,7 @@ class [[gnu::visibility("default")]] Problem {
   double flops() const;
 
   /// The problem that turns the gradient of the output, given in the output's place, into the
-  /// gradient of `input`. Refused with an activation or a side output, and for backward_bias: those
+  /// gradient of `input`. Refused for backward_bias, and for a block with more than a bias: those
   /// gradients are no convolutions.
   Problem gradient(Operand input) const;
 
@@ -108,10 +145,13 @@ class [[gnu::visibility("default")]] Problem {
   Problem() = default;
 
   void add(Operand operand, Role role, const TensorDesc& desc);
+  void add_block_operands(const Operands& operands);
 
   Pass pass_ = Pass::forward;
   /// It starts with x, w and y. The rows in use start at y if the pass has no x and w.
-  std::array<OperandEntry, operand_count> table_;
+  std::array<OperandEntry, 4> table_;
+  /// All rows, if they go past the bias. Other problems allocate nothing.
+  std::vector<OperandEntry> long_table_;
   std::uint8_t first_ = 0;
   std::uint8_t count_ = 0;
   Options options_;
@@ -136,6 +176,15 @@ struct Tensors {
   /// What beta multiplies in the place of the old output, in a forward or backward-data pass. It
   /// has the strides and the alignment of `out`, which must have no gaps.
   const void* residual = nullptr;
+  const void* x2 = nullptr;
+  const void* input_scale = nullptr;
+  const void* input_shift = nullptr;
+  const void* scale = nullptr;
+  const void* addend = nullptr;
+  const void* norm_scale = nullptr;
+  const void* norm_shift = nullptr;
+  void* mean = nullptr;
+  void* variance = nullptr;
 };
 
 }  // namespace faltung

@@ -10,8 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "faltung/activation.hpp"
-#include "faltung/tensor.hpp"
+#include "faltung/options.hpp"
 
 #pragma GCC visibility push(default)
 namespace faltung {
@@ -35,6 +34,49 @@ struct Normalization {
 struct ImageMean {
   TensorDesc x;
   TensorDesc y;
+};
+
+/// y = activation(norm(x) * scale + shift), over the channels of each pixel of packed nhwc images.
+/// Its addresses are as those of a Normalization.
+struct ChannelNorm {
+  TensorDesc x;
+  TensorDesc y;
+  PixelNorm norm;
+  /// A value for each channel, in any of the three types.
+  std::optional<TensorDesc> scale = {};
+  std::optional<TensorDesc> shift = {};
+  Activation activation = Activation::none;
+  double slope = default_slope;
+};
+
+/// Its addresses are those of x, which is packed nhwc, and of the packed f32 means and variances.
+struct ImageStatistics {
+  TensorDesc x;
+  /// Each sample has both for each group of channels. With 0, each channel has them for the batch.
+  std::int64_t groups = 0;
+};
+
+/// Writes the image that a prologue makes of x and x2, with any strides. The addends are added
+/// ahead of its activation. Its addresses are those of x, of x2, the scale and the shift if it has
+/// them, of the addends, and of y.
+struct ImageMap {
+  struct Addend {
+    TensorDesc desc;
+    double factor = 1;
+  };
+  static constexpr std::size_t most_addends = 2;
+
+  TensorDesc x;
+  TensorDesc y;
+  Prologue prologue = {};
+  /// Before each axis, and 0 unless it has a padding mode. The shape of y gives that after it.
+  Dims padding = 0;
+  std::optional<TensorDesc> x2 = {};
+  /// A value for each channel, or for each sample and channel, in any of the three types.
+  std::optional<TensorDesc> scale = {};
+  std::optional<TensorDesc> shift = {};
+  /// Of the type and the shape of y.
+  std::vector<Addend> addends = {};
 };
 
 /// Arithmetic on each output channel of a convolution, with `number` plus that channel's value.
@@ -64,10 +106,14 @@ struct Folding {
   /// filter is then that of a transposed convolution with these strides. It has taps + upsample - 1
   /// taps on each axis, and takes a padding of taps - 1 - padding.
   Dims upsample = 1;
+  /// For a convolution that takes w as it is. `folded` is then the packed f32 scale of its
+  /// epilogue, and the bias has the type of w.
+  bool leaves_filter = false;
 };
 
 /// A GPU folds a dozen filters in one launch. Their addresses follow each other.
-using StreamingOp = std::variant<Normalization, ImageMean, std::vector<Folding>>;
+using StreamingOp = std::variant<Normalization, ImageMean, ChannelNorm, ImageStatistics, ImageMap,
+                                 std::vector<Folding>>;
 
 /// From Engine::plan. Cheap to copy, safe to share between threads, and valid after its engine is
 /// gone. Its results repeat bit for bit.

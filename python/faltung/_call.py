@@ -28,6 +28,47 @@ class Keywords(TypedDict, total=False):
     allow_transforms: bool
     algorithm: str | Mapping[str, str] | None
     engine: Engine | None
+    x2: Any
+    join: Literal["channels", "time"]
+    input_scale: Any
+    input_shift: Any
+    upsample: PerAxis
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"]
+    scale: Any
+    addend: Any
+    gamma: float
+    norm: Literal["layer", "rms", "l2"] | None
+    epsilon: float
+    norm_factor: float
+    norm_scale: Any
+    norm_shift: Any
+    mean: Any
+    variance: Any
+
+
+# In the order of a problem's table, where they follow the bias.
+BLOCK_ARRAYS = (
+    *("x2", "input_scale", "input_shift", "scale", "addend"),
+    *("norm_scale", "norm_shift", "mean", "variance"),
+)
+
+
+def has_block_arrays(keywords: Mapping[str, object]) -> bool:
+    return any(keywords.get(name) is not None for name in keywords if name in BLOCK_ARRAYS)
+
+
+def _with_block(options: _native.Options, keywords: Keywords) -> _native.Options:
+    norm = keywords.get("norm")
+    return _native.with_block(
+        options,
+        _values.text("padding_mode", keywords.get("padding_mode", "zeros")),
+        _values.integers("upsample", keywords.get("upsample", 1)),
+        _values.text("join", keywords.get("join", "channels")),
+        _values.real("gamma", keywords.get("gamma", 1)),
+        "none" if norm is None else _values.text("norm", norm),
+        _values.real("epsilon", keywords.get("epsilon", 1e-5)),
+        _values.real("norm_factor", keywords.get("norm_factor", 1)),
+    )
 
 
 def _padding(padding: Any) -> tuple[str, list[int], list[int]]:
@@ -107,6 +148,8 @@ class Call:
     ) -> None:
         _values.expect_keywords(keywords, Keywords.__optional_keys__)
         self.options = _options(*geometry, keywords)
+        if keywords:
+            self.options = _with_block(self.options, keywords)
         self.data_format = _format(keywords, "data_format", _axes.DATA_FORMATS)
         self.filter_format = _format(keywords, "filter_format", _axes.FILTER_FORMATS)
         self.engine = _engine(keywords)
@@ -120,6 +163,15 @@ class Call:
         self._has_stream = stream is not None
         self.stream = stream or 0
         self.first = self.take(name, value, self.data_format)
+        self._block: list[_native.Array | None] = []
+        if has_block_arrays(keywords):
+            self._block = [self._block_array(one, keywords.get(one)) for one in BLOCK_ARRAYS]
+        self.x2 = self._block[0] if self._block else None
+
+    def _block_array(self, name: str, value: Any) -> _native.Array | None:
+        array_format = self.data_format if name in ("x2", "addend") else "channels_first"
+        is_output = name in ("mean", "variance")
+        return None if value is None else self.take(name, value, array_format, is_output).array
 
     def take(self, name: str, value: Any, array_format: str, is_output: bool = False) -> Operand:
         framework = framework_of(name, value)
@@ -175,6 +227,8 @@ class Call:
         output_padding: Sequence[int] = (0,),
     ) -> _native.Call:
         """The operands are in the order of a problem's table."""
+        if self._block:
+            operands = [*operands, *[None] * (4 - len(operands)), *self._block]
         call = _native.make_call(operation, operands, self.options, output_padding)
         if plans is None:
             self.engine.run(call, self.stream)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung import _native
-from faltung._call import Keywords
+from faltung._call import Keywords, has_block_arrays
 from faltung._engine import Engine, default_engine
 from faltung._frameworks import framework_of, locate
 
@@ -27,7 +27,7 @@ class Lookup:
         engine = keywords.get("engine")
         if engine is None:
             engine = default_engine()
-        if out is not None or not isinstance(engine, Engine):
+        if out is not None or not isinstance(engine, Engine) or has_block_arrays(keywords):
             return
         key: list[object] = []
         self._addresses = []

@@ -87,11 +87,25 @@ def plan_norm(
     activation: str,
     slope: float,
 ) -> StreamingPlan: ...
+def plan_channel_norm(
+    engine: Engine,
+    device: str,
+    x: _Desc,
+    y: _Desc,
+    kind: str,
+    epsilon: float,
+    factor: float,
+    scale: _Desc | None,
+    shift: _Desc | None,
+    activation: str,
+    slope: float,
+) -> StreamingPlan: ...
+def plan_copy(engine: Engine, device: str, x: _Desc, x2: _Desc | None, y: _Desc) -> StreamingPlan: ...
 def plan_mean(engine: Engine, device: str, x: _Desc, y: _Desc, /) -> StreamingPlan: ...
 def plan_foldings(
     engine: Engine,
     device: str,
-    foldings: Sequence[tuple[_Desc, _Desc, Sequence[_Term], bool, int, Sequence[int]]],
+    foldings: Sequence[tuple[_Desc, _Desc, Sequence[_Term], bool, int, Sequence[int], bool]],
     /,
 ) -> StreamingPlan: ...
 def sequence_gains(problems: Sequence[str], /) -> bool: ...
@@ -194,12 +208,12 @@ def view_at(
     device: tuple[int, int],
     /,
 ) -> object: ...
-def forward_shape(x: Array, w: Array, options: Options, /) -> list[int]: ...
+def forward_shape(x: Array, x2: Array | None, w: Array, options: Options) -> list[int]: ...
 def transposed_shape(
     x: Array, w: Array, options: Options, output_padding: Sequence[int], /
 ) -> list[int]: ...
 def check_input_shape(dy: Array, w: Array, shape: Sequence[int], options: Options, /) -> None: ...
-def check_filter_shape(x: Array, dy: Array, shape: Sequence[int], options: Options, /) -> None: ...
+def check_filter_shape(x: Array, x2: Array | None, dy: Array, shape: Sequence[int], options: Options) -> None: ...
 def read_layers(contents: str, device: str, batch: int | None) -> list[dict[str, Any]]: ...
 def make_call(
     operation: str,
@@ -208,6 +222,17 @@ def make_call(
     output_padding: Sequence[int],
     /,
 ) -> Call: ...
+def with_block(
+    options: Options,
+    padding_mode: str,
+    upsample: Sequence[int],
+    join: str,
+    gamma: float,
+    norm: str,
+    epsilon: float,
+    norm_factor: float,
+    /,
+) -> Options: ...
 def make_options(
     stride: Sequence[int],
     padding_rule: str,

@@ -1,4 +1,4 @@
-"""The convolutions. Each computes out = activation(alpha * result + beta * out + bias)."""
+"""The convolutions. Their keywords make them blocks, with a prologue and an epilogue."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from faltung import _axes, _native, _values
-from faltung._call import Call, Keywords, Padding, PerAxis
+from faltung._call import Call, Keywords, Padding, PerAxis, has_block_arrays
 from faltung._known import Lookup
 from faltung._prepared import PreparedFilter, array_of
 
@@ -44,7 +44,7 @@ def forward(
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
     weights = call.take("w", array_of(w), call.filter_format).array
-    shape = _native.forward_shape(image, weights, call.options)
+    shape = _native.forward_shape(image, call.x2, weights, call.options)
     y = call.result(out, shape, call.data_format, like=call.first)
     done = call.run("forward", [image, weights, y.array, call.bias(bias)], _plans_of(w, keywords))
     lookup.keep(call.engine, done, y.value)
@@ -131,7 +131,7 @@ def backward_filter(
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     gradient = call.take("dy", dy, call.data_format).array
     shape = _axes.to_engine(_values.integers("filter_shape", filter_shape), call.filter_format)
-    _native.check_filter_shape(call.first.array, gradient, shape, call.options)
+    _native.check_filter_shape(call.first.array, call.x2, gradient, shape, call.options)
     dw = call.result(out, shape, call.filter_format, like=call.first)
     done = call.run("backward_filter", [call.first.array, dw.array, gradient])
     lookup.keep(call.engine, done, dw.value)
@@ -158,11 +158,13 @@ def backward(
         out = (None, None, None)
     if not isinstance(out, tuple | list) or len(out) != 3:
         raise TypeError(f"out is a {type(out).__name__}, expected (dx, dw, db)")
+    if has_block_arrays(keywords):
+        raise ValueError("backward got the arrays of a block, expected a convolution alone")
     call = Call(("x", x), (stride, padding, dilation, groups), keywords)
     image = call.first.array
     weights = call.take("w", w, call.filter_format)
     gradient = call.take("dy", dy, call.data_format).array
-    _native.check_filter_shape(image, gradient, weights.array.shape, call.options)
+    _native.check_filter_shape(image, None, gradient, weights.array.shape, call.options)
     dx = call.result(out[0], image.shape, call.data_format, like=call.first)
     dw = call.result(out[1], weights.array.shape, call.filter_format, like=weights)
     db = call.result(out[2], gradient.shape[1:2], call.data_format, like=call.first)

@@ -27,10 +27,28 @@ Options make_options(const Integers& stride, std::string_view padding_rule, cons
       slope};
 }
 
+Options with_block(Options options, std::string_view padding_mode, const Integers& upsample,
+                   std::string_view join, double gamma, std::string_view norm, double epsilon,
+                   double norm_factor) {
+  options.prologue.padding_mode =
+      enum_named<PaddingMode>("padding_mode", padding_mode, padding_mode_names);
+  options.prologue.upsample = dims_from("upsample", upsample);
+  options.prologue.join = enum_named<JoinAxis>("join", join, join_axis_names);
+  options.gamma = gamma;
+  options.norm = {enum_named<NormKind>("norm", norm, norm_names), epsilon, norm_factor};
+  return options;
+}
+
+Operands image_and_filter(const Array& x, const Array* x2, const TensorDesc& w) {
+  Operands operands{x.tensor.desc, w};
+  if (x2 != nullptr) operands.x2 = x2->tensor.desc;
+  return operands;
+}
+
 Integers output_shape(const Problem& problem) { return integers_from(problem.output().shape); }
 
-Integers forward_shape(const Array& x, const Array& w, const Options& options) {
-  return output_shape({Pass::forward, {x.tensor.desc, w.tensor.desc}, options});
+Integers forward_shape(const Array& x, const Array* x2, const Array& w, const Options& options) {
+  return output_shape({Pass::forward, image_and_filter(x, x2, w.tensor.desc), options});
 }
 
 Integers transposed_shape(const Array& x, const Array& w, const Options& options,
@@ -46,10 +64,12 @@ void check_input_shape(const Array& dy, const Array& w, const Integers& shape,
   static_cast<void>(Problem(Pass::backward_data, {dx, w.tensor.desc, dy.tensor.desc}, options));
 }
 
-void check_filter_shape(const Array& x, const Array& dy, const Integers& shape,
+void check_filter_shape(const Array& x, const Array* x2, const Array& dy, const Integers& shape,
                         const Options& options) {
   const auto dw = TensorDesc::packed(x.tensor.desc.dtype, dims_from("filter_shape", shape));
-  static_cast<void>(Problem(Pass::backward_filter, {x.tensor.desc, dw, dy.tensor.desc}, options));
+  Operands operands = image_and_filter(x, x2, dw);
+  operands.y = dy.tensor.desc;
+  static_cast<void>(Problem(Pass::backward_filter, operands, options));
 }
 
 Call call_named(std::string_view operation, const std::vector<const Array*>& operands,
@@ -87,10 +107,12 @@ void wait_for_default_stream(Engine& engine, const Array& on_device) {
 void bind_calls(nb::module_& module, nb::class_<Engine>& engine) {
   const nb::class_<Options> options(module, "Options");
   module.def("make_options", make_options);
-  module.def("forward_shape", forward_shape);
+  module.def("forward_shape", forward_shape, "x"_a, "x2"_a.none(), "w"_a, "options"_a);
+  module.def("with_block", with_block);
   module.def("transposed_shape", transposed_shape);
   module.def("check_input_shape", check_input_shape);
-  module.def("check_filter_shape", check_filter_shape);
+  module.def("check_filter_shape", check_filter_shape, "x"_a, "x2"_a.none(), "dy"_a, "shape"_a,
+             "options"_a);
   const nb::class_<Call> call(module, "Call");
   module.def("make_call", call_named);
   engine.def("run", run_call, WithoutGil())

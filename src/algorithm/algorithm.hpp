@@ -13,6 +13,7 @@
 
 #include "faltung/device.hpp"
 #include "faltung/problem.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
 
@@ -96,14 +97,6 @@ inline std::optional<Config> take_config(Offer offer, std::string_view name) {
   return std::nullopt;
 }
 
-/// The parts of a block that an algorithm takes, besides the epilogue.
-struct Fusions {
-  bool prologue = false;
-  bool side_outputs = false;
-  /// Operands of another type than the factors.
-  bool mixed_types = false;
-};
-
 /// Bound to one device, and otherwise without state: any thread may call it.
 class Algorithm {
  public:
@@ -132,7 +125,7 @@ class Algorithm {
 
  private:
   /// The two that follow are asked about no block that has other parts.
-  virtual Fusions fusions() const { return {}; }
+  virtual BlockParts fusions() const { return {}; }
   virtual Offer make_offer(const Problem& problem) const = 0;
   /// Override it to go past the offer, or to be quicker.
   virtual std::optional<Config> make_config(const Problem& problem, std::string_view name) const {
@@ -140,6 +133,15 @@ class Algorithm {
   }
   std::string_view refusal_to_fuse(const Problem& problem) const;
 };
+
+/// What the plain sums of `simple` take.
+inline constexpr BlockParts directly_summed_parts{.input_activation = true,
+                                                  .padding_mode = true,
+                                                  .gather = true,
+                                                  .input_affine = true,
+                                                  .scale = true,
+                                                  .addend = true,
+                                                  .mixed_types = true};
 
 using Registry = std::vector<std::unique_ptr<const Algorithm>>;
 

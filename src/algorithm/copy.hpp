@@ -1,11 +1,10 @@
-// What a device supplies to the rewrites: strided copies with an epilogue or a prologue.
+// What a device supplies to the rewrites: strided copies with an epilogue.
 #pragma once
 
 #include <functional>
 #include <optional>
 
 #include "faltung/device.hpp"
-#include "faltung/options.hpp"
 #include "faltung/tensor.hpp"
 #include "problem/geometry.hpp"
 
@@ -23,8 +22,5 @@ struct CopySpec {
 
 using Copy = std::function<void(const void* from, void* to, const void* bias, Stream stream)>;
 using CopyPlanner = std::function<Copy(const CopySpec& spec)>;
-/// `to` is packed, and has the shape of `from`. The copy takes no bias.
-using ProloguePlanner =
-    std::function<Copy(const TensorDesc& from, const TensorDesc& to, const Prologue& prologue)>;
 
 }  // namespace faltung

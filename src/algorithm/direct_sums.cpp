@@ -1,9 +1,25 @@
 #include "algorithm/direct_sums.hpp"
 
-#include "faltung/problem.hpp"
+#include "algorithm/streaming.hpp"
+#include "problem/block.hpp"
 #include "problem/layout.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
+
+BlockSources block_sources_of(const Problem& problem) {
+  const auto coefficients = [&](Operand operand) {
+    return coefficients_of(desc_of(problem, operand));
+  };
+  const TensorDesc* addend = find_operand(problem, Operand::addend);
+  const Operand image = image_of(problem.pass());
+  return {{nullptr, nullptr, strides_of(*find_operand(problem, image)), gathering_of(problem),
+           coefficients(Operand::input_scale), coefficients(Operand::input_shift)},
+          {coefficients(Operand::scale), nullptr,
+           addend == nullptr ? Strides() : strides_of(*addend), problem.options().gamma},
+          addend != nullptr,
+          image == Operand::y};
+}
 
 OutputWalk output_walk_of(const Problem& problem) {
   const Geometry geometry = geometry_of(problem);

@@ -76,6 +76,7 @@ struct FoldGeometry {
   int taps[3] = {1, 1, 1};
   int upsample[3] = {1, 1, 1};
   int is_upsampled = 0;
+  int leaves_filter = 0;
   FoldStrides from;
   FoldStrides to;
 };

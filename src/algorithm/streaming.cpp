@@ -23,6 +23,19 @@ FoldStrides fold_strides_of(const TensorDesc& w, bool is_transposed, Index group
 
 }  // namespace
 
+MapAddresses::MapAddresses(const ImageMap& map, Addresses addresses)
+    : x(addresses.front()), y(const_cast<void*>(addresses.back())) {
+  auto next = addresses.begin() + 1;
+  x2 = map.x2 ? *next++ : nullptr;
+  scale = map.scale ? *next++ : nullptr;
+  shift = map.shift ? *next++ : nullptr;
+  std::copy_n(next, map.addends.size(), addends.begin());
+}
+
+bool is_elementwise(const ImageMap& map) {
+  return map.x.shape == map.y.shape && !map.scale && !map.shift && map.addends.empty();
+}
+
 FoldGeometry fold_geometry_of(const Folding& folding) {
   const Dims& w = folding.w.shape;
   const auto first = int(w[0] / folding.groups);
@@ -30,15 +43,16 @@ FoldGeometry fold_geometry_of(const Folding& folding) {
   geometry.outputs = folding.is_transposed ? int(w[1]) : first;
   geometry.inputs = folding.is_transposed ? first : int(w[1]);
   geometry.channels = geometry.outputs * int(folding.groups);
+  geometry.leaves_filter = folding.leaves_filter ? 1 : 0;
+  const TensorDesc& folded = folding.leaves_filter ? folding.w : folding.folded;
   for (int axis = 2; axis < w.size(); ++axis) {
     geometry.taps[axis + 3 - w.size()] = int(w[axis]);
-    geometry.upsample[axis + 3 - w.size()] = int(folding.folded.shape[axis] - w[axis] + 1);
+    geometry.upsample[axis + 3 - w.size()] = int(folded.shape[axis] - w[axis] + 1);
   }
   const bool is_upsampled = std::ranges::max(geometry.upsample) > 1;
   geometry.is_upsampled = is_upsampled ? 1 : 0;
   geometry.from = fold_strides_of(folding.w, folding.is_transposed, folding.groups);
-  geometry.to =
-      fold_strides_of(folding.folded, folding.is_transposed || is_upsampled, folding.groups);
+  geometry.to = fold_strides_of(folded, folding.is_transposed || is_upsampled, folding.groups);
   return geometry;
 }
 

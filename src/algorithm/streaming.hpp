@@ -1,6 +1,7 @@
 // What each device makes of a streaming operation, and what their plans share.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <span>
 
@@ -16,6 +17,25 @@ struct StreamingPass {
   /// The addresses have been checked.
   std::function<void(Addresses addresses, void* workspace, Stream stream)> run;
 };
+
+/// An ImageMap's addresses by their roles, and null for what it has not.
+struct MapAddresses {
+  MapAddresses(const ImageMap& map, Addresses addresses);
+
+  const void* x;
+  const void* x2;
+  const void* scale;
+  const void* shift;
+  std::array<const void*, ImageMap::most_addends> addends{};
+  void* y;
+};
+
+/// Whether each element of y follows from the same one of x alone.
+bool is_elementwise(const ImageMap& map);
+
+inline DType bias_type_of(const Folding& folding) {
+  return (folding.leaves_filter ? folding.w : folding.folded).dtype;
+}
 
 /// These take valid operations. Their results have no addresses yet.
 FoldGeometry fold_geometry_of(const Folding& folding);

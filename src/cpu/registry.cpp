@@ -16,7 +16,7 @@ double task_cache_bytes() {
 }
 
 Registry make_registry(double cache_bytes) {
-  constexpr double copied_bytes_per_second = 1e10;
+  constexpr double moved_bytes_per_second = 2e10;
   Registry registry;
   registry.push_back(make_implicit_gemm());
   registry.push_back(make_direct(cache_bytes));
@@ -31,8 +31,8 @@ Registry make_registry(double cache_bytes) {
   registry.push_back(make_partition());
   registry.push_back(make_overlap_add());
   registry.push_back(make_split_bias());
-  registry.push_back(make_split_prologue(plan_prologue, copied_bytes_per_second,
-                                         version_with({"cpu/algorithms/prologue"})));
+  add_split_forms(registry,
+                  {plan_streaming, moved_bytes_per_second, version_with({"cpu/streaming/"})});
   return registry;
 }
 

@@ -15,8 +15,10 @@ namespace faltung {
 namespace {
 
 std::string refusal_of(const Problem& layer, const Problem* next) {
-  if (layer.pass() != Pass::forward || layer.x().shape.size() != 4 || has_prologue(layer))
-    return "expected a forward pass on two axes, without a prologue";
+  if (layer.pass() != Pass::forward || layer.x().shape.size() != 4 ||
+      block_parts(layer) != BlockParts())
+    return "expected a forward pass on two axes, without a prologue, scale, addend, norm or "
+           "statistics";
   for (const TensorDesc* image : {&layer.x(), &layer.y()}) {
     if (image->element_count() == 0 || !is_packed(*image, Layout::nhwc))
       return "expected x and y packed in nhwc, and not empty";

@@ -21,6 +21,10 @@ int count_devices(std::string& reason) {
   return count;
 }
 
+StreamingPass plan_on(Gpu& gpu, const StreamingOp& op) {
+  return std::visit([&](const auto& one) { return plan_pass(gpu, one); }, op);
+}
+
 }  // namespace
 
 Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
@@ -40,14 +44,8 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
       registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
       gpu.limits().rates.bytes / 2, version_with({}));
   registry.push_back(make_split_bias());
-  registry.push_back(make_split_prologue(
-      [&gpu](const TensorDesc& from, const TensorDesc& to, const Prologue& prologue) {
-        Dims shift;
-        while (shift.size() < to.shape.size()) shift.push_back(0);
-        return plan_copy(
-            gpu, {from, to, shift, {.activation = prologue.activation, .slope = prologue.slope}});
-      },
-      gpu.limits().rates.bytes / 2, version_with({})));
+  add_split_forms(registry, {[&gpu](const StreamingOp& op) { return plan_on(gpu, op); },
+                             gpu.limits().rates.bytes, version_with({})});
   return registry;
 }
 
@@ -71,8 +69,7 @@ OpenDevice open_device(int index, KernelCache& kernels) {
 }
 
 StreamingPass plan_streaming(Backend& backend, const StreamingOp& op) {
-  Gpu& gpu = dynamic_cast<CudaBackend&>(backend).gpu();
-  return std::visit([&](const auto& one) { return plan_pass(gpu, one); }, op);
+  return plan_on(dynamic_cast<CudaBackend&>(backend).gpu(), op);
 }
 
 }  // namespace faltung::cuda

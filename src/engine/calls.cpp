@@ -1,4 +1,5 @@
 // The one-call convolutions: each turns its views into a Call and hands that to its device.
+#include <algorithm>
 #include <array>
 
 #include "engine/engine_state.hpp"
@@ -61,7 +62,10 @@ void Engine::backward_bias(const TensorView& dy, const Tensor& db, const Options
 
 void Engine::backward(const TensorView& x, const TensorView& w, const TensorView& dy,
                       const Gradients& gradients, const Options& options, Stream stream) {
-  if (options.prologue.activation != Activation::none)
+  if (options.prologue.activation != Activation::none ||
+      options.prologue.padding_mode != PaddingMode::zeros ||
+      std::ranges::any_of(options.prologue.upsample,
+                          [](std::int64_t factor) { return factor != 1; }))
     reject("backward got a prologue, expected none: differentiate it separately");
   // Everything is checked before anything runs, so that bad input leaves every gradient as it was.
   const Problem layer(Pass::backward_filter,

@@ -48,7 +48,9 @@ struct StreamingPlan::State {
 
 StreamingPlan Engine::plan(const StreamingOp& op, Device device) {
   const std::vector<StreamingOperand> operands = checked_operands_of(op);
-  StreamingPlan::State state{state_->open(device), {}, std::holds_alternative<Normalization>(op)};
+  const bool is_norm =
+      std::holds_alternative<Normalization>(op) || std::holds_alternative<ChannelNorm>(op);
+  StreamingPlan::State state{state_->open(device), {}, is_norm};
   state.pass = device == Device::cpu() ? cpu::plan_streaming(op)
                                        : cuda::plan_streaming(*state.device->backend, op);
   for (const StreamingOperand& operand : operands) state.add(operand);

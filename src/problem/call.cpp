@@ -17,7 +17,8 @@ Operands operands_in(Pass pass, const OperandViews& views) {
     const auto operand = static_cast<Operand>(place);
     if (const TensorView* view = views[place]) {
       set_operand(operands, operand, describe(*view));
-    } else if (pass == Pass::backward_bias ? operand >= Operand::y : operand <= Operand::y) {
+    } else if (operand == Operand::y ||
+               (pass == Pass::backward_bias ? operand == Operand::bias : operand < Operand::y)) {
       reject("{} is null, expected a tensor", name_in(pass, operand));
     }
   }
@@ -28,6 +29,10 @@ Problem problem_in(Pass pass, const OperandViews& views, const Options& options)
   check_pass(pass);
   const Operands operands = operands_in(pass, views);
   if (pass != Pass::backward_bias) return {pass, operands, options};
+  for (auto place = std::size_t(Operand::x2); place < views.size(); ++place) {
+    if (views[place] != nullptr)
+      reject("backward_bias got {}, expected only dy and db", operand_names[place]);
+  }
   return Problem::backward_bias(operands.y.value_or(TensorDesc()),
                                 operands.bias.value_or(TensorDesc()), options);
 }

@@ -1,10 +1,10 @@
 #include "problem/geometry.hpp"
 
-#include "faltung/problem.hpp"
+#include "problem/block.hpp"
 #include "problem/layout.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung {
-namespace {
 
 Strides strides_of(const TensorDesc& desc) {
   Strides strides{effective_stride(desc, 0), effective_stride(desc, 1)};
@@ -14,7 +14,25 @@ Strides strides_of(const TensorDesc& desc) {
   return strides;
 }
 
-}  // namespace
+Gathering gathering_of(const TensorDesc& x, const TensorDesc* x2, const Prologue& prologue) {
+  const int lift = Dims::capacity - x.shape.size();
+  Gathering gathering;
+  gathering.padding_mode = prologue.padding_mode;
+  for (int axis = lift; axis < 3; ++axis)
+    gathering.upsample[axis] =
+        int(prologue.upsample[prologue.upsample.size() == 1 ? 0 : axis - lift]);
+  if (x2 == nullptr) return gathering;
+  const bool joins_channels = prologue.join == JoinAxis::channels;
+  gathering.join_axis = joins_channels ? channel_join : lift;
+  gathering.first_size = x.shape[joins_channels ? 1 : 2];
+  gathering.second = strides_of(*x2);
+  return gathering;
+}
+
+Gathering gathering_of(const Problem& problem) {
+  if (problem.pass() == Pass::backward_bias) return {};
+  return gathering_of(problem.x(), find_operand(problem, Operand::x2), problem.options().prologue);
+}
 
 Geometry geometry_of(const Problem& problem) {
   const Options& options = problem.options();
@@ -32,9 +50,10 @@ Geometry geometry_of(const Problem& problem) {
   geometry.in_channels = problem.w().shape[1];
   geometry.x = strides_of(problem.x());
   geometry.w = strides_of(problem.w());
+  const Dims image = problem.image_shape();
   for (int axis = 2; axis < rank; ++axis) {
     const int lifted = axis + 3 - rank;
-    geometry.axes[lifted] = {.in = problem.x().shape[axis],
+    geometry.axes[lifted] = {.in = image[axis],
                              .out = y[axis],
                              .taps = problem.w().shape[axis],
                              .stride = options.stride[axis - 2],

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "faltung/activation.hpp"
+#include "faltung/block.hpp"
 
 namespace faltung {
 
@@ -32,7 +33,8 @@ struct Geometry {
   Index groups = 1;
   Index in_channels = 0;   // Per group.
   Index out_channels = 0;  // Per group.
-  /// Depth, height, width. A 1-D or 2-D problem has leading axes of size 1.
+  /// Depth, height, width. A 1-D or 2-D problem has leading axes of size 1. The inputs are those of
+  /// the image, after any join and upsampling.
   SpatialAxis axes[3];
   Strides x;
   Strides w;
@@ -50,6 +52,31 @@ struct Epilogue {
   double slope = default_slope;
 };
 
+/// Where a position in the padding takes its value from. For zeros, and further out than the mode
+/// reaches, the result is still outside the image.
+template <class Int>
+constexpr Int padded_source(PaddingMode mode, Int at, Int size) {
+  if (mode == PaddingMode::zeros || (at >= 0 && at < size)) return at;
+  if (mode == PaddingMode::reflect) return at < 0 ? -at : 2 * size - 2 - at;
+  if (mode == PaddingMode::replicate) return at < 0 ? 0 : size - 1;
+  return at < 0 ? at + size : at - size;
+}
+
+/// Besides the three spatial axes.
+inline constexpr int no_join = -1;
+inline constexpr int channel_join = 3;
+
+/// How the positions of an image lead to those of x and x2.
+struct Gathering {
+  PaddingMode padding_mode = PaddingMode::zeros;
+  int upsample[3] = {1, 1, 1};
+  int join_axis = no_join;
+  /// Of x, on that axis.
+  Index first_size = 0;
+  Strides second;
+};
+
+Gathering gathering_of(const Problem& problem);
 Geometry geometry_of(const Problem& problem);
 Epilogue epilogue_of(const Problem& problem);
 

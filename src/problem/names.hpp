@@ -15,7 +15,9 @@ inline constexpr std::array<std::string_view, 5> layout_names{"nchw", "nhwc", "o
                                                               "hwio"};
 inline constexpr std::array<std::string_view, 4> pass_names{"forward", "backward_data",
                                                             "backward_filter", "backward_bias"};
-inline constexpr std::array<std::string_view, 4> operand_names{"x", "w", "y", "bias"};
+inline constexpr std::array<std::string_view, operand_count> operand_names{
+    "x",     "w",      "y",          "bias",       "x2",   "input_scale", "input_shift",
+    "scale", "addend", "norm_scale", "norm_shift", "mean", "variance"};
 inline constexpr std::array<std::string_view, 4> gradient_names{"dx", "dw", "dy", "db"};
 
 std::string_view to_string(Layout layout);
@@ -27,7 +29,8 @@ constexpr std::string_view name_in(Pass pass, Operand operand) {
   const bool is_gradient =
       pass != Pass::forward && (operand == Operand::y || operand == output_of(pass) ||
                                 (operand == Operand::bias && pass == Pass::backward_filter));
-  return (is_gradient ? gradient_names : operand_names)[static_cast<std::size_t>(operand)];
+  const auto place = static_cast<std::size_t>(operand);
+  return is_gradient ? gradient_names[place] : operand_names[place];
 }
 
 }  // namespace faltung

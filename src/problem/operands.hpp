@@ -1,8 +1,8 @@
 // Helpers for code that walks a problem's table of operands, and names none of them.
 #pragma once
 
-#include <algorithm>
 #include <array>
+#include <optional>
 
 #include "faltung/problem.hpp"
 
@@ -29,36 +29,70 @@ inline bool reads(const Problem& problem, Operand operand) {
   return entry != nullptr && !entry->is_written();
 }
 
-inline bool has_prologue(const Problem& problem) {
-  return problem.options().prologue != Prologue{};
+inline bool has(const Problem& problem, Operand operand) {
+  return problem.find(operand) != nullptr;
 }
 
-inline bool has_side_outputs(const Problem& problem) {
-  return std::ranges::count(problem.operands(), Role::side_output, &OperandEntry::role) > 0;
-}
+/// The parts of a block, besides alpha, beta, the bias and the activation. They describe what a
+/// problem has, and what an algorithm takes.
+struct BlockParts {
+  bool input_activation = false;
+  bool padding_mode = false;
+  /// Upsampling or a join.
+  bool gather = false;
+  /// The input scale or shift.
+  bool input_affine = false;
+  bool scale = false;
+  bool addend = false;
+  bool norm = false;
+  bool statistics = false;
+  /// Beside the filter's gradient.
+  bool bias_gradient = false;
+  /// A bias gradient of another type than the factors.
+  bool mixed_types = false;
 
-/// Whether an operand has another type than the factors.
-inline bool has_mixed_types(const Problem& problem) {
-  return std::ranges::any_of(problem.operands(), [&](const OperandEntry& entry) {
-    return entry.desc.dtype != problem.dtype();
-  });
-}
+  /// Whether a pixel of the image is more than a function of the same one in x.
+  bool reshapes_image() const { return padding_mode || gather || input_affine; }
+  bool has_prologue() const { return input_activation || reshapes_image(); }
+  /// Those after which a half type may have rounded a sum twice.
+  bool extends_epilogue() const { return scale || addend || norm; }
+  bool operator==(const BlockParts&) const = default;
+};
 
-inline Operands operands_of(const Problem& problem) {
-  return {problem.x(), problem.w(), problem.y(), problem.bias()};
-}
+BlockParts block_parts(const Problem& problem);
 
-inline void set_operand(Operands& operands, Operand operand, const TensorDesc& desc) {
-  if (operand == Operand::x) operands.x = desc;
-  if (operand == Operand::w) operands.w = desc;
-  if (operand == Operand::y) operands.y = desc;
-  if (operand == Operand::bias) operands.bias = desc;
-}
+Operands operands_of(const Problem& problem);
+
+/// For any operand but x and w, which a problem cannot lack.
+std::optional<TensorDesc>& optional_operand(Operands& operands, Operand operand);
+const std::optional<TensorDesc>& optional_operand(const Operands& operands, Operand operand);
+
+void set_operand(Operands& operands, Operand operand, const TensorDesc& desc);
 
 /// The member of Tensors that holds an operand when it is an input.
 constexpr const void* Tensors::* input_slot(Operand operand) {
-  constexpr std::array slots{&Tensors::x, &Tensors::w, &Tensors::dy, &Tensors::bias};
+  constexpr std::array slots{&Tensors::x,           &Tensors::w,         &Tensors::dy,
+                             &Tensors::bias,        &Tensors::x2,        &Tensors::input_scale,
+                             &Tensors::input_shift, &Tensors::scale,     &Tensors::addend,
+                             &Tensors::norm_scale,  &Tensors::norm_shift};
   return slots[static_cast<std::size_t>(operand)];
+}
+
+/// The same when it is written.
+constexpr void* Tensors::* output_slot(const OperandEntry& entry) {
+  if (entry.role == Role::output) return &Tensors::out;
+  if (entry.operand == Operand::bias) return &Tensors::db;
+  return entry.operand == Operand::mean ? &Tensors::mean : &Tensors::variance;
+}
+
+inline std::optional<TensorDesc> desc_of(const Problem& problem, Operand operand) {
+  const TensorDesc* desc = find_operand(problem, operand);
+  return desc == nullptr ? std::nullopt : std::optional(*desc);
+}
+
+/// As in ImageStatistics.
+inline std::int64_t statistics_groups(const TensorDesc& mean) {
+  return mean.shape.size() == 2 ? mean.shape[1] : 0;
 }
 
 /// The bytes of all operands, each counted once.
@@ -69,14 +103,7 @@ inline double operand_bytes(const Problem& problem) {
   return bytes;
 }
 
-/// A problem that writes this one of the outputs alone.
-inline Problem problem_for(const Problem& problem, const OperandEntry& written) {
-  if (!has_side_outputs(problem)) return problem;
-  Options options = problem.options();
-  if (written.role == Role::output)
-    return {problem.pass(), {problem.x(), problem.w(), problem.y()}, options};
-  options.prologue = {};
-  return Problem::backward_bias(problem.y(), written.desc, options);
-}
+/// Of a problem with a bias gradient, the one that writes this one of the outputs alone.
+Problem problem_for(const Problem& problem, const OperandEntry& written);
 
 }  // namespace faltung

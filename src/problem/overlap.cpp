@@ -54,7 +54,7 @@ class BoundedSum {
     return false;
   }
 
-  std::array<Term, std::size_t{2} * Dims::capacity> terms_{};  // By falling step.
+  std::array<Term, std::size_t{2} * Dims::capacity + 1> terms_{};  // By falling step.
   int size_ = 0;
   int steps_left_ = 1'000'000;
 };
@@ -102,20 +102,30 @@ bool overlaps_itself(const TensorDesc& desc) {
 }
 
 bool overlap(const void* a, const TensorDesc& a_desc, const void* b, const TensorDesc& b_desc) {
-  const Reach a_reach = reach_of(a_desc);
-  const Reach b_reach = reach_of(b_desc);
+  // All counts are in elements of the narrower type.
+  const auto unit = std::int64_t(std::min(size_of(a_desc.dtype), size_of(b_desc.dtype)));
+  const auto width_of = [&](const TensorDesc& desc) {
+    return std::int64_t(size_of(desc.dtype)) / unit;
+  };
+  const auto units_of = [&](const TensorDesc& desc) {
+    const Reach reach = reach_of(desc);
+    return Reach{reach.begin * width_of(desc), reach.end * width_of(desc)};
+  };
+  const Reach a_reach = units_of(a_desc);
+  const Reach b_reach = units_of(b_desc);
   if (a_reach.begin == a_reach.end || b_reach.begin == b_reach.end) return false;
   const auto distance = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(b) -
                                                   reinterpret_cast<std::uintptr_t>(a)) /
-                        static_cast<std::int64_t>(size_of(a_desc.dtype));
+                        unit;
   if (distance + b_reach.begin >= a_reach.end || distance + b_reach.end <= a_reach.begin) {
     return false;
   }
   // Walk up from a's lowest element and down from b's highest, and see whether they can meet.
   BoundedSum sum;
   for (const TensorDesc* desc : {&a_desc, &b_desc}) {
+    sum.add(1, width_of(*desc) - 1);
     for (int axis = 0; axis < desc->shape.size(); ++axis) {
-      sum.add(std::abs(effective_stride(*desc, axis)), desc->shape[axis] - 1);
+      sum.add(std::abs(effective_stride(*desc, axis)) * width_of(*desc), desc->shape[axis] - 1);
     }
   }
   return sum.may_reach(distance + b_reach.end - 1 - a_reach.begin);

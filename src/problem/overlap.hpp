@@ -8,7 +8,7 @@ namespace faltung {
 
 bool overlaps_itself(const TensorDesc& desc);
 
-/// Both tensors have one element type, and addresses aligned to it.
+/// Each address is aligned to its element type.
 bool overlap(const void* a, const TensorDesc& a_desc, const void* b, const TensorDesc& b_desc);
 
 }  // namespace faltung

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
+#include <cmath>
 
+#include "problem/block.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
 #include "problem/names.hpp"
@@ -28,6 +29,15 @@ void check_groups(Pass pass, const Dims& x, const Dims& w, std::int64_t groups) 
   if (w[1] != x[1] / groups) {
     reject("{} ({}) has {} input channels per group, expected {}: {} has {} channels and groups={}",
            w_name, to_string(w), w[1], x[1] / groups, x_name, x[1], groups);
+  }
+}
+
+// The gradient of x would have to be split, or summed over its copies.
+void expect_x_as_it_is(Pass pass, const Operands& operands, const Prologue& prologue) {
+  if (pass == Pass::forward || pass == Pass::backward_filter) return;
+  if (operands.x2 || prologue.upsample != Dims(1) || prologue.padding_mode != PaddingMode::zeros) {
+    reject("{} got x2, upsample or pad_mode, expected them only with forward or backward_filter",
+           to_string(pass));
   }
 }
 
@@ -65,10 +75,14 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
   add_factor(Operand::x, operands.x, 3, Dims::capacity);
   add_factor(Operand::w, operands.w, 3, Dims::capacity);
   expect_filter(name(Operand::w), w(), name(Operand::x), x());
-  check_groups(pass, x().shape, w().shape, options.groups);
-  resolve_geometry(x().shape, w().shape, options_);
+  const Dims image = resolve_image(x(), operands.x2, options_.prologue);
+  expect_x_as_it_is(pass, operands, options_.prologue);
+  check_groups(pass, image, w().shape, options.groups);
+  resolve_geometry(image, w().shape, options_);
+  check_padding(options_.prologue.padding_mode, image, options_.padding.before,
+                options_.padding.after);
 
-  const Dims y_shape = output_shape(x().shape, w().shape, options_);
+  const Dims y_shape = output_shape(image, w().shape, options_);
   add_factor(
       Operand::y,
       operands.y ? *operands.y : TensorDesc::packed(x().dtype, y_shape, inferred_layout(x(), w())),
@@ -78,6 +92,7 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
   if (pass == Pass::backward_bias) {
     *this = backward_bias(y(), operands.bias.value_or(TensorDesc::packed(dtype(), y_shape[1])),
                           options);
+    add_block_operands(operands);
     return;
   }
   resolve_operations(pass, options_);
@@ -92,11 +107,46 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
     }
     add(Operand::bias, is_summed ? Role::side_output : Role::epilogue_input, bias);
   }
+  add_block_operands(operands);
   check_outputs(*this);
 }
 
 void Problem::add(Operand operand, Role role, const TensorDesc& desc) {
-  table_.at(first_ + count_++) = {operand, role, desc};
+  if (operand <= Operand::bias) {
+    table_.at(first_ + count_++) = {operand, role, desc};
+    return;
+  }
+  if (long_table_.empty()) long_table_.assign(&table_[first_], &table_[first_] + count_);
+  long_table_.push_back({operand, role, desc});
+}
+
+void Problem::add_block_operands(const Operands& operands) {
+  if (pass_ <= Pass::backward_data) resolve_norm(options_.norm, output().shape[1]);
+  if (options_.norm.kind != NormKind::none && dtype() == DType::f64)
+    reject("got a norm in f64, expected f32, f16 or bf16");
+  if (!operands.addend) options_.gamma = 1;
+  if (!std::isfinite(options_.gamma))
+    reject("gamma is {}, expected a finite number", options_.gamma);
+  if (operands.mean.has_value() != operands.variance.has_value() ||
+      (operands.mean && operands.mean->shape != operands.variance->shape)) {
+    reject("got a mean and a variance of shapes [{}] and [{}], expected both with one shape",
+           to_string(operands.mean.value_or(TensorDesc()).shape),
+           to_string(operands.variance.value_or(TensorDesc()).shape));
+  }
+  for (auto place = std::size_t(Operand::x2); place < operand_count; ++place) {
+    const auto operand = static_cast<Operand>(place);
+    const std::optional<TensorDesc>& given = optional_operand(operands, operand);
+    if (!given) continue;
+    if (pass_ == Pass::backward_bias)
+      reject("backward_bias got {}, expected only dy and db", to_string(operand));
+    TensorDesc desc = *given;
+    const Role role = check_block_operand(*this, operand, desc);
+    add(operand, role, desc);
+  }
+}
+
+Dims Problem::image_shape() const {
+  return image_shape_of(x().shape, find_operand(*this, Operand::x2), options_.prologue);
 }
 
 Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const Options& options) {
@@ -134,7 +184,11 @@ Problem Problem::transposed(const Operands& operands, const Options& options,
       operands.y ? *operands.y : TensorDesc::packed(x.dtype, y_shape, inferred_layout(x, w));
   check_tensor("y", y, y_shape.size(), y_shape.size());
   expect_tensor("y", y, x.dtype, y_shape);
-  return {Pass::backward_data, {y, w, x, operands.bias}, resolved};
+  if (operands.x2) reject("transposed got x2, expected it only with forward or backward_filter");
+  Operands swapped = operands;
+  swapped.x = y;
+  swapped.y = x;
+  return {Pass::backward_data, swapped, resolved};
 }
 
 const TensorDesc& Problem::output() const { return *find_operand(*this, output_of(pass_)); }
@@ -159,7 +213,11 @@ Problem Problem::gradient(Operand input) const {
     reject("the problem has activation {}, expected none: differentiate the activation separately",
            to_string(activation));
   }
-  if (has_side_outputs(*this)) reject("the problem has a side output, expected one output");
+  const BlockParts parts = block_parts(*this);
+  if (parts.bias_gradient || parts.statistics)
+    reject("the problem has a side output, expected one output");
+  if (parts.reshapes_image() || parts.extends_epilogue())
+    reject("the problem is a block with more than a bias, expected a convolution alone");
   if (!reads(*this, input)) {
     reject("{} does not read {}, expected one of its inputs", to_string(pass_), to_string(input));
   }
@@ -176,13 +234,12 @@ Problem Problem::gradient(Operand input) const {
 }
 
 const void* Tensors::address_of(const OperandEntry& entry) const {
-  if (!entry.is_written()) return this->*input_slot(entry.operand);
-  return entry.role == Role::output ? out : db;
+  return entry.is_written() ? this->*output_slot(entry) : this->*input_slot(entry.operand);
 }
 
 void Tensors::set_address(const OperandEntry& entry, void* address) {
   if (entry.is_written()) {
-    (entry.role == Role::output ? out : db) = address;
+    this->*output_slot(entry) = address;
   } else {
     this->*input_slot(entry.operand) = address;
   }
@@ -196,14 +253,15 @@ std::size_t Problem::hash() const {
   };
   for (const auto& [operand, role, desc] : operands()) {
     const bool empty = std::ranges::find(desc.shape, 0) != desc.shape.end();
-    mix(desc.alignment * 256 + static_cast<int>(desc.dtype));
+    mix((int(operand) * 32 + desc.alignment) * 4 + static_cast<int>(desc.dtype));
     for (int axis = 0; axis < desc.shape.size(); ++axis) {
       mix(desc.shape[axis]);
       mix(empty ? 0 : effective_stride(desc, axis));
     }
   }
   const Options& o = options_;
-  for (const Dims* dims : {&o.stride, &o.dilation, &o.padding.before, &o.padding.after}) {
+  for (const Dims* dims :
+       {&o.stride, &o.dilation, &o.padding.before, &o.padding.after, &o.prologue.upsample}) {
     std::ranges::for_each(*dims, mix);
   }
   // Adding zero turns -0.0 into 0.0, which compares equal to it.
@@ -212,6 +270,8 @@ std::size_t Problem::hash() const {
   mix(std::bit_cast<std::int64_t>(o.slope + 2 * o.prologue.slope + 0.0));
   mix(static_cast<std::int64_t>(o.activation));
   mix(static_cast<std::int64_t>(o.prologue.activation));
+  mix(std::bit_cast<std::int64_t>(o.gamma + 2 * o.norm.factor + o.norm.epsilon + 0.0));
+  mix((int(o.norm.kind) * 4 + int(o.prologue.padding_mode)) * 2 + int(o.prologue.join));
   for (const bool flag : {o.flip, o.math.allow_tf32, o.math.allow_half_accumulation,
                           o.math.deterministic, o.math.allow_transforms}) {
     mix(flag ? 1 : 0);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "problem/block.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
 #include "problem/overlap.hpp"
@@ -19,10 +20,7 @@ class StreamingTable {
  public:
   void operator()(const Normalization& norm) {
     add_image("x", norm.x);
-    const std::int64_t channels = norm.x.shape[1];
-    if (norm.groups < 0 || (norm.groups > 0 && channels % norm.groups != 0))
-      reject("groups is {}, expected 0 or a divisor of the {} channels of x", norm.groups,
-             channels);
+    check_groups(norm.groups, norm.x.shape[1]);
     if (!(norm.epsilon >= 0)) reject("epsilon is {}, expected 0 or more", norm.epsilon);
     Options options{.activation = norm.activation, .slope = norm.slope};
     resolve_operations(Pass::forward, options);
@@ -40,6 +38,54 @@ class StreamingTable {
     expect_tensor("y", mean.y, mean.x.dtype, shape);
   }
 
+  void operator()(const ChannelNorm& norm) {
+    add_image("x", norm.x);
+    PixelNorm checked = norm.norm;
+    resolve_norm(checked, norm.x.shape[1]);
+    if (checked.kind == NormKind::none) reject("norm is none, expected one of layer, rms and l2");
+    Options options{.activation = norm.activation, .slope = norm.slope};
+    resolve_operations(Pass::forward, options);
+    add_coefficients("the scale", norm.scale, norm.x.shape, 1);
+    add_coefficients("the shift", norm.shift, norm.x.shape, 1);
+    add_image("y", norm.y, true);
+    expect_tensor("y", norm.y, norm.x.dtype, norm.x.shape);
+  }
+
+  void operator()(const ImageStatistics& statistics) {
+    add_image("x", statistics.x);
+    const Dims& x = statistics.x.shape;
+    check_groups(statistics.groups, x[1]);
+    const Dims count = statistics.groups == 0 ? x[1] : x[0] * statistics.groups;
+    for (const char* name : {"the means", "the variances"})
+      add(name, {DType::f32, count, 1, sizeof(float)}, 1, 1, true);
+  }
+
+  void operator()(const ImageMap& map) {
+    add("x", map.x, 3, Dims::capacity);
+    Options options{.prologue = map.prologue};
+    resolve_operations(Pass::forward, options);
+    const Dims image = resolve_image(map.x, map.x2, options.prologue);
+    if (map.x2) add("x2", *map.x2, 3, Dims::capacity);
+    add_coefficients("the scale", map.scale, image);
+    add_coefficients("the shift", map.shift, image);
+    if (map.addends.size() > ImageMap::most_addends)
+      reject("got {} addends, expected at most {}", map.addends.size(), ImageMap::most_addends);
+    for (const auto& [desc, factor] : map.addends) {
+      add("an addend", desc, 3, Dims::capacity);
+      expect_tensor("an addend", desc, map.x.dtype, map.y.shape);
+      if (!std::isfinite(factor)) reject("an addend's factor is {}, expected a finite one", factor);
+    }
+    add("y", map.y, image.size(), image.size(), true);
+    expect_tensor("y", map.y, map.x.dtype, padded_shape(map, image));
+    if (overlaps_itself(map.y) || !is_streamable(map.y.shape)) {
+      reject(
+          "y has shape {} and strides {}, expected an address for each element, and fewer than "
+          "2^30 "
+          "pixels, and channels in all samples",
+          to_string(map.y.shape), to_string(map.y.strides));
+    }
+  }
+
   void operator()(const std::vector<Folding>& foldings) {
     for (const Folding& folding : foldings) add_folding(folding);
   }
@@ -47,6 +93,27 @@ class StreamingTable {
   std::vector<StreamingOperand> operands;
 
  private:
+  static void check_groups(std::int64_t groups, std::int64_t channels) {
+    if (groups < 0 || (groups > 0 && channels % groups != 0))
+      reject("groups is {}, expected 0 or a divisor of the {} channels of x", groups, channels);
+  }
+
+  static Dims padded_shape(const ImageMap& map, Dims image) {
+    Dims before = map.padding;
+    spell_out("padding", before, image.size() - 2, 0);
+    const PaddingMode mode = map.prologue.padding_mode;
+    if (mode == PaddingMode::zeros) {
+      if (std::ranges::max(before) == 0) return image;
+      reject("padding is {}, expected 0 without a padding mode", to_string(map.padding));
+    }
+    Dims after = before;
+    for (int axis = 0; axis < after.size(); ++axis)
+      after[axis] = map.y.shape[axis + 2] - image[axis + 2] - before[axis];
+    check_padding(mode, image, before, after);
+    for (int axis = 2; axis < image.size(); ++axis) image[axis] = map.y.shape[axis];
+    return image;
+  }
+
   void add(std::string_view name, TensorDesc desc, int least_rank, int most_rank,
            bool is_written = false) {
     check_tensor(name, desc, least_rank, most_rank);
@@ -69,9 +136,9 @@ class StreamingTable {
   }
 
   void add_coefficients(std::string_view name, const std::optional<TensorDesc>& desc,
-                        const Dims& image) {
+                        const Dims& image, int most_rank = 2) {
     if (!desc) return;
-    add(name, *desc, 1, 2);
+    add(name, *desc, 1, most_rank);
     if (desc->shape != Dims(image[1]) && desc->shape != Dims{image[0], image[1]}) {
       reject("{0} has shape {1}, expected {2} or {3}x{2}", name, to_string(desc->shape), image[1],
              image[0]);
@@ -120,6 +187,14 @@ class StreamingTable {
     const std::int64_t channels = folding.is_transposed ? w[1] * folding.groups : w[0];
     for (const ChannelTerm& term : folding.terms) add_term(term, channels);
     const TensorDesc& folded = folding.folded;
+    if (folding.leaves_filter) {
+      add("the scale", folded, 1, 1, true);
+      expect_tensor("the scale", folded, DType::f32, channels);
+      if (!is_packed(folded, Layout::nchw) || folded_shape(folding) != w)
+        reject("got a scale with gaps or an upsampling, expected neither when the filter is left");
+      const DType type = folding.w.dtype;
+      return add("the folded bias", {type, channels, 1, int(size_of(type))}, 1, 1, true);
+    }
     add_filter("the folded filter", folded, true);
     expect_tensor("the folded filter", folded, folded.dtype, folded_shape(folding));
     if (overlaps_itself(folded)) {
@@ -131,6 +206,12 @@ class StreamingTable {
 };
 
 }  // namespace
+
+bool is_streamable(const Dims& image) {
+  double pixels = 1;
+  for (int axis = 2; axis < image.size(); ++axis) pixels *= double(image[axis]);
+  return std::max(pixels, double(image[0]) * double(image[1])) <= double{most_streamed_int};
+}
 
 std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op) {
   StreamingTable table;

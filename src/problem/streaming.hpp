@@ -14,6 +14,9 @@ struct StreamingOperand {
   bool is_written = false;
 };
 
+/// Whether every pass can count the pixels and the channels of such an image.
+bool is_streamable(const Dims& image);
+
 /// In the order of a run's addresses. Throws InvalidArgument for an operation that is not valid.
 std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op);
 

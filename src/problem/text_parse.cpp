@@ -7,19 +7,22 @@
 #include "problem/checked.hpp"
 #include "problem/fields.hpp"
 #include "problem/names.hpp"
-#include "problem/shapes.hpp"
+#include "problem/operands.hpp"
 #include "problem/text.hpp"
 
 namespace faltung {
 namespace {
 
+// Besides these, each operand has a field for its strides and its alignment.
 // clang-format off
 constexpr auto field_names = std::to_array<std::string_view>({
     "x", "w", "y", "stride", "pad", "dilation", "groups", "output_padding", "flip", "dtype",
     "layout", "filter", "bias", "alpha", "beta", "activation", "slope", "input_activation",
     "input_slope", "allow_tf32", "allow_half_accumulation", "deterministic", "allow_transforms",
-    "x_strides", "w_strides", "y_strides", "bias_strides", "x_align", "w_align", "y_align",
-    "bias_align", "bias_dtype"});
+    "x2", "join", "input_scale", "input_shift", "upsample", "pad_mode", "scale", "addend", "gamma",
+    "norm", "epsilon", "norm_factor", "norm_scale", "norm_shift", "statistics", "bias_dtype",
+    "input_scale_dtype", "input_shift_dtype", "scale_dtype", "norm_scale_dtype",
+    "norm_shift_dtype"});
 // clang-format on
 
 template <class Words>
@@ -72,12 +75,14 @@ class Reader {
     return has(key) ? index_in(words, key, text(key, "")) % 2 == 1 : fallback;
   }
 
-  Activation activation(std::string_view key) const {
-    return static_cast<Activation>(index_in(activation_names, key, text(key, "none")));
+  double real(std::string_view key, double fallback) const {
+    return has(key) ? parse_real(key, text(key, "")) : fallback;
   }
 
-  double slope(std::string_view key) const {
-    return has(key) ? parse_real(key, text(key, "")) : default_slope;
+  /// The first of the names, if the field is absent.
+  template <class Enum>
+  Enum choice(std::string_view key, const auto& names) const {
+    return static_cast<Enum>(index_in(names, key, text(key, names[0])));
   }
 
   Layout layout() const {
@@ -92,7 +97,8 @@ class Reader {
 
   TensorDesc tensor(const std::string& name, const Dims& shape) const {
     const std::string type_key = has(name + "_dtype") ? name + "_dtype" : "dtype";
-    const auto dtype = static_cast<DType>(index_in(dtype_names, type_key, text(type_key, "f32")));
+    auto dtype = static_cast<DType>(index_in(dtype_names, type_key, text(type_key, "f32")));
+    if (name == "mean" || name == "variance") dtype = DType::f32;
     TensorDesc desc = TensorDesc::packed(dtype, shape, name == "w" ? filter_layout() : layout());
     if (const std::string key = name + "_strides"; has(key)) {
       desc.strides = parse_dims(key, text(key, ""));
@@ -110,15 +116,55 @@ class Reader {
             .dilation = parse_dims("dilation", text("dilation", "1")),
             .groups = parse_integer("groups", text("groups", "1")),
             .flip = flag("flip"),
-            .alpha = parse_real("alpha", text("alpha", "1")),
-            .beta = parse_real("beta", text("beta", "0")),
-            .activation = activation("activation"),
+            .alpha = real("alpha", 1),
+            .beta = real("beta", 0),
+            .activation = choice<Activation>("activation", activation_names),
             .math = {.allow_tf32 = flag("allow_tf32"),
                      .allow_half_accumulation = flag("allow_half_accumulation"),
                      .deterministic = flag("deterministic"),
                      .allow_transforms = flag("allow_transforms", true)},
-            .prologue = {activation("input_activation"), slope("input_slope")},
-            .slope = slope("slope")};
+            .prologue = {choice<Activation>("input_activation", activation_names),
+                         real("input_slope", default_slope),
+                         choice<PaddingMode>("pad_mode", padding_mode_names),
+                         parse_dims("upsample", text("upsample", "1")),
+                         choice<JoinAxis>("join", join_axis_names)},
+            .slope = real("slope", default_slope),
+            .gamma = real("gamma", 1),
+            .norm = {choice<NormKind>("norm", norm_names), real("epsilon", default_epsilon),
+                     real("norm_factor", 1)}};
+  }
+
+  /// Those whose shapes follow from the image's and the output's.
+  void add_block_operands(Operands& operands, const Dims& image, const Dims& output) const {
+    const auto add = [&](Operand operand, const Dims& shape) {
+      set_operand(operands, operand, tensor(std::string(to_string(operand)), shape));
+    };
+    for (const Operand operand : {Operand::input_scale, Operand::input_shift}) {
+      constexpr std::array<std::string_view, 3> words{"none", "channel", "sample"};
+      const auto kind = choice<int>(to_string(operand), words);
+      if (kind > 0) add(operand, kind == 1 ? Dims(image[1]) : Dims{image[0], image[1]});
+    }
+    for (const Operand operand :
+         {Operand::scale, Operand::addend, Operand::norm_scale, Operand::norm_shift}) {
+      if (flag(to_string(operand))) add(operand, operand == Operand::addend ? output : output[1]);
+    }
+    const std::string_view groups = text("statistics", "none");
+    if (groups == "none") return;
+    for (const Operand operand : {Operand::mean, Operand::variance}) {
+      add(operand, groups == "channel" ? Dims(output[1])
+                                       : Dims{output[0], parse_integer("statistics", groups)});
+    }
+  }
+
+  void expect_operands_of_fields(const Operands& operands) const {
+    for (auto place = std::size_t(Operand::bias); place < operand_count; ++place) {
+      if (optional_operand(operands, Operand(place))) continue;
+      const std::string name(operand_names[place]);
+      if (has(name + "_strides") || has(name + "_align") || has(name + "_dtype")) {
+        reject("got {0}_strides, {0}_align or {0}_dtype, expected {1} with them", name,
+               name == "bias" ? "bias=1" : "the field for " + name);
+      }
+    }
   }
 
  private:
@@ -128,6 +174,10 @@ class Reader {
 }  // namespace
 
 bool is_problem_field(std::string_view key) {
+  for (const std::string_view suffix : {"_strides", "_align"}) {
+    if (key.ends_with(suffix))
+      return std::ranges::count(operand_names, key.substr(0, key.size() - suffix.size())) > 0;
+  }
   return std::ranges::find(field_names, key) != field_names.end();
 }
 
@@ -157,7 +207,11 @@ Problem problem_from(const Fields& fields) {
       fields.operation.empty() ? 0 : index_in(operations, "the pass", fields.operation);
   const bool is_transposed = operation == pass_names.size();
   const Pass pass = is_transposed ? Pass::backward_data : static_cast<Pass>(operation);
-  for (const auto& [key, value] : fields.values) index_in(field_names, "a field's name", key);
+  for (const auto& [key, value] : fields.values) {
+    if (is_problem_field(key)) continue;
+    reject("a field's name is {}, expected one of {}, or an operand's with _strides or _align",
+           quote(key), fmt::join(field_names, ", "));
+  }
   const Reader reader(fields);
   if (!is_transposed && reader.has("output_padding")) {
     reject("{} got output_padding, expected it only with transposed", to_string(pass));
@@ -165,11 +219,16 @@ Problem problem_from(const Fields& fields) {
   const Options options = reader.options();
   if (pass == Pass::backward_bias && reader.has("y") && !reader.has("x")) {
     const TensorDesc dy = reader.tensor("y", reader.shape("y"));
+    Operands others;
+    reader.add_block_operands(others, dy.shape, dy.shape);
+    if (others != Operands() || reader.has("x2"))
+      reject("backward_bias got an operand of a block, expected only dy and db");
     return Problem::backward_bias(dy, reader.tensor("bias", dy.shape[1]), options);
   }
 
   const Dims output_padding = parse_dims("output_padding", reader.text("output_padding", "0"));
   Operands operands{reader.tensor("x", reader.shape("x")), reader.tensor("w", reader.shape("w"))};
+  if (reader.has("x2")) operands.x2 = reader.tensor("x2", reader.shape("x2"));
   const auto make = [&] {
     return is_transposed ? Problem::transposed(operands, options, output_padding)
                          : Problem(pass, operands, options);
@@ -181,9 +240,15 @@ Problem problem_from(const Fields& fields) {
   if (reader.flag("bias") || pass == Pass::backward_bias) {
     operands.bias = reader.tensor(
         "bias", pass == Pass::backward_data ? inferred.x().shape[1] : inferred.y().shape[1]);
-  } else if (reader.has("bias_strides") || reader.has("bias_align") || reader.has("bias_dtype")) {
-    reject("got bias_strides, bias_align or bias_dtype, expected bias=1 with them");
   }
+  if (pass == Pass::backward_bias) {
+    reader.add_block_operands(operands, operands.x.shape, y_shape);
+  } else if (pass == Pass::backward_data) {
+    reader.add_block_operands(operands, inferred.y().shape, inferred.x().shape);
+  } else {
+    reader.add_block_operands(operands, inferred.image_shape(), y_shape);
+  }
+  reader.expect_operands_of_fields(operands);
   return make();
 }
 

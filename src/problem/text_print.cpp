@@ -59,6 +59,33 @@ Dims effective_strides(const TensorDesc& desc) {
   return strides;
 }
 
+// Calls `add(key, value, default)`.
+void add_block_fields(const Problem& problem, const auto& add) {
+  const Options& options = problem.options();
+  const auto add_real = [&](std::string_view key, double value, double fallback) {
+    add(key, fmt::format("{}", value + 0.0), fmt::format("{}", fallback));
+  };
+  add("join", join_axis_names[int(options.prologue.join)], "channels");
+  add("upsample", per_axis_text(options.prologue.upsample), "1");
+  add("pad_mode", padding_mode_names[int(options.prologue.padding_mode)], "zeros");
+  add("norm", norm_names[int(options.norm.kind)], "none");
+  add_real("epsilon", options.norm.epsilon, default_epsilon);
+  add_real("norm_factor", options.norm.factor, 1);
+  add_real("gamma", options.gamma, 1);
+  for (const auto& [operand, role, desc] : problem.operands()) {
+    const bool is_per_sample = desc.shape.size() == 2;
+    if (operand == Operand::x2) {
+      add("x2", to_string(desc.shape), "");
+    } else if (operand == Operand::mean) {
+      add("statistics", is_per_sample ? std::to_string(desc.shape[1]) : "channel", "");
+    } else if (role == Role::prologue_input) {
+      add(to_string(operand), is_per_sample ? "sample" : "channel", "");
+    } else if (role == Role::epilogue_input && operand != Operand::bias) {
+      add(to_string(operand), "1", "");
+    }
+  }
+}
+
 }  // namespace
 
 std::string to_string(const Problem& problem) {
@@ -97,13 +124,15 @@ std::string to_string(const Problem& problem) {
   add("slope", fmt::format("{}", options.slope + 0.0), usual_slope);
   add("input_activation", to_string(options.prologue.activation), "none");
   add("input_slope", fmt::format("{}", options.prologue.slope + 0.0), usual_slope);
+  add_block_fields(problem, add);
   add_flag("allow_tf32", options.math.allow_tf32);
   add_flag("allow_half_accumulation", options.math.allow_half_accumulation);
   add_flag("deterministic", options.math.deterministic);
   add_flag("allow_transforms", options.math.allow_transforms, true);
   for (const auto& [operand, role, desc] : problem.operands()) {
     const std::string name(to_string(operand));
-    add(name + "_dtype", to_string(desc.dtype), to_string(problem.dtype()));
+    if (operand < Operand::mean)
+      add(name + "_dtype", to_string(desc.dtype), to_string(problem.dtype()));
     if (!is_packed(desc, operand == Operand::w ? filter : layout)) {
       add(name + "_strides", to_string(effective_strides(desc)), "");
     }

@@ -47,8 +47,12 @@ void check_residual(const Problem& problem, const Tensors& tensors) {
            to_string(output.strides));
   }
   check_address("the residual", tensors.residual, output);
-  if (tensors.residual != tensors.out && overlap(tensors.residual, output, tensors.out, output))
-    reject("the residual overlaps the output, expected the same memory or separate memory");
+  for (const OperandEntry& entry : problem.operands()) {
+    const void* written = entry.is_written() ? tensors.address_of(entry) : nullptr;
+    if (written == nullptr || (entry.role == Role::output && written == tensors.residual)) continue;
+    if (overlap(tensors.residual, output, written, entry.desc))
+      reject("the residual overlaps the output, expected the same memory or separate memory");
+  }
 }
 
 }  // namespace
@@ -160,6 +164,10 @@ void resolve_operations(Pass pass, Options& options) {
         pass == Pass::forward || pass == Pass::backward_data);
   check("input_activation", options.prologue.activation, options.prologue.slope,
         pass != Pass::backward_bias);
+  if (pass <= Pass::backward_data) return;
+  if (options.norm.kind != NormKind::none)
+    reject("{} got a norm, expected it only with forward or backward_data", to_string(pass));
+  options.norm = {};
 }
 
 void check_apart(const Problem& problem, const Tensors& tensors, const Problem& other,
@@ -185,8 +193,17 @@ void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_
   // Quietly dropping these would be a wrong result; a spare x or w is harmless.
   if (tensors.bias != nullptr && !reads(problem, Operand::bias))
     reject("bias has an address, expected none: the problem was made without a bias to add");
-  if (tensors.db != nullptr && !has_side_outputs(problem))
+  if (tensors.db != nullptr && !block_parts(problem).bias_gradient)
     reject("db has an address, expected none: the problem was made without that side output");
+  for (auto place = std::size_t(Operand::x2); place < operand_count; ++place) {
+    const auto operand = static_cast<Operand>(place);
+    const void* address = operand < Operand::mean
+                              ? tensors.*input_slot(operand)
+                              : tensors.*output_slot({operand, Role::side_output});
+    if (address != nullptr && !has(problem, operand))
+      reject("{} has an address, expected none: the problem was made without it",
+             to_string(operand));
+  }
   for (const OperandEntry& entry : problem.operands()) {
     if (entry.operand == Operand::w && has_own_filter) continue;
     check_address(name_in(problem.pass(), entry.operand), tensors.address_of(entry), entry.desc);

@@ -76,6 +76,55 @@ static void test_passes(faltung_engine* engine) {
   EXPECT_REFUSAL(faltung_forward_shape(&x, &w, &options, shape), "output_padding is 1");
 }
 
+static void test_blocks(faltung_engine* engine) {
+  float out[4];
+  float mean[1];
+  float variance[1];
+  const DLTensor x = TENSOR(signal, 1, 1, 1);
+  const DLTensor x2 = TENSOR(signal + 2, 1, 1, 1);
+  const DLTensor w = TENSOR(taps, 1, 1, 2);
+  const DLTensor y = TENSOR(out, 1, 1, 4);
+  const DLTensor addend = TENSOR(signal, 1, 1, 4);
+  const DLTensor statistics[] = {TENSOR(mean, 1), TENSOR(variance, 1)};
+  const DLTensor* operands[] = {&x,
+                                &w,
+                                &y,
+                                [FALTUNG_X2] = &x2,
+                                [FALTUNG_ADDEND] = &addend,
+                                [FALTUNG_MEAN] = &statistics[0],
+                                &statistics[1]};
+  const size_t count = FALTUNG_VARIANCE + 1;
+  faltung_options options = FALTUNG_OPTIONS_INIT;
+  options.join = FALTUNG_JOIN_TIME;
+  options.upsample[0] = 2;
+  options.padding_mode = FALTUNG_CIRCULAR;
+  options.padding_before[0] = 1;
+  /* The padded image is 3, 1, 1, 3, 3. */
+  EXPECT_OK(faltung_run_operands(engine, FALTUNG_FORWARD, operands, count, &options, NULL));
+  EXPECT_VALUES(out, 14, 13, 34, 37);
+  EXPECT_VALUES(mean, 24.5F);
+  EXPECT_VALUES(variance, 122.25F);
+
+  faltung_plan* plan = NULL;
+  void* addresses[] = {signal,
+                       taps,
+                       out,
+                       [FALTUNG_X2] = signal + 2,
+                       [FALTUNG_ADDEND] = signal,
+                       [FALTUNG_MEAN] = mean,
+                       variance};
+  options.gamma = -1;
+  EXPECT_OK(faltung_plan_create_operands(engine, FALTUNG_FORWARD, operands, count, &options, NULL,
+                                         &plan));
+  EXPECT_OK(faltung_plan_run_operands(plan, addresses, count, NULL, 0, NULL));
+  EXPECT_VALUES(out, 12, 9, 28, 29);
+  EXPECT_REFUSAL(faltung_plan_run(plan, signal, taps, NULL, NULL, out, NULL, 0, NULL),
+                 "x2 is null");
+  faltung_plan_destroy(plan);
+  EXPECT_REFUSAL(faltung_run_operands(engine, FALTUNG_FORWARD, operands, count - 1, &options, NULL),
+                 "expected both");
+}
+
 static void test_options_and_views(faltung_engine* engine) {
   float out[4];
   int64_t backwards[] = {0, 0, -1};
@@ -276,6 +325,7 @@ int main(void) {
   faltung_engine* engine = NULL;
   EXPECT_OK(faltung_engine_create(NULL, &engine));
   test_passes(engine);
+  test_blocks(engine);
   test_options_and_views(engine);
   test_bad_input(engine);
   test_waiting(engine);

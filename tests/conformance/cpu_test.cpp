@@ -149,7 +149,11 @@ void expect_all_ran(Harness& harness) {
     harness.check(Problem::backward_bias(dy, TensorDesc::packed(dy.dtype, dy.shape[1])), seed);
   }
   harness.check(Problem::parse("backward_bias y=3x5x301x303"), 0);
-  for (const std::string& name : harness.algorithms()) EXPECT_GT(harness.runs_of(name), 10) << name;
+  for (const std::string& name : harness.algorithms()) {
+    // WholeBlocks has the problems for these.
+    if (name == "split_scale" || name == "split_norm" || name == "split_statistics") continue;
+    EXPECT_GT(harness.runs_of(name), 10) << name;
+  }
 }
 
 class SimdTarget : public OnSimdTarget {

@@ -292,7 +292,7 @@ void Harness::check_alone(const Problem& problem, std::uint64_t seed) {
                              !algorithm->is_vendors();
     EXPECT_TRUE(!offer.configs.empty() || !offer.refusal.empty()) << algorithm->name();
     EXPECT_TRUE(!offer.configs.empty() || algorithm->name() != "simple" ||
-                has_side_outputs(problem))
+                block_parts(problem).bias_gradient)
         << offer.refusal;
     for (const Config& config : offer.configs) {
       // The store knows a config by its name alone.

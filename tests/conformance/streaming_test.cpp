@@ -9,6 +9,7 @@
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
 #include "faltung/faltung.hpp"
+#include "support/block_reference.hpp"
 #include "support/devices.hpp"
 #include "support/host_tensor.hpp"
 #include "support/reference.hpp"
@@ -173,6 +174,110 @@ TEST_P(Streaming, Means) {
   }
 }
 
+TEST_P(Streaming, ChannelNormsOfEveryWidth) {
+  for (std::size_t turn = 0;
+       const std::int64_t channels : {96, 1, 7, 24, 384, 130, 1000, 2056, 8192, 301}) {
+    SCOPED_TRACE(turn);
+    const DType dtype = streamed_types.at(turn % 3);
+    const TensorDesc image =
+        image_of_shape(dtype, {2, channels, turn == 0 ? 150000 / channels : 37});
+    const ChannelNorm norm{image,
+                           image,
+                           {static_cast<NormKind>(1 + turn / 2 % 3), 1e-3, 2},
+                           TensorDesc::packed(DType::f32, channels),
+                           TensorDesc{dtype, channels, -1},
+                           static_cast<Activation>(turn)};
+    // In f32, a thousand times the deviation.
+    const Values x = place_random(image, dtype == DType::f32 ? 1000 : 1);
+    const Values scale = place_random(TensorDesc::packed(DType::f32, channels));
+    const Values shift = place_random({dtype, channels, -1});
+    const GuardedTensor& out = place(image);
+    run(norm);
+    const Values y = out.values();
+    const std::int64_t pixels = image.shape[2];
+    for (std::int64_t pixel = 0; pixel < 2 * pixels; ++pixel) {
+      const auto at = [&](std::int64_t channel) {
+        return (pixel / pixels * channels + channel) * pixels + pixel % pixels;
+      };
+      double mean = 0;
+      double squares = 0;
+      for (std::int64_t channel = 0; channel < channels && norm.norm.kind == NormKind::layer;
+           ++channel)
+        mean += x[at(channel)] / double(channels);
+      for (std::int64_t channel = 0; channel < channels; ++channel)
+        squares += std::pow(x[at(channel)] - mean, 2);
+      const double divisor = norm.norm.kind == NormKind::l2
+                                 ? std::max(std::sqrt(squares), 1e-3)
+                                 : std::sqrt(squares / double(channels) + 1e-3);
+      for (std::int64_t channel = 0; channel < channels; ++channel) {
+        const double product = (x[at(channel)] - mean) / divisor * 2 * scale[channel];
+        const double expected = activated(norm.activation, norm.slope, product + shift[channel]);
+        ASSERT_NEAR(y[at(channel)], expected,
+                    rounding_of(dtype) * std::abs(expected) +
+                        4e-6 * (1 + std::abs(product) + std::abs(shift[channel])));
+      }
+    }
+    tensors.clear();
+    ++turn;
+  }
+}
+
+TEST_P(Streaming, StatisticsOfAMeanFarFromZero) {
+  const TensorDesc image = image_of_shape(DType::f32, {3, 12, 90, 100});
+  for (const std::int64_t groups : {0, 4}) {
+    const Values x = place_random(image, 1000);
+    const TensorDesc desc =
+        TensorDesc::packed(DType::f32, groups == 0 ? Dims(12) : Dims{3, groups});
+    const GuardedTensor& means = place(desc);
+    const GuardedTensor& variances = place(desc);
+    run(ImageStatistics{image, groups});
+    const Problem writer(Pass::forward, {.x = image,
+                                         .w = TensorDesc::packed(DType::f32, {12, 12, 1, 1}),
+                                         .mean = desc,
+                                         .variance = desc});
+    const auto [mean, variance] = statistics_of(writer, x);
+    EXPECT_THAT(means.values(), testing::Pointwise(testing::DoubleNear(1e-4), mean));
+    EXPECT_THAT(variances.values(), testing::Pointwise(testing::DoubleNear(1e-5), variance));
+  }
+}
+
+TEST_P(Streaming, AMapJoinsScalesUpsamplesAndPads) {
+  const auto row = [](std::int64_t length) {
+    return TensorDesc::packed(DType::f16, {1, 1, length});
+  };
+  const ImageMap map{.x = row(2),
+                     .y = row(9),
+                     .prologue = {Activation::relu, 0, PaddingMode::reflect, 2, JoinAxis::time},
+                     .padding = 2,
+                     .x2 = row(1),
+                     .scale = TensorDesc::packed(DType::f32, 1),
+                     .addends = {{row(9), 0.5}}};
+  place(row(2), {1, -2});
+  place(row(1), {3});
+  place(TensorDesc::packed(DType::f32, 1), {10});
+  place(row(9), {2, 2, 2, 2, 2, 2, 2, 2, 4});
+  const GuardedTensor& y = place(map.y);
+  run(map);
+  EXPECT_THAT(y.values(), testing::ElementsAre(0, 11, 11, 11, 0, 0, 31, 31, 32));
+}
+
+TEST_P(Streaming, AFoldCanLeaveTheFilter) {
+  const TensorDesc vector = TensorDesc::packed(DType::bf16, 3);
+  const Folding folding{
+      .w = image_of_shape(DType::bf16, {3, 8, 1}),
+      .folded = TensorDesc::packed(DType::f32, 3),
+      .terms = {{ChannelTerm::Kind::add, vector}, {ChannelTerm::Kind::divide, vector}},
+      .leaves_filter = true};
+  place_random(folding.w);
+  place(vector, {1, 2, 3});
+  place(vector, {2, 4, 3});
+  const GuardedTensor& scale = place(folding.folded);
+  const GuardedTensor& bias = place(vector);
+  run(std::vector{folding});
+  EXPECT_THAT(scale.values(), testing::ElementsAre(0.5, 0.25, 1.0F / 3));
+  EXPECT_THAT(bias.values(), testing::ElementsAre(0.5, 0.5, 1));
+}
+
 // A folded filter is right if its convolution equals the steps that it stands for.
 Values convolved(const Dims& image, const Values& x, const Dims& filter, const Values& w,
                  const Options& options, bool is_transposed) {
@@ -275,6 +380,10 @@ TEST_P(Streaming, BadInputIsNamed) {
   EXPECT_THAT(
       planning(Normalization{.x = image, .y = image, .scale = TensorDesc::packed(DType::f32, 4)}),
       is_rejected_with("the scale has shape 4, expected 6 or 2x6"));
+  EXPECT_THAT(planning(ChannelNorm{image, image, {}}), is_rejected_with("norm is none"));
+  EXPECT_THAT(planning(ImageStatistics{image, 4}), is_rejected_with("a divisor of the 6"));
+  EXPECT_THAT(planning(ImageMap{.x = image, .y = image, .prologue = {.upsample = 2}}),
+              is_rejected_with("expected 2x6x8"));
   EXPECT_THAT(planning(ImageMean{image, image}), is_rejected_with("2x6x1"));
   EXPECT_THAT(planning(std::vector{Folding{.w = image, .folded = image, .upsample = 2}}),
               is_rejected_with("6x2x5"));

@@ -71,6 +71,9 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
            {"split_epilogue", "forward x=1x8x8x8 w=8x8x3x3 bias=1 activation=gelu beta=1"},
            {"split_prologue", "forward x=1x8x8x8 w=8x8x3x3 input_activation=silu dtype=f16"},
+           {"split_scale", "forward x=1x8x8x8 w=8x8x3x3 scale=1 addend=1 beta=1"},
+           {"split_norm", "forward x=1x8x8x8 w=8x8x3x3 norm=layer layout=nhwc"},
+           {"split_statistics", "forward x=1x8x8x8 w=8x8x3x3 statistics=2 layout=nhwc"},
            {"grouped", "forward x=1x8x8x8 w=8x8x3x3 input_activation=leaky_relu dtype=bf16"},
            {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
            {"gemv", "forward x=2x24x1x1 w=5x24x1x1 bias=1 activation=silu dtype=bf16"},
@@ -129,6 +132,26 @@ TEST(GpuCompileKeys, DifferByTheHeaderOfTheKernel) {
   EXPECT_NE(compiler_for("algorithms/dense/sweep.cuh"),
             compiler_for("algorithms/grouped/sweep.cuh"));
   EXPECT_THROW(compiler_for("algorithms/none.cuh"), Error);
+}
+
+TEST(GpuCompileBlocks, WithEveryPartFused) {
+  try {
+    nvrtc_version();
+  } catch (const Error& error) {
+    GTEST_SKIP() << "no NVRTC: " << error.what();
+  }
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  const Problem problem = Problem::parse(
+      "x=1x16x8x8 x2=1x16x8x8 w=32x32x3x3 dtype=bf16 layout=nhwc input_scale=sample upsample=2 "
+      "pad=1 "
+      "pad_mode=reflect scale=1 addend=1 norm=layer activation=silu statistics=4");
+  for (const char* name : {"dense", "grouped"}) {
+    const Algorithm& algorithm = test::named(registry, name);
+    algorithm.plan(problem, algorithm.offer(problem).configs.at(0), {});
+  }
+  for (const std::string& source : gpu.sources)
+    EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;
 }
 
 // Only a GPU can run them, but a config that does not compile shows here too.

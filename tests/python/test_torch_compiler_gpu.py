@@ -161,7 +161,110 @@ def test_linear_layers_on_pixels_are_blocks(gpu_or_stand_in, dynamic, request):
     model = InvertedBottleneck().eval().to(gpu_or_stand_in, torch.bfloat16)
     x = torch.rand(2, 16, 6, 5, device=gpu_or_stand_in, dtype=torch.bfloat16)
     expect_as_near_as_pytorch(compiled(model, dynamic=dynamic)(x), model, x)
-    assert fused() == {"mix": "bias", "mlp.0": "bias, gelu", "mlp.3": "bias, scale, residual"}
+    assert fused() == {
+        "mix": "bias",
+        "mlp.0": "layer norm before it, bias, gelu",
+        "mlp.3": "bias, scale, residual",
+    }
+
+
+class ByHand(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.scale = function, nn.Parameter(torch.rand(16, 1, 1) + 0.5)
+
+    def forward(self, x):
+        return self.function(x, self.scale)
+
+
+def with_channels_last(function):
+    return ByHand(lambda x, w: function(x.permute(0, 2, 3, 1), w.flatten()).permute(0, 3, 1, 2))
+
+
+def centered(x):
+    return x - x.mean(1, keepdim=True)
+
+
+PIXEL_NORMS = {
+    "l2": [ByHand(lambda x, w: F.normalize(x.float(), dim=1).to(x.dtype) * 4 * w + 0.0)],
+    "layer": [
+        with_channels_last(lambda x, w: F.layer_norm(x, (16,), w, w)),
+        ByHand(lambda x, w: (y := centered(x)) / (y.pow(2).mean(1, True) + 1e-6).sqrt() * w + w),
+    ],
+    "rms": [
+        with_channels_last(lambda x, w: F.rms_norm(x, (16,), w, 1e-5)),
+        ByHand(lambda x, w: (x * (x.float().pow(2).mean(1, True) + 1e-6).rsqrt()).to(x.dtype) * w),
+    ],
+}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize(
+    ("kind", "norm"), [(kind, one) for kind, norms in PIXEL_NORMS.items() for one in norms]
+)
+def test_a_norm_over_channels_ends_a_block(gpu_or_stand_in, kind, norm):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), norm, nn.SiLU(), nn.Conv2d(16, 8, 1))
+    model = copy.deepcopy(model).to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(2, 8, 9, 12, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    result, exact = compiled(model)(x), copy.deepcopy(model).double()(x.double())
+    assert (result - exact).norm() <= 1.1 * (model(x) - exact).norm()
+    assert fused() == {"0": f"bias, {kind} norm, silu", "3": "bias"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_modes_are_fused(gpu_or_stand_in, mode):
+    model = nn.Sequential(nn.Conv2d(8, 16, (3, 5), padding=(1, 2), padding_mode=mode), nn.ReLU())
+    model = model.to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(2, 8, 9, 12, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    assert fused() == {"0": f"{mode} padding, bias, relu"}
+
+
+class CausalDecoder(nn.Module):
+    """It decodes a few frames at a time, and keeps the last two before each layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv3d(4, 16, 1)
+        self.layers = nn.ModuleList(nn.Conv3d(16, 16, 3) for _ in range(2))
+
+    def forward(self, video):
+        caches, results = ["empty"] * 2, []
+        for x in video.split([1, 1, 3, 2], 2):
+            x = self.stem(x)
+            for at, layer in enumerate(self.layers):
+                frames, cache = F.silu(F.normalize(x, dim=1) * 4), caches[at]
+                caches[at] = frames[:, :, -2:].clone()
+                if cache == "empty":
+                    missing = 2
+                else:
+                    if frames.shape[2] < 2:
+                        caches[at] = torch.cat([cache[:, :, -1].unsqueeze(2), caches[at]], 2)
+                    frames, missing = torch.cat([cache, frames], 2), 2 - cache.shape[2]
+                x = x + layer(F.pad(frames, (1, 1, 1, 1, missing, 0)))
+            results.append(x)
+        return torch.cat(results, 2)
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_cache_of_frames_stays_in_the_chain(gpu_or_stand_in):
+    model = CausalDecoder().to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(2, 4, 7, 6, 10, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    words = {row.fused for row in faltung.torch.summary().rows}
+    assert "join of time, l2 norm and silu before it, bias, residual" in words
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_large_filter_is_left_and_its_results_are_scaled(gpu_or_stand_in):
+    model = nn.Sequential(nn.Conv2d(128, 64, 3), nn.BatchNorm2d(64), nn.ReLU()).eval()
+    model = model.to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.rand(1, 128, 30, 30, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    for _ in range(2):
+        model[1].running_var.uniform_(0.5, 2)
+        expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    assert any("w=64x128x3x3" in one and "scale=1" in one for one in problems_so_far())
 
 
 @pytest.mark.usefixtures("without_inductor")

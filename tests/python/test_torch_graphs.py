@@ -6,7 +6,7 @@ import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from faltung.torch._compiler import _fuse, memory, operator
+from faltung.torch._compiler import _fuse, filters, memory, operator
 from torch.fx.experimental.proxy_tensor import make_fx
 
 UNARY = [
@@ -45,6 +45,29 @@ BEFORE_A_CONVOLUTION = [
     lambda x: torch.cat([x[:, :, -1:].clone(), F.silu(x)], 2),
     lambda x: F.layer_norm(x.movedim(1, -1), x.shape[1:2]).movedim(-1, 1),
     lambda x: F.silu(F.normalize(x, dim=1)),
+    lambda x: F.pad(x, [1, 0] * (x.dim() - 2), "reflect") if min(x.shape[2:]) > 1 else x,
+    lambda x: F.pad(F.interpolate(x, scale_factor=2), [1, 2] * (x.dim() - 2), "circular"),
+    lambda x: F.pad(torch.cat([x[:, :, -2:].clone(), x], 2), (1, 1)),
+    lambda x: torch.cat([torch.cat([x[:, :, 0].unsqueeze(2), x[:, :, -1:].clone()], 2), x], 2),
+    lambda x: torch.cat([x, x], 1),
+]
+PIXEL_NORMS = [
+    lambda x, w, b: F.normalize(x, dim=1) * 3 * w + 0.0,
+    lambda x, w, b: b + x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3) * w,
+    lambda x, w, b: (x * w) * torch.rsqrt((x * x).mean(1, keepdim=True) + 1e-3),
+    lambda x, w, b: x / (x.pow(2).mean(-1, keepdim=True) + 1).sqrt() * w * w,
+    lambda x, w, b: F.rms_norm(x.movedim(1, -1), x.shape[1:2], w.flatten(), 1e-3).movedim(-1, 1),
+    lambda x, w, b: (
+        F.layer_norm(x.transpose(1, -1), x.shape[1:2], w.flatten(), b.flatten(), 0.1)
+        .transpose(1, -1)
+        .mul(2)
+    ),
+    lambda x, w, b: (
+        (x - (u := x.mean(1, keepdim=True)))
+        / ((x - u).pow(2).mean(1, keepdim=True) + 0.1).sqrt()
+        * w
+        + b
+    ),
 ]
 BINARY = [torch.add, torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=2)]
 
@@ -90,7 +113,11 @@ def run_graph(seed, x, weight):
 
     def step(x):
         channels = x.shape[1]
-        kind = pick.choice([0, 0, 6, 7, 7, 7, 12]) if is_one_chain else pick.randrange(18)
+        kind = pick.choice([0, 0, 6, 7, 7, 7, 12, 14, 18]) if is_one_chain else pick.randrange(20)
+        if kind > 17:
+            x = convolve(x) if pick.random() < 0.5 else x
+            y = pick.choice(PIXEL_NORMS)(x, *(weight(x.shape[1], *[1] * axes) for _ in range(2)))
+            return convolve(pick.choice(UNARY[:5])(y))
         if kind == 17:
             return on_pixels(x)
         # The variance of a few values would magnify their errors.
@@ -116,7 +143,8 @@ def run_graph(seed, x, weight):
         if kind < 9:
             other = pick.choice([one for one in values if one.shape[2:] == x.shape[2:]])
             combine = torch.add if is_one_chain else pick.choice(BINARY)
-            return combine(*pick.sample([convolve(x, other.shape[1], True), other], 2))
+            total = combine(*pick.sample([convolve(x, other.shape[1], True), other], 2))
+            return (total - other.tanh()) / 2 if pick.random() < 0.2 else total
         return pick.choice(UNARY)(x)
 
     values.append(convolve(x))
@@ -165,6 +193,7 @@ def fused_in_rewritten_graphs(seeds, monkeypatch, device="cpu"):
     for seed in seeds:
         # With little room, the batch goes in slices.
         monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << (7 + seed % 5))
+        monkeypatch.setattr(filters, "_LEAST_LEFT_BYTES", 1 << (4 + seed % 8))
         model, inputs = make_case(seed)
         inputs = [one.to(device) for one in inputs]
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
@@ -191,7 +220,7 @@ def group_norm_of_any_strides(x, *rest):
 @torch.no_grad()
 def test_rewritten_graphs(seeds, monkeypatch):
     fused = fused_in_rewritten_graphs(seeds, monkeypatch)
-    assert fused >= {"batch norm", "residual", "shift", "group norm and silu before it"}
+    assert fused >= {"batch norm", "residual", "second residual", "upsampling", "join of time"}
 
 
 @pytest.mark.parametrize(
@@ -200,7 +229,7 @@ def test_rewritten_graphs(seeds, monkeypatch):
 @torch.no_grad()
 def test_graphs_rewritten_for_a_gpu(seeds, gpu_or_stand_in, monkeypatch):
     fused = fused_in_rewritten_graphs(seeds, monkeypatch, gpu_or_stand_in)
-    assert fused >= {"residual", "upsampling", "group norm and silu before it"}
+    assert fused >= {"residual", "upsampling", "second residual"}
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ class ScriptedAlgorithm final : public Algorithm {
         ->version;
   }
   bool is_vendors() const override { return name_ == "vendor"; }
-  Fusions fusions() const override { return {.side_outputs = true}; }
+  BlockParts fusions() const override { return {.bias_gradient = true}; }
 
   Offer make_offer(const Problem& problem) const override {
     Offer offer = all_configs(problem);
@@ -116,7 +116,7 @@ class ScriptedAlgorithm final : public Algorithm {
       const ScriptedConfig& scripted = script_[index];
       const Pin name(scripted.name);
       if (name.algorithm != name_ || !scripted.takes(problem)) continue;
-      if (has_side_outputs(problem) && !scripted.bias_error) continue;
+      if (block_parts(problem).bias_gradient && !scripted.bias_error) continue;
       if (problem.options().math.deterministic && !scripted.deterministic) continue;
       const double likely =
           scripted.likely_microseconds > 0 ? scripted.likely_microseconds : 100.0 + double(index);

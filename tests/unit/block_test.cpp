@@ -3,9 +3,12 @@
 
 #include <vector>
 
+#include "cpu/cpu.hpp"
 #include "faltung/faltung.hpp"
+#include "planner/select/layer.hpp"
 #include "support/devices.hpp"
 #include "support/expectations.hpp"
+#include "support/workbench.hpp"
 
 namespace faltung::test {
 namespace {
@@ -32,6 +35,86 @@ TEST(OperandTable, GivesEachOperandItsRole) {
       roles_of("backward_filter x=1x2x5 w=3x2x3 bias=1 bias_strides=2"),
       ElementsAre(pair(x, factor), pair(w, output), pair(y, factor), pair(bias, side_output)));
   EXPECT_THAT(roles_of("backward_bias y=1x2x5"), ElementsAre(pair(y, factor), pair(bias, output)));
+}
+
+TEST(OperandTable, HoldsEveryPartOfABlock) {
+  using enum Operand;
+  using enum Role;
+  using std::pair;
+  EXPECT_THAT(
+      roles_of("x=2x2x5 x2=2x3x5 w=4x5x3 dtype=f16 input_scale=sample input_shift=channel "
+               "input_shift_dtype=f32 upsample=2 pad=1 pad_mode=reflect scale=1 addend=1 gamma=2 "
+               "norm=rms epsilon=0.5 norm_factor=3 norm_scale=1 norm_shift=1 statistics=2"),
+      ElementsAre(pair(x, factor), pair(w, factor), pair(y, output), pair(x2, factor),
+                  pair(input_scale, prologue_input), pair(input_shift, prologue_input),
+                  pair(scale, epilogue_input), pair(addend, epilogue_input),
+                  pair(norm_scale, epilogue_input), pair(norm_shift, epilogue_input),
+                  pair(mean, side_output), pair(variance, side_output)));
+  EXPECT_EQ(Problem::parse("x=1x2x5x4 x2=1x2x1x4 join=time upsample=1x3 w=1x2x1x1").y().shape,
+            (Dims{1, 1, 6, 12}));
+}
+
+TEST(Block, BadPartsAreNamed) {
+  for (const auto& [fields, message] : std::vector<std::pair<std::string, std::string>>{
+           {"x2=2x1x6", "x2 has shape 2x1x6, expected 2x1x5"},
+           {"x2=2x1x5", "has 4 input channels per group, expected 5"},
+           {"pad=5 pad_mode=reflect", "at most 4 on this image"},
+           {"pad=6 pad_mode=circular", "at most 5 on this image"},
+           {"pad=-1 pad_mode=replicate", "no negative amount"},
+           {"upsample=0", "upsample is 0"},
+           {"norm_scale=1", "norm_scale without a norm"},
+           {"norm=layer epsilon=-1", "no negative epsilon"},
+           {"norm=layer dtype=f64", "a norm in f64"},
+           {"scale=1 scale_dtype=f16", "scale has type f16, expected f32"},
+           {"statistics=4", "a number of groups that divides"},
+           {"addend_strides=1x1x1", "expected the field for addend"}}) {
+    EXPECT_THAT([&] { Problem::parse("x=2x4x5 w=6x4x1 " + fields); }, is_rejected_with(message));
+  }
+  for (const char* text :
+       {"backward_data x=2x4x5 w=6x4x1 upsample=2", "transposed x=2x4x5 w=4x4x1 x2=2x4x5",
+        "backward_filter x=2x4x5 w=6x4x1 scale=1", "backward_filter x=2x4x5 w=6x4x1 norm=l2"}) {
+    EXPECT_THAT([&] { Problem::parse(text); }, is_rejected_with("only with forward or"));
+  }
+}
+
+TEST(Block, TheCheckBarsAPlanOfANeighbouringBlock) {
+  const auto backend = cpu::make_backend();
+  Workbench bench(*backend, cpu::make_registry());
+  const std::string layer = "x=2x8x6x7 w=8x8x3x3 pad=1 layout=nhwc ";
+  for (const auto& [wanted, other] : std::vector<std::pair<std::string, std::string>>{
+           {"pad_mode=reflect", "pad_mode=replicate"},
+           {"norm=layer", "norm=rms"},
+           {"addend=1", "addend=1 gamma=1.01"},
+           {"input_shift=sample", "input_shift=channel"},
+           {"statistics=4", "statistics=channel"}}) {
+    const Problem problem = Problem::parse(layer + wanted);
+    const auto plan_of = [&](const Problem& one) {
+      return bench.planner.choose(one, {.mode = Select::heuristic}).plan;
+    };
+    EXPECT_FALSE(bench.bars(problem, plan_of(problem))) << wanted;
+    EXPECT_TRUE(bench.bars(problem, plan_of(Problem::parse(layer + other)))) << wanted;
+  }
+}
+
+TEST(Block, ShrinksWithAllItsOperands) {
+  const std::string parts = " w=4x5x3x3 upsample=2 pad=1 input_scale=sample addend=1 statistics=2";
+  const Problem problem = Problem::parse("x=4x2x64x9 x2=4x3x64x9" + parts);
+  const Problem small = reduced(problem, {problem.flops() / 8, 1e9});
+  EXPECT_EQ(small, Problem::parse("x=1x2x32x9 x2=1x3x32x9" + parts));
+  EXPECT_EQ(layer_text(small), layer_text(problem));
+}
+
+TEST(Block, AWiderOutputMayDirectlyFollowAnInput) {
+  struct {
+    alignas(16) std::array<std::uint16_t, 8> x{};
+    std::array<float, 4> db{1};
+  } memory;
+  Engine engine({.store = {.folder = ""}});
+  const Plan plan = engine.plan(Problem::parse("backward_bias y=1x1x8 dtype=bf16 bias_dtype=f32"));
+  plan.run({.dy = memory.x.data(), .out = memory.db.data()});
+  EXPECT_EQ(memory.db[0], 0);
+  EXPECT_THAT([&] { plan.run({.dy = memory.x.data(), .out = memory.x.data()}); },
+              is_rejected_with("overlaps"));
 }
 
 TEST(Block, APrologueComesBeforeThePadding) {

@@ -64,6 +64,36 @@ def inductor(
     return compile_fx(module, inputs, inner_compile=inner, config_patches=settings)
 
 
+def trace_comparisons_with_text(backend: Callable[..., Any]) -> None:
+    """For this backend, Dynamo learns that no tensor equals a string.
+
+    It would else break the graph, and within a loop run the whole function eagerly. Caches that hold
+    either a tensor or a marker are tested in that way.
+    """
+    from torch._dynamo import symbolic_convert
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    def is_ours(compiler: Any) -> bool:
+        for name in ("_torchdynamo_orig_backend", "compiler_fn"):
+            while hasattr(compiler, name):
+                compiler = getattr(compiler, name)
+        return compiler is backend
+
+    def extended(compare: Callable[..., Any], answer: bool) -> Callable[..., Any]:
+        def handler(tracer: Any, operands: Sequence[Any], named: Any) -> Any:
+            is_text = (one.is_python_constant() and type(one.as_python_constant()) is str for one in operands)
+            has_tensor = (type(one.realize()) is TensorVariable for one in operands)
+            if is_ours(tracer.output.compiler_fn) and any(has_tensor) and any(is_text):
+                return ConstantVariable.create(answer)
+            return compare(tracer, operands, named)
+
+        return handler
+
+    handlers = getattr(symbolic_convert, "compare_op_handlers", {})
+    for name in handlers.keys() & {"==", "!="}:
+        handlers[name] = extended(handlers[name], name == "!=")
+
+
 def with_real_tensors() -> AbstractContextManager[Any]:
     from torch.utils._python_dispatch import _disable_current_modes
 

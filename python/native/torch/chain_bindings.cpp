@@ -16,7 +16,7 @@ using PlaceFields = std::array<std::size_t, 3>;
 using DescFields = std::tuple<std::string, Integers, Integers, int>;
 using TermFields = std::tuple<std::string, std::optional<DescFields>, double>;
 using FoldingFields =
-    std::tuple<DescFields, DescFields, std::vector<TermFields>, bool, std::int64_t, Integers>;
+    std::tuple<DescFields, DescFields, std::vector<TermFields>, bool, std::int64_t, Integers, bool>;
 
 ChainPlace place_from(const PlaceFields& fields) { return {fields[0], fields[1], fields[2]}; }
 
@@ -37,9 +37,10 @@ std::optional<TensorDesc> desc_from(const std::optional<DescFields>& fields) {
 }
 
 Folding folding_from(const FoldingFields& fields) {
-  const auto& [w, folded, terms, is_transposed, groups, upsample] = fields;
+  const auto& [w, folded, terms, is_transposed, groups, upsample, leaves_filter] = fields;
   Folding folding{
-      desc_from(w), desc_from(folded), {}, is_transposed, groups, dims_from("upsample", upsample)};
+      desc_from(w), desc_from(folded), {}, is_transposed, groups, dims_from("upsample", upsample),
+      leaves_filter};
   for (const auto& [kind, values, number] : terms) {
     folding.terms.push_back(
         {enum_named<ChannelTerm::Kind>("a term", kind, {"add", "sub", "mul", "div", "root"}),
@@ -75,6 +76,31 @@ StreamingPlan plan_norm(Engine& engine, std::string_view device, const DescField
       Device::parse(device));
 }
 
+StreamingPlan plan_channel_norm(Engine& engine, std::string_view device, const DescFields& x,
+                                const DescFields& y, std::string_view kind, double epsilon,
+                                double factor, const std::optional<DescFields>& scale,
+                                const std::optional<DescFields>& shift, std::string_view activation,
+                                double slope) {
+  return engine.plan(ChannelNorm{desc_from(x),
+                                 desc_from(y),
+                                 {enum_named<NormKind>("norm", kind, norm_names), epsilon, factor},
+                                 desc_from(scale),
+                                 desc_from(shift),
+                                 enum_named<Activation>("activation", activation, activation_names),
+                                 slope},
+                     Device::parse(device));
+}
+
+// Of x, or of x and x2 joined in time.
+StreamingPlan plan_copy(Engine& engine, std::string_view device, const DescFields& x,
+                        const std::optional<DescFields>& x2, const DescFields& y) {
+  return engine.plan(ImageMap{.x = desc_from(x),
+                              .y = desc_from(y),
+                              .prologue = {.join = JoinAxis::time},
+                              .x2 = desc_from(x2)},
+                     Device::parse(device));
+}
+
 StreamingPlan plan_mean(Engine& engine, std::string_view device, const DescFields& x,
                         const DescFields& y) {
   return engine.plan(ImageMean{desc_from(x), desc_from(y)}, Device::parse(device));
@@ -106,6 +132,11 @@ void bind_steps(nb::module_& module) {
       });
   module.def("plan_norm", plan_norm, "engine"_a, "device"_a, "x"_a, "y"_a, "groups"_a, "epsilon"_a,
              "scale"_a.none(), "shift"_a.none(), "activation"_a, "slope"_a, WithoutGil());
+  module.def("plan_channel_norm", plan_channel_norm, "engine"_a, "device"_a, "x"_a, "y"_a, "kind"_a,
+             "epsilon"_a, "factor"_a, "scale"_a.none(), "shift"_a.none(), "activation"_a, "slope"_a,
+             WithoutGil());
+  module.def("plan_copy", plan_copy, "engine"_a, "device"_a, "x"_a, "x2"_a.none(), "y"_a,
+             WithoutGil());
   module.def("plan_mean", plan_mean, WithoutGil());
   module.def("plan_foldings", plan_foldings, WithoutGil());
 }

@@ -6,6 +6,7 @@
 
 #include "algorithm/algorithm.hpp"
 #include "algorithm/copy.hpp"
+#include "algorithm/streaming.hpp"
 
 namespace faltung {
 
@@ -17,9 +18,16 @@ void add_rewrites(Registry& registry, const CopyPlanner& plan_copy, double copie
 std::unique_ptr<const Algorithm> make_fold();
 std::unique_ptr<const Algorithm> make_split_bias();
 
-std::unique_ptr<const Algorithm> make_split_prologue(ProloguePlanner plan_prologue,
-                                                     double copied_bytes_per_second,
-                                                     std::string version);
+/// What the split forms of a block need of a device.
+struct SplitPasses {
+  std::function<StreamingPass(const StreamingOp& op)> plan;
+  double bytes_per_second;
+  std::string version;
+};
+
+/// Each takes one part off a block: its statistics, then its norm, then its scale and its addend,
+/// and last its prologue.
+void add_split_forms(Registry& registry, const SplitPasses& passes);
 
 /// nchw or nhwc, if x, w and y are all packed in it and fully aligned.
 std::optional<Layout> common_packed_layout(const Problem& problem);

@@ -1,154 +1,292 @@
-// The split forms of a block: its prologue or its side output in a pass of its own, beside any
-// algorithm for the rest. So every block runs on every device, and the fused forms have a rival.
-#include <algorithm>
-
+// The split forms of a block: one of its parts as a streaming pass, beside any algorithm for the
+// rest. So every block runs on every device, and the fused forms have a rival.
 #include "algorithm/rewrites/rewrites.hpp"
-#include "problem/checked.hpp"
+#include "algorithm/rewrites/split_plan.hpp"
 #include "problem/layout.hpp"
-#include "problem/operands.hpp"
-#include "runtime/backend.hpp"
-#include "runtime/source_version.hpp"
+#include "problem/streaming.hpp"
 
 namespace faltung {
 namespace {
 
-class BiasApart final : public Executable {
+constexpr std::string_view too_large_to_stream = "it takes fewer than 2^30 pixels and channels";
+
+double bytes_of(const TensorDesc& desc) {
+  return double(desc.element_count()) * double(size_of(desc.dtype));
+}
+
+TensorDesc with_channels_last(const TensorDesc& desc) {
+  return TensorDesc::packed(desc.dtype, desc.shape, Layout::nhwc);
+}
+
+class SplitForm : public Algorithm {
  public:
-  BiasApart(ExecutablePtr filter, ExecutablePtr bias)
-      : filter_(std::move(filter)), bias_(std::move(bias)) {}
+  SplitForm(std::string_view name, SplitPasses passes) : name_(name), passes_(std::move(passes)) {}
 
-  std::size_t workspace_bytes() const override {
-    return std::max(filter_->workspace_bytes(), bias_->workspace_bytes());
-  }
-
-  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    filter_->run({.x = tensors.x, .dy = tensors.dy, .out = tensors.out}, workspace, stream);
-    bias_->run({.dy = tensors.dy, .out = tensors.db}, workspace, stream);
-  }
-
- private:
-  ExecutablePtr filter_;
-  ExecutablePtr bias_;
-};
-
-class SplitBias final : public Algorithm {
- public:
-  std::string_view name() const override { return "split_bias"; }
-  std::string version() const override { return source_version({"algorithm/rewrites/split"}); }
-  Fusions fusions() const override {
-    return {.prologue = true, .side_outputs = true, .mixed_types = true};
-  }
-
-  Offer make_offer(const Problem& problem) const override {
-    if (!has_side_outputs(problem)) return refuse("there is no bias gradient beside the output");
-    Config config;
-    for (const OperandEntry& entry : problem.operands()) {
-      if (entry.is_written()) config.parts.push_back(problem_for(problem, entry));
-    }
-    return {{std::move(config)}};
-  }
-
-  ExecutablePtr plan(const Problem& /*problem*/, const Config& /*config*/,
-                     const std::vector<ExecutablePtr>& parts) const override {
-    return std::make_shared<BiasApart>(parts.at(0), parts.at(1));
-  }
-};
-
-class PrologueApart final : public Executable {
- public:
-  PrologueApart(const Problem& part, ExecutablePtr rest, Copy prologue)
-      : slot_(input_slot(image_of(part.pass()))),
-        rest_(std::move(rest)),
-        prologue_(std::move(prologue)),
-        offset_(round_up(rest_->workspace_bytes(), Backend::allocation_alignment)) {
-    const TensorDesc& image = *find_operand(part, image_of(part.pass()));
-    bytes_ = checked_add(Index(offset_),
-                         checked_mul(image.element_count(), Index(size_of(image.dtype))));
-  }
-
-  std::size_t workspace_bytes() const override { return bytes_; }
-  std::size_t prepared_bytes() const override { return rest_->prepared_bytes(); }
-  bool reads_residual() const override { return rest_->reads_residual(); }
-
-  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
-    rest_->run(after_prologue(tensors, workspace, stream), workspace, stream);
-  }
-
-  void prepare(const void* w, void* prepared, void* workspace, Stream stream) const override {
-    rest_->prepare(w, prepared, workspace, stream);
-  }
-
-  void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
-    rest_->run_prepared(after_prologue(tensors, workspace, stream), workspace, stream);
-  }
-
- private:
-  Tensors after_prologue(Tensors tensors, void* workspace, Stream stream) const {
-    std::byte* const image = static_cast<std::byte*>(workspace) + offset_;
-    prologue_(tensors.*slot_, image, nullptr, stream);
-    tensors.*slot_ = image;
-    return tensors;
-  }
-
-  const void* Tensors::* slot_;
-  ExecutablePtr rest_;
-  Copy prologue_;
-  std::size_t offset_;
-  std::size_t bytes_ = 0;
-};
-
-class SplitPrologue final : public Algorithm {
- public:
-  SplitPrologue(ProloguePlanner plan_prologue, double bytes_per_second, std::string version)
-      : plan_prologue_(std::move(plan_prologue)),
-        bytes_per_second_(bytes_per_second),
-        version_(std::move(version)) {}
-
-  std::string_view name() const override { return "split_prologue"; }
-  std::string version() const override { return version_; }
-  Fusions fusions() const override {
-    return {.prologue = true, .side_outputs = true, .mixed_types = true};
-  }
-
-  Offer make_offer(const Problem& problem) const override {
-    if (!has_prologue(problem)) return refuse("there is no prologue");
-    if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
-    const TensorDesc image = packed_like(*find_operand(problem, image_of(problem.pass())));
-    Operands operands = operands_of(problem);
-    set_operand(operands, image_of(problem.pass()), image);
-    Options options = problem.options();
-    options.prologue = {};
-    const double bytes = double(image.element_count()) * double(size_of(image.dtype));
-    return {{Config{.likely_seconds = bytes / bytes_per_second_,
-                    .parts = {{problem.pass(), operands, options}},
-                    .is_detour = true}}};
-  }
+  std::string_view name() const final { return name_; }
+  std::string version() const final { return passes_.version; }
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
-                     const std::vector<ExecutablePtr>& parts) const override {
-    const Problem& part = config.parts.front();
-    const Operand image = image_of(problem.pass());
-    return std::make_shared<PrologueApart>(
-        part, parts.front(),
-        plan_prologue_(*find_operand(problem, image), *find_operand(part, image),
-                       problem.options().prologue));
+                     const std::vector<ExecutablePtr>& parts) const final {
+    const auto plan = std::make_shared<SplitPlan>(parts.front());
+    if (problem.output().element_count() > 0) add_passes(problem, config.parts.front(), *plan);
+    return plan;
   }
 
+ protected:
+  /// Its passes move about that many bytes.
+  Config config_for(const Problem& rest, double bytes) const {
+    return {.likely_seconds = bytes / passes_.bytes_per_second, .parts = {rest}, .is_detour = true};
+  }
+
+  StreamingPass pass_for(const StreamingOp& op) const { return passes_.plan(op); }
+
  private:
-  ProloguePlanner plan_prologue_;
-  double bytes_per_second_;
-  std::string version_;
+  virtual void add_passes(const Problem& problem, const Problem& rest, SplitPlan& plan) const = 0;
+
+  std::string_view name_;
+  SplitPasses passes_;
+};
+
+constexpr BlockParts prologue_parts{
+    .input_activation = true, .padding_mode = true, .gather = true, .input_affine = true};
+
+class SplitStatistics final : public SplitForm {
+ public:
+  explicit SplitStatistics(const SplitPasses& passes) : SplitForm("split_statistics", passes) {}
+
+ private:
+  BlockParts fusions() const override {
+    BlockParts parts = prologue_parts;
+    parts.scale = parts.addend = parts.norm = parts.statistics = true;
+    return parts;
+  }
+
+  Offer make_offer(const Problem& problem) const override {
+    if (!has(problem, Operand::mean)) return refuse("there are no statistics");
+    const TensorDesc& out = problem.output();
+    if (!is_streamable(out.shape)) return refuse(std::string(too_large_to_stream));
+    Operands operands = operands_of(problem);
+    operands.mean = operands.variance = std::nullopt;
+    return {{config_for({problem.pass(), operands, problem.options()},
+                        (is_packed(out, Layout::nhwc) ? 1 : 3) * bytes_of(out))}};
+  }
+
+  void add_passes(const Problem& problem, const Problem& /*rest*/, SplitPlan& plan) const override {
+    const TensorDesc& out = problem.output();
+    const bool is_staged = !is_packed(out, Layout::nhwc);
+    const TensorDesc image = is_staged ? with_channels_last(out) : out;
+    const StreamingPass sum =
+        pass_for(ImageStatistics{image, statistics_groups(*find_operand(problem, Operand::mean))});
+    plan.after = [sum, own = plan.reserve(sum.workspace_bytes),
+                  stage = is_staged ? pass_for(ImageMap{out, image}) : StreamingPass(),
+                  staged = is_staged ? plan.reserve(image) : 0](
+                     const Tensors& tensors, std::byte* workspace, Stream stream) {
+      void* const x = stage.run ? workspace + staged : tensors.out;
+      if (stage.run) run_pass(stage, stream, tensors.out, x);
+      sum.run(std::array<const void*, 3>{x, tensors.mean, tensors.variance}, workspace + own,
+              stream);
+    };
+  }
+};
+
+class SplitNorm final : public SplitForm {
+ public:
+  explicit SplitNorm(const SplitPasses& passes) : SplitForm("split_norm", passes) {}
+
+ private:
+  BlockParts fusions() const override {
+    BlockParts parts = prologue_parts;
+    parts.scale = parts.addend = parts.norm = true;
+    return parts;
+  }
+
+  Offer make_offer(const Problem& problem) const override {
+    if (!block_parts(problem).norm) return refuse("there is no norm");
+    const TensorDesc& out = problem.output();
+    if (!is_streamable(out.shape)) return refuse(std::string(too_large_to_stream));
+    Operands operands = operands_of(problem);
+    operands.norm_scale = operands.norm_shift = std::nullopt;
+    Options options = problem.options();
+    options.norm = {};
+    options.activation = Activation::none;
+    return {{config_for({problem.pass(), operands, options},
+                        (is_packed(out, Layout::nhwc) ? 2 : 6) * bytes_of(out))}};
+  }
+
+  void add_passes(const Problem& problem, const Problem& /*rest*/, SplitPlan& plan) const override {
+    const TensorDesc& out = problem.output();
+    const Options& options = problem.options();
+    const bool is_staged = !is_packed(out, Layout::nhwc);
+    const TensorDesc image = is_staged ? with_channels_last(out) : out;
+    plan.after = [norm = pass_for(ChannelNorm{
+                      image, image, options.norm, desc_of(problem, Operand::norm_scale),
+                      desc_of(problem, Operand::norm_shift), options.activation, options.slope}),
+                  stage = is_staged ? pass_for(ImageMap{out, image}) : StreamingPass(),
+                  restore = is_staged ? pass_for(ImageMap{image, out}) : StreamingPass(),
+                  staged = is_staged ? plan.reserve(image) : 0](
+                     const Tensors& tensors, std::byte* workspace, Stream stream) {
+      void* const x = stage.run ? workspace + staged : tensors.out;
+      if (stage.run) run_pass(stage, stream, tensors.out, x);
+      run_pass(norm, stream, x, tensors.norm_scale, tensors.norm_shift, x);
+      if (restore.run) run_pass(restore, stream, x, tensors.out);
+    };
+  }
+};
+
+// The rest gives the bare sums, and a pass does all of the epilogue. Or, where nothing else is in
+// the way, the addend takes the place of the old output.
+class SplitScale final : public SplitForm {
+ public:
+  explicit SplitScale(const SplitPasses& passes) : SplitForm("split_scale", passes) {}
+
+ private:
+  BlockParts fusions() const override {
+    BlockParts parts = prologue_parts;
+    parts.scale = parts.addend = true;
+    return parts;
+  }
+
+  static bool moves_addend(const Problem& problem) {
+    return !has(problem, Operand::scale) && problem.options().beta == 0 &&
+           problem.options().gamma != 0;
+  }
+
+  Offer make_offer(const Problem& problem) const override {
+    if (!block_parts(problem).extends_epilogue()) return refuse("there is no scale or addend");
+    const TensorDesc& out = problem.output();
+    if (!is_streamable(out.shape)) return refuse(std::string(too_large_to_stream));
+    Operands operands = operands_of(problem);
+    operands.scale = operands.addend = std::nullopt;
+    Options options = problem.options();
+    if (moves_addend(problem)) {
+      options.beta = options.gamma;
+      return {{config_for({problem.pass(), operands, options},
+                          lies_like_output(problem) ? 0 : 2 * bytes_of(out))}};
+    }
+    if (options.beta != 0) set_operand(operands, output_of(problem.pass()), packed_like(out));
+    operands.bias.reset();
+    options.beta = 0;
+    options.activation = Activation::none;
+    return {{config_for({problem.pass(), operands, options}, 2 * bytes_of(out))}};
+  }
+
+  static bool lies_like_output(const Problem& problem) {
+    const TensorDesc& out = problem.output();
+    return *find_operand(problem, Operand::addend) == out && is_packed(out, nearest_layout(out));
+  }
+
+  void add_passes(const Problem& problem, const Problem& rest, SplitPlan& plan) const override {
+    if (moves_addend(problem)) return move_addend(problem, plan);
+    const Options& options = problem.options();
+    const bool has_beta = options.beta != 0;
+    ImageMap map{.x = rest.output(),
+                 .y = problem.output(),
+                 .prologue = {options.activation, options.slope},
+                 .scale = desc_of(problem, Operand::scale),
+                 .shift = problem.bias()};
+    if (has_beta) map.addends.push_back({problem.output(), options.beta});
+    if (const auto addend = desc_of(problem, Operand::addend))
+      map.addends.push_back({*addend, options.gamma});
+    const auto sums = [has_beta, offset = has_beta ? plan.reserve(rest.output()) : 0](
+                          const Tensors& tensors, std::byte* workspace) {
+      return has_beta ? workspace + offset : tensors.out;
+    };
+    plan.takes_residual = true;
+    plan.before = [sums](Tensors tensors, std::byte* workspace, Stream /*stream*/) {
+      tensors.out = sums(tensors, workspace);
+      tensors.bias = tensors.residual = nullptr;
+      return tensors;
+    };
+    plan.after = [sums, has_beta, finish = pass_for(map)](const Tensors& tensors,
+                                                          std::byte* workspace, Stream stream) {
+      run_pass(finish, stream, sums(tensors, workspace), tensors.scale, tensors.bias,
+               has_beta ? old_output_of(tensors) : nullptr, tensors.addend, tensors.out);
+    };
+  }
+
+  void move_addend(const Problem& problem, SplitPlan& plan) const {
+    StreamingPass copy;
+    if (!plan.takes_residual || !lies_like_output(problem))
+      copy = pass_for(ImageMap{*find_operand(problem, Operand::addend), problem.output()});
+    plan.before = [copy](Tensors tensors, std::byte* /*workspace*/, Stream stream) {
+      if (copy.run) {
+        run_pass(copy, stream, tensors.addend, tensors.out);
+      } else {
+        tensors.residual = tensors.addend;
+      }
+      return tensors;
+    };
+  }
+};
+
+// Padding with zeros stays with the rest.
+class SplitPrologue final : public SplitForm {
+ public:
+  explicit SplitPrologue(const SplitPasses& passes) : SplitForm("split_prologue", passes) {}
+
+ private:
+  BlockParts fusions() const override {
+    BlockParts parts = prologue_parts;
+    parts.bias_gradient = parts.mixed_types = true;
+    return parts;
+  }
+
+  static TensorDesc image_for(const Problem& problem) {
+    const TensorDesc& given = *find_operand(problem, image_of(problem.pass()));
+    const BlockParts parts = block_parts(problem);
+    if (!parts.gather && !parts.padding_mode) return packed_like(given);
+    Dims shape = problem.image_shape();
+    const Padding& padding = problem.options().padding;
+    for (int axis = 2; axis < shape.size() && parts.padding_mode; ++axis)
+      shape[axis] += padding.before[axis - 2] + padding.after[axis - 2];
+    const bool has_channels_last =
+        nearest_layout(given) == Layout::nhwc || nearest_layout(problem.y()) == Layout::nhwc;
+    return TensorDesc::packed(given.dtype, shape, has_channels_last ? Layout::nhwc : Layout::nchw);
+  }
+
+  Offer make_offer(const Problem& problem) const override {
+    const BlockParts parts = block_parts(problem);
+    if (!parts.has_prologue()) return refuse("there is no prologue");
+    if (const auto reason = refusal_to_convolve(problem)) return refuse(*reason);
+    const TensorDesc image = image_for(problem);
+    if (parts.reshapes_image() && !is_streamable(image.shape))
+      return refuse(std::string(too_large_to_stream));
+    Operands operands = operands_of(problem);
+    set_operand(operands, image_of(problem.pass()), image);
+    operands.x2 = operands.input_scale = operands.input_shift = std::nullopt;
+    Options options = problem.options();
+    options.prologue = {};
+    if (parts.padding_mode) options.padding = 0;
+    return {{config_for({problem.pass(), operands, options}, 2 * bytes_of(image))}};
+  }
+
+  void add_passes(const Problem& problem, const Problem& rest, SplitPlan& plan) const override {
+    const Operand image = image_of(problem.pass());
+    const Options& options = problem.options();
+    const ImageMap map{*find_operand(problem, image),
+                       *find_operand(rest, image),
+                       options.prologue,
+                       block_parts(problem).padding_mode ? options.padding.before : 0,
+                       desc_of(problem, Operand::x2),
+                       desc_of(problem, Operand::input_scale),
+                       desc_of(problem, Operand::input_shift)};
+    plan.before = [slot = input_slot(image), gather = pass_for(map), offset = plan.reserve(map.y)](
+                      Tensors tensors, std::byte* workspace, Stream stream) {
+      run_pass(gather, stream, tensors.*slot, tensors.x2, tensors.input_scale, tensors.input_shift,
+               workspace + offset);
+      tensors.*slot = workspace + offset;
+      return tensors;
+    };
+  }
 };
 
 }  // namespace
 
-std::unique_ptr<const Algorithm> make_split_bias() { return std::make_unique<SplitBias>(); }
-
-std::unique_ptr<const Algorithm> make_split_prologue(ProloguePlanner plan_prologue,
-                                                     double copied_bytes_per_second,
-                                                     std::string version) {
-  return std::make_unique<SplitPrologue>(std::move(plan_prologue), copied_bytes_per_second,
-                                         std::move(version));
+void add_split_forms(Registry& registry, const SplitPasses& passes) {
+  registry.push_back(std::make_unique<SplitStatistics>(passes));
+  registry.push_back(std::make_unique<SplitNorm>(passes));
+  registry.push_back(std::make_unique<SplitScale>(passes));
+  registry.push_back(std::make_unique<SplitPrologue>(passes));
 }
 
 }  // namespace faltung

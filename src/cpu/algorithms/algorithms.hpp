@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "algorithm/algorithm.hpp"
-#include "algorithm/copy.hpp"
 #include "runtime/source_version.hpp"
 
 namespace faltung::cpu {
@@ -22,7 +21,6 @@ std::unique_ptr<const Algorithm> make_fft(double cache_bytes);
 std::unique_ptr<const Algorithm> make_partition(Index least_terms = 256, Index most_terms = 65536);
 std::unique_ptr<const Algorithm> make_overlap_add(Index least_stride = 8);
 std::unique_ptr<const Algorithm> make_whole_fft(double cache_bytes, Index least_terms = 256);
-Copy plan_prologue(const TensorDesc& from, const TensorDesc& to, const Prologue& prologue);
 
 /// Of an algorithm with these sources besides those that all share.
 inline std::string version_with(std::initializer_list<std::string_view> sources) {

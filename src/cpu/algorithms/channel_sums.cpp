@@ -125,7 +125,7 @@ class ChannelSums final : public Algorithm {
  public:
   std::string_view name() const override { return "channel_sums"; }
   std::string version() const override { return version_with({"cpu/algorithms/channel_sums"}); }
-  Fusions fusions() const override { return {.mixed_types = true}; }
+  BlockParts fusions() const override { return {.mixed_types = true}; }
 
   Offer make_offer(const Problem& problem) const override {
     if (problem.pass() != Pass::backward_bias) return refuse("it has only the bias gradient");

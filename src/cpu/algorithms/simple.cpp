@@ -1,6 +1,5 @@
-// Accepts every problem with one output and needs no workspace, so that there is always an answer.
-#include <functional>
-
+// Accepts every problem with one output and no norm, and needs no workspace, so that there is
+// always an answer.
 #include "algorithm/direct_sums.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/kernels/activation.hpp"
@@ -23,15 +22,19 @@ class SimplePlan final : public Executable {
         prologue_{.activation = problem.options().prologue.activation,
                   .slope = problem.options().prologue.slope},
         epilogue_(epilogue_of(problem)),
+        sources_(block_sources_of(problem)),
+        is_gathered_(block_parts(problem).reshapes_image()),
         walk_(output_walk_of(problem)),
         parallel_(problem.flops() > least_parallel_flops) {}
 
   void run(const Tensors& tensors, void* /*workspace*/, Stream /*stream*/) const override {
     const auto* bias = static_cast<const Element*>(tensors.bias);
+    const BlockSources sources = sources_.at(tensors);
     const auto compute = [&](Index number) {
       const Position at = position_of(number, walk_.channels, walk_.space, walk_.channels_last);
       Out& out = static_cast<Out*>(tensors.out)[walk_.origin + offset_of(at, walk_.strides)];
-      double value = epilogue_.alpha * sum(tensors, at);
+      double value = sources.epilogue.applied_to<Element>(
+          epilogue_.alpha * sum(tensors, sources.image, at), at);
       if (epilogue_.beta != 0) value += epilogue_.beta * out;
       if (bias != nullptr) value += bias[at.channel * geometry_.bias_stride];
       out = narrow_to<Out>(activate(epilogue_, value));
@@ -46,26 +49,34 @@ class SimplePlan final : public Executable {
   }
 
  private:
-  double sum(const Tensors& tensors, const Position& at) const {
-    if (prologue_.activation == Activation::none) return sum(tensors, at, std::identity());
-    return sum(tensors, at, [&](Element value) {
-      return narrow_to<Element>(activate(prologue_, static_cast<double>(value)));
-    });
+  double sum(const Tensors& tensors, const ImageSources& sources, const Position& at) const {
+    const auto activated = [&](double value) -> double {
+      return narrow_to<Element>(activate(prologue_, value));
+    };
+    const auto plain = [&]<class Map>(const Map& map) {
+      const auto* data = static_cast<const Element*>(sources.first);
+      return sum_over(PlainImage<Element, Map>{data, sources.strides, map}, tensors, at);
+    };
+    if (is_gathered_)
+      return sum_over(GatheredImage<Element, decltype(activated)>{sources, activated}, tensors, at);
+    if (prologue_.activation != Activation::none) return plain(activated);
+    return plain([](double value) { return value; });
   }
 
-  double sum(const Tensors& tensors, const Position& at, const auto& prologue) const {
-    const auto* x = static_cast<const Element*>(tensors.x);
+  double sum_over(const auto& image, const Tensors& tensors, const Position& at) const {
     const auto* w = static_cast<const Element*>(tensors.w);
-    const auto* dy = static_cast<const Element*>(tensors.dy);
-    if (pass_ == Pass::forward) return image_sum<false>(geometry_, x, w, at, prologue);
-    if (pass_ == Pass::backward_data) return image_sum<true>(geometry_, dy, w, at, prologue);
-    return filter_sum(geometry_, pass_ == Pass::backward_filter ? x : nullptr, dy, at, prologue);
+    if (pass_ == Pass::forward) return image_sum<false>(geometry_, image, w, at);
+    if (pass_ == Pass::backward_data) return image_sum<true>(geometry_, image, w, at);
+    return filter_sum(geometry_, pass_ == Pass::backward_filter ? &image : nullptr,
+                      static_cast<const Element*>(tensors.dy), at);
   }
 
   Pass pass_;
   Geometry geometry_;
   Epilogue prologue_;
   Epilogue epilogue_;
+  BlockSources sources_;
+  bool is_gathered_;
   OutputWalk walk_;
   bool parallel_;
 };
@@ -74,7 +85,7 @@ class Simple final : public Algorithm {
  public:
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cpu/algorithms/simple"}); }
-  Fusions fusions() const override { return {.prologue = true, .mixed_types = true}; }
+  BlockParts fusions() const override { return directly_summed_parts; }
 
   Offer make_offer(const Problem& problem) const override {
     const double least = problem.flops() / flops_per_thread / team_size();

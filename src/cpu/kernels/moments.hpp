@@ -11,6 +11,9 @@ struct MomentKernels {
   /// values = (values - means) * scales + shifts
   void (*normalize)(float* values, const float* means, const float* scales, const float* shifts,
                     Index count);
+  /// Normalises `count` pixels, `pitch` apart, and applies a scale and a shift for each channel.
+  void (*normalize_pixels)(const PixelNorm& norm, float* values, Index count, Index pitch,
+                           Index channels, const float* scales, const float* shifts);
 };
 
 MomentKernels moment_kernels();

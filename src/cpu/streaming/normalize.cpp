@@ -1,5 +1,5 @@
-// Group norms and means. A task takes a slice of one image in runs of whole pixels, which stay in
-// the first cache beside a coefficient or a sum for each of their values.
+// Group norms, means and statistics. A task takes a slice of one image in runs of whole pixels,
+// which stay in the first cache beside a coefficient or a sum for each of their values.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -241,6 +241,32 @@ class NormalizePass {
 StreamingPass plan_pass(const Normalization& norm) {
   const NormalizePass pass(norm);
   return {pass.workspace_bytes(), pass};
+}
+
+StreamingPass plan_pass(const ImageStatistics& statistics) {
+  const MomentPass moments(statistics.x, true);
+  const Index images = statistics.x.shape[0];
+  const Index channels = statistics.x.shape[1];
+  // A result's moments, and the steps from one result and from one of its moments to the next.
+  const Loop terms = statistics.groups == 0
+                         ? Loop{images, 1, channels}
+                         : Loop{channels / statistics.groups, channels / statistics.groups, 1};
+  return {moments.workspace_bytes(),
+          [moments, terms](Addresses addresses, void* workspace, Stream /*stream*/) {
+            const Moments* const totals = moments.run(addresses[0], workspace);
+            const double count = double(terms.count) * double(moments.pixels());
+            for (Index at = 0; at < moments.all_channels() / terms.count; ++at) {
+              Moments total;
+              for (Index term = 0; term < terms.count; ++term) {
+                const Moments& one = totals[at * terms.from + term * terms.to];
+                total = {total.sum + one.sum, total.squares + one.squares};
+              }
+              const double mean = total.sum / count;
+              static_cast<float*>(const_cast<void*>(addresses[1]))[at] = float(mean);
+              static_cast<float*>(const_cast<void*>(addresses[2]))[at] =
+                  float(std::max(total.squares / count - mean * mean, 0.0));
+            }
+          }};
 }
 
 StreamingPass plan_pass(const ImageMean& mean) {

@@ -8,6 +8,10 @@ namespace faltung::cpu {
 
 StreamingPass plan_pass(const Normalization& norm);
 StreamingPass plan_pass(const ImageMean& mean);
+StreamingPass plan_pass(const ChannelNorm& norm);
+StreamingPass plan_pass(const ImageStatistics& statistics);
+/// It takes f64 too, without a scale.
+StreamingPass plan_pass(const ImageMap& map);
 StreamingPass plan_pass(const std::vector<Folding>& foldings);
 
 inline float read_stored(const void* data, StoredAs type, Index at, float fallback) {

@@ -47,7 +47,8 @@ Correlation::Correlation(const Problem& problem, bool from_dy)
     : pass(problem.pass()),
       dtype(problem.dtype()),
       from_dy(from_dy),
-      epilogue(epilogue_of(problem)) {
+      epilogue(epilogue_of(problem)),
+      padding_mode(problem.options().prologue.padding_mode) {
   const Geometry g = geometry_of(problem);
   auto& [image, filter, result, bias] = shapes;
   image = volume_of(g, g.x, g.batch, g.in_channels, &SpatialAxis::in);

@@ -55,6 +55,8 @@ struct Correlation {
   DType dtype;
   bool from_dy;
   Epilogue epilogue;
+  /// Other than zeros only for an algorithm that says it takes them.
+  PaddingMode padding_mode;
   /// Without addresses.
   Parties shapes;
   Index filter_origin = 0;

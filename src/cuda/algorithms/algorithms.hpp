@@ -34,9 +34,10 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library);
 
 /// Of an algorithm with these sources besides those that all share.
 inline std::string version_with(std::initializer_list<std::string_view> sources) {
-  return source_version(sources,
-                        source_version({"algorithm/", "problem/geometry", "cuda/algorithms/copy/",
-                                        "cuda/device/", "cuda/tiling/", "cuda/runtime/jit"}));
+  return source_version(
+      sources,
+      source_version({"algorithm/", "problem/geometry", "cuda/algorithms/copy/", "cuda/device/",
+                      "cuda/streaming/", "cuda/tiling/", "cuda/runtime/jit"}));
 }
 
 /// The name of an element type in device code.

@@ -7,8 +7,8 @@
 namespace faltung::cuda {
 
 struct SimpleArguments {
-  /// x, or dy for backward-data. Null for the bias gradient.
-  const void* first;
+  /// Its image is x, or dy for backward-data, and null for the bias gradient.
+  BlockSources sources;
   /// w, or dy for the filter and bias gradients.
   const void* second;
   const void* bias;
@@ -91,6 +91,40 @@ using Gate = const unsigned*;
 
 constexpr bool is_closed(Gate gate) { return gate != nullptr && *gate == 0; }
 
+/// Of values and of their squares. In f64 their difference keeps the variance.
+struct alignas(16) Moments {
+  double sum;
+  double squares;
+};
+
+/// What a PrologueKind leaves to run time.
+struct PrologueArguments {
+  float slope = 0;
+  int first_size = 0;
+  const void* second = nullptr;
+  Strides second_strides;
+  Coefficients scale;
+  Coefficients shift;
+};
+
+struct NormArguments {
+  float epsilon = 0;
+  float factor = 1;
+  Coefficients scale;
+  Coefficients shift;
+};
+
+/// The same for an EpilogueKind.
+struct BlockArguments {
+  Coefficients scale;
+  const void* addend = nullptr;
+  Strides addend_strides;
+  float gamma = 0;
+  NormArguments norm;
+  /// By image, channel, tile and warp.
+  Moments* moments = nullptr;
+};
+
 /// A sweep is a forward or backward-data pass.
 struct SweepArguments {
   Image in;
@@ -102,11 +136,11 @@ struct SweepArguments {
   Index bias_stride;
   Epilogue epilogue;
   Lookahead lookahead;
-  /// Of the prologue's activation.
-  float input_slope;
   Gate gate = nullptr;
   /// The elements from each output to what beta multiplies.
   Index old_offset = 0;
+  PrologueArguments prologue = {};
+  BlockArguments block = {};
 };
 
 /// Where the blocks that split a long sum leave their partial sums: in the workspace in the compute

@@ -123,6 +123,23 @@ struct Vector {
   ComputeType<Element> at[Count];
 };
 
+/// It does not branch, so that the loads of several values overlap.
+__forceinline__ float read_stored(const void* data, StoredAs type, Index at, float fallback) {
+  const bool is_half = type > StoredAs::f32;
+  const Bits<4> word = load_global<4>(static_cast<const float*>(data) + at, type == StoredAs::f32);
+  const Bits<2> half = load_global<2>(static_cast<const Float16*>(data) + at, is_half);
+  const float narrow = type == StoredAs::f16 ? Vector<Float16, 1>::of(half).at[0]
+                                             : Vector<BFloat16, 1>::of(half).at[0];
+  if (is_half) return narrow;
+  return type == StoredAs::f32 ? __uint_as_float(word.at[0]) : fallback;
+}
+
+__forceinline__ float read_coefficient(const Coefficients& from, int image, int channel,
+                                       float fallback) {
+  return read_stored(from.data, from.type,
+                     image * from.image_stride + channel * from.channel_stride, fallback);
+}
+
 template <class Real>
 __forceinline__ bool is_finite(Real value) {
   return value - value == 0;  // NOLINT(misc-redundant-expression)

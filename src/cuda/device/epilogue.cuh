@@ -108,14 +108,12 @@ __forceinline__ void activate_all(const Epilogue& epilogue, Real (&values)[Count
   }
 }
 
-/// Maps an element of the image.
-template <int Function>
+/// The activation of an element of the image, and its rounding.
+template <class Element, int Function>
 struct PrologueOp {
-  template <class Element>
-  Element operator()(Element value) const {
+  double operator()(double value) const {
     using Real = ComputeType<Element>;
     constexpr auto function = static_cast<Activation>(Function);
-    if constexpr (function == Activation::none) return value;
     return Element(activate<Element>(function, Real(slope), Real(value)));
   }
 
@@ -157,6 +155,13 @@ void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& ou
   out = Element(epilogue.activation == Activation::relu ? rectify(result) : result);
 }
 
+template <class Real>
+struct ChannelTerms {
+  /// With alpha.
+  Real scale;
+  Real bias;
+};
+
 /// The epilogue of a sweep up to its activation, without a branch.
 template <class Element, EpilogueKind Kind>
 class EpilogueOp {
@@ -175,9 +180,17 @@ class EpilogueOp {
     return biases == nullptr ? Real(0) : Real(biases[channel * arguments_.bias_stride]);
   }
 
-  Real operator()(Real sum, Real old, Real bias) const {
+  Real scale_of(int channel) const {
+    if constexpr (Kind.has_scale == 0) return alpha_;
+    return alpha_ * read_coefficient(arguments_.block.scale, 0, channel, 1);
+  }
+
+  ChannelTerms<Real> terms_of(int channel) const { return {scale_of(channel), bias_of(channel)}; }
+
+  Real operator()(Real sum, Real old, const ChannelTerms<Real>& terms) const {
     constexpr EpilogueKind epilogue_kind = Kind;
-    return alpha_ * sum + (epilogue_kind.has_beta != 0 ? beta_ * old + bias : bias);
+    return terms.scale * sum +
+           (epilogue_kind.has_beta != 0 ? beta_ * old + terms.bias : terms.bias);
   }
 
  private:

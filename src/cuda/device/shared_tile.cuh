@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
-#include "cuda/device/place.cuh"
+#include "cuda/device/gather.cuh"
 #include "cuda/device/shared_tile.hpp"
 #include "cuda/device/warp.cuh"
 
@@ -62,25 +62,31 @@ class TileMover {
         first_(address_of<Element>(image, corner)),
         smem_(smem) {}
 
+  __forceinline__ const Place& corner() const { return corner_; }
+  __forceinline__ int channel_end() const { return channel_end_; }
+  __forceinline__ Element* smem() const { return smem_; }
+
   /// What lies outside the image becomes zeros. It is complete after finish_copies(), and with a
-  /// prologue, whose `slope` this is, after finish_prologue() before that.
-  __forceinline__ void load(float slope = 0) const { load_from<true>(0, slope); }
+  /// prologue after finish_prologue() before that.
+  __forceinline__ void load(const PrologueArguments& prologue = {}) const {
+    load_from<true>(0, prologue);
+  }
 
   /// What beta multiplies, which lies `offset` elements from the image.
-  __forceinline__ void load_old(Index offset) const { load_from<false>(offset, 0); }
+  __forceinline__ void load_old(Index offset) const { load_from<false>(offset, {}); }
 
   /// A direct copy passes no register, so each thread goes over its own units again.
-  __forceinline__ void finish_prologue(float slope) const {
-    if constexpr (Shape.activation != 0 && Shape.copies_directly(sizeof(Element))) {
+  __forceinline__ void finish_prologue(const PrologueArguments& prologue) const {
+    if constexpr (Shape.prologue.changes_values() && Shape.copies_directly(sizeof(Element))) {
       finish_own_copies();
-      for_each_unit([&](const Unit& unit) {
-        store_shared<bytes>(unit.shared, activated(load_shared<bytes>(unit.shared), slope));
+      for_each_unit(prologue, [&](const Unit& unit) {
+        store_shared<bytes>(unit.shared, mapped(load_shared<bytes>(unit.shared), unit, prologue));
       });
     }
   }
 
   __forceinline__ void store() const {
-    for_each_unit([&](const Unit& unit) {
+    for_each_unit({}, [&](const Unit& unit) {
       if constexpr (Shape.transposes()) {
         Bits<turned_bytes> runs[length];
 #pragma unroll
@@ -108,6 +114,9 @@ class TileMover {
     int shared_step;
     int first_run;
     int run_limit;
+    /// For its coefficients.
+    int image;
+    int channel;
   };
 
   static __forceinline__ unsigned thread() { return threadIdx.x % Threads; }
@@ -125,14 +134,15 @@ class TileMover {
   }
 
   template <class Move>
-  __forceinline__ void for_each_unit(const Move& move) const {
+  __forceinline__ void for_each_unit(const PrologueArguments& prologue, const Move& move) const {
 #pragma unroll 4
-    for (int round = 0; round < units / Threads; ++round) move(unit_at(round * Threads + thread()));
-    if (thread() < units % Threads) move(unit_at(units - units % Threads + thread()));
+    for (int round = 0; round < units / Threads; ++round)
+      move(unit_at(round * Threads + thread(), prologue));
+    if (thread() < units % Threads) move(unit_at(units - units % Threads + thread(), prologue));
   }
 
   // The host has checked that offsets within a shared tile fit an int.
-  __forceinline__ Unit unit_at(unsigned number) const {
+  __forceinline__ Unit unit_at(unsigned number, const PrologueArguments& prologue) const {
     constexpr SharedTile smem = Shape;
     constexpr int channel_units = smem.channels / smem.channel_run;
     bool present = true;
@@ -149,46 +159,81 @@ class TileMover {
                        at.space[0] * int(strides.space[0]) + at.space[1] * int(strides.space[1]) +
                        at.space[2] * int(strides.space[2]);
     const int channel = corner_.channel + at.channel;
-    const int column = corner_.space[2] + at.space[2];
+    const int image = corner_.image + at.image;
     const int width = image_.space[2];
-    if (smem.images > 1) present &= corner_.image + at.image < image_.batch;
-    present &= is_inside(corner_.space[0] + at.space[0], image_.space[0]);
-    present &= is_inside(corner_.space[1] + at.space[1], image_.space[1]);
+    int column = corner_.space[2] + at.space[2];
+    Element* global = first_ + offset;
+    if (smem.images > 1) present &= image < image_.batch;
+    if constexpr (smem.prologue.moves_pixels()) {
+      // A unit is one pixel wide then.
+      const Place padded{
+          image, channel, {corner_.space[0] + at.space[0], corner_.space[1] + at.space[1], column}};
+      global = const_cast<Element*>(
+          gathered_address<Element, Shape.prologue>(image_, prologue, padded, present));
+      column = 0;
+    } else {
+      present &= is_inside(corner_.space[0] + at.space[0], image_.space[0]);
+      present &= is_inside(corner_.space[1] + at.space[1], image_.space[1]);
+    }
     present &= is_channels_last ? channel < channel_end_ : is_inside(column, width);
     const int limit = is_channels_last ? width : channel_end_;
     const int shared = offset_in_smem<Shape>(at);
     ++at.space[2];
     int step = is_channels_last ? smem.channel_pitch : smem.pitches[2];
     if (!is_channels_last && smem.phases[2] > 1) step = offset_in_smem<Shape>(at) - shared;
-    return {first_ + offset, smem_ + shared, step, is_channels_last ? column : channel,
-            present ? limit : 0};
+    return {global, smem_ + shared, step, is_channels_last ? column : channel, present ? limit : 0,
+            image,  channel};
   }
 
   template <bool IsOperand>
-  __forceinline__ void load_from(Index offset, float slope) const {
+  __forceinline__ void load_from(Index offset, const PrologueArguments& prologue) const {
     if constexpr (Shape.copies_directly(sizeof(Element))) {
-      for_each_unit([&](const Unit& unit) {
+      for_each_unit(prologue, [&](const Unit& unit) {
         start_copy<bytes, Shape.chunk_pitch != 0>(unit.shared, unit.global + offset, unit.has(0));
       });
     } else {
       constexpr int most = Shape.units_in_flight(sizeof(Element));
-      load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>(offset, slope);
+      load_in_batches<IsOperand, parts_of(rounds, parts_of(rounds, most))>(offset, prologue);
     }
   }
 
-  static __forceinline__ Bits<bytes> activated(const Bits<bytes>& run, float slope) {
-    return activated_bits<Shape.activation>(Vector<Element, length>::of(run), slope);
+  // They are packed, and aligned like the image's runs of channels.
+  template <class Coefficient>
+  static __forceinline__ void scale_and_shift(Vector<Element, length>& values, const Unit& unit,
+                                              const PrologueArguments& prologue) {
+    const auto load = [&](const Coefficients& of) {
+      return Vector<Coefficient, length>::load(
+          static_cast<const Coefficient*>(of.data) + unit.image * of.image_stride + unit.channel,
+          of.type != StoredAs::absent && unit.has(0));
+    };
+    const auto scales = load(prologue.scale);
+    const auto shifts = load(prologue.shift);
+    const bool has_scale = prologue.scale.type != StoredAs::absent;
+#pragma unroll
+    for (int i = 0; i < length; ++i)
+      values.at[i] = values.at[i] * (has_scale ? scales.at[i] : 1) + shifts.at[i];
+  }
+
+  static __forceinline__ Bits<bytes> mapped(const Bits<bytes>& run, const Unit& unit,
+                                            const PrologueArguments& prologue) {
+    auto values = Vector<Element, length>::of(run);
+    if constexpr (Shape.prologue.coefficient_bytes == sizeof(float)) {
+      scale_and_shift<float>(values, unit, prologue);
+    } else if constexpr (Shape.prologue.coefficient_bytes != 0) {
+      scale_and_shift<Element>(values, unit, prologue);
+    }
+    return activated_bits<Shape.prologue.activation>(values, prologue.slope);
   }
 
   template <bool IsOperand, int Batch>
-  __forceinline__ void load_in_batches(Index offset, float slope) const {
+  __forceinline__ void load_in_batches(Index offset, const PrologueArguments& prologue) const {
 #pragma unroll 1
     for (unsigned first = thread(); first < units; first += Batch * Threads) {
       Bits<bytes> runs[Batch][count];
       Unit to[Batch];
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        Unit unit = unit_at(first + b * Threads);
+        Unit unit = unit_at(first + b * Threads, prologue);
         if (first + b * Threads >= units) unit.run_limit = 0;
         to[b] = unit;
         unit.global += offset;
@@ -198,16 +243,17 @@ class TileMover {
       }
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], slope);
+        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], prologue);
       }
     }
   }
 
   template <bool IsOperand>
-  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to, float slope) {
-    if constexpr (Shape.activation != 0) {
+  static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to,
+                                  const PrologueArguments& prologue) {
+    if constexpr (Shape.prologue.changes_values()) {
 #pragma unroll
-      for (Bits<bytes>& run : runs) run = activated(run, slope);
+      for (Bits<bytes>& run : runs) run = mapped(run, to, prologue);
     }
     if constexpr (IsOperand && is_same<Element, float>) {
 #pragma unroll

@@ -32,9 +32,8 @@ struct SharedTile {
   /// An axis is dealt out in turn to this many planes, so that slots a stride apart are neighbours.
   int phases[3] = {1, 1, 1};
   int phase_pitches[3] = {};
-  /// The prologue, which is applied as the tile is loaded. It leaves the padding's zeros as they
-  /// are.
-  int activation = 0;
+  /// It is applied as the tile is loaded, and leaves the padding's zeros as they are.
+  PrologueKind prologue = {};
 
   constexpr int offset_of_slot(int axis, unsigned slot) const {
     return static_cast<int>(slot % phases[axis] * phase_pitches[axis] +
@@ -46,6 +45,12 @@ struct SharedTile {
   }
   constexpr int units() const {
     return images * (channels / channel_run) * space[0] * space[1] * (space[2] / column_run);
+  }
+  /// The power of two of lanes that take the channels of a pixel in that many tiles, a run each.
+  constexpr int lanes_for(int tiles) const {
+    int lanes = 1;
+    while (lanes * channel_run < tiles * channels) lanes *= 2;
+    return lanes;
   }
   constexpr bool transposes() const {
     return (is_channels_last != 0) != (channel_pitch == 1) && channel_run * column_run > 1;

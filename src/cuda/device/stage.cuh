@@ -4,7 +4,7 @@
 
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/fragments.cuh"
-#include "cuda/device/shared_tile.cuh"
+#include "cuda/device/tile_finisher.cuh"
 
 namespace faltung::cuda {
 
@@ -50,15 +50,15 @@ __forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
   auto* memory = shared_memory<Element>();
   const Both smem_tiles =
       Both::at(arguments.in, arguments.out, arguments.tiling, tile, channels, memory);
-  smem_tiles.in.load(arguments.input_slope);
+  smem_tiles.in.load(arguments.prologue);
   look_ahead(arguments);
   if constexpr (Shape.epilogue_kind.has_beta != 0) smem_tiles.out.load_old(arguments.old_offset);
   prepare();
-  smem_tiles.in.finish_prologue(arguments.input_slope);
+  smem_tiles.in.finish_prologue(arguments.prologue);
   finish_copies();
   compute(memory, memory + Both::in_size);
   __syncthreads();
-  smem_tiles.out.store();
+  store_outputs<Shape.epilogue_kind>(arguments, smem_tiles.out);
 }
 
 /// Calls `add(x, dy, corner)` on the shared tiles of every `step`th tile from `first` on. The
@@ -107,13 +107,14 @@ __forceinline__ float weight_at(const Filter& filter, int out, int in, int tap, 
 /// Finishes a lane's two neighbouring sums of a product, in the output tile.
 template <class Element, EpilogueKind Kind>
 __forceinline__ void finish_pair(const EpilogueOp<Element, Kind>& epilogue_op, const float* sums,
-                                 float first_bias, float second_bias, Element* to) {
+                                 const ChannelTerms<float>& first,
+                                 const ChannelTerms<float>& second, Element* to) {
   constexpr bool has_beta = Kind.has_beta != 0;
   using Pair = Vector<Element, 2>;
   Pair pair{};
   if constexpr (has_beta) pair = Pair::of(load_shared<Pair::bytes>(to));
-  pair.at[0] = epilogue_op(sums[0], pair.at[0], first_bias);
-  pair.at[1] = epilogue_op(sums[1], pair.at[1], second_bias);
+  pair.at[0] = epilogue_op(sums[0], pair.at[0], first);
+  pair.at[1] = epilogue_op(sums[1], pair.at[1], second);
   store_shared<Pair::bytes>(to, activated_bits<Kind.activation>(pair, epilogue_op.slope()));
 }
 

@@ -1,6 +1,8 @@
 // One spatial axis of a kernel's tile, as far as it is known when the kernel compiles.
 #pragma once
 
+#include "problem/geometry.hpp"
+
 namespace faltung::cuda {
 
 inline constexpr int warp_size = 32;
@@ -74,7 +76,36 @@ struct Window {
 /// The parts of an epilogue that change the code.
 struct EpilogueKind {
   int has_beta = 0;
+  /// As the sums leave their registers.
   int activation = 0;
+  int has_scale = 0;
+  /// The rest is done as a finished tile leaves shared memory.
+  int has_addend = 0;
+  int norm = 0;
+  int last_activation = 0;
+  int has_statistics = 0;
+
+  constexpr bool finishes_tiles() const { return has_addend + norm + has_statistics != 0; }
+  /// How many plain stores of a tile it is about as long as.
+  constexpr int passes() const {
+    return 1 + has_beta + has_addend + (norm != 0 ? 2 : 0) + has_statistics;
+  }
+};
+
+/// The same of a prologue. See Gathering.
+struct PrologueKind {
+  int activation = 0;
+  int padding_mode = 0;
+  int upsample[3] = {1, 1, 1};
+  int join_axis = no_join;
+  /// Of a scale and a shift, if there is either.
+  int coefficient_bytes = 0;
+
+  constexpr bool changes_values() const { return activation != 0 || coefficient_bytes != 0; }
+  constexpr bool moves_pixels() const {
+    return padding_mode != 0 || join_axis != no_join || upsample[0] != 1 || upsample[1] != 1 ||
+           upsample[2] != 1;
+  }
 };
 
 }  // namespace faltung::cuda

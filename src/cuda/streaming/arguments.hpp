@@ -3,6 +3,7 @@
 
 #include "algorithm/fold_geometry.hpp"
 #include "cuda/device/arguments.hpp"
+#include "cuda/device/window.hpp"
 
 namespace faltung::cuda {
 
@@ -20,12 +21,6 @@ struct PixelWalk {
   Index pixels;
 };
 
-/// Of values and of their squares. In f64 their difference keeps the variance.
-struct alignas(16) Moments {
-  double sum;
-  double squares;
-};
-
 struct alignas(8) GroupStatistics {
   float mean;
   float inverse_deviation;
@@ -36,15 +31,22 @@ struct MomentArguments {
   PixelWalk walk;
   /// By image, channel and slice. Null if a single slice gives the means.
   Moments* moments;
-  /// The mean of each channel, or else the statistics of each group.
   void* means;
-  GroupStatistics* statistics;
-  /// Of all images.
-  Index groups;
-  /// The moments and the values of a group.
-  Index group_moments;
-  double group_values;
+};
+
+/// A result's moments are `spans` runs of `span`. Each run follows that of the result before.
+struct TotalArguments {
+  const Moments* moments;
+  Index results;
+  Index span;
+  Index spans;
+  /// How many are behind a result.
+  double values;
   double epsilon;
+  /// Those that are not null are written.
+  void* means;
+  float* variances;
+  GroupStatistics* statistics;
 };
 
 struct NormalizeArguments {
@@ -58,6 +60,62 @@ struct NormalizeArguments {
   Coefficients scale;
   Coefficients shift;
   float slope;
+};
+
+/// `lanes` threads share a pixel. Each holds `held` runs of its channels, or with 0 reads them
+/// again.
+struct ChannelNormShape {
+  static constexpr const char* name = "ChannelNormShape";
+
+  int run;
+  int lanes;
+  int held;
+  int kind;
+  int activation;
+};
+
+struct ChannelNormArguments {
+  const void* x;
+  void* y;
+  Index pixels;
+  int channels;
+  /// How often a block takes further pixels.
+  int rounds;
+  NormArguments norm;
+  float slope;
+};
+
+/// A run lies along the channels, or else along a row. Then each channel counts as an image of the
+/// walk, and each run as a pixel.
+struct MapShape {
+  static constexpr const char* name = "MapShape";
+
+  int run;
+  int is_along_channels;
+  int addends;
+  PrologueKind prologue;
+};
+
+struct MapAddend {
+  const void* data;
+  Strides strides;
+  double factor;
+};
+
+struct MapArguments {
+  /// With the sizes that it has after the join and the upsampling.
+  Image x;
+  PrologueArguments prologue;
+  double slope;
+  MapAddend addends[2];
+  void* y;
+  Strides y_strides;
+  int pads[3];
+  PixelWalk walk;
+  /// Of y. The width counts the walk's pixels.
+  Divisor channels;
+  Divisor height;
+  Divisor width;
 };
 
 inline constexpr int most_fold_terms = 8;

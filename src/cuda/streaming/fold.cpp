@@ -33,7 +33,8 @@ bool is_flat(const Folding& folding) {
   };
   const Index row = folding.w.element_count() / folding.w.shape[0];
   return !folding.is_transposed && std::ranges::max(folding.upsample) == 1 && row <= most_row &&
-         row % fold_run == 0 && is_channels_last(folding.w) && is_channels_last(folding.folded);
+         row % fold_run == 0 && is_channels_last(folding.w) &&
+         (folding.leaves_filter || is_channels_last(folding.folded));
 }
 
 FoldJob job_of(const Folding& folding) {
@@ -88,7 +89,7 @@ StreamingPass plan_pass(Gpu& gpu, const std::vector<Folding>& foldings) {
   std::vector<FoldLaunch> launches;
   for (const Folding& folding : foldings) {
     const std::string function = fmt::format("fold_filters<{}, {}>", device_type(folding.w.dtype),
-                                             device_type(folding.folded.dtype));
+                                             device_type(bias_type_of(folding)));
     if (launches.empty() || launches.back().function != function ||
         launches.back().jobs == most_fold_jobs ||
         launches.back().blocks >= most_blocks_before_a_job) {

@@ -123,7 +123,7 @@ void fold_filters(const FoldArguments& arguments) {
   const unsigned first_block = place == 0 ? 0 : arguments.end_blocks[place - 1];
   const int first = static_cast<int>(blockIdx.x - first_block) * job.rows;
   const int row_count = smaller(job.rows, geometry.channels - first);
-  // The weights arrive while the terms do.
+  // The weights arrive while the terms do, or else ahead of their convolution.
   if (job.is_flat && threadIdx.x == streaming_threads - 1) {
     const unsigned row_bytes = job.row_runs.value * fold_run * sizeof(From);
     prefetch(static_cast<const char*>(job.w) + Index{first} * row_bytes, row_count * row_bytes);
@@ -132,6 +132,8 @@ void fold_filters(const FoldArguments& arguments) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);
     static_cast<To*>(job.bias)[channel] = To(static_cast<float>(map.shift));
+    if (geometry.leaves_filter != 0)
+      static_cast<float*>(job.folded)[channel] = static_cast<float>(map.scale);
     const auto start_in = [&](const FoldStrides& strides) {
       return channel / geometry.outputs * strides.group +
              channel % geometry.outputs * strides.output;
@@ -139,6 +141,7 @@ void fold_filters(const FoldArguments& arguments) {
     rows[threadIdx.x] = {static_cast<float>(map.scale), start_in(geometry.from),
                          start_in(geometry.to)};
   }
+  if (geometry.leaves_filter != 0) return;
   __syncthreads();
   if (job.is_flat) return scale_rows<From, To>(job, rows, row_count);
   unsigned number = threadIdx.x;

@@ -1,5 +1,4 @@
-// Group norms and means: sums over slices of an image, their totals, and the pass that applies
-// them.
+// Group norms and means: sums over slices of an image, and the pass that applies their totals.
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
@@ -67,40 +66,8 @@ void sum_slices(const MomentArguments& arguments) {
     arguments.moments[number * walk.slices.value + strip.slice] = total;
   } else {
     static_cast<Element*>(arguments.means)[number] =
-        Element(static_cast<float>(total.sum / arguments.group_values));
+        Element(static_cast<float>(total.sum / static_cast<double>(walk.pixels)));
   }
-}
-
-/// A block, or without `TakesBlocks` a warp, for each group of each image.
-template <class Element, bool TakesBlocks>
-void total_groups(const MomentArguments& arguments) {
-  constexpr int warps = streaming_threads / warp_size;
-  constexpr int threads = TakesBlocks ? streaming_threads : warp_size;
-  __shared__ Moments of_warps[warps];
-  const Index group = Index{blockIdx.x} * (streaming_threads / threads) + threadIdx.x / threads;
-  const Moments* const moments =
-      in_turn<Moments>(arguments.moments) + group * arguments.group_moments;
-  if (group >= arguments.groups) return;
-  Moments total{};
-#pragma unroll 4
-  for (Index at = threadIdx.x % threads; at < arguments.group_moments; at += threads)
-    total = {total.sum + moments[at].sum, total.squares + moments[at].squares};
-  total = {add_over_lanes(total.sum), add_over_lanes(total.squares)};
-  if constexpr (TakesBlocks) {
-    if (lane_number() == 0) of_warps[threadIdx.x / warp_size] = total;
-    __syncthreads();
-    total = {};
-    for (const Moments& one : of_warps) total = {total.sum + one.sum, total.squares + one.squares};
-  }
-  if (threadIdx.x % threads != 0) return;
-  const double mean = total.sum / arguments.group_values;
-  if (arguments.statistics == nullptr) {
-    static_cast<Element*>(arguments.means)[group] = Element(static_cast<float>(mean));
-    return;
-  }
-  const double variance = rectify(total.squares / arguments.group_values - mean * mean);
-  arguments.statistics[group] = {static_cast<float>(mean),
-                                 static_cast<float>(1 / sqrt(variance + arguments.epsilon))};
 }
 
 template <class Element, int Run, int Function>
@@ -112,12 +79,8 @@ void normalize(const NormalizeArguments& arguments) {
   float shifts[Run];
 #pragma unroll
   for (int i = 0; i < Run; ++i) {
-    const auto read = [&](const Coefficients& from, float fallback) {
-      const Index at = strip.image * from.image_stride + (strip.channel + i) * from.channel_stride;
-      return read_stored(from.data, from.type, at, fallback);
-    };
-    scales[i] = read(arguments.scale, 1);
-    shifts[i] = read(arguments.shift, 0);
+    scales[i] = read_coefficient(arguments.scale, int(strip.image), strip.channel + i, 1);
+    shifts[i] = read_coefficient(arguments.shift, int(strip.image), strip.channel + i, 0);
   }
   if (arguments.statistics != nullptr) {
     const auto* const statistics =

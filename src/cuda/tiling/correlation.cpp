@@ -44,11 +44,11 @@ void flatten_planes(Geometry& g) {
 }
 
 ImageLayout layout_of(const Geometry& g, const TensorDesc& desc, const Strides& strides,
-                      Index SpatialAxis::* size) {
+                      Index channels, Index SpatialAxis::* size) {
   return {{nullptr,
            strides,
            int(g.batch),
-           int(desc.shape[1]),
+           int(g.groups * channels),
            {int(g.axes[0].*size), int(g.axes[1].*size), int(g.axes[2].*size)}},
           int(size_of(desc.dtype)),
           desc.alignment,
@@ -68,17 +68,15 @@ int widest_run(const ImageLayout& layout, std::initializer_list<Index> multiples
 }  // namespace
 
 int ImageLayout::channel_run() const {
-  return has_contiguous_channels() ? widest_run(*this, {image.channels, image.strides.space[2]})
-                                   : 1;
+  return has_contiguous_channels()
+             ? widest_run(*this, {image.channels, image.strides.space[2], most_channel_run})
+             : 1;
 }
 
 int ImageLayout::column_run() const {
-  return has_contiguous_columns() ? widest_run(*this, {image.space[2], image.strides.channel}) : 1;
-}
-
-EpilogueKind Correlation::epilogue_kind() const {
-  if (is_gradient()) return {};
-  return {epilogue.beta != 0 ? 1 : 0, static_cast<int>(epilogue.activation)};
+  return has_contiguous_columns()
+             ? widest_run(*this, {image.space[2], image.strides.channel, most_column_run})
+             : 1;
 }
 
 Window Correlation::window(int axis, int tile, int block, int run) const {
@@ -119,7 +117,7 @@ void reverse(Correlation& c) {
 }
 
 Correlation without_idle_taps(Correlation c) {
-  if (c.is_gradient()) return c;
+  if (c.is_gradient() || !c.has_zero_padding()) return c;
   for (int axis = 0; axis < 3; ++axis) {
     Window& window = c.axes[axis];
     const Index before = c.pads[axis] - Index{c.out.image.space[axis] - 1} * window.stride;
@@ -138,19 +136,20 @@ CorrelationOffer offer_correlation(const Problem& problem) {
   if (const auto reason = refusal_to_convolve(problem)) return *reason;
   Geometry g = geometry_of(problem);
   if (!fits_int_positions(g)) return "the problem is too large for 32-bit positions";
-  flatten_planes(g);
+  const TiledBlock block = tiled_block_of(problem);
+  if (!block.prologue_kind.moves_pixels() && block.epilogue_kind.has_addend == 0) flatten_planes(g);
   Correlation c{problem.pass(),
                 problem.dtype(),
                 problem.options().math,
-                problem.options().prologue,
+                block,
                 epilogue_of(problem),
                 int(g.groups),
                 int(g.in_channels),
                 int(g.out_channels),
                 {},
                 {},
-                layout_of(g, problem.x(), g.x, &SpatialAxis::in),
-                layout_of(g, problem.y(), g.y, &SpatialAxis::out),
+                layout_of(g, problem.x(), g.x, g.in_channels, &SpatialAxis::in),
+                layout_of(g, problem.y(), g.y, g.out_channels, &SpatialAxis::out),
                 {nullptr, g.w_origin, g.w.outer * g.out_channels, g.w},
                 problem.w().alignment,
                 g.bias_stride};
@@ -160,6 +159,10 @@ CorrelationOffer offer_correlation(const Problem& problem) {
     c.pads[axis] = int(a.pad);
   }
   if (problem.pass() == Pass::backward_data) reverse(c);
+  c.in.most_channel_run = block.most_in_run;
+  c.out.most_channel_run = block.most_out_run;
+  if (block.prologue_kind.moves_pixels()) c.in.most_column_run = 1;
+  if (block_parts(problem).gather) c.in.dense_bytes = 0;
   return c;
 }
 

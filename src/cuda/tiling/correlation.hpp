@@ -10,6 +10,7 @@
 
 #include "cuda/device/arguments.hpp"
 #include "cuda/device/window.hpp"
+#include "cuda/tiling/block.hpp"
 #include "faltung/problem.hpp"
 #include "problem/geometry.hpp"
 
@@ -28,6 +29,9 @@ struct ImageLayout {
   int alignment;
   /// 0 unless it is packed.
   Index dense_bytes = 0;
+  /// What a block leaves of the runs.
+  int most_channel_run = 16;
+  int most_column_run = 16;
 
   bool has_contiguous_channels() const { return image.channels > 1 && image.strides.channel == 1; }
   bool has_contiguous_columns() const { return image.space[2] == 1 || image.strides.space[2] == 1; }
@@ -40,7 +44,7 @@ struct Correlation {
   Pass pass;
   DType dtype;
   MathPolicy math;
-  Prologue prologue;
+  TiledBlock block;
   Epilogue epilogue;
   int groups;
   /// Per group.
@@ -60,7 +64,8 @@ struct Correlation {
   int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   /// Equal terms all round one way, and in f32 a long chain of them would leave the bound.
   bool needs_short_chains() const { return dtype == DType::f32 && !math.allow_tf32; }
-  EpilogueKind epilogue_kind() const;
+  bool has_zero_padding() const { return block.prologue_kind.padding_mode == 0; }
+  EpilogueKind epilogue_kind() const { return block.epilogue_kind; }
   /// Tiles start at a multiple of `run` inputs, which `tile` must allow.
   Window window(int axis, int tile, int block, int run = 1) const;
   /// Nothing if there are too many tiles. A gradient's count leaves the channel tiles out.

@@ -70,7 +70,7 @@ class ListingGpu final : public Gpu {
 }  // namespace
 
 RankedAlgorithm::RankedAlgorithm(Gpu& gpu, std::string_view name, FamilyFor family_for,
-                                 Fusions fusions,
+                                 BlockParts fusions,
                                  std::initializer_list<std::string_view> other_sources)
     : gpu_(gpu),
       name_(name),

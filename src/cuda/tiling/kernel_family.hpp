@@ -99,12 +99,12 @@ class RankedAlgorithm final : public Algorithm {
   using FamilyFor = std::function<FamilyOffer(const Problem&, const GpuLimits&)>;
 
   /// Its sources are those in the folder of its name, and `other_sources`.
-  RankedAlgorithm(Gpu& gpu, std::string_view name, FamilyFor family_for, Fusions fusions = {},
+  RankedAlgorithm(Gpu& gpu, std::string_view name, FamilyFor family_for, BlockParts fusions = {},
                   std::initializer_list<std::string_view> other_sources = {});
 
   std::string_view name() const override { return name_; }
   std::string version() const override { return version_; }
-  Fusions fusions() const override { return fusions_; }
+  BlockParts fusions() const override { return fusions_; }
   Offer make_offer(const Problem& problem) const override;
   std::optional<Config> make_config(const Problem& problem, std::string_view name) const override;
   std::vector<Compilation> compilations(const Problem& problem,
@@ -119,7 +119,7 @@ class RankedAlgorithm final : public Algorithm {
   std::string_view name_;
   std::string version_;
   FamilyFor family_for_;
-  Fusions fusions_;
+  BlockParts fusions_;
 };
 
 }  // namespace faltung::cuda

@@ -40,6 +40,8 @@ struct Launch {
   std::string_view header;
   std::string function;
   CostEstimate estimate;
+  /// Those that store one tile of outputs together, if it can give statistics.
+  int storing_warps = 0;
 };
 
 /// A kernel that packs the filter, a thread for each word.

@@ -64,10 +64,13 @@ Cost moving_cost(const ImageLayout& layout, const SharedTile& smem, int threads,
   Cost unit{24 + 3 * count + shared_accesses,
             count * std::max(1.0, lines) + std::max(words, shared_accesses) * conflicts};
   if (!is_direct) unit.instructions += words * (bytes == 4 && loads ? 3 : 1);
-  if (smem.activation != 0) {
+  const PrologueKind& prologue = smem.prologue;
+  if (prologue.moves_pixels()) unit.instructions += 16;
+  if (prologue.coefficient_bytes != 0) unit = unit + Cost{8 + 2 * length, 4 * words};
+  if (prologue.changes_values()) {
     // The activations after a ReLU's kind need an exponential.
-    const bool is_short =
-        smem.activation == int(Activation::relu) || smem.activation == int(Activation::leaky_relu);
+    const bool is_short = prologue.activation <= int(Activation::relu) ||
+                          prologue.activation == int(Activation::leaky_relu);
     unit = unit + Cost{12 + length * count * (is_short ? 4 : 10), is_direct ? 2 * words : 0};
   }
   Cost cost = rounds * unit;
@@ -82,10 +85,14 @@ std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits&
   const bool is_tf32 = correlation.dtype == DType::f32 && correlation.math.allow_tf32;
   if (correlation.element_bytes() != 2 && !is_tf32)
     return "it takes bf16, f16, or f32 with allow_tf32";
-  const Activation prologue = correlation.prologue.activation;
-  if (prologue != Activation::none && (correlation.is_gradient() || !keeps_zero(prologue)))
-    return "it fuses a prologue only into forward and backward-data, and only one that keeps a 0";
-  return "";
+  return correlation.block.refusal;
+}
+
+bool can_finish(const Correlation& correlation, const SharedTile& out, int tiles) {
+  const EpilogueKind kind = correlation.epilogue_kind();
+  return !kind.finishes_tiles() ||
+         (out.lanes_for(tiles) <= warp_size && (kind.has_statistics == 0 || out.images == 1) &&
+          (kind.norm == 0 || correlation.fan_out <= tiles * out.channels));
 }
 
 std::vector<Extents> tiles_for(const Correlation& correlation, int width_step, int least,
@@ -164,7 +171,7 @@ Cost staging_cost(const Correlation& correlation, const Stage& stage) {
   const bool is_gradient = correlation.is_gradient();
   const Cost out = moving_cost(correlation.out, stage.out, stage.threads(), is_gradient);
   Cost cost = moving_cost(correlation.in, stage.in, stage.threads(), true) + out + Cost{100};
-  if (correlation.epilogue_kind().has_beta != 0) cost = cost + out;
+  cost = cost + (correlation.epilogue_kind().passes() - 1) * out;
   if (is_gradient && stage.out.copies_directly(correlation.element_bytes())) cost.trips -= 1;
   if (stage.buffers == 2) cost.trips /= 2;
   return cost;

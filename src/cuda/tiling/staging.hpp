@@ -18,6 +18,9 @@ inline constexpr int most_warps = 16;
 /// Why the tensor cores cannot take the problem, or nothing.
 std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits& limits);
 
+/// Whether the epilogue can run on that many such tiles side by side.
+bool can_finish(const Correlation& correlation, const SharedTile& out, int tiles);
+
 /// Images, depth, height and width.
 using Extents = std::array<int, 4>;
 

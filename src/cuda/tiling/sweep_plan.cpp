@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/streaming/totals.hpp"
 #include "cuda/tiling/plans.hpp"
 #include "problem/checked.hpp"
+#include "runtime/backend.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -31,16 +33,11 @@ class SweepPlan final : public GatedPlan {
             const std::optional<Packing>& packing)
       : is_forward_(c.pass == Pass::forward),
         dtype_(c.dtype),
-        arguments_{c.in.image,
-                   c.out.image,
-                   c.filter,
-                   tiling,
-                   c.groups,
-                   nullptr,
-                   c.bias_stride,
-                   c.epilogue,
-                   lookahead_of(c.in, launch.estimate, gpu.limits()),
-                   float(c.prologue.slope)},
+        arguments_{c.in.image,       c.out.image, c.filter,
+                   tiling,           c.groups,    nullptr,
+                   c.bias_stride,    c.epilogue,  lookahead_of(c.in, launch.estimate, gpu.limits()),
+                   nullptr,          0,           c.block.prologue,
+                   c.block.arguments},
         blocks_(static_cast<Index>(launch.estimate.blocks)) {
     const Block& block = launch.estimate.block;
     KernelSpec spec{launch.header,
@@ -50,6 +47,7 @@ class SweepPlan final : public GatedPlan {
                     resident_blocks(block, gpu.limits()),
                     block.shared_bytes};
     convolve_ = gpu.load(spec);
+    if (c.epilogue_kind().has_statistics != 0) plan_totals(gpu, c, launch.storing_warps);
     if (!packing) return;
     spec.starts_early = true;
     convolve_early_ = gpu.load(spec);
@@ -59,7 +57,9 @@ class SweepPlan final : public GatedPlan {
     packed_bytes_ = checked_mul(packing->words, packing->word_bytes);
   }
 
-  std::size_t workspace_bytes() const override { return packed_bytes_; }
+  std::size_t workspace_bytes() const override {
+    return totals_ ? moments_offset() + totals_->moment_bytes() : packed_bytes_;
+  }
   std::size_t prepared_bytes() const override { return packed_bytes_; }
   bool reads_residual() const override { return true; }
 
@@ -70,27 +70,38 @@ class SweepPlan final : public GatedPlan {
     pack_(packing_blocks_, &arguments, stream);
   }
 
-  void run_prepared(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
-    sweep(convolve_, tensors, tensors.w, stream);
+  void run_prepared(const Tensors& tensors, void* workspace, Stream stream) const override {
+    sweep(convolve_, tensors, tensors.w, workspace, stream);
   }
 
-  void run_gated(Gate gate, const Tensors& tensors, void* /*workspace*/,
-                 Stream stream) const override {
-    sweep(convolve_, tensors, tensors.w, stream, gate);
+  void run_gated(Gate gate, const Tensors& tensors, void* workspace, Stream stream) const override {
+    sweep(convolve_, tensors, tensors.w, workspace, stream, gate);
   }
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     if (packed_bytes_ == 0) {
-      sweep(convolve_, tensors, tensors.w, stream);
+      sweep(convolve_, tensors, tensors.w, workspace, stream);
     } else {
       prepare(tensors.w, workspace, workspace, stream);
-      sweep(convolve_early_, tensors, workspace, stream);
+      sweep(convolve_early_, tensors, workspace, workspace, stream);
     }
   }
 
  private:
-  void sweep(const Kernel& kernel, const Tensors& tensors, const void* filter, Stream stream,
-             Gate gate = nullptr) const {
+  void plan_totals(Gpu& gpu, const Correlation& c, Index slots) {
+    const Image& out = c.out.image;
+    for (const Divisor& tiles : arguments_.tiling.space) slots *= tiles.value;
+    const double pixels = double(out.space[0]) * out.space[1] * out.space[2];
+    totals_.emplace(gpu, MomentLayout{out.batch, out.channels, slots, pixels},
+                    c.block.statistics_groups, DType::f32);
+  }
+
+  std::size_t moments_offset() const {
+    return round_up(packed_bytes_, Backend::allocation_alignment);
+  }
+
+  void sweep(const Kernel& kernel, const Tensors& tensors, const void* filter, void* workspace,
+             Stream stream, Gate gate = nullptr) const {
     SweepArguments arguments = arguments_;
     arguments.gate = gate;
     arguments.in.data = is_forward_ ? tensors.x : tensors.dy;
@@ -98,7 +109,18 @@ class SweepPlan final : public GatedPlan {
     arguments.bias = tensors.bias;
     arguments.out.data = tensors.out;
     arguments.old_offset = old_offset_of(tensors, dtype_);
+    arguments.prologue.second = tensors.x2;
+    arguments.prologue.scale.data = tensors.input_scale;
+    arguments.prologue.shift.data = tensors.input_shift;
+    BlockArguments& block = arguments.block;
+    block.scale.data = tensors.scale;
+    block.addend = tensors.addend;
+    block.norm.scale.data = tensors.norm_scale;
+    block.norm.shift.data = tensors.norm_shift;
+    if (totals_)
+      block.moments = reinterpret_cast<Moments*>(static_cast<char*>(workspace) + moments_offset());
     kernel(blocks_, &arguments, stream);
+    if (totals_) totals_->write(block.moments, tensors.mean, tensors.variance, stream);
   }
 
   bool is_forward_;
@@ -110,6 +132,7 @@ class SweepPlan final : public GatedPlan {
   Index packing_blocks_ = 0;
   std::size_t packed_bytes_ = 0;
   Kernel pack_;
+  std::optional<MomentTotals> totals_;
 };
 
 }  // namespace

@@ -117,6 +117,9 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
   Padding padding =
       Padding::uneven(dims_from(read.padding_before, axes), dims_from(read.padding_after, axes));
   padding.rule = enum_from("padding_rule", read.padding_rule, Padding::Rule::full);
+  Dims upsample = dims_from(read.upsample, axes);
+  for (int axis = 0; axis < axes; ++axis) upsample[axis] += upsample[axis] == 0 ? 1 : 0;
+  const auto or_one = [](double factor) { return factor == 0 ? 1 : factor; };
   return {
       {.stride = dims_from(read.stride, axes),
        .padding = padding,
@@ -130,8 +133,13 @@ TransposedOptions transposed_options_from(const faltung_options* given, const Te
                 .allow_half_accumulation = has(FALTUNG_ALLOW_HALF_ACCUMULATION),
                 .deterministic = has(FALTUNG_DETERMINISTIC),
                 .allow_transforms = !has(FALTUNG_FORBID_TRANSFORMS)},
-       .prologue = {activation_from("input_activation", read.input_activation), read.input_slope},
-       .slope = read.slope},
+       .prologue = {activation_from("input_activation", read.input_activation), read.input_slope,
+                    enum_from("padding_mode", read.padding_mode, PaddingMode::circular), upsample,
+                    enum_from("join", read.join, JoinAxis::time)},
+       .slope = read.slope,
+       .gamma = or_one(read.gamma),
+       .norm = {enum_from("norm", read.norm, NormKind::l2), read.norm_epsilon,
+                or_one(read.norm_factor)}},
       dims_from(read.output_padding, axes)};
 }
 

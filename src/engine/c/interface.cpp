@@ -56,6 +56,18 @@ Engine& engine_of(faltung_engine* handle) { return required("engine", handle).en
 
 using DlOperands = std::array<const DLTensor*, operand_count>;
 
+DlOperands operands_in(const DLTensor* const* operands, std::size_t count) {
+  const std::span given(&required("operands", operands), count);
+  DlOperands all{};
+  for (std::size_t place = 0; place < count; ++place) {
+    if (given[place] == nullptr) continue;
+    if (place >= all.size())
+      reject("got an operand at place {}, expected places below {}", place, all.size());
+    all[place] = given[place];
+  }
+  return all;
+}
+
 class GivenOperands {
  public:
   GivenOperands(Pass pass, const DlOperands& given) : pass_(pass) {
@@ -79,13 +91,35 @@ class GivenOperands {
   std::array<std::optional<TensorView>, operand_count> tensors_;
 };
 
+void run_call(faltung_engine* engine, Pass pass, const DlOperands& given,
+              const faltung_options* options, void* stream) {
+  const GivenOperands operands(pass, given);
+  const Options read = options_from(options, operands.image());
+  engine_of(engine).run({pass, operands.views(), read}, {stream});
+}
+
 faltung_status run_pass(faltung_engine* engine, Pass pass, const DlOperands& given,
                         const faltung_options* options, void* stream) {
-  return guarded([&] {
-    const GivenOperands operands(pass, given);
-    const Options read = options_from(options, operands.image());
-    engine_of(engine).run({pass, operands.views(), read}, {stream});
-  });
+  return guarded([&] { run_call(engine, pass, given, options, stream); });
+}
+
+faltung_plan plan_of(faltung_engine* engine, Pass pass, const DlOperands& given,
+                     const faltung_options* options, void* stream) {
+  const Tensor image = tensor_from("x", given[0]);
+  Operands operands;
+  for (std::size_t place = 0; place < given.size(); ++place) {
+    const auto operand = static_cast<Operand>(place);
+    if (given[place] == nullptr && operand > Operand::y) continue;
+    const Tensor tensor = tensor_from(to_string(operand), given[place]);
+    if (tensor.device != image.device) {
+      reject("{} is on {}, expected {} like x", to_string(operand), to_string(tensor.device),
+             to_string(image.device));
+    }
+    set_operand(operands, operand, tensor.desc);
+  }
+  const Problem problem(pass, operands, options_from(options, image));
+  const Plan plan = engine_of(engine).plan(problem, image.device, Stream{stream});
+  return {plan, to_string(plan.candidate())};
 }
 
 void run_plan(const Plan& plan, const Tensors& tensors, void* workspace,
@@ -193,25 +227,27 @@ faltung_status faltung_backward(faltung_engine* engine, const DLTensor* x, const
   });
 }
 
+faltung_status faltung_run_operands(faltung_engine* engine, int64_t pass,
+                                    const DLTensor* const* operands, size_t count,
+                                    const faltung_options* options, void* stream) {
+  return guarded(
+      [&] { run_call(engine, pass_from(pass), operands_in(operands, count), options, stream); });
+}
+
 faltung_status faltung_plan_create(faltung_engine* engine, int64_t pass, const DLTensor* x,
                                    const DLTensor* w, const DLTensor* y, const DLTensor* bias,
                                    const faltung_options* options, void* stream,
                                    faltung_plan** created) {
+  return create(created,
+                [&] { return plan_of(engine, pass_from(pass), {x, w, y, bias}, options, stream); });
+}
+
+faltung_status faltung_plan_create_operands(faltung_engine* engine, int64_t pass,
+                                            const DLTensor* const* operands, size_t count,
+                                            const faltung_options* options, void* stream,
+                                            faltung_plan** created) {
   return create(created, [&] {
-    const Tensor image = tensor_from("x", x);
-    const auto describe = [&](std::string_view name, const DLTensor* given) {
-      const Tensor tensor = tensor_from(name, given);
-      if (tensor.device != image.device) {
-        reject("{} is on {}, expected {} like x", name, to_string(tensor.device),
-               to_string(image.device));
-      }
-      return tensor.desc;
-    };
-    Operands operands{image.desc, describe("w", w), describe("y", y)};
-    if (bias != nullptr) operands.bias = describe("bias", bias);
-    const Problem problem(pass_from(pass), operands, options_from(options, image));
-    const Plan plan = engine_of(engine).plan(problem, image.device, Stream{stream});
-    return faltung_plan{plan, to_string(plan.candidate())};
+    return plan_of(engine, pass_from(pass), operands_in(operands, count), options, stream);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "problem/geometry.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
 #include "problem/text.hpp"
@@ -19,8 +20,8 @@ constexpr double near_axis_ratio = 8;
 // An axis with fewer outputs is mostly border.
 constexpr std::int64_t least_reduced_outputs = 16;
 
-const TensorDesc& sized_image(const Problem& problem) {
-  return problem.pass() == Pass::backward_bias ? problem.y() : problem.x();
+Dims sized_image(const Problem& problem) {
+  return problem.pass() == Pass::backward_bias ? problem.y().shape : problem.image_shape();
 }
 
 TensorDesc with_size(const TensorDesc& desc, int axis, std::int64_t size) {
@@ -30,42 +31,58 @@ TensorDesc with_size(const TensorDesc& desc, int axis, std::int64_t size) {
   return resized;
 }
 
-Problem with_images(const Problem& problem, const TensorDesc& x, const TensorDesc& y) {
-  if (problem.pass() == Pass::backward_bias)
-    return Problem::backward_bias(y, problem.output(), problem.options());
-  Operands operands = operands_of(problem);
-  operands.x = x;
-  operands.y = y;
-  return {problem.pass(), operands, problem.options()};
+// `resize(entry)` gives each operand's new description.
+Problem resized(const Problem& problem, const auto& resize) {
+  Operands operands;
+  for (const OperandEntry& entry : problem.operands())
+    set_operand(operands, entry.operand, resize(entry));
+  if (problem.pass() != Pass::backward_bias) return {problem.pass(), operands, problem.options()};
+  return Problem::backward_bias(operands.y.value_or(TensorDesc()), problem.output(),
+                                problem.options());
 }
 
 // On the axis with the most outputs. Absent if those are too few, or the filter would not fit.
 std::optional<Problem> with_half_the_image(const Problem& problem) {
-  const TensorDesc& y = problem.y();
-  const auto axis = int(std::max_element(y.shape.begin() + 2, y.shape.end()) - y.shape.begin());
-  const std::int64_t fewer = y.shape[axis] / 2;
-  if (fewer < least_reduced_outputs) return std::nullopt;
-  const TensorDesc half = with_size(y, axis, y.shape[axis] - fewer);
-  if (problem.pass() == Pass::backward_bias) return with_images(problem, half, half);
+  const Dims& y = problem.y().shape;
   const Options& options = problem.options();
-  const std::int64_t inputs = problem.x().shape[axis] - fewer * options.stride[axis - 2];
-  if (inputs <= (problem.w().shape[axis] - 1) * options.dilation[axis - 2]) return std::nullopt;
-  return with_images(problem, with_size(problem.x(), axis, inputs), half);
+  const auto axis = int(std::max_element(y.begin() + 2, y.end()) - y.begin());
+  const Gathering gathering = gathering_of(problem);
+  const int lifted = axis + 3 - y.size();
+  const std::int64_t repeats = gathering.upsample[lifted];
+  const std::int64_t fewer = y[axis] / 2 / repeats * repeats;
+  if (fewer < least_reduced_outputs || gathering.join_axis == lifted) return std::nullopt;
+  std::int64_t fewer_inputs = 0;
+  if (problem.pass() != Pass::backward_bias) {
+    fewer_inputs = fewer * options.stride[axis - 2];
+    std::int64_t least = (problem.w().shape[axis] - 1) * options.dilation[axis - 2];
+    if (gathering.padding_mode != PaddingMode::zeros)
+      least = std::max({least, options.padding.before[axis - 2], options.padding.after[axis - 2]});
+    if (problem.image_shape()[axis] - fewer_inputs <= least) return std::nullopt;
+  }
+  return resized(problem, [&](const OperandEntry& entry) {
+    const auto& [operand, role, desc] = entry;
+    if (operand == Operand::w || desc.shape.size() < 3) return desc;
+    const Operand like = operand == Operand::addend ? output_of(problem.pass()) : operand;
+    return with_size(desc, axis,
+                     desc.shape[axis] - (like == Operand::y ? fewer : fewer_inputs / repeats));
+  });
 }
 
 }  // namespace
 
 std::string layer_text(const Problem& problem) {
+  constexpr auto starred = std::to_array<std::string_view>(
+      {"x_strides", "y_strides", "x2_strides", "addend_strides", "alpha", "beta", "gamma"});
   const std::string text = to_string(problem);
   std::vector<std::string> words;
   for (const std::string_view word : split_words(text)) {
     const std::string_view field = word.substr(0, word.find('='));
-    if (field == "x" || field == "y") {
-      const Dims& shape = sized_image(problem).shape;
+    if (field == "x" || field == "y" || field == "x2") {
+      const Operand first = problem.pass() == Pass::backward_bias ? Operand::y : Operand::x;
+      const Dims& shape = find_operand(problem, field == "x2" ? Operand::x2 : first)->shape;
       words.push_back(fmt::format("{}=*x{}", field, shape[1]));
       for (int axis = 2; axis < shape.size(); ++axis) words.back() += "x*";
-    } else if (field == "x_strides" || field == "y_strides" || field == "alpha" ||
-               field == "beta") {
+    } else if (std::ranges::count(starred, field) > 0) {
       words.push_back(fmt::format("{}=*", field));
     } else {
       words.emplace_back(word);
@@ -75,7 +92,7 @@ std::string layer_text(const Problem& problem) {
 }
 
 std::vector<std::int64_t> sizes_of(const Problem& problem) {
-  const Dims& shape = sized_image(problem).shape;
+  const Dims shape = sized_image(problem);
   std::vector<std::int64_t> sizes(shape.begin(), shape.end());
   sizes.erase(sizes.begin() + 1);
   return sizes;
@@ -98,15 +115,15 @@ double distance_between(std::span<const std::int64_t> first, std::span<const std
 }
 
 Problem with_batch(const Problem& problem, std::int64_t batch) {
-  TensorDesc x = sized_image(problem);
-  TensorDesc y = problem.y();
-  x.shape[0] = y.shape[0] = batch;
-  return with_images(problem, x, y);
+  return resized(problem, [&](OperandEntry entry) {
+    if (entry.operand != Operand::w && entry.desc.shape.size() > 1) entry.desc.shape[0] = batch;
+    return entry.desc;
+  });
 }
 
 WorkSize work_of(const Problem& problem) {
-  const double elements =
-      double(sized_image(problem).element_count()) + double(problem.y().element_count());
+  const TensorDesc image{problem.dtype(), sized_image(problem), {}};
+  const double elements = double(image.element_count()) + double(problem.y().element_count());
   return {problem.flops(), elements * double(size_of(problem.dtype()))};
 }
 

@@ -11,8 +11,8 @@
 
 namespace faltung {
 
-/// The text form, with a star for all that follows from the sizes, and for the values of alpha and
-/// beta. It is part of the store's keys.
+/// The text form, with a star for all that follows from the sizes, and for the values of alpha,
+/// beta and gamma. It is part of the store's keys.
 std::string layer_text(const Problem& problem);
 
 /// The batch, then the image's size on each axis.

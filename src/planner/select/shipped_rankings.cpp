@@ -25,10 +25,11 @@ std::string kind_of(const Problem& problem) {
 
 // A tile has to suit the channels and a row's length. The number of rows matters less.
 std::array<double, 4> place_in_kind(const Problem& problem) {
-  const Dims& x = problem.x().shape;
+  const TensorDesc image{problem.dtype(), problem.image_shape(), {}};
+  const Dims& x = image.shape;
   return {std::log(double(x[1])), std::log(double(problem.w().shape[0])),
           std::log(double(x[x.size() - 1])),
-          0.3 * std::log(double(problem.x().element_count()) / double(x[1]))};
+          0.3 * std::log(double(image.element_count()) / double(x[1]))};
 }
 
 }  // namespace

@@ -12,7 +12,8 @@
 namespace faltung {
 namespace {
 
-constexpr std::array<std::int64_t, 4> periods{65521, 65519, 65497, 65479};
+constexpr std::array<std::int64_t, operand_count> periods{
+    65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423, 65419, 65413, 65407, 65393, 65381};
 
 void repeat(Backend& backend, const std::vector<std::byte>& block, std::byte* memory,
             std::size_t bytes) {
@@ -37,7 +38,7 @@ Pattern::Pattern(DType dtype, std::vector<double> values)
 
 Pattern Pattern::random(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed) {
   const auto index = static_cast<std::size_t>(operand);
-  std::mt19937_64 generator(seed * periods.size() + index);
+  std::mt19937_64 generator(seed * 4 + index % 4 + (index / 4 << 48U));
   std::vector<double> values(std::min(elements, periods[index]));
   for (double& value : values) value = static_cast<double>(generator() >> 11U) * 0x1p-52 - 1;
   return {dtype, std::move(values)};

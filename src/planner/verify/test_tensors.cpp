@@ -12,6 +12,10 @@ namespace {
 
 constexpr std::int64_t margin_bytes = Backend::allocation_alignment;
 
+bool is_overwritten(const Problem& problem, const OperandEntry& entry) {
+  return entry.is_written() && (problem.options().beta == 0 || entry.operand >= Operand::mean);
+}
+
 std::int64_t elements_of(const TensorDesc& desc, std::int64_t origin) {
   return origin + reach_of(desc).end + margin_bytes / std::int64_t(size_of(desc.dtype));
 }
@@ -46,9 +50,8 @@ TestTensors::TestTensors(const Problem& problem, std::uint64_t seed,
       seed_(seed),
       references_(references ? std::move(references) : std::make_shared<References>()) {
   for (const OperandEntry& entry : problem.operands()) {
-    const bool is_poisoned = entry.is_written() && problem.options().beta == 0;
     operands_[static_cast<std::size_t>(entry.operand)] =
-        lay_out(entry.desc, entry.operand, is_poisoned, seed);
+        lay_out(entry.desc, entry.operand, is_overwritten(problem, entry), seed);
   }
 }
 
@@ -86,7 +89,7 @@ void TestTensors::refill(std::string_view filling, const PatternFor& pattern_for
   filling_ = filling;
   for (const OperandEntry& entry : problem_.operands()) {
     auto& tensor = operands_[static_cast<std::size_t>(entry.operand)];
-    if (!tensor || (entry.is_written() && problem_.options().beta == 0)) continue;
+    if (!tensor || is_overwritten(problem_, entry)) continue;
     tensor->pattern = pattern_for(entry, tensor->pattern.period());
     fill(entry);
   }

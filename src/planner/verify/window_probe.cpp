@@ -9,6 +9,7 @@
 #include <random>
 
 #include "planner/verify/results.hpp"
+#include "planner/verify/spot_sums.hpp"
 #include "problem/accuracy.hpp"
 #include "problem/element.hpp"
 #include "problem/layout.hpp"
@@ -36,12 +37,32 @@ std::vector<Spot> probed_spots(const TestTensors& test_tensors) {
 // The indices on each axis of the output. Every combination of them is one output.
 using Outputs = std::vector<std::vector<std::int64_t>>;
 
-// Along one axis, the outputs that have element `at` of the image among their terms.
-std::vector<std::int64_t> reached_along(const Problem& problem, int axis, std::int64_t at) {
+// Along one axis, the positions of the image and of its padding that element `at` gives a value.
+std::vector<std::int64_t> copies_along(const Problem& problem, int axis, std::int64_t at) {
+  const Options& options = problem.options();
+  const Prologue& prologue = options.prologue;
+  const std::int64_t repeats = prologue.upsample == Dims(1) ? 1 : prologue.upsample[axis - 2];
+  std::vector<std::int64_t> copies(repeats);
+  std::iota(copies.begin(), copies.end(), at * repeats);
+  if (prologue.padding_mode == PaddingMode::zeros) return copies;
+  const std::int64_t size = problem.image_shape()[axis];
+  for (std::int64_t position = -options.padding.before[axis - 2];
+       position < size + options.padding.after[axis - 2]; ++position) {
+    if (position == 0) position = size;
+    if (position < size + options.padding.after[axis - 2] &&
+        position_in_image(prologue.padding_mode, position, size) / repeats == at) {
+      copies.push_back(position);
+    }
+  }
+  return copies;
+}
+
+// Adds the outputs along one axis that have position `at` of the image among their terms.
+void add_reached(const Problem& problem, int axis, std::int64_t at,
+                 std::vector<std::int64_t>& reached) {
   const Options& options = problem.options();
   const std::int64_t taps = problem.w().shape[axis];
   const std::int64_t stride = options.stride[axis - 2];
-  std::vector<std::int64_t> reached;
   for (std::int64_t tap = 0; tap < taps; ++tap) {
     const std::int64_t shift = (options.flip ? taps - 1 - tap : tap) * options.dilation[axis - 2] -
                                options.padding.before[axis - 2];
@@ -53,7 +74,6 @@ std::vector<std::int64_t> reached_along(const Problem& problem, int axis, std::i
       reached.push_back(problem.pass() == Pass::forward ? scaled / stride : tap);
     }
   }
-  return reached;
 }
 
 Outputs reached_by(const Problem& problem, const Dims& at) {
@@ -63,10 +83,19 @@ Outputs reached_by(const Problem& problem, const Dims& at) {
   std::vector<std::int64_t> channels(from_dy ? group_in : group_out);
   std::iota(channels.begin(), channels.end(),
             at[1] / (from_dy ? group_out : group_in) * std::ssize(channels));
+  if (block_parts(problem).norm) {
+    channels.resize(problem.output().shape[1]);
+    std::iota(channels.begin(), channels.end(), 0);
+  }
   Outputs outputs = problem.pass() == Pass::backward_filter ? Outputs{channels, {at[1] % group_in}}
                                                             : Outputs{{at[0]}, channels};
-  for (int axis = 2; axis < at.size(); ++axis)
-    outputs.push_back(reached_along(problem, axis, at[axis]));
+  for (int axis = 2; axis < at.size(); ++axis) {
+    std::vector<std::int64_t>& reached = outputs.emplace_back();
+    for (const std::int64_t copy : copies_along(problem, axis, at[axis]))
+      add_reached(problem, axis, copy, reached);
+    std::ranges::sort(reached);
+    reached.erase(std::ranges::unique(reached).begin(), reached.end());
+  }
   return outputs;
 }
 
@@ -143,8 +172,9 @@ std::string probe_special_values(TestTensors& test_tensors, const Executable& pl
   std::string fault = probe_with(Limits::quiet_NaN(), test_tensors, plan, workspace);
   // An activation may turn minus infinity into a number, and a bounded one infinity too.
   const Options& options = problem.options();
-  if (!fault.empty() || options.activation != Activation::none ||
-      is_bounded(options.prologue.activation))
+  if (!fault.empty() || options.activation != Activation::none || block_parts(problem).norm ||
+      is_bounded(options.prologue.activation) ||
+      (options.prologue.activation != Activation::none && block_parts(problem).input_affine))
     return fault;
   // Some of cuDNN's engines give 0 for minus infinity. The other factor has both signs.
   return probe_with(Limits::infinity(), test_tensors, plan, workspace);
@@ -166,6 +196,8 @@ bool has_integer_factors(const Options& options) {
 bool fill_with_integers(TestTensors& test_tensors) {
   const Problem& problem = test_tensors.problem();
   const Options& options = problem.options();
+  if (const BlockParts parts = block_parts(problem); parts.input_affine || parts.extends_epilogue())
+    return false;
   // With other factors, it still shows a half type that is rounded twice.
   if (!keeps_integers(options.activation) || !keeps_integers(options.prologue.activation) ||
       (!has_integer_factors(options) && size_of(problem.output().dtype) > 2) ||
@@ -185,11 +217,13 @@ bool fill_with_equal_terms(TestTensors& test_tensors) {
   const double bound = window_bound(problem);
   const double terms = problem.flops() / 2 / double(problem.output().element_count());
   const double rounding = size_of(problem.output().dtype) == 4 ? 0x1p-24 : 0x1p-53;
-  if (bound > 1e-4 || terms * rounding < bound) return false;
+  if (bound > 1e-4 || terms * rounding < bound || block_parts(problem).norm) return false;
   const Operand image = image_of(problem.pass());
   test_tensors.refill("equal terms", [&](const OperandEntry& entry, std::int64_t elements) {
     const double excess = 0.99 * std::exp2(std::ceil(std::log2(bound)));
-    return Pattern::constant(entry.desc.dtype, elements, entry.operand == image ? 1 + excess : 1);
+    return Pattern::constant(
+        entry.desc.dtype, elements,
+        entry.operand == image || entry.operand == Operand::x2 ? 1 + excess : 1);
   });
   return true;
 }

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks, remove_view_pairs
 from faltung.torch._compiler.chains import is_argument, replace_blocks
+from faltung.torch._compiler.frames import remove_whole_copies
 from faltung.torch._compiler.layouts import (
     find_exposed,
     find_joins,
@@ -28,20 +29,23 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
     graph.eliminate_dead_code()
     linears_to_convolutions(graph)
     remove_view_pairs(graph)
+    remove_whole_copies(graph)
     blocks, refusals = find_blocks(graph)
     for reason, names in refusals.items():
         engine()._layers.note_unfused(reason, names)
     if not blocks:
         return
-    joins = find_joins(block.inputs[0] for block in blocks)
-    exposed = find_exposed(graph, joins | {block.nodes[-1] for block in blocks})
     members = {node for block in blocks for node in block.nodes}
+    images = (one for block in blocks for one in block.inputs[: 1 + bool(block.step.join)])
+    joins = find_joins(images, members)
+    exposed = find_exposed(graph, joins | {block.nodes[-1] for block in blocks})
     for block in blocks:
         # The last block can as well write the caller's order itself.
         result = block.nodes[-1]
         if (
             block.step.kind == "convolution"
             and result in exposed
+            and block.step.norm.kind == "none"
             and members.isdisjoint(result.users)
         ):
             is_plain = result.meta["val"].dim_order()[-1] != 1
@@ -106,3 +110,6 @@ def backend(
         )
         compiled = _pytorch.without_mutations(module, inputs, for_inference, for_training)
     return functools.partial(on_faltung, compiled)
+
+
+_pytorch.trace_comparisons_with_text(backend)

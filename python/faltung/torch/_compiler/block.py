@@ -26,9 +26,12 @@ class Block:
     filter: Node | None = None
     bias: Node | None = None
     terms: list[tuple[str, Node | None, float]] = field(default_factory=list)
+    norm_scale: Node | None = None
+    norm_shift: Node | None = None
 
     def weights(self) -> list[Node]:
         nodes = [self.filter, self.bias, *(weight for _, weight, _ in self.terms)]
+        nodes += [self.norm_scale, self.norm_shift]
         return [one for one in nodes if one is not None]
 
     def fuse(self, word: str, **fields: Any) -> None:

@@ -6,6 +6,7 @@ from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.convolutions import convolution_block, refusal_of
 from faltung.torch._compiler.nodes import VIEWS, are_equal, aten, module_name, shape_of
 from faltung.torch._compiler.norms import streaming_block
+from faltung.torch._compiler.pixel_norms import end_with_norm
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
 
@@ -35,7 +36,11 @@ def find_blocks(graph: Graph) -> tuple[list[Block], dict[str, list[str]]]:
             continue
         else:
             block = convolution_block(node, claims)
-        if block is not None:
+        before = claims.results.get(block.inputs[0]) if block else None
+        if block and before and block.step.kind == "pixel norm" and end_with_norm(before, block):
+            del claims.results[block.inputs[0]]
+            claims.add(before)
+        elif block is not None:
             is_wide = shape_of(block.nodes[-1])[1] >= LEAST_CHANNELS_LAST
             block.step = block.step._replace(has_channels_last=bool(is_wide))
             blocks.append(block)

@@ -15,6 +15,7 @@ from faltung.torch._compiler.steps import Recipe, Term
 
 # A chain holds its inputs to its end. This much is worth the host's time for a further call.
 _MOST_IDLE_BYTES = 32 << 20
+_OF_ANY_STRIDES = ("convolution", "frames")
 
 
 def _idle_bytes(blocks: Sequence[Block]) -> int:
@@ -54,7 +55,7 @@ def _in_running_order(blocks: Sequence[Block]) -> list[Block]:
     for at, block in enumerate(blocks):
         image = block.inputs[0]
         later = [one for one in blocks[at + 1 :] if image in one.inputs]
-        if block.step.kind == "norm" and len(later) == 1 and later[0].inputs == [image]:
+        if block.step.kind.endswith("norm") and len(later) == 1 and later[0].inputs == [image]:
             is_narrower = example_bytes(later[0].nodes[-1]) < example_bytes(image)
             ordered += later if is_narrower else []
         ordered.append(block)
@@ -96,10 +97,13 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
             filter=numbers.get(block.filter),
             bias=numbers.get(block.bias),
             terms=tuple(Term(kind, numbers.get(one), number) for kind, one, number in block.terms),
+            norm=block.step.norm._replace(
+                scale=numbers.get(block.norm_scale), shift=numbers.get(block.norm_shift)
+            ),
         )
         for block in blocks
     )
-    streamed = {block.inputs[0] for block in blocks if block.step.kind != "convolution"}
+    streamed = {block.inputs[0] for block in blocks if block.step.kind not in _OF_ANY_STRIDES}
     outputs = [node for node in results if not members.issuperset(node.users)]
     computed = [now.get(one, one) for one in computed]
     places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}

@@ -29,20 +29,23 @@ def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> 
 
 
 def folding_of(
-    step: Step, weights: Sequence[Tensor], folded: Operand, dtype: torch.dtype
+    step: Step, weights: Sequence[Tensor], folded: Operand | None, dtype: torch.dtype
 ) -> tuple[Any, list[int]]:
-    """Also gives the numbers of the weights that it reads, in order. They must be readable."""
+    """Also gives the numbers of the weights that it reads, in order. They must be readable.
+
+    Without `folded` it leaves the filter, and gives the scale of an epilogue.
+    """
     w, terms = weights[step.weights()[0]], step.all_terms()
     described = [
         (kind, None if number is None else vector_of(weights[number]), constant)
         for kind, number, constant in terms
     ]
     is_transposed = step.geometry.transposed and not step.upsample
-    filters = Operand.of(0, w).described(w.dtype), folded.described(dtype)
-    return (
-        (*filters, described, is_transposed, step.geometry.groups, step.upsample or (1,)),
-        step.weights(),
-    )
+    scale = Operand.packed(0, [step.channels([one.shape for one in weights])])
+    result = folded.described(dtype) if folded else scale.described(torch.float32)
+    geometry = is_transposed, step.geometry.groups, step.upsample or (1,)
+    given = Operand.of(0, w).described(w.dtype)
+    return (given, result, described, *geometry, folded is None), step.weights()
 
 
 def fold_on_cpu(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -28,11 +28,13 @@ def _in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
     return result
 
 
-def find_joins(inputs: Iterable[Node]) -> set[Node]:
-    """The `cat`s that make these wide images, and those that make their parts."""
+def find_joins(inputs: Iterable[Node], members: set[Node]) -> set[Node]:
+    """The `cat`s that make these wide images, and those that make their parts, outside all blocks."""
     joins, waiting = set(), list(inputs)
     while waiting:
         node = waiting.pop()
+        if node in members:
+            continue
         if node.target is aten.clone.default:
             waiting.append(node.args[0])
         elif node.target is aten.cat.default and node not in joins:

@@ -15,7 +15,9 @@ from faltung.torch._compiler.nodes import (
     is_empty,
     is_plain_copy,
     is_taken,
+    moves_axis,
     only_user,
+    order_with_axis_moved,
     shape_of,
     type_of,
 )
@@ -28,23 +30,10 @@ def _call(graph: Graph, like: Node, value: Any, target: Any, *arguments: Any, **
     return node
 
 
-def _order(node: Node, source: int, place: int) -> list[int]:
-    order = list(range(len(shape_of(node))))
-    order.insert(place % len(order), order.pop(source))
-    return order
-
-
-def _moves_axis(node: Node, source: int, place: int) -> bool:
-    if node.target is not aten.permute.default:
-        return False
-    order = _order(node, source, place)
-    return [axis % len(order) for axis in node.args[1]] == order
-
-
 def _with_axis_moved(graph: Graph, node: Node, source: int, place: int) -> Node:
-    if _moves_axis(node, place, source):
+    if moves_axis(node, place, source):
         return node.args[0]
-    order = _order(node, source, place)
+    order = order_with_axis_moved(node, source, place)
     return _call(graph, node, node.meta["val"].permute(order), aten.permute.default, node, order)
 
 
@@ -89,7 +78,7 @@ def _replace(graph: Graph, product: Node, x: Node, results: list[Node]) -> None:
         pixels = _with_axis_moved(graph, image, 1, -1)
     results[-1].replace_all_uses_with(pixels)
     for user in list(pixels.users):
-        if _moves_axis(user, -1, 1):
+        if moves_axis(user, -1, 1):
             user.replace_all_uses_with(image)
 
 
@@ -102,6 +91,6 @@ def linears_to_convolutions(graph: Graph) -> None:
             continue
         results = [found[1], *_pointwise_users(found[1])]
         user = only_user(results[-1])
-        if any(map(function_of, results)) or (user and _moves_axis(user, -1, 1)):
+        if any(map(function_of, results)) or (user and moves_axis(user, -1, 1)):
             _replace(graph, product, found[0], results)
     graph.eliminate_dead_code()

@@ -54,14 +54,14 @@ def _owners(
 ) -> list[int]:
     """For each value, the first one that lies in its memory.
 
-    A convolution overwrites its residual, and a norm or a gate its image, if nothing else needs it.
+    A convolution overwrites its first residual, and a norm or a gate its image, if nothing else needs it.
     """
     owners = list(range(input_count))
     for at, step in enumerate(recipe.steps):
-        old = step.inputs[-1 if step.kind == "convolution" else 0]
+        old = (*step.residuals(), step.inputs[0])[0]
         is_in_place = (
-            step.kind != "mean"
-            and (step.kind != "convolution" or len(step.inputs) > 1)
+            step.kind not in ("mean", "frames")
+            and (step.kind != "convolution" or bool(step.betas))
             and input_count <= old
             and step.inputs.count(old) == 1
             and last_uses[old] == at

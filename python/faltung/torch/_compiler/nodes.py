@@ -90,6 +90,34 @@ def is_exact_copy(node: Node) -> bool:
     return type_of(node)[1] in (torch.float32, type_of(node.args[0])[1])
 
 
+def order_with_axis_moved(node: Node, source: int, place: int) -> list[int]:
+    order = list(range(len(shape_of(node))))
+    order.insert(place % len(order), order.pop(source))
+    return order
+
+
+def moves_axis(node: Node, source: int, place: int) -> bool:
+    if node.target not in (aten.permute.default, aten.transpose.int):
+        return False
+    rank = len(shape_of(node))
+    order = list(range(rank))
+    if node.target is aten.permute.default:
+        order = [axis % rank for axis in node.args[1]]
+    elif rank > 0:
+        first, second = node.args[1:]
+        order[first], order[second] = order[second], order[first]
+    return rank > 1 and order == order_with_axis_moved(node, source, place)
+
+
+def is_per_channel(weight: Node, image: Node, axis: int | None = 1) -> bool:
+    """Whether it has a value for each position on that axis, if any, and is the same along the others."""
+    shape = shape_of(image)
+    if not is_weight_for(weight, image) or len(shape_of(weight)) > len(shape):
+        return False
+    sizes = [*[1] * (len(shape) - len(shape_of(weight))), *shape_of(weight)]
+    return are_equal(sizes, [size if at == axis else 1 for at, size in enumerate(shape)])
+
+
 def module_name(node: Node) -> str:
     """Dynamo spells it as the expression that reaches the module."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

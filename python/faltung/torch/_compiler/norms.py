@@ -1,10 +1,11 @@
-"""Finds what the engine streams between convolutions: group and instance norms, means and gates."""
+"""Finds what the engine streams between convolutions: norms, means, gates and copies."""
 
 from typing import Any
 
 from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
+from faltung.torch._compiler.frames import frames_block
 from faltung.torch._compiler.nodes import (
     VIEWS,
     are_equal,
@@ -19,6 +20,8 @@ from faltung.torch._compiler.nodes import (
     shape_of,
     type_of,
 )
+from faltung.torch._compiler.padding import PADDINGS
+from faltung.torch._compiler.pixel_norms import pixel_norm_block
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST, Step
 from faltung.torch._describe import refusal_of_device
 from faltung.torch._engine import engine
@@ -28,7 +31,7 @@ _BATCH_NORMS = (
     aten.native_batch_norm.default,
     aten.cudnn_batch_norm.default,
 )
-_CONVOLUTIONS = (aten.convolution.default, aten.constant_pad_nd.default)
+_CONVOLUTIONS = (aten.convolution.default, aten.cat.default, *PADDINGS)
 
 
 def _is_wide_image(node: Node) -> bool:
@@ -103,7 +106,7 @@ def _completed(block: Block | None, claims: Claims) -> Block | None:
         return None
     if not isinstance(block.step.groups, int) or not isinstance(block.step.epsilon, float):
         return None
-    if type_of(block.nodes[-1]) != type_of(x) or refusal_of_device(*type_of(x), engine()):
+    if type_of(block.nodes[-1]) != type_of(x):
         return None
     if block.step.epsilon < 0 or not all(is_weight_for(one, x) for one in block.weights()):
         return None
@@ -114,11 +117,21 @@ def _completed(block: Block | None, claims: Claims) -> Block | None:
         block.nodes.append(user)
     block.inputs[0], copies = claims.copies_before(x, block.nodes[-1])
     block.nodes[:0] = copies
-    feeds_convolution = any(one.target in _CONVOLUTIONS for one in block.nodes[-1].users)
-    return block if feeds_convolution or block.inputs[0] in claims.results else None
+    return block if _is_beside_a_convolution(block, claims) else None
+
+
+def _is_beside_a_convolution(block: Block, claims: Claims) -> bool:
+    x = block.inputs[0]
+    if not _is_wide_image(x) or refusal_of_device(*type_of(x), engine()):
+        return False
+    return x in claims.results or any(one.target in _CONVOLUTIONS for one in block.nodes[-1].users)
 
 
 def streaming_block(node: Node, claims: Claims) -> Block | None:
+    if norm := pixel_norm_block(node, claims):
+        return norm if _is_beside_a_convolution(norm, claims) else None
+    if copy := frames_block(node, claims):
+        return copy
     if node.target in (aten.mean.dim, aten._adaptive_avg_pool2d.default):
         return _mean(node, claims)
     if node.target is aten.mul.Tensor:

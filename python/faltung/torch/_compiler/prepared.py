@@ -45,9 +45,7 @@ class PreparingRunner:
         self._recipe = recipe
         nothing: list[Tensor | None] = [None] * len(recipe.steps)
         self._folded = _Folded(b"", [], [b""] * len(nothing), nothing, nothing, [])
-        self._norm_weights = [
-            number for step in recipe.steps if step.kind == "norm" for number in step.weights()
-        ]
+        self._norm_weights = [number for step in recipe.steps for number in step.read_weights()]
         self._planned: dict[tuple[Any, ...], _Planned] = {}
 
     def note_picks(self) -> None:

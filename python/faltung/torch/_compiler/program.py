@@ -15,7 +15,7 @@ from faltung.torch._compiler.sequences import find_sequences
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._describe import math_fields
 from faltung.torch._engine import EXCHANGE, Engine
-from faltung.torch._geometry import Operand, Pass
+from faltung.torch._geometry import TYPES, Operand, Pass, joined
 
 _Placed = tuple[Operand, Place]
 # Filters are folded in each call, or kept by the runner, or kept and prepared for their picks.
@@ -46,6 +46,7 @@ class Program:
         self._recipe, self._engine = recipe, engine
         self._dtype, self._device = like.dtype, like.device
         self._math = math_fields(like)
+        self._weight_types = [one.dtype for one in weights]
         shapes = recipe.shapes(inputs, weights[len(recipe.arguments) :])
         self._values = values = [Operand.of(*one) for one in enumerate(inputs)]
         for value, step in enumerate(recipe.steps, len(inputs)):
@@ -66,7 +67,7 @@ class Program:
         places, short, value_bytes = lay_out(recipe, shapes, size, slicing, sequences)
         if use == "folded":
             start = shared._replace(offset=value_bytes)
-            filters = filters_of_each_call(recipe, weights, self._dtype, self._first_weight, start)
+            filters = filters_of_each_call(recipe, weights, self._results, self._dtype, self._first_weight, start)
 
         def tensor_of(value: int, slices: int) -> _Placed:
             operand, samples = values[value], shapes[value][0] // slices
@@ -110,32 +111,51 @@ class Program:
         problems = []
         for at in steps:
             step, y = self._recipe.steps[at], self._results[at]
-            if any(self._values[residual].strides != y.strides for residual in step.inputs[1:]):
+            if any(self._values[residual].strides != y.strides for residual in step.residuals()):
                 return False
-            x, y = (
-                _part_of(one, one.shape[0] // slicing.of(at), 0)
-                for one in (self._values[step.inputs[0]], y)
-            )
-            problems.append(self._problem_of(step, x, y, filters[at])[0])
+            tensors = [
+                (_part_of(one, one.shape[0] // slicing.of(at), 0), Place(0))
+                for one in (*map(self._values.__getitem__, step.inputs), y)
+            ]
+            problems.append(self._problem_of(step, tensors, filters[at])[0])
         return _native.sequence_gains(problems)
 
     def _problem_of(
-        self, step: Step, x: Operand, y: Operand, filter: Filter
-    ) -> tuple[str, list[int]]:
-        """With the places of its operands, where -1 is the filter and -2 the bias."""
-        bias = None if filter.bias is None else Operand.packed(-2, y.shape[1:2])
-        forward = Pass("forward", x, filter.w, y, bias)
+        self, step: Step, tensors: Sequence[_Placed], filter: Filter
+    ) -> tuple[str, list[Place]]:
+        """With the places of its operands, in the order of its table."""
+        (x, x_place), (y, y_place) = tensors[0], tensors[-1]
+        bias = None if filter.bias is None else Operand.packed(3, y.shape[1:2])
+        forward = Pass("forward", x._replace(place=0), filter.w._replace(place=1), y._replace(place=2), bias)
         problem, numbers = forward.problem(step.geometry, step.padding_after)
-        epilogue = f"beta={step.beta!r} {step.activation.fields()} {step.prologue.fields('input_')}"
-        return f"{problem} {epilogue} {self._math}", numbers
+        places = [(x_place, filter.place, y_place, filter.bias or y_place)[one] for one in numbers]
+        fields = [problem, step.activation.fields(), step.prologue.fields("input_"), self._math]
+        fields.append(f"pad_mode={step.padding_mode} upsample={joined(step.repeats or [1])}")
+        fields += [f"{name}={one!r}" for name, one in zip(("beta", "gamma"), step.betas, strict=False)]
+        if step.join:
+            fields.append(f"join={step.join} {tensors[1][0].fields('x2')}")
+            places.append(tensors[1][1])
+        if filter.scale and any(term.kind not in ("add", "sub") for term in step.terms):
+            fields.append("scale=1 scale_dtype=f32")
+            places.append(filter.scale)
+        if len(step.betas) > 1:
+            fields.append(tensors[-2][0].fields("addend"))
+            places.append(tensors[-2][1])
+        kind, epsilon, factor, *weights = step.norm
+        fields.append(f"norm={kind} epsilon={epsilon!r} norm_factor={factor!r}")
+        for name, number in zip(("norm_scale", "norm_shift"), weights, strict=True):
+            if number is not None:
+                fields.append(f"{name}=1 {name}_dtype={TYPES[self._weight_types[number]]}")
+                places.append(Place(self._first_weight + number))
+        return " ".join(fields), places
 
     def _convolution(
         self, step: Step, tensors: Sequence[_Placed], filter: Filter, is_fused: bool
     ) -> _native.ConvolutionStep:
-        (x, x_place), *residual, (y, y_place) = tensors
-        places = {x.place: x_place, y.place: y_place, -1: filter.place, -2: filter.bias or y_place}
-        problem, numbers = self._problem_of(step, x, y, filter)
+        x, y_place = tensors[0][0], tensors[-1][1]
+        problem, places = self._problem_of(step, tensors, filter)
         self.problems.append(problem)
+        residual = tensors[-1 - len(step.betas) : -1][:1]
         apart = [(place, one.described(self._dtype)) for one, place in residual if place != y_place]
         kind = torch.Size(filter.w.shape), step.geometry, self._dtype, self._device
         layer = self._engine._layers.find_block(
@@ -145,7 +165,7 @@ class Program:
             self._engine._native,
             self.prepares,
             problem,
-            [places[number] for number in numbers],
+            places,
             apart[0] if apart else None,
             layer.tally("block"),
         )
@@ -155,10 +175,11 @@ class Program:
     ) -> _native.StreamingStep:
         foldings, places = [], []
         for at in steps:
-            w, place, bias = filters[at]
-            folding, numbers = folding_of(self._recipe.steps[at], weights, w, self._dtype)
+            w, place, bias, scale = filters[at]
+            step = self._recipe.steps[at]
+            folding, numbers = folding_of(step, weights, None if scale else w, self._dtype)
             foldings.append(folding)
-            places += [*(Place(self._first_weight + one) for one in numbers), place, bias or place]
+            places += [*(Place(self._first_weight + one) for one in numbers), scale or place, bias or place]
         plan = _native.plan_foldings(self._engine._native, str(self._device), foldings)
         return _native.StreamingStep(plan, places)
 
@@ -170,10 +191,15 @@ class Program:
         places = [place for _, place in tensors]
         if step.kind == "mean":
             return _native.StreamingStep(_native.plan_mean(engine, device, x, y), places)
-        scale, shift = (
-            None if one is None else vector_of(weights[one]) for one in (step.filter, step.bias)
-        )
-        places[1:1] = [Place(self._first_weight + number) for number in step.weights()]
+        if step.kind == "frames":
+            return self._copy(step, tensors)
+        numbers = step.norm[-2:] if step.kind == "pixel norm" else (step.filter, step.bias)
+        scale, shift = (None if one is None else vector_of(weights[one]) for one in numbers)
+        places[1:1] = [Place(self._first_weight + number) for number in step.read_weights()]
+        if step.kind == "pixel norm":
+            norm = *step.norm[:3], scale, shift
+            plan = _native.plan_channel_norm(engine, device, x, y, *norm, *step.activation)
+            return _native.StreamingStep(plan, places)
         if step.kind == "gate":
             gate = tensors[1][0]
             flat = gate._replace(shape=gate.shape[:2], strides=gate.strides[:2])
@@ -182,3 +208,16 @@ class Program:
             engine, device, x, y, step.groups, step.epsilon, scale, shift, *step.activation
         )
         return _native.StreamingStep(plan, places)
+
+    def _copy(self, step: Step, tensors: Sequence[_Placed]) -> _native.StreamingStep:
+        parts, places = [], []
+        for (one, place), (first, count) in zip(tensors, step.frames, strict=False):
+            skipped = first * one.strides[2] * self._dtype.itemsize
+            shape = (*one.shape[:2], count, *one.shape[3:])
+            part = one._replace(shape=shape, alignment=math.gcd(one.alignment, skipped))
+            parts.append(part.described(self._dtype))
+            places.append(place._replace(offset=place.offset + skipped))
+        y, place = tensors[-1]
+        images = parts[0], parts[1] if len(parts) > 1 else None, y.described(self._dtype)
+        plan = _native.plan_copy(self._engine._native, str(self._device), *images)
+        return _native.StreamingStep(plan, [*places, place])

@@ -30,6 +30,19 @@ class Function(NamedTuple):
         return f"{prefix}activation={self.name} {prefix}slope={self.slope!r}"
 
 
+class PixelNorm(NamedTuple):
+    """Over the channels of each pixel, by the engine's name for it."""
+
+    kind: str = "none"
+    epsilon: float = 0.0
+    factor: float = 1.0
+    scale: int | None = None
+    shift: int | None = None
+
+    def weights(self) -> list[int]:
+        return [number for number in (self.scale, self.shift) if number is not None]
+
+
 class Term(NamedTuple):
     """What follows a convolution and folds into its filter and bias."""
 
@@ -42,28 +55,44 @@ class Term(NamedTuple):
 
 class Step(NamedTuple):
     kind: str
-    """A "convolution", a "norm", a "mean" of each channel, or a "gate", which scales each one."""
+    """A "convolution", a group "norm", a "pixel norm", a "mean" of each channel, a "gate", which
+    scales each one, or a copy of some "frames"."""
     name: str
     """Of its module. This and `fused` are for the summary."""
     fused: tuple[str, ...] = ()
     inputs: tuple[int, ...] = ()
-    """The image, and then the residual or the gate."""
+    """The image, its second part if it is joined, and then the residuals or the gate."""
     has_channels_last: bool = True
     geometry: Geometry = Geometry((), (), (), False, (), 1)
     """Of the folded convolution. Its padding is that before the image."""
     padding_after: tuple[int, ...] = ()
+    padding_mode: str = "zeros"
+    join: str = ""
+    """Along "channels" or "time"."""
     upsample: tuple[int, ...] = ()
+    """It is folded into the filter. `repeats` is one that the prologue does."""
+    repeats: tuple[int, ...] = ()
     filter: int | None = None
     bias: int | None = None
     """A norm's scale and shift stand in the place of these two."""
     terms: tuple[Term, ...] = ()
-    beta: float = 0.0
-    """Of the residual."""
+    betas: tuple[float, ...] = ()
+    """Of the residuals."""
+    norm: PixelNorm = PixelNorm()
     prologue: Function = Function()
     activation: Function = Function()
     groups: int = 0
     epsilon: float = 0.0
-    """Both are a norm's."""
+    """Both are a group norm's."""
+    frames: tuple[tuple[int, int], ...] = ()
+    """The first and the count of those that a copy takes from each input."""
+
+    def residuals(self) -> tuple[int, ...]:
+        return self.inputs[len(self.inputs) - len(self.betas) :]
+
+    def read_weights(self) -> list[int]:
+        """Those that it reads as they are, a value for each channel."""
+        return self.weights() if self.kind == "norm" else self.norm.weights()
 
     def all_terms(self) -> list[Term]:
         return [*[Term("add", self.bias, 0.0)] * (self.bias is not None), *self.terms]
@@ -87,9 +116,16 @@ class Step(NamedTuple):
         w = self.filter_shape(weights)
         return w[1] * self.geometry.groups if self.geometry.transposed else w[0]
 
-    def output_shape(self, x: Sequence[Any], weights: _Shapes) -> tuple[Any, ...]:
+    def output_shape(self, inputs: _Shapes, weights: _Shapes) -> tuple[Any, ...]:
+        x = list(inputs[0])
+        if self.kind == "frames":
+            x[2] = sum(count for _, count in self.frames)
         if self.kind != "convolution":
             return (*x[:2], *[1] * len(x[2:])) if self.kind == "mean" else tuple(x)
+        if self.join == "time":
+            x[2] = x[2] + inputs[1][2]
+        for axis, factor in enumerate(self.repeats, 2):
+            x[axis] = x[axis] * factor
         w = self.filter_shape(weights)
         stride, before, dilation, transposed, extra, _ = self.geometry
         shape = [x[0], self.channels(weights)]
@@ -126,13 +162,14 @@ class Recipe(NamedTuple):
         weights = [*self.argument_shapes, *(one.shape for one in computed)]
         shapes = [tuple(one.shape) for one in inputs]
         for step in self.steps:
-            shapes.append(step.output_shape(shapes[step.inputs[0]], weights))
+            shapes.append(step.output_shape([shapes[one] for one in step.inputs], weights))
         return shapes
 
     def vectors(self) -> set[int]:
         """The weights that some step reads as a value for each channel."""
         skips = (step.weights()[step.kind == "convolution" :] for step in self.steps)
-        return {number for numbers in skips for number in numbers}
+        norms = (step.norm.weights() for step in self.steps)
+        return {number for numbers in (*skips, *norms) for number in numbers}
 
 
 @functools.lru_cache(1024)
@@ -142,6 +179,7 @@ def parse(text: str) -> Recipe:
         step._replace(
             geometry=Geometry(*step.geometry),
             terms=tuple(map(Term._make, step.terms)),
+            norm=PixelNorm(*step.norm),
             prologue=Function(*step.prologue),
             activation=Function(*step.activation),
         )

@@ -15,7 +15,7 @@ from faltung.torch._compiler.nodes import are_equal, arguments_of, aten, example
 _MOST_FACTOR = 4
 
 
-def _value_of(node: Node, known: dict[Node, Any]) -> Any:
+def value_on_example(node: Node, known: dict[Node, Any]) -> Any:
     """On a CPU, at the sizes of the example. Raises LookupError if it depends on another tensor."""
     if node not in known:
         example = node.meta.get("val")
@@ -23,7 +23,7 @@ def _value_of(node: Node, known: dict[Node, Any]) -> Any:
             return example.node.hint
         if node.op != "call_function" or isinstance(example, torch.SymInt | torch.SymFloat):
             raise LookupError(node.name)
-        arguments, named = map_arg((node.args, node.kwargs), lambda one: _value_of(one, known))
+        arguments, named = map_arg((node.args, node.kwargs), lambda one: value_on_example(one, known))
         named = {name: "cpu" if name == "device" else one for name, one in named.items()}
         known[node] = node.target(*arguments, **named)
     return known[node]
@@ -37,7 +37,7 @@ def _repeats_pixels(index: Node, factors: Sequence[int]) -> bool:
     with _pytorch.with_real_tensors():
         expected = torch.arange(math.prod(sizes), device="cpu").view(1, 1, *sizes)
         try:
-            found = _value_of(index, {image: expected})
+            found = value_on_example(index, {image: expected})
         except LookupError:
             return False
         for axis, factor in enumerate(factors, 2):

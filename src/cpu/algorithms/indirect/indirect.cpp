@@ -63,6 +63,8 @@ class Indirect final : public EstimatedAlgorithm {
   std::string version() const override { return version_with({"cpu/algorithms/indirect/"}); }
 
  private:
+  BlockParts fusions() const override { return {.padding_mode = true}; }
+
   Offer list_configs(const Problem& problem) const override {
     if (std::string reason = refusal_of_indirect(problem); !reason.empty()) return refuse(reason);
     Offer offer{{Config{}}};
@@ -101,7 +103,8 @@ bool joins_taps(const Correlation& correlation) {
   const Index channels = image.size[channel_axis];
   const Index taps = correlation.shapes.filter.size[x_axis];
   // Taps that reach into the padding are copied, and there should be few of them.
-  return correlation.along(x_axis).tap_step == 1 && image.stride[x_axis] == channels &&
+  return correlation.padding_mode == PaddingMode::zeros &&
+         correlation.along(x_axis).tap_step == 1 && image.stride[x_axis] == channels &&
          channels <= most_joined_channels && taps > 1 && taps * channels <= most_chain &&
          image.size[x_axis] >= 3 * taps;
 }
@@ -186,8 +189,10 @@ const float* PixelLister::image_row(const Coordinates& place, Index tap_z, Index
   Index offset = place[outer_axis] * image.stride[outer_axis] + group * image.stride[group_axis];
   for (const auto& [axis, tap] : {std::pair(z_axis, tap_z), std::pair(y_axis, tap_y)}) {
     const CorrelationAxis& along = correlation.along(axis);
-    const Index at =
-        grid.phases[axis].start + place[axis] * along.image_step + tap * along.tap_step;
+    const Index at = padded_source(
+        correlation.padding_mode,
+        grid.phases[axis].start + place[axis] * along.image_step + tap * along.tap_step,
+        image.size[axis]);
     if (at < 0 || at >= image.size[axis]) return nullptr;
     offset += (axis == y_axis && rings.image > 0 ? at % rings.image : at) * image.stride[axis];
   }
@@ -200,8 +205,12 @@ void PixelLister::list_inputs(const float* row, Index first, Index step,
   const Index stride = parties.image.stride[x_axis];
   Index begin = 0;
   Index end = std::ssize(table);
-  while (begin < end && first + begin * step < 0) table[begin++] = zeros;
-  while (begin < end && first + (end - 1) * step >= size) table[--end] = zeros;
+  const auto list_padding = [&](Index at) {
+    const Index source = padded_source(correlation.padding_mode, first + at * step, size);
+    table[at] = source >= 0 && source < size ? row + source * stride : zeros;
+  };
+  while (begin < end && first + begin * step < 0) list_padding(begin++);
+  while (begin < end && first + (end - 1) * step >= size) list_padding(--end);
   for (Index at = begin; at < end; ++at) table[at] = row + (first + at * step) * stride;
 }
 

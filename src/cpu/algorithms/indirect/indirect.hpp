@@ -41,7 +41,7 @@ struct Rings {
 
 /// A task's means to list the addresses of pixels.
 struct PixelLister {
-  /// The image's row under a result, for a tap in depth and height. Null in the padding.
+  /// The image's row under a result, for a tap in depth and height. Null in a padding of zeros.
   const float* image_row(const Coordinates& place, Index tap_z, Index tap_y) const;
   /// The pixels first + i * step of such a row.
   void list_inputs(const float* row, Index first, Index step, std::span<const float*> table) const;

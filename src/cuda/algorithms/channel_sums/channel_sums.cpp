@@ -46,7 +46,7 @@ class ChannelSums final : public KernelFamilyOf<SumsParams, KernelLayout<SumsSha
   std::optional<KernelLayout<SumsShape>> layout_of(const SumsParams& params) const override {
     const int loads = params.loads;
     const Image& image = dy_.image;
-    const int is_widened = has_mixed_types(problem_) ? 1 : 0;
+    const int is_widened = block_parts(problem_).mixed_types ? 1 : 0;
     const SumsShape shape = dy_.has_contiguous_channels()
                                 ? SumsShape{dy_.channel_run(), 1, 0, loads, is_widened}
                                 : SumsShape{1, dy_.column_run(), 1, loads, is_widened};
@@ -110,7 +110,7 @@ FamilyOffer channel_sums_for(const Problem& problem, const GpuLimits& limits) {
 
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "channel_sums", channel_sums_for,
-                                           Fusions{.mixed_types = true});
+                                           BlockParts{.mixed_types = true});
 }
 
 }  // namespace faltung::cuda

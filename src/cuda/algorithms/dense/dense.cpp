@@ -73,8 +73,8 @@ int Dense::lay_out_axis(DenseShape& shape, int axis, int tile) const {
   const int run = axis == 2 ? column_run_of(c_.in, true, under_tile) : 1;
   // Where one tile spans the image, only the image is loaded. The zeros before the next row then
   // serve as those after this one.
-  const bool spans = c_.pads[axis] >= 0 && c_.out.image.space[axis] <= tile &&
-                     c_.in.image.space[axis] <= under_tile;
+  const bool spans = c_.has_zero_padding() && c_.pads[axis] >= 0 &&
+                     c_.out.image.space[axis] <= tile && c_.in.image.space[axis] <= under_tile;
   window = c_.window(axis, tile, 1, spans ? 1 : run);
   smem.phases[axis] = window.stride;
   if (axis == 2) smem.column_run = run;
@@ -100,7 +100,7 @@ std::optional<DenseShape> Dense::begin_shape(const DenseParams& params) const {
   shape.epilogue_kind = c_.epilogue_kind();
   SharedTile& smem = shape.in;
   smem = {tile[0], channels};
-  smem.activation = int(c_.prologue.activation);
+  smem.prologue = c_.block.prologue_kind;
   smem.channel_pitch = 1;
   smem.is_channels_last = c_.in.has_contiguous_channels() ? 1 : 0;
   smem.channel_run = smem.is_channels_last != 0
@@ -196,7 +196,7 @@ Cost Dense::mean_cost(const DenseShape& shape, const Cost& loading, const Cost& 
 Cost Dense::product_cost(int columns) { return {4, columns / 16.0, std::max(columns, 32) / 8.0}; }
 
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "dense", dense_for, Fusions{.prologue = true});
+  return std::make_unique<RankedAlgorithm>(gpu, "dense", dense_for, staged_parts);
 }
 
 }  // namespace faltung::cuda

@@ -36,6 +36,8 @@ struct DenseShape {
   constexpr int consumer_registers() const {
     return mean_registers + (mean_registers - producer_registers()) * producers() / warpgroups;
   }
+  /// Those that store their outputs together. A norm needs all of a pixel's channels.
+  constexpr int storing_warpgroups() const { return epilogue_kind.norm != 0 ? warpgroups : 1; }
   /// A sweep's products for each buffer.
   constexpr int steps() const { return in.channels / (2 * in.chunk) * taps(); }
   /// The steps that a sweep unrolls: whole filters, and whole turns of its registers.

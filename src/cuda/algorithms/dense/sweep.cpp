@@ -45,6 +45,7 @@ class DenseSweep final : public Dense {
     while (shape.steps() % shape.products != 0) --shape.products;
     if (shape.products < 2 || shape.stretch() > most_steps || !lay_out_outputs(shape))
       return std::nullopt;
+    if (!can_finish(c, shape.out, shape.storing_warpgroups())) return std::nullopt;
     const auto block = fit_buffers(shape, shape.in.size, shape.warpgroups * shape.out.size);
     const auto tiling = c.tiling(shape.axes, channel_tiles(shape), shape.in.images);
     if (!block || !tiling || packing_threads(shape) * shape.taps() >= most_position)
@@ -92,8 +93,8 @@ class DenseSweep final : public Dense {
     const Cost weights{1, 4, 0, 16 * warp_size, 0.4 / shape.products};
     const Cost round = shape.steps() * (product_cost(shape.columns) + weights) + Cost{40};
     const double eights = shape.columns * shape.phases() / 8.0;
-    const Cost writing = (1 + shape.epilogue_kind.has_beta) *
-                         moving_cost(c.out, shape.out, warpgroup_threads, false);
+    const Cost writing =
+        shape.epilogue_kind.passes() * moving_cost(c.out, shape.out, warpgroup_threads, false);
     const Cost loading = moving_cost(c.in, shape.in, shape.producers() * warpgroup_threads, true);
     return mean_cost(shape, rounds(shape) * (loading + Cost{40}),
                      rounds(shape) * round + writing + Cost{150 + 11 * eights, 2 * eights});
@@ -117,7 +118,8 @@ class DenseSweep final : public Dense {
     const auto& [shape, tiling, estimate] = layout;
     return plan_sweep(
         gpu, correlation(), tiling,
-        {"algorithms/dense/sweep.cuh", instance_of("dense", correlation().dtype, shape), estimate},
+        {"algorithms/dense/sweep.cuh", instance_of("dense", correlation().dtype, shape), estimate,
+         shape.storing_warpgroups() * warpgroup_threads / warp_size},
         dense_packing(correlation(), shape, packing_threads(shape)));
   }
 };

@@ -6,6 +6,7 @@
 #include "cuda/algorithms/dense/tile_pipeline.cuh"
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/fragments.cuh"
+#include "cuda/device/tile_finisher.cuh"
 #include "cuda/device/wgmma.cuh"
 
 namespace faltung::cuda {
@@ -64,9 +65,9 @@ class DenseSweep {
     end_products<0>();
   }
 
-  /// `out` holds the old outputs if there is a beta. `biases` are those of this lane's two rows.
+  /// `out` holds the old outputs if there is a beta. `terms` are those of this lane's two rows.
   __forceinline__ void finish(const EpilogueOp<Element, Shape.epilogue_kind>& epilogue_op,
-                              const float (&biases)[2], Element* out) {
+                              const ChannelTerms<float> (&terms)[2], Element* out) {
     constexpr int pitch = Shape.out.pitches[2];
     constexpr bool has_beta = Shape.epilogue_kind.has_beta != 0;
     const int lane = lane_number();
@@ -77,7 +78,7 @@ class DenseSweep {
       Vector<Element, 4> values;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        values.at[i] = epilogue_op(sums[i], has_beta ? float(*own(i)) : 0, biases[i / 2]);
+        values.at[i] = epilogue_op(sums[i], has_beta ? float(*own(i)) : 0, terms[i / 2]);
       const auto bits = activated_bits<Shape.epilogue_kind.activation>(values, epilogue_op.slope());
       if constexpr (is_same<Element, float>) {
 #pragma unroll
@@ -142,8 +143,8 @@ __forceinline__ void load_sweep_tiles(const SweepArguments& arguments, Tiles& pi
     for (corner.channel = first; corner.channel < first + fans.in; corner.channel += channels) {
       pipeline.fill([&](Element* smem) {
         const In in(arguments.in, corner, first + fans.in, smem);
-        in.load(arguments.input_slope);
-        in.finish_prologue(arguments.input_slope);
+        in.load(arguments.prologue);
+        in.finish_prologue(arguments.prologue);
       });
     }
   }
@@ -168,7 +169,7 @@ class DenseOutputs {
 
   /// They arrive while the products run.
   __forceinline__ void start_loading_old() const {
-    sync_warpgroup(warpgroup_);
+    sync();
     mover().load_old(arguments_.old_offset);
   }
 
@@ -177,16 +178,32 @@ class DenseOutputs {
     const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments_);
     const int row = static_cast<int>(threadIdx.x % warpgroup_threads / warp_size) * 16;
     const int channel = corner_.channel + row + lane_number() / 4;
-    const float biases[2] = {epilogue_op.bias_of(smaller(channel, end_ - 1)),
-                             epilogue_op.bias_of(smaller(channel + 8, end_ - 1))};
+    const ChannelTerms<float> terms[2] = {epilogue_op.terms_of(smaller(channel, end_ - 1)),
+                                          epilogue_op.terms_of(smaller(channel + 8, end_ - 1))};
     if constexpr (Shape.epilogue_kind.has_beta != 0) finish_own_copies();
-    sync_warpgroup(warpgroup_);
-    if (row < channels) sweep.finish(epilogue_op, biases, smem_ + row);
-    sync_warpgroup(warpgroup_);
-    mover().store();
+    sync();
+    if (row < channels) sweep.finish(epilogue_op, terms, smem_ + row);
+    sync();
+    constexpr int size = Shape.out.size;
+    const int before = parts > 1 ? warpgroup_ : 0;
+    Place corner = corner_;
+    corner.channel -= before * warpgroup_rows;
+    store_outputs<Shape.epilogue_kind, parts>(
+        arguments_, TileMover<Element, Shape.out, parts * warpgroup_threads>(
+                        arguments_.out, corner, end_, smem_ - before * size));
   }
 
  private:
+  static constexpr int parts = Shape.storing_warpgroups();
+
+  __forceinline__ void sync() const {
+    if constexpr (parts > 1) {
+      sync_warpgroups<parts>();
+    } else {
+      sync_warpgroup(warpgroup_);
+    }
+  }
+
   __forceinline__ auto mover() const {
     return TileMover<Element, Shape.out, warpgroup_threads>(arguments_.out, corner_, end_, smem_);
   }

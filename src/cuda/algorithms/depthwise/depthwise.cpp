@@ -226,7 +226,7 @@ FamilyOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
 
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "depthwise", depthwise_for,
-                                           Fusions{.side_outputs = true});
+                                           BlockParts{.scale = true, .bias_gradient = true});
 }
 
 }  // namespace faltung::cuda

@@ -78,9 +78,9 @@ struct DepthwiseTile {
   __forceinline__ void store(const SweepArguments& arguments, const Place& corner) const {
     const Image& out = arguments.out;
     const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
-    Real bias[channels];
+    ChannelTerms<Real> terms[channels];
 #pragma unroll
-    for (int c = 0; c < channels; ++c) bias[c] = epilogue_op.bias_of(corner.channel + c);
+    for (int c = 0; c < channels; ++c) terms[c] = epilogue_op.terms_of(corner.channel + c);
     auto* first = address_of<Element>(out, corner);
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
@@ -91,7 +91,7 @@ struct DepthwiseTile {
       for (int i = 0; i < columns * channels; ++i) {
         Real& result = results.at[i / channels].at[i % channels];
         result =
-            epilogue_op(sums[row].at[i / channels].at[i % channels], result, bias[i % channels]);
+            epilogue_op(sums[row].at[i / channels].at[i % channels], result, terms[i % channels]);
       }
       results.template store<Shape.epilogue_kind.activation>(
           out, down(out, first, row), corner.space[2], corner.space[1] + row < out.space[1],

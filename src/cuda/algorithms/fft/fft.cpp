@@ -129,7 +129,7 @@ std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library) {
   };
   const std::initializer_list<std::string_view> uses{"cuda/algorithms/depthwise/",
                                                      "cuda/vendor/cufft"};
-  return std::make_unique<RankedAlgorithm>(gpu, "fft", family_for, Fusions{}, uses);
+  return std::make_unique<RankedAlgorithm>(gpu, "fft", family_for, BlockParts{}, uses);
 }
 
 }  // namespace faltung::cuda

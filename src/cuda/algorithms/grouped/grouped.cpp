@@ -95,9 +95,9 @@ std::optional<GroupedLayout> Grouped::begin_layout(const GroupedParams& params) 
       lay_out_tile(c_.out, {tile, shape.bundles * shape.outs(), outs, tile[3], true, 8});
   const auto tiling =
       c_.tiling(shape.axes, ceil_div(c_.groups, shape.merged * shape.bundles), tile[0]);
-  if (!in || !out || !tiling) return std::nullopt;
+  if (!in || !out || !tiling || !can_finish(c_, *out, 1)) return std::nullopt;
   shape.stage = {*in, *out};
-  shape.stage.in.activation = int(c_.prologue.activation);
+  shape.stage.in.prologue = c_.block.prologue_kind;
   return {{shape, *tiling, {}}};
 }
 
@@ -109,8 +109,9 @@ double Grouped::conflicts_of(const GroupedShape& shape) {
 }
 
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "grouped", grouped_for,
-                                           Fusions{.prologue = true, .side_outputs = true});
+  BlockParts parts = staged_parts;
+  parts.bias_gradient = true;
+  return std::make_unique<RankedAlgorithm>(gpu, "grouped", grouped_for, parts);
 }
 
 }  // namespace faltung::cuda

@@ -87,10 +87,10 @@ class GroupedSweep final : public Grouped {
     GroupedShape plain{{}, {}, shape.fan_in, shape.fan_out, shape.merged, 1, 1, shape.column_tiles,
                        1,  {}};
     for (int axis = 0; axis < 3; ++axis) plain.axes[axis].taps = shape.axes[axis].taps;
-    return plan_sweep(
-        gpu, correlation(), layout.tiling,
-        {"algorithms/grouped/sweep.cuh", instance_of("grouped", dtype, shape), layout.estimate},
-        Packing{instance_of("grouped_filter", dtype, plain), packed_words(shape), 4});
+    return plan_sweep(gpu, correlation(), layout.tiling,
+                      {"algorithms/grouped/sweep.cuh", instance_of("grouped", dtype, shape),
+                       layout.estimate, shape.stage.warps},
+                      Packing{instance_of("grouped_filter", dtype, plain), packed_words(shape), 4});
   }
 };
 

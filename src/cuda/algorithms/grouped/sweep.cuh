@@ -118,12 +118,12 @@ struct GroupedProduct {
     const int last = arguments.out.channels - 1;
 #pragma unroll
     for (int column = 0; column < column_tiles; ++column) {
-      const float first_bias = epilogue_op.bias_of(smaller(channel + 8 * column, last));
-      const float second_bias = epilogue_op.bias_of(smaller(channel + 8 * column + 1, last));
+      const auto first = epilogue_op.terms_of(smaller(channel + 8 * column, last));
+      const auto second = epilogue_op.terms_of(smaller(channel + 8 * column + 1, last));
 #pragma unroll
       for (int row = 0; row < 2 * row_tiles; ++row) {
         if (rows[row] < 0) continue;
-        finish_pair(epilogue_op, sums[row / 2][column] + row % 2 * 2, first_bias, second_bias,
+        finish_pair(epilogue_op, sums[row / 2][column] + row % 2 * 2, first, second,
                     out + rows[row] + 8 * column);
       }
     }

@@ -55,6 +55,7 @@ class PointwiseOutput {
   static constexpr bool is_turned = Shape.d.is_turned != 0;
   static constexpr bool has_beta = Shape.epilogue_kind.has_beta != 0;
   static constexpr int columns = Shape.columns;
+  static constexpr int terms = Shape.terms();
   static constexpr int piece = panel_width / sizeof(Stored);
   static constexpr int run = Shape.d.run;
   static constexpr int spread = Shape.d.spread;
@@ -67,9 +68,12 @@ class PointwiseOutput {
         piece_(memory + warpgroup * PointwiseShape::piece_bytes),
         biases_(
             reinterpret_cast<float*>(memory + pointwise_warpgroups * PointwiseShape::piece_bytes) +
-            warpgroup * columns) {}
+            warpgroup * columns * terms) {}
 
-  using Biases = Words<float, parts_of(columns, warpgroup_threads)>;
+  /// And the scales, if there are any.
+  struct Biases {
+    float at[parts_of(columns, warpgroup_threads)][terms];
+  };
 
   /// This thread's part. They arrive while the products run.
   __forceinline__ Biases fetch_biases(const Job& job) const {
@@ -77,9 +81,11 @@ class PointwiseOutput {
     Biases biases;
     int column = job.columns.first + static_cast<int>(threadIdx.x % warpgroup_threads);
 #pragma unroll
-    for (float& bias : biases.at) {
+    for (float (&own)[terms] : biases.at) {
       const bool present = data != nullptr && column < job.columns.end;
-      bias = Vector<Element, 1>::load(data + column * arguments_.bias_stride, present).at[0];
+      own[0] = Vector<Element, 1>::load(data + column * arguments_.bias_stride, present).at[0];
+      if constexpr (terms > 1)
+        own[1] = read_coefficient(arguments_.scale, 0, smaller(column, job.columns.end - 1), 1);
       column += warpgroup_threads;
     }
     return biases;
@@ -99,7 +105,10 @@ class PointwiseOutput {
 #pragma unroll
     for (int first = 0; first < columns; first += warpgroup_threads) {
       const int column = first + static_cast<int>(threadIdx.x % warpgroup_threads);
-      if (column < columns) biases_[column] = biases.at[first / warpgroup_threads];
+      if (column >= columns) continue;
+      biases_[column] = biases.at[first / warpgroup_threads][0];
+      if constexpr (terms > 1)
+        biases_[columns + column] = arguments_.alpha * biases.at[first / warpgroup_threads][1];
     }
     unroll<parts_of(columns, piece)>([&]<int Number> {
       constexpr int first = Number * piece;
@@ -141,10 +150,12 @@ class PointwiseOutput {
   template <int First, int Count>
   __forceinline__ void lay_out(const WgmmaSums& sums) const {
     // All at once, since each wait is behind the last piece's stores.
-    Bits<8> biases[Count / 8];
+    Bits<8> biases[Count / 8][terms];
 #pragma unroll
-    for (int eight = 0; eight < Count / 8; ++eight)
-      biases[eight] = load_shared<8>(biases_ + First + 8 * eight + lane_number() % 4 * 2);
+    for (int i = 0; i < Count / 8 * terms; ++i) {
+      biases[i / terms][i % terms] = load_shared<8>(biases_ + i % terms * columns + First +
+                                                    i / terms * 8 + lane_number() % 4 * 2);
+    }
 #pragma unroll
     for (int column = 0; column < Count; column += 16) {
       Vector<Stored, 8> values;
@@ -152,8 +163,10 @@ class PointwiseOutput {
       for (int i = 0; i < 8; ++i) {
         // The last eight columns may lie past the tile, and are then never stored.
         const int eight = smaller(column / 8 + i / 4, Count / 8 - 1);
-        values.at[i] = arguments_.alpha * sums.at[First / 8 + eight][i % 4] +
-                       __uint_as_float(biases[eight].at[i % 2]);
+        const float scale =
+            terms > 1 ? __uint_as_float(biases[eight][terms - 1].at[i % 2]) : arguments_.alpha;
+        values.at[i] =
+            scale * sums.at[First / 8 + eight][i % 4] + __uint_as_float(biases[eight][0].at[i % 2]);
       }
       if constexpr (has_beta) {
         const auto old = Vector<Stored, 8>::of(take_sixteen(column));

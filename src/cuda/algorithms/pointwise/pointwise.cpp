@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "algorithm/rewrites/staged_plan.hpp"
+#include "algorithm/streaming.hpp"
 #include "cuda/algorithms/pointwise/matrices.hpp"
 #include "cuda/tiling/kernel_family.hpp"
 #include "cuda/tiling/plans.hpp"
@@ -52,6 +53,7 @@ class PointwisePlan final : public Executable {
     arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
     arguments.d.data = tensors.out;
     arguments.bias = tensors.bias;
+    arguments.scale.data = tensors.scale;
     arguments.old_offset = old_offset_of(tensors, dtype_);
     if (map_a_) arguments.a_map = map_a_(arguments.a.data);
     if (map_b_) arguments.b_map = map_b_(arguments.b.data);
@@ -158,7 +160,8 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
         .buffers = buffers,
         .kept_buffers = keeps_b ? all_rounds() : 0,
         .has_gaps = gaps.empty() ? 0 : 1,
-        .epilogue_kind = {has_beta, static_cast<int>(problem_.options().activation)}};
+        .epilogue_kind = {has_beta, static_cast<int>(problem_.options().activation),
+                          has(problem_, Operand::scale) ? 1 : 0}};
     shape.a.is_mapped = a_tiles() ? 1 : 0;
     shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
     shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;
@@ -230,6 +233,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     arguments.b = matrices_.b.argument;
     arguments.d = matrices_.d.argument;
     arguments.bias_stride = geometry_of(problem_).bias_stride;
+    arguments.scale = coefficients_of(desc_of(problem_, Operand::scale));
     arguments.alpha = float(problem_.options().alpha);
     arguments.beta = float(problem_.options().beta);
     arguments.slope = float(problem_.options().slope);
@@ -289,9 +293,9 @@ FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
   auto offered = offer_matrices(inner);
   auto* matrices = std::get_if<Matrices>(&offered);
   if (matrices == nullptr) return std::get<std::string>(offered);
-  if (c->pass == Pass::backward_data && problem.bias() &&
+  if (c->pass == Pass::backward_data && (problem.bias() || has(problem, Operand::scale)) &&
       problem.x().element_count() != problem.y().element_count() / c->fan_in * c->fan_out)
-    return "its strided backward-data has no bias";
+    return "its strided backward-data has no bias or scale";
   const auto copies = [&](const Sheet& sheet) {
     return sheet.run * sheet.spread * c->element_bytes() >= 4;
   };
@@ -305,7 +309,8 @@ FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "pointwise", pointwise_for);
+  return std::make_unique<RankedAlgorithm>(gpu, "pointwise", pointwise_for,
+                                           BlockParts{.scale = true});
 }
 
 }  // namespace faltung::cuda

@@ -57,11 +57,13 @@ struct PointwiseShape {
   constexpr int all_buffers_bytes() const {
     return buffers * a_bytes() + (kept_buffers != 0 ? kept_buffers : buffers) * b_bytes();
   }
-  /// After the buffers, each warpgroup has a piece of d and a float for each column's bias.
+  /// After the buffers, each warpgroup has a piece of d and a float for each column's bias and
+  /// scale.
   static constexpr int piece_bytes = warpgroup_rows * panel_width;
+  constexpr int terms() const { return 1 + epilogue_kind.has_scale; }
   constexpr int shared_bytes() const {
     return barrier_bytes + panel_alignment + all_buffers_bytes() +
-           pointwise_warpgroups * (piece_bytes + 4 * columns);
+           pointwise_warpgroups * (piece_bytes + 4 * columns * terms());
   }
 };
 
@@ -92,6 +94,7 @@ struct PointwiseArguments {
   Index partial_stride;
   const void* bias;
   Index bias_stride;
+  Coefficients scale;
   float alpha;
   float beta;
   float slope;

@@ -1,4 +1,5 @@
-// Accepts every problem with one output and needs no workspace, so that there is always an answer.
+// Accepts every problem with one output and no norm, and needs no workspace, so that there is
+// always an answer.
 #include <fmt/core.h>
 
 #include "cuda/algorithms/algorithms.hpp"
@@ -16,12 +17,13 @@ bool writes_image(Pass pass) { return pass == Pass::forward || pass == Pass::bac
 KernelSpec kernel_for(const Problem& problem) {
   const std::string_view type = device_type(problem.dtype());
   const auto prologue = static_cast<int>(problem.options().prologue.activation);
+  const bool is_gathered = block_parts(problem).reshapes_image();
   return {"algorithms/simple/simple.cuh",
           writes_image(problem.pass())
-              ? fmt::format("simple_image<{}, {}, {}>", type, problem.pass() == Pass::backward_data,
-                            prologue)
-              : fmt::format("simple_filter<{}, {}, {}>", type, device_type(problem.output().dtype),
-                            prologue),
+              ? fmt::format("simple_image<{}, {}, {}, {}>", type,
+                            problem.pass() == Pass::backward_data, prologue, is_gathered)
+              : fmt::format("simple_filter<{}, {}, {}, {}>", type,
+                            device_type(problem.output().dtype), prologue, is_gathered),
           "SimpleArguments", simple_threads};
 }
 
@@ -29,7 +31,7 @@ class SimplePlan final : public Executable {
  public:
   SimplePlan(Gpu& gpu, const Problem& problem)
       : pass_(problem.pass()),
-        arguments_{nullptr,
+        arguments_{block_sources_of(problem),
                    nullptr,
                    nullptr,
                    nullptr,
@@ -44,9 +46,7 @@ class SimplePlan final : public Executable {
 
   void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
     SimpleArguments arguments = arguments_;
-    if (pass_ != Pass::backward_bias) {
-      arguments.first = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
-    }
+    if (pass_ != Pass::backward_bias) arguments.sources = arguments.sources.at(tensors);
     arguments.second = writes_image(pass_) ? tensors.w : tensors.dy;
     arguments.bias = tensors.bias;
     arguments.out = tensors.out;
@@ -66,7 +66,7 @@ class Simple final : public Algorithm {
 
   std::string_view name() const override { return "simple"; }
   std::string version() const override { return version_with({"cuda/algorithms/simple/"}); }
-  Fusions fusions() const override { return {.prologue = true, .mixed_types = true}; }
+  BlockParts fusions() const override { return directly_summed_parts; }
 
   Offer make_offer(const Problem& problem) const override {
     // A gradient of the filter takes one block for each element, which may leave most of a GPU

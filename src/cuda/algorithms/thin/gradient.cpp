@@ -107,7 +107,7 @@ FamilyOffer thin_gradient(const Problem& problem, const Correlation& correlation
   // The sum then runs over the pixels of x, and meets zeros around dy.
   if (!correlation.math.allow_transforms)
     return "with few channels in dy, it needs allow_transforms";
-  if (has_side_outputs(problem)) return "with few channels in dy, it has no side outputs";
+  if (block_parts(problem).bias_gradient) return "with few channels in dy, it has no side outputs";
   Correlation swapped = correlation;
   reverse(swapped);
   return std::make_unique<ThinGradient>(problem, swapped, limits, true);

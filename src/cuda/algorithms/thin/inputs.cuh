@@ -48,16 +48,22 @@ class ThinInputs {
   }
 
   __forceinline__ void finish(const EpilogueOp<Element, Shape.epilogue_kind>& epilogue_op,
-                              const float* biases, Element* out) const {
+                              const float* biases, int first_channel, int last_channel,
+                              Element* out) const {
     constexpr int pitch = Shape.stage.out.pitches[2];
     const int first_column = lane_number() % 4 * 2;
 #pragma unroll
     for (int column = 0; column < column_tiles; ++column) {
       const auto bias = Vector<float, 2>::of(load_shared<8>(biases + 8 * column + first_column));
+      const auto terms = [&](int i) -> ChannelTerms<float> {
+        const int channel = smaller(first_channel + 8 * column + first_column + i, last_channel);
+        return {epilogue_op.scale_of(channel), bias.at[i]};
+      };
+      const ChannelTerms<float> pair[2] = {terms(0), terms(1)};
 #pragma unroll
       for (int row = 0; row < 2 * row_tiles; ++row) {
         if (pixels % (16 * row_tiles) != 0 && pixel_ + 8 * row >= pixels) continue;
-        finish_pair(epilogue_op, sums_[row / 2][column] + row % 2 * 2, bias.at[0], bias.at[1],
+        finish_pair(epilogue_op, sums_[row / 2][column] + row % 2 * 2, pair[0], pair[1],
                     out + (pixel_ + 8 * row) * pitch + 8 * column + first_column);
       }
     }
@@ -142,7 +148,7 @@ void thin_inputs(const SweepArguments& arguments) {
          first += shape.stage.warps * step) {
       Product product(in, first);
       product.add(table, weights);
-      product.finish(epilogue_op, biases, out);
+      product.finish(epilogue_op, biases, slice * columns, arguments.out.channels - 1, out);
     }
   };
   sweep_tile<Element, Shape>(arguments, tile, {0, channels, slice * columns, columns}, prepare,

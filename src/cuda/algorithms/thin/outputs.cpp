@@ -118,6 +118,7 @@ class ThinOutputs final : public KernelFamilyOf<ThinOutputsParams, ThinLayout>, 
     const auto out = lay_out_tile(c.out, {outputs, planes, planes, outputs[3], false, chunk()});
     if (!in || !out) return std::nullopt;
     shape.stage = {*in, *out};
+    shape.stage.in.prologue = c.block.prologue_kind;
     return shape;
   }
 

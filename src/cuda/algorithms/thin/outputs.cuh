@@ -110,13 +110,13 @@ class ThinOutputs {
 #pragma unroll
     for (int i = 0; i < 2 * column_tiles; ++i) {
       const Place at = place_of_column<Shape>(i / 2 * 8 + lane % 4 * 2 + i % 2);
-      const float bias = epilogue_op.bias_of(at.channel);
+      const auto terms = epilogue_op.terms_of(at.channel);
 #pragma unroll
       for (int row = 0; row < 2 * row_tiles; ++row) {
         if (at.image != 0 || first_patch_ + 8 * row + lane / 4 >= patches) continue;
         Element& own = rows[row][offset_of_output(at)];
         const float sum = sums_[row / 2][i / 2][row % 2 * 2 + i % 2];
-        const float result = epilogue_op(sum, has_beta ? float(own) : 0, bias);
+        const float result = epilogue_op(sum, has_beta ? float(own) : 0, terms);
         own = Element(activate<Element>(activation, epilogue_op.slope(), result));
       }
     }
@@ -196,10 +196,12 @@ void thin_outputs(const SweepArguments& arguments) {
       if (round > 0) __syncthreads();
       // A lone round is still there from the first time.
       if (!SkipsZeros || channels < arguments.in.channels) {
-        tiles_from(round * channels).in.load();
+        const Both tiles = tiles_from(round * channels);
+        tiles.in.load(arguments.prologue);
         const auto* filter = once_written<Bits<16>>(arguments.filter.data) + round * round_size;
         for (unsigned i = threadIdx.x; i < round_size; i += Both::threads)
           start_copy<16>(weights + i, filter + i, true);
+        tiles.in.finish_prologue(arguments.prologue);
         finish_copies();
       }
       product.template add_round<SkipsZeros>(packed);

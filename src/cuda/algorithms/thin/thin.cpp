@@ -37,7 +37,10 @@ FamilyOffer thin_for(const Problem& problem, const GpuLimits& limits) {
   if (c->is_gradient()) return thin_gradient(problem, *c, limits);
   const bool upsamples =
       std::ranges::any_of(c->axes, [](const Window& window) { return window.upsample > 1; });
-  if (c->fan_in == channels && !upsamples) return thin_inputs(*c, limits);
+  if (c->fan_in == channels && !upsamples) {
+    if (block_parts(problem).has_prologue()) return "with few input channels, it takes no prologue";
+    return thin_inputs(*c, limits);
+  }
   if (c->fan_out <= most) return thin_outputs(*c, limits);
   return "strided backward-data needs few channels in x";
 }
@@ -121,7 +124,13 @@ ThinShape packing_shape(const ThinShape& shape) {
 }
 
 std::unique_ptr<const Algorithm> make_thin(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "thin", thin_for, Fusions{.side_outputs = true});
+  return std::make_unique<RankedAlgorithm>(gpu, "thin", thin_for,
+                                           BlockParts{.input_activation = true,
+                                                      .padding_mode = true,
+                                                      .gather = true,
+                                                      .input_affine = true,
+                                                      .scale = true,
+                                                      .bias_gradient = true});
 }
 
 }  // namespace faltung::cuda

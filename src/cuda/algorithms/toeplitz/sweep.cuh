@@ -87,7 +87,7 @@ struct Toeplitz {
                               Element* out) const {
     constexpr ToeplitzShape shape = Shape;
     const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
-    const float bias = epilogue_op.bias_of(channel);
+    const auto terms = epilogue_op.terms_of(channel);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int strip = first_strip + lane_number() / 4 + 8 * half;
@@ -95,7 +95,7 @@ struct Toeplitz {
       Element* to = out + outputs_of_strip<Shape>(strip) + lane_number() % 4 * 2;
 #pragma unroll
       for (int tile = 0; tile < tiles; ++tile)
-        finish_pair(epilogue_op, sums[tile] + 2 * half, bias, bias, to + 8 * tile);
+        finish_pair(epilogue_op, sums[tile] + 2 * half, terms, terms, to + 8 * tile);
     }
   }
 
@@ -151,12 +151,12 @@ struct Toeplitz {
       add_plainly<width.taps % 8>(inputs + whole, words + whole, outputs);
     }
     const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
-    const float bias = epilogue_op.bias_of(channel);
+    const auto terms = epilogue_op.terms_of(channel);
     out += outputs_of_strip<Shape>(strip) + first;
 #pragma unroll
     for (int i = 0; i < count; i += 2) {
       if (!is_second || first + i >= count)
-        finish_pair(epilogue_op, outputs + i, bias, bias, out + i);
+        finish_pair(epilogue_op, outputs + i, terms, terms, out + i);
     }
   }
 

@@ -87,7 +87,7 @@ double Toeplitz::conflicts_of(const ToeplitzShape& shape) const {
 
 std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "toeplitz", toeplitz_for,
-                                           Fusions{.side_outputs = true});
+                                           BlockParts{.scale = true, .bias_gradient = true});
 }
 
 }  // namespace faltung::cuda
