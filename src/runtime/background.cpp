@@ -19,6 +19,8 @@ namespace {
 
 // NVRTC parses under a global lock, which more threads would only wait for.
 constexpr int most_background_cores = 12;
+// One parses, and one is ready to follow.
+constexpr int parser_places = 2;
 constexpr int niceness = 10;
 
 thread_local const std::stop_token* own_stop = nullptr;
@@ -27,6 +29,7 @@ struct Background {
   std::mutex cores_mutex;
   std::condition_variable_any core_returned;
   int idle_cores = background_cores();
+  int idle_parser_places = parser_places;
   std::mutex exit_mutex;
   std::list<std::function<void()>> exit_calls;
 };
@@ -38,13 +41,21 @@ Background& background() {
 }
 
 // Under the lock.
-CoreLease lease_core(Background& state) {
-  --state.idle_cores;
-  return {&state, [](Background* owner) {
+std::shared_ptr<void> lease_one(Background& state, int Background::* idle) {
+  --(state.*idle);
+  return {&state, [idle](Background* owner) {
             const std::scoped_lock lock(owner->cores_mutex);
-            ++owner->idle_cores;
+            ++(owner->*idle);
             owner->core_returned.notify_all();
           }};
+}
+
+std::shared_ptr<void> wait_for_one(int Background::* idle, const std::stop_token& stop) {
+  Background& state = background();
+  std::unique_lock lock(state.cores_mutex);
+  if (!state.core_returned.wait(lock, stop, [&] { return state.*idle > 0; }))
+    throw Interrupted("tuning has ended");
+  return lease_one(state, idle);
 }
 
 pid_t own_thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
@@ -89,17 +100,19 @@ void lower_own_priority() {
 int background_cores() { return std::clamp(usable_cores() * 3 / 4, 1, most_background_cores); }
 
 CoreLease wait_for_core(const std::stop_token& stop) {
-  Background& state = background();
-  std::unique_lock lock(state.cores_mutex);
-  if (!state.core_returned.wait(lock, stop, [&] { return state.idle_cores > 0; }))
-    throw Interrupted("tuning has ended");
-  return lease_core(state);
+  return wait_for_one(&Background::idle_cores, stop);
+}
+
+std::shared_ptr<void> wait_for_parser(const std::stop_token& stop) {
+  std::shared_ptr<void> place = wait_for_one(&Background::idle_parser_places, stop);
+  if (stop.stop_requested()) throw Interrupted("tuning has ended");
+  return place;
 }
 
 CoreLease take_idle_core() {
   Background& state = background();
   const std::scoped_lock lock(state.cores_mutex);
-  return state.idle_cores > 0 ? lease_core(state) : nullptr;
+  return state.idle_cores > 0 ? lease_one(state, &Background::idle_cores) : nullptr;
 }
 
 std::shared_ptr<void> call_on_exit(std::function<void()> end) {

@@ -39,6 +39,10 @@ CoreLease wait_for_core(const std::stop_token& stop);
 /// Null if all are taken.
 CoreLease take_idle_core();
 
+/// A thread that waits for NVRTC's parser inside NVRTC cannot be stopped, so it waits here first.
+/// Throws Interrupted.
+std::shared_ptr<void> wait_for_parser(const std::stop_token& stop);
+
 /// While the result lives, an exit calls `end` before it destroys any library's static objects.
 std::shared_ptr<void> call_on_exit(std::function<void()> end);
 

@@ -1,7 +1,11 @@
+#include <atomic>
 #include <cmath>
+#include <thread>
 
 #include "cuda/runtime/cuda_backend.hpp"
+#include "cuda/runtime/inspector.hpp"
 #include "faltung/faltung.hpp"
+#include "runtime/memory.hpp"
 #include "support/expectations.hpp"
 #include "support/workbench.hpp"
 
@@ -42,6 +46,26 @@ TEST(GpuStream, EveryCandidateRunsOnTheCallersStreamAlone) {
       EXPECT_THAT(result, testing::Each(54));
     }
   }
+}
+
+// Loading a kernel and freeing memory wait for every stream, also for one that a timing holds.
+TEST(GpuStream, AHeldStreamMeetsOtherThreadsLoadsAndFrees) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  CudaBackend backend(0, test::compiled_kernels());
+  const Memory memory(backend, 512);
+  std::atomic<int> meetings = 0;
+  const auto meet = [&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); ++meetings) {
+      CudaBackend other(0, test::compiled_kernels());
+      other.gpu().load(inspection_kernel());
+      const Memory freed(other, 1 << 22);
+    }
+  };
+  const Replay replay = backend.record_as_calls(
+      [&](Stream stream) { backend.queue_copy(memory.data(), memory.data() + 256, 256, stream); },
+      backend.own_stream());
+  const std::array others{std::jthread(meet), std::jthread(meet)};
+  while (meetings < 50) EXPECT_GT(replay().seconds, 0);
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
 #include "allocator.hpp"
 
+#include <algorithm>
 #include <mutex>
-#include <unordered_map>
 
 #include "../callbacks.hpp"
+#include "libtorch.hpp"
 #include "state_lock.hpp"
 
 namespace faltung::python {
@@ -32,23 +33,25 @@ class Blocks {
   void* allocate(std::size_t bytes, Device device, Stream stream) {
     const bool is_on_gpu = device != Device::cpu();
     std::size_t room = is_on_gpu ? bytes : bytes + alignment;
-    Block block{exchange_.allocate(room, device)};
-    void* address = block.memory.get();
-    if (address == nullptr || std::align(alignment, bytes, address, room) == nullptr)
-      return nullptr;
+    Block block{{{DType::f16, std::int64_t(room / 2 + room % 2), 1}, device}};
+    block.address = block.memory.address();
+    void* const address = std::align(alignment, bytes, block.address, room);
+    if (address == nullptr) return nullptr;
     block.is_for_other_stream =
         is_on_gpu && stream.handle != exchange_.current_stream(device).handle;
     if (block.is_for_other_stream) synchronize(device);
     const std::scoped_lock lock(state_mutex);
-    blocks_.emplace(address, std::move(block));
+    blocks_.push_back(std::move(block));
     return address;
   }
 
   void release(void* address, Device device) {
     std::unique_lock lock(state_mutex);
-    const auto entry = blocks_.extract(address);
+    std::swap(*std::ranges::find(blocks_, address, &Block::address), blocks_.back());
+    const Block block = std::move(blocks_.back());
+    blocks_.pop_back();
     lock.unlock();
-    if (entry.mapped().is_for_other_stream) synchronize(device);
+    if (block.is_for_other_stream) synchronize(device);
   }
 
  private:
@@ -57,7 +60,8 @@ class Blocks {
   // A freed block serves only the stream that it was made for. So those that tuning uses on its own
   // stream are made for the model's too, and change hands while the GPU is idle.
   struct Block {
-    std::shared_ptr<void> memory;
+    libtorch::Tensor memory;
+    void* address = nullptr;
     bool is_for_other_stream = false;
   };
 
@@ -71,12 +75,14 @@ class Blocks {
   }
 
   Exchange exchange_;
-  std::unordered_map<void*, Block> blocks_;
+  /// Few are held at a time.
+  std::vector<Block> blocks_;
 };
 
 }  // namespace
 
 Allocator allocator_of(const Exchange& exchange) {
+  libtorch::open();
   const auto blocks = std::make_shared<Blocks>(exchange);
   return {.allocate = std::bind_front(&Blocks::allocate, blocks),
           .release = std::bind_front(&Blocks::release, blocks),

@@ -6,15 +6,15 @@ namespace faltung::python {
 namespace {
 
 // Makes the pass's results, and returns the addresses for its run.
-Tensors addresses_for(const EagerPass& pass, Device device, const libtorch::Tensor& like,
-                      const Inputs& inputs, libtorch::Results& results) {
+Tensors addresses_for(const EagerPass& pass, Device device, const Inputs& inputs,
+                      libtorch::Results& results) {
   Tensors tensors;
   for (auto place = pass.places.begin(); const OperandEntry& entry : pass.problem.operands()) {
     const std::size_t at = *place++;
     void* address = inputs.at(at).address;
     if (entry.is_written()) {
-      results.at(at) = like.new_like(entry.desc.shape, entry.desc.strides);
-      address = results.at(at).info().address;
+      results.at(at) = {entry.desc, device};
+      address = results.at(at).address();
       prepare_to_fill({address, entry.desc, device});
     }
     tensors.set_address(entry, address);
@@ -40,8 +40,7 @@ libtorch::Results EagerCall::run(const Exchange& exchange, const Interpreter& in
       const Plan plan = pass.engine.plan_for_call(pass.problem, device_, stream);
       if (is_host(plan.candidate())) {
         add_results_of(pass, left);
-      } else if (const Tensors tensors =
-                     addresses_for(pass, device_, arguments.tensors[0], inputs, results);
+      } else if (const Tensors tensors = addresses_for(pass, device_, inputs, results);
                  libtorch::is_profiling()) {
         interpreter.profile(fmt::format("faltung::{} {}", to_string(pass.problem.pass()),
                                         to_string(plan.candidate())),

@@ -4,22 +4,12 @@
 
 namespace faltung::python {
 
-// The layouts of major version 1. Distributions' DLPack headers are older than that.
-struct Exchange::Owned {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  void* owner;
-  void (*release)(Owned* self);
-  std::uint64_t flags;
-  DLTensor tensor;
-};
-
+// The layout of major version 1. Distributions' DLPack headers are older than that.
 struct Exchange::Table {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const Table* older;
-  int (*allocate)(DLTensor* prototype, Owned** made, void* context,
-                  void (*report)(void* context, const char* kind, const char* message));
+  void* allocate;
   void* export_owned;
   void* import_owned;
   int (*describe)(void* object, DLTensor* description);
@@ -51,20 +41,6 @@ DLTensor Exchange::describe(nb::handle tensor) const {
   DLTensor description{};
   if (table_->describe(tensor.ptr(), &description) != 0) throw nb::python_error();
   return description;
-}
-
-std::shared_ptr<void> Exchange::allocate(std::size_t bytes, Device device) const {
-  auto length = static_cast<std::int64_t>(bytes);
-  DLTensor prototype{};
-  prototype.device = {device == Device::cpu() ? kDLCPU : kDLCUDA, device.index};
-  prototype.ndim = 1;
-  prototype.dtype = {kDLUInt, 8, 1};
-  prototype.shape = &length;
-  Owned* made = nullptr;
-  if (table_->allocate(&prototype, &made, nullptr, [](void*, const char*, const char*) {}) != 0)
-    return nullptr;
-  return {static_cast<std::byte*>(made->tensor.data) + made->tensor.byte_offset,
-          [made](void* /*data*/) { made->release(made); }};
 }
 
 }  // namespace faltung::python

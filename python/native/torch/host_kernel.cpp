@@ -5,6 +5,8 @@
 namespace faltung::python {
 namespace {
 
+using libtorch::list_of;
+
 // A call of PyTorch's kernel, and for each of its results the tensor that the engine expects it in.
 struct HostCall {
   libtorch::Arguments arguments;
@@ -34,14 +36,15 @@ HostCall call_of(const Problem& problem, const Tensors& tensors, Device device,
   auto& [x, w, y, bias] = operands;
   if (is_transposed) std::swap(x, y);
   const Options& options = problem.options();
-  HostCall call{{{},
-                 integers_from(options.stride),
-                 integers_from(options.padding.before),
-                 integers_from(options.dilation),
-                 is_transposed,
-                 is_transposed ? output_padding_of(problem) : Integers(options.stride.size()),
-                 options.groups},
-                {}};
+  HostCall call{
+      {{},
+       list_of(options.stride),
+       list_of(options.padding.before),
+       list_of(options.dilation),
+       is_transposed,
+       list_of(is_transposed ? output_padding_of(problem) : Integers(options.stride.size())),
+       options.groups},
+      {}};
   if (problem.pass() == (is_transposed ? Pass::backward_data : Pass::forward)) {
     call.arguments.tensors = {std::move(x), std::move(w), std::move(bias)};
     call.outputs[0] = std::move(y);
@@ -49,7 +52,7 @@ HostCall call_of(const Problem& problem, const Tensors& tensors, Device device,
   }
   // PyTorch takes only the shape and the format of the tensor whose gradient it computes.
   call.arguments.tensors = {std::move(y), x.alias(), w.alias()};
-  if (bias) call.arguments.bias_sizes = {problem.y().shape[1]};
+  if (bias) call.arguments.bias_sizes = list_of(Dims(problem.y().shape[1]));
   const bool of_filter = problem.pass() == Pass::backward_filter;
   call.arguments.mask = {!of_filter, of_filter, static_cast<bool>(bias)};
   call.outputs = of_filter ? libtorch::Results{libtorch::Tensor(), std::move(w), std::move(bias)}

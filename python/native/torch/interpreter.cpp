@@ -36,14 +36,17 @@ void Interpreter::raise_later() {
 }
 
 nb::tuple Interpreter::to_python(const libtorch::Arguments& arguments) const {
+  const auto listed = [](const libtorch::List& list) { return Integers(list.begin(), list.end()); };
   nb::list all;
   for (const libtorch::Tensor& tensor : arguments.tensors) {
     const std::vector handles{nb::capsule(tensor.alias().release())};
     all.append(nb::object(adopt_tensors_(handles)[0]));
   }
-  if (arguments.mask) all.append(arguments.bias_sizes);
-  all.extend(nb::make_tuple(arguments.stride, arguments.padding, arguments.dilation,
-                            arguments.transposed, arguments.output_padding, arguments.groups));
+  if (arguments.mask)
+    all.append(arguments.bias_sizes ? std::optional(listed(*arguments.bias_sizes)) : std::nullopt);
+  all.extend(nb::make_tuple(listed(arguments.stride), listed(arguments.padding),
+                            listed(arguments.dilation), arguments.transposed,
+                            listed(arguments.output_padding), arguments.groups));
   if (const auto& mask = arguments.mask)
     all.append(nb::make_tuple((*mask)[0], (*mask)[1], (*mask)[2]));
   return nb::tuple(all);

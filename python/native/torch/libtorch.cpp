@@ -42,9 +42,10 @@ Tensor adopt(const TensorValue& value) {
 }
 
 // A kernel owns all that is on its stack.
-std::vector<std::int64_t> take_list(Word word) {
+List take_list(Word word) {
   void* const list = std::bit_cast<void*>(word);
-  std::vector<std::int64_t> values(result_of<std::size_t>(api().list_size, list));
+  List values;
+  values.resize(result_of<std::size_t>(api().list_size, list));
   for (std::size_t at = 0; at < values.size(); ++at)
     values[at] = std::bit_cast<std::int64_t>(result_of<Word>(api().list_item, list, at));
   api().delete_list(list);
@@ -84,7 +85,7 @@ void boxed_backward(Word* stack, Word /*arguments*/, Word /*results*/) {
   if (const std::optional<Word> sizes = take_optional(stack[3]))
     arguments.bias_sizes = take_list(*sizes);
   take_geometry(stack + 4, arguments);
-  const std::vector<std::int64_t> mask = take_list(stack[10]);
+  const List mask = take_list(stack[10]);
   if (mask.size() != most_tensors)
     throw Error(fmt::format("output_mask has {} values, expected 3", mask.size()));
   std::ranges::transform(mask, arguments.mask.emplace().begin(), flag_of);
@@ -117,6 +118,20 @@ Tensor::Tensor(void* address, const TensorDesc& desc, Device device) {
       is_on_cpu ? -1 : device.index));
 }
 
+Tensor::Tensor(const TensorDesc& desc, Device device) {
+  const Symbols& torch = api();
+  const auto dtype =
+      static_cast<std::int8_t>(torch.dtypes.at(static_cast<std::size_t>(desc.dtype)));
+  const ArrayRef shape = view_of(desc.shape);
+  if (device == Device::cpu()) {
+    *this = adopt(torch.empty_on_cpu(shape, view_of(desc.strides), dtype, false));
+    return;
+  }
+  if (torch.empty_on_cuda == nullptr) throw Error("this PyTorch cannot allocate on an NVIDIA GPU");
+  const Symbols::DeviceValue gpu{std::int8_t(torch.cuda), std::int8_t(device.index)};
+  *this = adopt(torch.empty_on_cuda(shape, view_of(desc.strides), dtype, gpu));
+}
+
 void* Tensor::release() {
   return handle_ ? handle_.release() : result_of<void*>(api().new_undefined);
 }
@@ -141,11 +156,7 @@ Tensor Tensor::clone() const { return Tensor(result_of<void*>(api().clone, handl
 
 void Tensor::assign(const Tensor& from) const { check(api().copy(handle(), from.handle(), 0)); }
 
-Tensor Tensor::new_like(std::span<const std::int64_t> shape,
-                        std::span<const std::int64_t> strides) const {
-  return adopt(
-      api().new_empty_strided(value_of(*this), view_of(shape), view_of(strides), 0, 0, 0, 0));
-}
+void* Tensor::address() const { return result_of<void*>(api().address, handle()); }
 
 Results own_kernel(const Arguments& arguments) {
   const auto& [tensors, stride, padding, dilation, transposed, output_padding, groups, mask,

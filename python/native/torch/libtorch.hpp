@@ -2,6 +2,8 @@
 // release of PyTorch and needs none to compile. Nothing here needs the GIL.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -38,6 +40,8 @@ class Tensor {
   explicit Tensor(void* handle);
   /// Over memory that it does not own.
   Tensor(void* address, const TensorDesc& desc, Device device);
+  /// With memory for the device's current stream. Throws what PyTorch throws.
+  Tensor(const TensorDesc& desc, Device device);
 
   explicit operator bool() const { return handle_ != nullptr; }
   void* handle() const { return handle_.get(); }
@@ -49,8 +53,7 @@ class Tensor {
   Tensor alias() const;
   Tensor clone() const;
   void assign(const Tensor& from) const;
-  /// Of this one's type and device. Throws what PyTorch throws.
-  Tensor new_like(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides) const;
+  void* address() const;
 
  private:
   struct Delete {
@@ -65,18 +68,27 @@ inline constexpr std::size_t most_tensors = 3;
 using Results = std::array<Tensor, most_tensors>;
 using Mask = std::array<bool, most_tensors>;
 
+/// The values of a list, without an allocation for those of a convolution.
+using List = fmt::basic_memory_buffer<std::int64_t, 3>;
+
+inline List list_of(std::span<const std::int64_t> values) {
+  List list;
+  list.append(values.data(), values.data() + values.size());
+  return list;
+}
+
 /// Of aten::convolution, or with a mask of aten::convolution_backward.
 struct Arguments {
   /// x, w and the bias, or dy, x and w.
   std::array<Tensor, most_tensors> tensors;
-  std::vector<std::int64_t> stride = {};
-  std::vector<std::int64_t> padding = {};
-  std::vector<std::int64_t> dilation = {};
+  List stride = List();
+  List padding = List();
+  List dilation = List();
   bool transposed = false;
-  std::vector<std::int64_t> output_padding = {};
+  List output_padding = List();
   std::int64_t groups = 1;
   std::optional<Mask> mask = {};
-  std::optional<std::vector<std::int64_t>> bias_sizes = {};
+  std::optional<List> bias_sizes = {};
 };
 
 /// PyTorch's own kernel. Throws what PyTorch throws.

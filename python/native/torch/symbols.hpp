@@ -49,6 +49,7 @@ struct Symbols {
   using Integers = const std::int64_t*;
 
   void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* cuda_library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
 
   // The stable C interface, as of PyTorch 2.10.
   static constexpr Word version = Word{2} << 56U | Word{10} << 48U;
@@ -112,12 +113,21 @@ struct Symbols {
       find(
           "_ZN2at6native20convolution_backwardERKNS_6TensorES3_S3_N3c1016OptionalArrayRefIlEENS4_"
           "8ArrayRefIlEES8_S8_bS8_lSt5arrayIbLm3EE");
-  // Its four optional arguments each take one word, which is 0 when they are left out.
-  TensorValue (*new_empty_strided)(In like, ArrayRef shape, ArrayRef strides, Word, Word, Word,
-                                   Word) =
-      find(
-          "_ZN2at4_ops17new_empty_strided4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEES8_"
-          "St8optionalINS5_10ScalarTypeEES9_INS5_6LayoutEES9_INS5_6DeviceEES9_IbE");
+  // Inductor's code allocates with these too. They spare two turns through the dispatcher.
+  TensorValue (*empty_on_cpu)(ArrayRef shape, ArrayRef strides, std::int8_t dtype, bool is_pinned) =
+      find("_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
+  struct DeviceValue {
+    std::int8_t type;
+    std::int8_t index;
+  };
+  /// Null in a PyTorch without CUDA.
+  TensorValue (*empty_on_cuda)(ArrayRef shape, ArrayRef strides, std::int8_t dtype,
+                               std::optional<DeviceValue>) = Symbol{
+      cuda_library == nullptr ? nullptr
+                              : dlsym(cuda_library,
+                                      "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_"
+                                      "10ScalarTypeESt8optional"
+                                      "INS1_6DeviceEE")};
   void* (*context)() = find("_ZN2at13globalContextEv");
   using Switch = bool (*)(void* context);
   std::array<Switch, 5> switches{

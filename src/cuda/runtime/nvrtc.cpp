@@ -130,12 +130,19 @@ std::string compile_kernel(const std::string& source, int architecture) {
   // It changes no binary, and shortens the parsing, which only one thread at a time can do.
   if (version() >= std::pair(12, 4)) options.push_back("--minimal");
   const auto count = static_cast<int>(options.size());
-  if (const std::stop_token* stop = background_stop();
-      stop != nullptr && nvrtc().set_flow_callback != nullptr) {
-    const auto cancels = [](void* token, void* /*reserved*/) {
-      return static_cast<std::stop_token*>(token)->stop_requested() ? 1 : 0;
+  struct Flow {
+    const std::stop_token* stop = background_stop();
+    std::shared_ptr<void> parser;
+  } flow;
+  if (flow.stop != nullptr && nvrtc().set_flow_callback != nullptr) {
+    flow.parser = wait_for_parser(*flow.stop);
+    // Its first call follows the parsing.
+    const auto cancels = [](void* payload, void* /*reserved*/) {
+      Flow& own = *static_cast<Flow*>(payload);
+      own.parser = nullptr;
+      return own.stop->stop_requested() ? 1 : 0;
     };
-    check_nvrtc(nvrtc().set_flow_callback(program, cancels, const_cast<std::stop_token*>(stop)));
+    check_nvrtc(nvrtc().set_flow_callback(program, cancels, &flow));
   }
   if (nvrtc().nvrtcCompileProgram(program, count, options.data()) != NVRTC_SUCCESS) {
     stop_background_if_asked();
