@@ -10,6 +10,8 @@ from faltung.torch._compiler import stateless
 from faltung.torch._compiler.operator import problems_so_far
 from torch import nn
 
+ON_HOST = [torch.profiler.ProfilerActivity.CPU]
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler(monkeypatch):
@@ -258,13 +260,32 @@ def test_a_cache_of_frames_stays_in_the_chain(gpu_or_stand_in):
 
 @pytest.mark.usefixtures("without_inductor")
 def test_a_large_filter_is_left_and_its_results_are_scaled(gpu_or_stand_in):
-    model = nn.Sequential(nn.Conv2d(128, 64, 3), nn.BatchNorm2d(64), nn.ReLU()).eval()
+    model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.BatchNorm2d(128), nn.ReLU()).eval()
     model = model.to(gpu_or_stand_in, torch.bfloat16)
     x = torch.rand(1, 128, 30, 30, device=gpu_or_stand_in, dtype=torch.bfloat16)
     for _ in range(2):
         model[1].running_var.uniform_(0.5, 2)
         expect_as_near_as_pytorch(compiled(model)(x), model, x)
-    assert any("w=64x128x3x3" in one and "scale=1" in one for one in problems_so_far())
+    assert any("w=128x128x3x3" in one and "scale=1" in one for one in problems_so_far())
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_filters_are_folded_into_the_memory_that_large_images_have_left(gpu_or_stand_in):
+    layers = [(4, 32, 1), (32, 32, 1), (32, 96, 8), *[(96, 96, 1)] * 6]
+    blocks = [
+        (nn.Conv2d(*one[:2], 3, one[2], 1), nn.BatchNorm2d(one[1]), nn.ReLU()) for one in layers
+    ]
+    model = nn.Sequential(*(part for block in blocks for part in block)).eval()
+    model = model.to(gpu_or_stand_in, memory_format=torch.channels_last)
+    x = torch.rand(1, 4, 64, 64, device=gpu_or_stand_in).to(memory_format=torch.channels_last)
+    fast = compiled(model)
+    torch.testing.assert_close(fast(x), model(x))
+    with torch.profiler.profile(activities=ON_HOST, profile_memory=True) as profile:
+        fast(x)
+    assert not any("w=96x96x3x3" in one and "scale=1" in one for one in problems_so_far())
+    largest = max(one.cpu_memory_usage + one.device_memory_usage for one in profile.events())
+    two_images = 2 * 4 * 32 * 64 * 64
+    assert two_images <= largest < 1.5 * two_images
 
 
 @pytest.mark.usefixtures("without_inductor")
@@ -279,8 +300,7 @@ def test_a_narrow_shortcut_lets_the_norm_beside_it_work_in_place():
     x = torch.rand(1, 8, 1000)
     fast = compiled(model)
     torch.testing.assert_close(fast(x), model(x))
-    on_host = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=on_host, profile_memory=True) as profile:
+    with torch.profiler.profile(activities=ON_HOST, profile_memory=True) as profile:
         fast(x)
     largest = max(one.cpu_memory_usage for one in profile.events())
     assert 4 * 64 * 1000 <= largest < 2 * 4 * 64 * 1000

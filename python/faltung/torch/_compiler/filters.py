@@ -14,8 +14,8 @@ from faltung.torch._geometry import Operand
 
 # Filters that are folded together stay in the L2 cache until their layers have run.
 _MOST_FOLDED_BYTES = 8 << 20
-# A smaller filter is folded at no cost, and every algorithm can then run it in one kernel.
-_LEAST_LEFT_BYTES = 64 << 10
+# Without it, each layer among the largest images would have a fold of its own.
+_SPARE_BYTES = 256 << 10
 
 
 class Filter(NamedTuple):
@@ -30,7 +30,18 @@ class Filters(NamedTuple):
     by_step: dict[int, Filter]
     folds: dict[int, list[int]]
     """For some steps, those whose filters are folded just before it."""
-    bytes: int
+    shared_bytes: int
+
+
+class _Folded(NamedTuple):
+    w: Operand | None
+    """None where the fold gives a scale for the results."""
+    filter_bytes: int
+    bias_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.filter_bytes + self.bias_bytes
 
 
 def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_base: int) -> Filters:
@@ -52,10 +63,9 @@ def _with_inputs_last(shape: Sequence[int], is_transposed: bool) -> Operand:
     return Operand(-1, tuple(shape), (second, first, *rest))
 
 
-def _leaves_filter(step: Step, w: Tensor, result: Sequence[int], dtype: torch.dtype) -> bool:
-    """Scaling the results is less work then."""
-    is_large = w.nbytes >= _LEAST_LEFT_BYTES and 2 * w.numel() >= math.prod(result)
-    return is_large and w.dtype == dtype and not step.upsample
+def _may_leave_filter(step: Step, w: Tensor, result: Sequence[int], dtype: torch.dtype) -> bool:
+    """A folded copy of any other is smaller than the norm's result, which PyTorch holds."""
+    return 2 * w.numel() >= math.prod(result) and w.dtype == dtype and not step.upsample
 
 
 def filters_of_each_call(
@@ -63,31 +73,49 @@ def filters_of_each_call(
     weights: Sequence[Tensor],
     results: Sequence[Operand],
     dtype: torch.dtype,
-    first_weight: int,
-    start: Place,
+    shared: Place,
+    value_ends: Sequence[int],
 ) -> Filters:
-    """Those that need it are folded a few at a time, into memory from `start` on."""
-    shapes, by_step = [one.shape for one in weights], {}
-    folds: dict[int, list[int]] = {}
-    cached = used = most_used = 0
+    """Those that need it are folded a few at a time, into the shared bytes that no value has then.
+
+    They lie from the end downwards. One that has no room stays as it is, and its results are scaled.
+    """
+    shapes, first_weight = [one.shape for one in weights], shared.base + 1
+    by_step: dict[int, Filter] = {}
+    folded: dict[int, _Folded] = {}
+    end = max(value_ends) + _SPARE_BYTES
     for at, step in enumerate(recipe.steps):
         if step.kind != "convolution":
             continue
-        number = step.weights()[0]
-        given = Operand.of(-1, weights[number]), Place(first_weight + number)
+        number, channels = step.weights()[0], step.channels(shapes)
+        bias = None if step.bias is None else Place(first_weight + step.bias)
+        by_step[at] = Filter(Operand.of(-1, weights[number]), Place(first_weight + number), bias)
         if not needs_folding(step, weights, dtype):
-            by_step[at] = Filter(*given, None if step.bias is None else Place(first_weight + step.bias))
             continue
         w = _with_inputs_last(step.filter_shape(shapes), step.geometry.transposed)
-        filter_bytes, channels = math.prod(w.shape) * dtype.itemsize, step.channels(shapes)
-        if not folds or cached + filter_bytes > _MOST_FOLDED_BYTES:
-            folds[at], cached, used = [], 0, 0
-        folds[max(folds)].append(at)
-        is_left = _leaves_filter(step, weights[number], results[at].shape, dtype)
-        size = aligned(channels * torch.float32.itemsize if is_left else filter_bytes)
-        place, bias = (start._replace(offset=start.offset + used + one) for one in (0, size))
-        by_step[at] = Filter(*given, bias, place) if is_left else Filter(w, place, bias)
-        cached += filter_bytes
-        used += size + aligned(channels * dtype.itemsize)
-        most_used = max(most_used, used)
-    return Filters(by_step, folds, most_used)
+        one = _Folded(
+            w, *(aligned(count * dtype.itemsize) for count in (math.prod(w.shape), channels))
+        )
+        if value_ends[at] + one.bytes > end and _may_leave_filter(
+            step, weights[number], results[at].shape, dtype
+        ):
+            one = one._replace(w=None, filter_bytes=aligned(channels * torch.float32.itemsize))
+        folded[at] = one
+        end = max(end, value_ends[at] + one.bytes)
+
+    folds: dict[int, list[int]] = {}
+    first = cached = offset = 0
+    for at, one in folded.items():
+        read = weights[recipe.steps[at].weights()[0]].nbytes
+        if (
+            offset - one.bytes < max(value_ends[first : at + 1])
+            or cached + read > _MOST_FOLDED_BYTES
+        ):
+            first, cached, offset = at, 0, end
+        folds.setdefault(first, []).append(at)
+        cached, offset = cached + read, offset - one.bytes
+        place, bias = (shared._replace(offset=offset + skip) for skip in (0, one.filter_bytes))
+        by_step[at] = (
+            Filter(one.w, place, bias) if one.w else by_step[at]._replace(bias=bias, scale=place)
+        )
+    return Filters(by_step, folds, end if folds else 0)

@@ -87,8 +87,8 @@ def lay_out(
     element_bytes: int,
     slicing: Slicing,
     sequences: Sequence[range],
-) -> tuple[list[Place], set[int], int]:
-    """The place of each value, the values that hold just one slice, and the shared bytes."""
+) -> tuple[list[Place], set[int], list[int]]:
+    """Each value's place, the values that hold just one slice, and each step's shared bytes."""
     input_count = len(shapes) - len(recipe.steps)
     last_uses = {value: at for at, step in enumerate(recipe.steps) for value in step.inputs}
     for steps in sequences:
@@ -127,8 +127,12 @@ def lay_out(
         start = _lowest_gap([ranges[one] for one in beside], size)
         ranges[owner] = start, start + aligned(size)
         places[owner] = Place(input_count + len(recipe.outputs), start)
+    ends = [0] * len(recipe.steps)
+    for owner, (first, last) in lives.items():
+        for at in range(first, last + 1):
+            ends[at] = max(ends[at], ranges[owner][1])
     return (
         [places[owner] for owner in owners],
         {value for value, owner in enumerate(owners) if owner in short},
-        max((end for _, end in ranges.values()), default=0),
+        ends,
     )

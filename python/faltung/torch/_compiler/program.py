@@ -64,10 +64,11 @@ class Program:
             sequences = find_sequences(
                 recipe, len(inputs), lambda steps: self._gains(steps, slicing, filters.by_step)
             )
-        places, short, value_bytes = lay_out(recipe, shapes, size, slicing, sequences)
+        places, short, value_ends = lay_out(recipe, shapes, size, slicing, sequences)
         if use == "folded":
-            start = shared._replace(offset=value_bytes)
-            filters = filters_of_each_call(recipe, weights, self._results, self._dtype, self._first_weight, start)
+            filters = filters_of_each_call(
+                recipe, weights, self._results, self._dtype, shared, value_ends
+            )
 
         def tensor_of(value: int, slices: int) -> _Placed:
             operand, samples = values[value], shapes[value][0] // slices
@@ -88,7 +89,7 @@ class Program:
         self.unplanned = _native.Chain(
             EXCHANGE, str(self._device), steps, sliced.start, sliced.stop, slicing.slices, ends
         )
-        self._shared_bytes = value_bytes + filters.bytes
+        self._shared_bytes = max(*value_ends, filters.shared_bytes)
         self._bytes = self._shared_bytes + self.unplanned.workspace_bytes
         self._outputs = [values[value] for value in recipe.outputs]
 
@@ -126,12 +127,16 @@ class Program:
         """With the places of its operands, in the order of its table."""
         (x, x_place), (y, y_place) = tensors[0], tensors[-1]
         bias = None if filter.bias is None else Operand.packed(3, y.shape[1:2])
-        forward = Pass("forward", x._replace(place=0), filter.w._replace(place=1), y._replace(place=2), bias)
+        forward = Pass(
+            "forward", x._replace(place=0), filter.w._replace(place=1), y._replace(place=2), bias
+        )
         problem, numbers = forward.problem(step.geometry, step.padding_after)
         places = [(x_place, filter.place, y_place, filter.bias or y_place)[one] for one in numbers]
         fields = [problem, step.activation.fields(), step.prologue.fields("input_"), self._math]
         fields.append(f"pad_mode={step.padding_mode} upsample={joined(step.repeats or [1])}")
-        fields += [f"{name}={one!r}" for name, one in zip(("beta", "gamma"), step.betas, strict=False)]
+        fields += [
+            f"{name}={one!r}" for name, one in zip(("beta", "gamma"), step.betas, strict=False)
+        ]
         if step.join:
             fields.append(f"join={step.join} {tensors[1][0].fields('x2')}")
             places.append(tensors[1][1])
@@ -179,7 +184,11 @@ class Program:
             step = self._recipe.steps[at]
             folding, numbers = folding_of(step, weights, None if scale else w, self._dtype)
             foldings.append(folding)
-            places += [*(Place(self._first_weight + one) for one in numbers), scale or place, bias or place]
+            places += [
+                *(Place(self._first_weight + one) for one in numbers),
+                scale or place,
+                bias or place,
+            ]
         plan = _native.plan_foldings(self._engine._native, str(self._device), foldings)
         return _native.StreamingStep(plan, places)
 
