@@ -261,6 +261,18 @@ TEST_P(Streaming, AMapJoinsScalesUpsamplesAndPads) {
   EXPECT_THAT(y.values(), testing::ElementsAre(0, 11, 11, 11, 0, 0, 31, 31, 32));
 }
 
+TEST_P(Streaming, AMapWritesAnImageThatNoCacheHolds) {
+  constexpr std::size_t repeats = 1024;
+  const ImageMap map{.x = image_of_shape(DType::f32, {1, 16, 1024}),
+                     .y = image_of_shape(DType::f32, {1, 16, 1024 * repeats}),
+                     .prologue = {.upsample = repeats}};
+  const Values x = place_random(map.x);
+  const GuardedTensor& y = place(map.y);
+  run(map);
+  const Values values = y.values();
+  for (std::size_t at = 0; at < values.size(); ++at) ASSERT_EQ(values[at], x[at / repeats]) << at;
+}
+
 TEST_P(Streaming, AFoldCanLeaveTheFilter) {
   const TensorDesc vector = TensorDesc::packed(DType::bf16, 3);
   const Folding folding{

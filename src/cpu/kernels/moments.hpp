@@ -1,21 +1,43 @@
-// The arithmetic of norms, on floats in the cache. Each array covers `count` in whole vectors.
+// The arithmetic of streaming passes. Each array covers `count` in whole vectors.
 #pragma once
 
+#include <array>
+
+#include "cpu/kernels/loops.hpp"
 #include "problem/geometry.hpp"
 
 namespace faltung::cpu {
 
+/// y = function((x - means) * scales + shifts + factors * addends), in floats or doubles, without
+/// the arrays that are null. y may be x or an addend.
+struct ValueMap {
+  Pointer x;
+  Pointer y;
+  Epilogue function = {};
+  Pointer means = {};
+  Pointer scales = {};
+  Pointer shifts = {};
+  std::array<Pointer, 2> addends = {};
+  std::array<double, 2> factors = {};
+};
+
 struct MomentKernels {
   /// Adds values - pivots to the sums, and its square to the squares.
   void (*add)(const float* values, const float* pivots, float* sums, float* squares, Index count);
-  /// values = (values - means) * scales + shifts
-  void (*normalize)(float* values, const float* means, const float* scales, const float* shifts,
-                    Index count);
-  /// Normalises `count` pixels, `pitch` apart, and applies a scale and a shift for each channel.
-  void (*normalize_pixels)(const PixelNorm& norm, float* values, Index count, Index pitch,
-                           Index channels, const float* scales, const float* shifts);
+  void (*map)(const ValueMap& map, Index count);
+  /// Normalises `count` pixels of floats, `pitch` apart, ahead of each channel's scale and shift.
+  void (*normalize_pixels)(const PixelNorm& norm, const ValueMap& map, Index count, Index pitch,
+                           Index channels);
+  /// Copies whole cache lines without reading `to` first. `end_writes` shows them to other threads.
+  void (*write_lines)(const std::byte* from, std::byte* to, Index bytes);
+  void (*end_writes)();
 };
 
 MomentKernels moment_kernels();
+
+/// Whether the kernels can work on a run where it lies, and so compute while memory delivers.
+inline bool needs_no_copy(Pointer run, Index count) {
+  return run.element_bytes >= Index(sizeof(float)) && count * run.element_bytes % line_bytes == 0;
+}
 
 }  // namespace faltung::cpu

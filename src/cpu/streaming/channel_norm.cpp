@@ -1,8 +1,7 @@
-// Norms over a pixel's channels. A few pixels at a time pass through the first cache.
+// Norms over a pixel's channels. Where they need a copy, a few pixels at a time get it.
 #include <algorithm>
 #include <array>
 
-#include "cpu/kernels/finish.hpp"
 #include "cpu/kernels/moments.hpp"
 #include "cpu/kernels/move.hpp"
 #include "cpu/streaming/streaming.hpp"
@@ -47,22 +46,33 @@ class ChannelNormPass {
     {
       Channels values;
       std::fill_n(values.begin(), run_pixels_ * pitch_, 0.0F);
-      const Pointer own{reinterpret_cast<std::byte*>(values.data()), sizeof(float)};
+      const Pointer own = pointer_to(values);
 #pragma omp for schedule(static)
       for (Index first = 0; first < pixels_; first += run_pixels_) {
         const Index count = std::min(run_pixels_, pixels_ - first);
-        moves_.load(in_tensor(addresses.front(), first), own, rows_of(count, channels_, pitch_));
-        kernels_.normalize_pixels(norm_, values.data(), count, pitch_, channels_, scales.data(),
-                                  shifts.data());
-        if (function_.activation != Activation::none)
-          finish_({own, {}, {}, function_}, {Loop{}, Loop{}, {count * pitch_, 0, 1}});
-        moves_.store(own, in_tensor(addresses.back(), first), rows_of(count, pitch_, channels_));
+        const Pointer x = in_tensor(addresses.front(), first);
+        const Pointer y = in_tensor(addresses.back(), first);
+        const bool copies = !needs_no_copy(x, channels_);
+        if (copies) moves_.load(x, own, rows_of(count, channels_, pitch_));
+        kernels_.normalize_pixels(norm_,
+                                  {copies ? own : x,
+                                   copies ? own : y,
+                                   function_,
+                                   {},
+                                   pointer_to(scales),
+                                   pointer_to(shifts)},
+                                  count, pitch_, channels_);
+        if (copies) moves_.store(own, y, rows_of(count, pitch_, channels_));
       }
     }
   }
 
  private:
   struct alignas(line_bytes) Channels : std::array<float, PixelNorm::most_channels> {};
+
+  static Pointer pointer_to(Channels& values) {
+    return {reinterpret_cast<std::byte*>(values.data()), sizeof(float)};
+  }
 
   Slab rows_of(Index count, Index from, Index to) const {
     if (from == to) return {Loop{}, Loop{}, {count * channels_, 1, 1}};
@@ -80,7 +90,6 @@ class ChannelNormPass {
   Epilogue function_;
   MoveKernels moves_;
   MomentKernels kernels_ = moment_kernels();
-  FinishKernel finish_ = finish_kernel(DType::f32);
 };
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
-#include "cpu/kernels/finish.hpp"
 #include "cpu/kernels/moments.hpp"
 #include "cpu/kernels/move.hpp"
 #include "cpu/streaming/streaming.hpp"
@@ -61,26 +61,31 @@ class ImageWalk {
     }
   }
 
-  /// Loads each run into `values`, and calls `use(offset, count)`.
+  /// Calls `use(from, to, count)` with each run of x and of y, if any, or with a copy for both.
   template <class Use>
-  void for_each_run(const Slice& slice, const void* x, Floats& values, const Use& use) const {
+  void for_each_run(const Slice& slice, const void* x, const void* y, const Use& use) const {
+    Floats values{};
+    const Pointer copy = pointer_to(values);
     for (Index done = 0; done < slice.pixels.count; done += run_pixels) {
       const Index offset =
           (slice.image * pixels + slice.pixels.first + done) * channels + slice.channels.first;
       const Index count = std::min(run_pixels, slice.pixels.count - done) * slice.channels.count;
-      moves_.load(in_tensor(x, offset), pointer_to(values), row_of(count, 1));
-      use(offset, count);
+      const Pointer from = in_tensor(x, offset);
+      const Pointer to = y == nullptr ? Pointer() : in_tensor(y, offset);
+      if (needs_no_copy(from, count)) {
+        use(from, to, count);
+      } else {
+        const Slab row{Loop{}, Loop{}, {count, 1, 1}};
+        moves_.load(from, copy, row);
+        use(copy, copy, count);
+        if (y != nullptr) moves_.store(copy, to, row);
+      }
     }
-  }
-
-  void store(Floats& values, const void* y, Index offset, Index count) const {
-    moves_.store(pointer_to(values), in_tensor(y, offset), row_of(count, 1));
   }
 
   static Pointer pointer_to(Floats& values) {
     return {reinterpret_cast<std::byte*>(values.data()), sizeof(float)};
   }
-  static Slab row_of(Index count, Index step) { return {Loop{}, Loop{}, {count, step, 1}}; }
 
   Index images;
   Index channels;
@@ -130,17 +135,17 @@ class MomentPass {
 
  private:
   void sum_slice(const Slice& slice, const void* x, Moments* moments) const {
-    Floats values{};
     Floats pivots{};
     Floats sums{};
     Floats squares{};
     const Index length = walk_.run_pixels * slice.channels.count;
-    double runs = 0;
-    walk_.for_each_run(slice, x, values, [&](Index /*offset*/, Index count) {
+    bool needs_pivots = has_squares_;
+    walk_.for_each_run(slice, x, nullptr, [&](Pointer from, Pointer copy, Index count) {
+      if (std::exchange(needs_pivots, false)) std::copy_n(from.as<float>(), count, pivots.begin());
       // What a short run lacks adds nothing.
-      std::copy(pivots.begin() + count, pivots.begin() + length, values.begin() + count);
-      if (runs++ == 0 && has_squares_) pivots = values;
-      kernels_.add(values.data(), pivots.data(), sums.data(), squares.data(), length);
+      if (copy.address != nullptr)
+        std::copy(pivots.begin() + count, pivots.begin() + length, copy.as<float>() + count);
+      kernels_.add(from.as<float>(), pivots.data(), sums.data(), squares.data(), count);
     });
     std::fill_n(moments, slice.channels.count, Moments{});
     for (Index pixel = 0; pixel < walk_.run_pixels; ++pixel) {
@@ -216,13 +221,12 @@ class NormalizePass {
       for (Floats* all : {&means, &scales, &shifts})
         std::copy_n(all->begin(), width, all->begin() + pixel * width);
     }
-    Floats values{};
-    walk_.for_each_run(slice, addresses.front(), values, [&](Index offset, Index count) {
-      kernels_.normalize(values.data(), means.data(), scales.data(), shifts.data(), count);
-      if (function_.activation != Activation::none)
-        finish_({ImageWalk::pointer_to(values), {}, {}, function_}, ImageWalk::row_of(count, 0));
-      walk_.store(values, addresses.back(), offset, count);
-    });
+    walk_.for_each_run(
+        slice, addresses.front(), addresses.back(), [&](Pointer x, Pointer y, Index count) {
+          kernels_.map({x, y, function_, ImageWalk::pointer_to(means),
+                        ImageWalk::pointer_to(scales), ImageWalk::pointer_to(shifts)},
+                       count);
+        });
   }
 
   ImageWalk walk_;
@@ -233,7 +237,6 @@ class NormalizePass {
   Coefficients shift_;
   Epilogue function_;
   MomentKernels kernels_ = moment_kernels();
-  FinishKernel finish_ = finish_kernel(DType::f32);
 };
 
 }  // namespace
