@@ -26,7 +26,8 @@ struct KernelSpec {
   int resident_blocks = 1;
   /// Dynamic shared memory. It must follow from `function`.
   int shared_bytes = 0;
-  /// It follows a kernel of the same plan and waits for that one itself, so it may start early.
+  /// It waits for the kernel before it itself, and so may start early. One that reads anything
+  /// ahead of that wait must follow a kernel of its own plan.
   bool starts_early = false;
 };
 

@@ -94,7 +94,7 @@ StreamingPass plan_pass(Gpu& gpu, const std::vector<Folding>& foldings) {
         launches.back().jobs == most_fold_jobs ||
         launches.back().blocks >= most_blocks_before_a_job) {
       launches.push_back({function, gpu.load({"streaming/fold.cuh", function, "FoldArguments",
-                                              streaming_threads, 4})});
+                                              streaming_threads, 4, 0, true})});
     }
     FoldLaunch& launch = launches.back();
     const FoldJob& job = launch.arguments.jobs[launch.jobs] = job_of(folding);

@@ -6,11 +6,15 @@
 namespace faltung::cuda {
 
 __forceinline__ ChannelMap map_of_channel(const FoldJob& job, int channel) {
+  const void* sources[most_fold_terms];
+#pragma unroll
+  for (int at = 0; at < most_fold_terms; ++at)
+    sources[at] = once_written<void>(job.terms[at].values);
   float values[most_fold_terms];
 #pragma unroll
   for (int at = 0; at < most_fold_terms; ++at) {
     const FoldTerm& term = job.terms[at];
-    values[at] = read_stored(term.values, term.type, Index{channel} * term.stride, 0);
+    values[at] = read_stored(sources[at], term.type, Index{channel} * term.stride, 0);
   }
   ChannelMap map;
 #pragma unroll
@@ -128,6 +132,7 @@ void fold_filters(const FoldArguments& arguments) {
     const unsigned row_bytes = job.row_runs.value * fold_run * sizeof(From);
     prefetch(static_cast<const char*>(job.w) + Index{first} * row_bytes, row_count * row_bytes);
   }
+  in_turn<From>(job.w);
   if (threadIdx.x < row_count) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);

@@ -53,7 +53,7 @@ class MomentPass {
     sum_ = gpu.load(
         {normalize_header,
          fmt::format("sum_slices<{}, {}, {}>", device_type(x.dtype), run_along(x, 1), has_squares),
-         "MomentArguments", streaming_threads, summing_strips.blocks_per_multiprocessor});
+         "MomentArguments", streaming_threads, summing_strips.blocks_per_multiprocessor, 0, true});
   }
 
   MomentLayout layout_of(const TensorDesc& x) const {
@@ -84,7 +84,7 @@ StreamingPass plan_pass(Gpu& gpu, const Normalization& norm) {
   const Kernel kernel = gpu.load(
       {normalize_header,
        fmt::format("normalize<{}, {}, {}>", device_type(norm.x.dtype), run, int(norm.activation)),
-       "NormalizeArguments", streaming_threads, 4, 0, moments.has_value()});
+       "NormalizeArguments", streaming_threads, 4, 0, true});
   // The statistics follow the moments.
   const std::size_t offset = moments ? moments->moment_bytes() : 0;
   return {offset + norm.x.shape[0] * norm.groups * sizeof(GroupStatistics),

@@ -29,10 +29,9 @@ __forceinline__ void for_each_pixel(const Element* first, const Strip<Run>& stri
 template <class Element, int Run, bool HasSquares>
 void sum_slices(const MomentArguments& arguments) {
   __shared__ Moments rows[Run][streaming_threads];
-  admit_next_kernel();
   const PixelWalk& walk = arguments.walk;
   const Strip<Run> strip(walk);
-  const Element* const first = static_cast<const Element*>(arguments.x) + strip.offset;
+  const Element* const first = in_turn<Element>(arguments.x) + strip.offset;
   const auto pivots = Vector<Element, Run>::load(first, HasSquares && strip.count > 0);
   float sums[Run] = {};
   float squares[Run] = {};
@@ -73,14 +72,19 @@ void sum_slices(const MomentArguments& arguments) {
 template <class Element, int Run, int Function>
 void normalize(const NormalizeArguments& arguments) {
   const Strip<Run> strip(arguments.walk);
+  const Element* const x = in_turn<Element>(arguments.x) + strip.offset;
   if (strip.count == 0) return;
+  Coefficients scale = arguments.scale;
+  Coefficients shift = arguments.shift;
+  scale.data = once_written<void>(scale.data);
+  shift.data = once_written<void>(shift.data);
   float means[Run] = {};
   float scales[Run];
   float shifts[Run];
 #pragma unroll
   for (int i = 0; i < Run; ++i) {
-    scales[i] = read_coefficient(arguments.scale, int(strip.image), strip.channel + i, 1);
-    shifts[i] = read_coefficient(arguments.shift, int(strip.image), strip.channel + i, 0);
+    scales[i] = read_coefficient(scale, int(strip.image), strip.channel + i, 1);
+    shifts[i] = read_coefficient(shift, int(strip.image), strip.channel + i, 0);
   }
   if (arguments.statistics != nullptr) {
     const auto* const statistics =
@@ -95,14 +99,12 @@ void normalize(const NormalizeArguments& arguments) {
     }
   }
   Element* const out = static_cast<Element*>(arguments.y) + strip.offset;
-  for_each_pixel<4>(static_cast<const Element*>(arguments.x) + strip.offset, strip,
-                    [&](int number, Vector<Element, Run> values) {
+  for_each_pixel<4>(x, strip, [&](int number, Vector<Element, Run> values) {
 #pragma unroll
-                      for (int i = 0; i < Run; ++i)
-                        values.at[i] = (values.at[i] - means[i]) * scales[i] + shifts[i];
-                      store_global<values.bytes>(out + number * strip.step,
-                                                 activated_bits<Function>(values, arguments.slope));
-                    });
+    for (int i = 0; i < Run; ++i) values.at[i] = (values.at[i] - means[i]) * scales[i] + shifts[i];
+    store_global<values.bytes>(out + number * strip.step,
+                               activated_bits<Function>(values, arguments.slope));
+  });
 }
 
 }  // namespace faltung::cuda

@@ -31,8 +31,12 @@ int gemv_run_of(const Problem& problem, const Geometry& g) {
 KernelSpec gemv_kernel_for(const Problem& problem) {
   const int run = gemv_run_of(problem, geometry_of(problem));
   return {"algorithms/gemv/gemv.cuh",
-          fmt::format("gemv<{}, {}>", device_type(problem.dtype()), run), "GemvArguments",
-          gemv_threads, 8};
+          fmt::format("gemv<{}, {}>", device_type(problem.dtype()), run),
+          "GemvArguments",
+          gemv_threads,
+          8,
+          0,
+          true};
 }
 
 class GemvPlan final : public Executable {

@@ -21,6 +21,17 @@ void gemv(const GemvArguments& arguments) {
            channel * matrix.channel_stride;
   };
   const int inputs = has_output ? arguments.inputs : 0;
+  GemvMatrix samples = arguments.x;
+  GemvMatrix weights = arguments.w;
+  // The weights arrive while the kernel before this one runs.
+#pragma unroll
+  for (int i = 0; i < gemv_loads; ++i) {
+    const int input = (lane + i * lanes) * Run;
+    if (input < inputs && sample == 0)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(element_of(weights, output, input)));
+  }
+  samples.data = in_turn<void>(samples.data);
+  weights.data = once_written<void>(weights.data);
   ComputeType<Element> sum = 0;
 #pragma unroll 1
   for (int first = lane * Run; first < inputs; first += gemv_loads * lanes * Run) {
@@ -29,8 +40,8 @@ void gemv(const GemvArguments& arguments) {
 #pragma unroll
     for (int i = 0; i < gemv_loads; ++i) {
       const int input = first + i * lanes * Run;
-      x[i] = load_global<Values::bytes>(element_of(arguments.x, sample, input), input < inputs);
-      w[i] = load_global<Values::bytes>(element_of(arguments.w, output, input), input < inputs);
+      x[i] = load_global<Values::bytes>(element_of(samples, sample, input), input < inputs);
+      w[i] = load_global<Values::bytes>(element_of(weights, output, input), input < inputs);
     }
 #pragma unroll
     for (int i = 0; i < gemv_loads; ++i) {
