@@ -10,7 +10,6 @@ import torch.nn.functional as functional
 from faltung.torch._dispatch import on_faltung
 from hypothesis import strategies as st
 from strategies import calls_on, check_examples, whole_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:.*torch.jit.script"),
@@ -266,16 +265,11 @@ def test_it_follows_the_tf32_switch():
 
 
 def test_workspace_comes_from_pytorch():
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, arguments, keywords):
-            sizes.extend(arguments[0])
-            return operator(*arguments, **keywords)
-
-    sizes = []
     engine = faltung.torch.configure(algorithm="implicit_gemm")
     x, w, _ = (one.detach().numpy() for one in operands("cpu"))
-    with Watch():
+    with torch.profiler.profile(profile_memory=True) as profile:
         faltung.forward(x, w, groups=2, engine=engine)
-    assert 0 < engine.statistics().workspace_bytes <= sizes[-1]
+    largest = max(one.cpu_memory_usage for one in profile.events())
+    assert 0 < engine.statistics().workspace_bytes <= largest
     engine.reset()
     assert engine.statistics().workspace_bytes == 0

@@ -193,7 +193,7 @@ def fused_in_rewritten_graphs(seeds, monkeypatch, device="cpu"):
     for seed in seeds:
         # With little room, the batch goes in slices.
         monkeypatch.setattr(memory, "_BYTES_PER_THREAD", 1 << (7 + seed % 5))
-        monkeypatch.setattr(filters, "_LEAST_LEFT_BYTES", 1 << (4 + seed % 8))
+        monkeypatch.setattr(filters, "_SPARE_BYTES", 256 * (seed % 8))
         model, inputs = make_case(seed)
         inputs = [one.to(device) for one in inputs]
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "algorithm/algorithm.hpp"
+#include "problem/geometry.hpp"
 #include "runtime/source_version.hpp"
 
 namespace faltung::cpu {

@@ -53,7 +53,8 @@ class MomentPass {
     sum_ = gpu.load(
         {normalize_header,
          fmt::format("sum_slices<{}, {}, {}>", device_type(x.dtype), run_along(x, 1), has_squares),
-         "MomentArguments", streaming_threads, summing_strips.blocks_per_multiprocessor, 0, true});
+         "MomentArguments", streaming_threads, summing_strips.blocks_per_multiprocessor, 0,
+         !has_squares});
   }
 
   MomentLayout layout_of(const TensorDesc& x) const {
