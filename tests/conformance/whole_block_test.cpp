@@ -186,7 +186,7 @@ class BlockHarness {
       ++runs_[std::string(algorithm->name())];
       // The planner's own check has to agree.
       if (algorithm != subjects.front().first) continue;
-        EXPECT_EQ(bench_->planner.verify(problem, *plan, seed).reason, "");
+      EXPECT_EQ(bench_->planner.verify(problem, *plan, seed).reason, "");
     }
   }
 

@@ -40,7 +40,9 @@ def test_an_epilogue_and_its_statistics_with_channels_last(device):
     block = {"x2": x2, "join": "time", "scale": scale, "addend": addend, "gamma": -2, "beta": 0.5}
     block |= {"norm": "layer", "epsilon": 1e-3, "norm_scale": gain, "norm_shift": offset}
     block |= {"activation": "gelu", "mean": mean, "variance": variance}
-    expect_near(faltung.forward(x, w, bias, out=old, data_format="channels_last", **block), expected)
+    expect_near(
+        faltung.forward(x, w, bias, out=old, data_format="channels_last", **block), expected
+    )
     groups = expected.view(2, 7, 3, 2)
     expect_near(mean, groups.mean((1, 3)))
     expect_near(variance, groups.var((1, 3), correction=0))

@@ -1,12 +1,13 @@
 """backend="faltung" on a GPU. Where a test allows it, a CPU with the same blocks stands in."""
 
 import copy
+import weakref
 
 import faltung.torch
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: N812
-from faltung.torch._compiler import stateless
+from faltung.torch._compiler import frozen, stateless
 from faltung.torch._compiler.operator import problems_so_far
 from torch import nn
 
@@ -83,6 +84,51 @@ def test_a_decoder_is_no_further_from_float64_than_in_pytorch(gpu_or_stand_in, k
         "dilated.1": "leaky_relu before it, bias, residual",
         "head.1": "instance norm before it, bias",
     }
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "autocast", "cuda graphs"])
+def test_frozen_filters_are_folded_once_and_after_a_change(
+    gpu_or_stand_in, kind, monkeypatch, request
+):
+    if kind != "cuda graphs":
+        request.getfixturevalue("without_inductor")
+    folded, fold = [], frozen._Fold.run
+
+    def watched(self, weights, w, bias):
+        folded.append(weakref.ref(w))
+        fold(self, weights, w, bias)
+
+    monkeypatch.setattr(frozen._Fold, "run", watched)
+    dtype = torch.float32 if kind == "autocast" else torch.bfloat16
+    models = [Decoder().eval().to(gpu_or_stand_in, dtype) for _ in range(2)]
+    x = torch.rand(2, 4, 12, 10, device=gpu_or_stand_in, dtype=dtype)
+    options = {"freezing": True, "triton.cudagraphs": kind == "cuda graphs"}
+
+    def folds_of_a_call(model):
+        before = len(folded)
+        with torch.autocast(gpu_or_stand_in, torch.bfloat16, kind == "autocast"):
+            expect_as_near_as_pytorch(compiled(model, options=options)(x), model, x)
+        return len(folded) - before
+
+    # Under autocast all but the upsampling have casts to fold.
+    layers = 5 if kind == "autocast" else 1
+    assert [folds_of_a_call(one) for one in models * 3] == [layers] * 2 + [0] * 4
+    models[0].load_state_dict(Decoder().state_dict())
+    assert [folds_of_a_call(one) for one in models * 2] == [layers, 0, 0, 0]
+    models[1].stem[1].running_var = models[1].stem[1].running_var * 3
+    assert folds_of_a_call(models[1]) == layers
+    assert folded[layers]() is None
+    assert folded[0]() is not None
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_freezing_follows_a_scale_that_is_passed_in(gpu_or_stand_in):
+    layer = nn.Conv2d(3, 8, 3, device=gpu_or_stand_in)
+    fast = compiled(lambda x, scale: layer(x) * scale, options={"freezing": True})
+    x, scale = (torch.rand(one, device=gpu_or_stand_in) for one in ((1, 3, 9, 9), (8, 1, 1)))
+    before = fast(x, scale)
+    scale.data.mul_(2)
+    torch.testing.assert_close(fast(x, scale), 2 * before)
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -81,7 +81,10 @@ def trace_comparisons_with_text(backend: Callable[..., Any]) -> None:
 
     def extended(compare: Callable[..., Any], answer: bool) -> Callable[..., Any]:
         def handler(tracer: Any, operands: Sequence[Any], named: Any) -> Any:
-            is_text = (one.is_python_constant() and type(one.as_python_constant()) is str for one in operands)
+            is_text = (
+                one.is_python_constant() and type(one.as_python_constant()) is str
+                for one in operands
+            )
             has_tensor = (type(one.realize()) is TensorVariable for one in operands)
             if is_ours(tracer.output.compiler_fn) and any(has_tensor) and any(is_text):
                 return ConstantVariable.create(answer)

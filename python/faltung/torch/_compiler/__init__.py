@@ -11,6 +11,7 @@ from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks, remove_view_pairs
 from faltung.torch._compiler.chains import is_argument, replace_blocks
 from faltung.torch._compiler.frames import remove_whole_copies
+from faltung.torch._compiler.frozen import FrozenFilters
 from faltung.torch._compiler.layouts import (
     find_exposed,
     find_joins,
@@ -24,7 +25,7 @@ from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
 
 
-def _fuse(module: GraphModule, is_frozen: bool) -> None:
+def _fuse(module: GraphModule, is_frozen: bool) -> FrozenFilters:
     graph = module.graph
     graph.eliminate_dead_code()
     linears_to_convolutions(graph)
@@ -33,8 +34,9 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
     blocks, refusals = find_blocks(graph)
     for reason, names in refusals.items():
         engine()._layers.note_unfused(reason, names)
+    frozen = FrozenFilters(graph, blocks, set(_pytorch.static_inputs() if is_frozen else ()))
     if not blocks:
-        return
+        return frozen
     members = {node for block in blocks for node in block.nodes}
     images = (one for block in blocks for one in block.inputs[: 1 + bool(block.step.join)])
     joins = find_joins(images, members)
@@ -54,12 +56,14 @@ def _fuse(module: GraphModule, is_frozen: bool) -> None:
     for node in filter(joins.__contains__, list(graph.nodes)):
         join_with_channels_last(graph, node)
     replace_blocks(graph, blocks, is_frozen)
+    return frozen
 
 
 def _compile_fused(
     settings: dict[str, Any], module: GraphModule, examples: list[Any]
 ) -> Callable[..., Any]:
-    _fuse(module, bool(settings["freezing"]))
+    frozen = _fuse(module, bool(settings["freezing"]))
+    all_examples = [*examples, *frozen.examples]
     used = []
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
         # A tensor may be the only source of a symbolic size.
@@ -68,12 +72,17 @@ def _compile_fused(
         else:
             module.graph.erase_node(node)
     module.recompile()
-    rest = [examples[at] for at in used]
-    static = set(_pytorch.static_inputs())
+    rest = [all_examples[at] for at in used]
+    static = {*_pytorch.static_inputs(), *range(len(examples), len(all_examples))}
     places = [place for place, at in enumerate(used) if at in static]
     with compiling_chains(module.graph):
         compiled = _pytorch.inductor(module, rest, {**settings, "freezing": False}, places)
-    return lambda *given: with_arguments(given, compiled, *map(given.__getitem__, used))
+
+    def run(*given: Any) -> Any:
+        inputs = (*given, *frozen.results_for(given))
+        return with_arguments(given, compiled, *map(inputs.__getitem__, used))
+
+    return run
 
 
 def _refusal(module: GraphModule) -> str:

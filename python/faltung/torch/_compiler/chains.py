@@ -11,7 +11,7 @@ from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.layouts import with_channels_last
 from faltung.torch._compiler.nodes import example_bytes, type_of
 from faltung.torch._compiler.operator import chain
-from faltung.torch._compiler.steps import Recipe, Term
+from faltung.torch._compiler.steps import Recipe, Step, Term
 
 # A chain holds its inputs to its end. This much is worth the host's time for a further call.
 _MOST_IDLE_BYTES = 32 << 20
@@ -76,6 +76,17 @@ def is_argument(node: Node) -> bool:
     return node.op == "placeholder" and is_fixed
 
 
+def with_numbers(block: Block, numbers: dict[Node | None, int]) -> Step:
+    """Of its weights."""
+    scale, shift = numbers.get(block.norm_scale), numbers.get(block.norm_shift)
+    return block.step._replace(
+        filter=numbers.get(block.filter),
+        bias=numbers.get(block.bias),
+        terms=tuple(Term(kind, numbers.get(one), number) for kind, one, number in block.terms),
+        norm=block.step.norm._replace(scale=scale, shift=shift),
+    )
+
+
 def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_frozen: bool) -> None:
     """`now` gives what has taken the place of the results of earlier chains."""
     end, blocks = blocks[-1].nodes[-1], _in_running_order(blocks)
@@ -92,15 +103,7 @@ def _replace(graph: Graph, blocks: Sequence[Block], now: dict[Node, Node], is_fr
     values = {node: number for number, node in enumerate([*inputs, *results])}
     numbers: dict[Node | None, int] = {one: at for at, one in enumerate([*arguments, *computed])}
     steps = tuple(
-        block.step._replace(
-            inputs=tuple(values[one] for one in block.inputs),
-            filter=numbers.get(block.filter),
-            bias=numbers.get(block.bias),
-            terms=tuple(Term(kind, numbers.get(one), number) for kind, one, number in block.terms),
-            norm=block.step.norm._replace(
-                scale=numbers.get(block.norm_scale), shift=numbers.get(block.norm_shift)
-            ),
-        )
+        with_numbers(block, numbers)._replace(inputs=tuple(values[one] for one in block.inputs))
         for block in blocks
     )
     streamed = {block.inputs[0] for block in blocks if block.step.kind not in _OF_ANY_STRIDES}

@@ -56,7 +56,7 @@ def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_base: int) -> 
     return Filters(by_step, {}, 0)
 
 
-def _with_inputs_last(shape: Sequence[int], is_transposed: bool) -> Operand:
+def with_inputs_last(shape: Sequence[int], is_transposed: bool) -> Operand:
     if not is_transposed:
         return Operand.packed(-1, shape, True)
     first, second, *rest = Operand.packed(-1, [shape[1], shape[0], *shape[2:]], True).strides
@@ -92,7 +92,7 @@ def filters_of_each_call(
         by_step[at] = Filter(Operand.of(-1, weights[number]), Place(first_weight + number), bias)
         if not needs_folding(step, weights, dtype):
             continue
-        w = _with_inputs_last(step.filter_shape(shapes), step.geometry.transposed)
+        w = with_inputs_last(step.filter_shape(shapes), step.geometry.transposed)
         one = _Folded(
             w, *(aligned(count * dtype.itemsize) for count in (math.prod(w.shape), channels))
         )

@@ -35,7 +35,9 @@ def remove_whole_copies(graph: Graph) -> None:
     unneeded: set[Node] = set()
     for node in reversed(graph.nodes):
         users = (one for one in node.users if one.target is not aten.cat.default)
-        if _holds_all_of_its_input(node) and all(one in unneeded or _is_joined_frame(one) for one in users):
+        if _holds_all_of_its_input(node) and all(
+            one in unneeded or _is_joined_frame(one) for one in users
+        ):
             unneeded.add(node)
     for node in sorted(unneeded):
         if not getattr(node.args[0].target, "is_view", False):

@@ -68,7 +68,11 @@ def _circular_amounts(node: Node, image: Node, nodes: set[Node]) -> list[int] | 
         return None
     with _pytorch.with_real_tensors():
         numbers = torch.arange(inner.numel(), device="cpu").view(1, 1, *inner)
-        known = {one: numbers.new_full((1, 1, *shape_of(one)[2:]), -1) for one in nodes if one.target in _EMPTIES}
+        known = {
+            one: numbers.new_full((1, 1, *shape_of(one)[2:]), -1)
+            for one in nodes
+            if one.target in _EMPTIES
+        }
         found = value_on_example(node, {**known, image: numbers})[0, 0]
         # The first number tells where the image starts, but for a whole turn.
         corner = torch.unravel_index(found.flatten()[0].clamp(min=0), inner)

@@ -23,7 +23,9 @@ def value_on_example(node: Node, known: dict[Node, Any]) -> Any:
             return example.node.hint
         if node.op != "call_function" or isinstance(example, torch.SymInt | torch.SymFloat):
             raise LookupError(node.name)
-        arguments, named = map_arg((node.args, node.kwargs), lambda one: value_on_example(one, known))
+        arguments, named = map_arg(
+            (node.args, node.kwargs), lambda one: value_on_example(one, known)
+        )
         named = {name: "cpu" if name == "device" else one for name, one in named.items()}
         known[node] = node.target(*arguments, **named)
     return known[node]

@@ -1,0 +1,115 @@
+"""With `freezing` on a GPU, filters are folded once, and the graph takes the results as inputs.
+
+That happens around the graph, so that Inductor's CUDA graphs see them as they see parameters.
+"""
+
+import weakref
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from faltung import _native
+from faltung.torch._compiler.block import Block
+from faltung.torch._compiler.chains import is_argument, with_numbers
+from faltung.torch._compiler.devices import TRAITS
+from faltung.torch._compiler.filters import with_inputs_last
+from faltung.torch._compiler.folding import folding_of, needs_folding, readable
+from faltung.torch._compiler.memory import Place
+from faltung.torch._compiler.nodes import type_of
+from faltung.torch._compiler.steps import PixelNorm, Step
+from faltung.torch._engine import EXCHANGE, engine
+from faltung.torch._geometry import Operand
+
+
+class _Fold(NamedTuple):
+    step: Step
+    dtype: torch.dtype
+
+    def new_results(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        like = weights[self.step.weights()[0]]
+        w = with_inputs_last(like.shape, self.step.geometry.transposed)
+        channels = self.step.channels([one.shape for one in weights])
+        return [
+            like.new_empty_strided(w.shape, w.strides, dtype=self.dtype),
+            like.new_empty(channels, dtype=self.dtype),
+        ]
+
+    def run(self, weights: Sequence[Tensor], w: Tensor, bias: Tensor) -> None:
+        given = list(weights)
+        for at, number in enumerate(self.step.weights()):
+            given[number] = readable(weights[number], at == 0)
+        folding, numbers = folding_of(self.step, given, Operand.of(0, w), self.dtype)
+        addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
+        plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
+        step = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
+        _native.Chain(EXCHANGE, str(w.device), [step], 0, 0, 1, []).run(addresses, 0)
+
+
+class _Kept(NamedTuple):
+    versions: list[int]
+    results: list[Tensor]
+    watches: list[Any]
+    """They drop this record with the memory of any of its weights."""
+
+
+class FrozenFilters:
+    def __init__(self, graph: Graph, blocks: Sequence[Block], static: Container[int]) -> None:
+        """Rewrites the blocks whose weights are all among the graph's `static` inputs."""
+        inputs = list(graph.find_nodes(op="placeholder"))
+        frozen = {one: at for at, one in enumerate(inputs) if at in static and is_argument(one)}
+        numbers: dict[Node | None, int] = {}
+        folds: dict[_Fold, list[Node]] = {}
+        values: list[Tensor] = []
+        self.examples: list[Tensor] = []
+        self._places: list[int] = []
+        for block in blocks:
+            device, dtype = type_of(block.nodes[-1])
+            own = [one for one in (block.filter, block.bias, *(t[1] for t in block.terms)) if one]
+            is_kept = block.step.kind == "convolution" and not block.step.upsample
+            if not is_kept or TRAITS[device.type].prepares_filters or set(own) - frozen.keys():
+                continue
+            for one in (one for one in own if one not in numbers):
+                numbers[one] = len(values)
+                values.append(one.meta["val"])
+                self._places.append(frozen[one])
+            step = with_numbers(block, numbers)._replace(name="", fused=(), norm=PixelNorm())
+            if not needs_folding(step, values, dtype):
+                continue
+            if (fold := _Fold(step, dtype)) not in folds:
+                for example in fold.new_results(values):
+                    with graph.inserting_after(inputs[-1]):
+                        inputs.append(graph.placeholder(f"folded_{len(inputs)}"))
+                    inputs[-1].meta["val"] = example
+                    self.examples.append(example)
+                folds[fold] = inputs[-2:]
+            (block.filter, block.bias), block.terms = folds[fold], []
+        self._folds = list(folds)
+        # One compiled graph serves all models of a class, so these go by the weights' addresses.
+        self._kept: dict[tuple[int, ...], _Kept] = {}
+
+    def results_for(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """Folds again, in place, after any change that PyTorch has counted."""
+        if not self._folds:
+            return []
+        weights = [arguments[at] for at in self._places]
+        key = tuple(one.data_ptr() for one in weights)
+        versions = [0 if one.is_inference() else one._version for one in weights]
+        kept = self._kept.get(key)
+        if kept and kept.versions == versions:
+            return kept.results
+        # A capture folds only once it is replayed.
+        is_captured = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        results = kept.results if kept else [r for f in self._folds for r in f.new_results(weights)]
+        for at, fold in enumerate(self._folds):
+            fold.run(weights, *results[2 * at : 2 * at + 2])
+        if not is_captured:
+            for device in {one.device for one in results if one.is_cuda}:
+                # The next call may be on another stream.
+                torch.cuda.current_stream(device).synchronize()
+            storages = (one.untyped_storage() for one in weights)
+            watches = [weakref.ref(one, lambda _: self._kept.pop(key, None)) for one in storages]
+            self._kept[key] = _Kept(versions, results, watches)
+        return results
