@@ -81,7 +81,7 @@ class BlockCase {
         !std::ranges::all_of(written, &GuardedTensor::untouched_outside))
       return "it wrote outside an output or the workspace";
     const Values output = written.front().values();
-    const std::string fault = compare(output);
+    std::string fault = compare(output);
     if (!fault.empty() || !has(problem_, Operand::mean)) return fault;
     return compare_statistics(output, written[1].values(), written[2].values());
   }
@@ -154,7 +154,7 @@ class BlockHarness {
     std::erase_if(registry,
                   [](const auto& one) { return one->is_vendors() || one->name() == "fft"; });
     for (const auto& one : registry) algorithms_.push_back(one.get());
-    bench_.emplace(*backend_, std::move(registry));
+    bench_ = std::make_unique<Workbench>(*backend_, std::move(registry));
   }
 
   void check(const Problem& problem, std::uint64_t seed) {
@@ -204,7 +204,7 @@ class BlockHarness {
  private:
   std::unique_ptr<Backend> backend_;
   std::vector<const Algorithm*> algorithms_;
-  std::optional<Workbench> bench_;
+  std::unique_ptr<Workbench> bench_;
   std::map<std::string, int> runs_;
 };
 

@@ -48,7 +48,7 @@ std::vector<std::int64_t> positions_along(const Options& options, int axis, std:
   std::vector<std::int64_t> image(size * repeats);
   for (std::int64_t at = 0; at < std::ssize(image); ++at) image[at] = at / repeats;
   if (prologue.padding_mode == PaddingMode::zeros) return image;
-  const auto outside = [&](std::int64_t distance, auto near, auto far) {
+  const auto outside = [&](std::int64_t distance, const auto& near, const auto& far) {
     if (prologue.padding_mode == PaddingMode::replicate) return near[0];
     return prologue.padding_mode == PaddingMode::reflect ? near[distance] : far[distance - 1];
   };

@@ -67,8 +67,8 @@ def inductor(
 def trace_comparisons_with_text(backend: Callable[..., Any]) -> None:
     """For this backend, Dynamo learns that no tensor equals a string.
 
-    It would else break the graph, and within a loop run the whole function eagerly. Caches that hold
-    either a tensor or a marker are tested in that way.
+    It would else break the graph, and within a loop run the whole function eagerly. Caches that
+    hold either a tensor or a marker are tested in that way.
     """
     from torch._dynamo import symbolic_convert
     from torch._dynamo.variables import ConstantVariable, TensorVariable

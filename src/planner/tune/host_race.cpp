@@ -25,8 +25,8 @@ constexpr double sliced_seconds = 0.02;
 
 class HostPlan final : public Executable {
  public:
-  HostPlan(std::shared_ptr<const HostKernel> host, const Problem& problem, Device device)
-      : host_(std::move(host)), problem_(problem), device_(device) {}
+  HostPlan(std::shared_ptr<const HostKernel> host, Problem problem, Device device)
+      : host_(std::move(host)), problem_(std::move(problem)), device_(device) {}
 
   HostKernel::Run bind(const Tensors& tensors, bool keeps_results) const {
     const CallbackScope binding;

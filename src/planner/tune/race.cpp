@@ -36,10 +36,10 @@ void attempt(CandidateState& candidate, const Step& step) {
 
 }  // namespace
 
-Race::Race(const DeviceContext& context, const Problem& problem,
-           std::vector<CandidateState> candidates, std::vector<CandidateRecord> left_out)
+Race::Race(const DeviceContext& context, Problem problem, std::vector<CandidateState> candidates,
+           std::vector<CandidateRecord> left_out)
     : context_(context),
-      problem_(problem),
+      problem_(std::move(problem)),
       candidates_(std::move(candidates)),
       left_out_(std::move(left_out)) {}
 

@@ -20,7 +20,7 @@ class Race {
  public:
   /// Candidates come in the cost model's order. One with parts comes planned, and one may come with
   /// a time or a bar from an earlier race. Those `left_out` only go into the result.
-  Race(const DeviceContext& context, const Problem& problem, std::vector<CandidateState> candidates,
+  Race(const DeviceContext& context, Problem problem, std::vector<CandidateState> candidates,
        std::vector<CandidateRecord> left_out);
 
   /// Throws OutOfMemory when the race's own tensors do not fit, and Error when all candidates end

@@ -52,9 +52,10 @@ std::string check_statistics(const TestTensors& test_tensors, const Results& out
     variance /= double(values.size());
     const double got_mean = mean_results.at(std::vector{means.origin + number})[0];
     const double got_variance = variance_results.at(std::vector{variances.origin + number})[0];
-    if (!(std::abs(got_mean - mean) <= statistics_bound * (std::abs(mean) + std::sqrt(variance)) &&
-          std::abs(got_variance - variance) <=
-              10 * statistics_bound * variance + 1e-13 * mean * mean)) {
+    const bool is_near =
+        std::abs(got_mean - mean) <= statistics_bound * (std::abs(mean) + std::sqrt(variance)) &&
+        std::abs(got_variance - variance) <= 10 * statistics_bound * variance + 1e-13 * mean * mean;
+    if (!is_near) {
       return fmt::format("statistics number {} are {} and {}, expected {} and {}", number, got_mean,
                          got_variance, mean, variance);
     }

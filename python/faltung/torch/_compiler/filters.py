@@ -78,7 +78,7 @@ def filters_of_each_call(
 ) -> Filters:
     """Those that need it are folded a few at a time, into the shared bytes that no value has then.
 
-    They lie from the end downwards. One that has no room stays as it is, and its results are scaled.
+    They lie from the end downwards. One without room stays as it is, and its results are scaled.
     """
     shapes, first_weight = [one.shape for one in weights], shared.base + 1
     by_step: dict[int, Filter] = {}

@@ -29,7 +29,7 @@ def _in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
 
 
 def find_joins(inputs: Iterable[Node], members: set[Node]) -> set[Node]:
-    """The `cat`s that make these wide images, and those that make their parts, outside all blocks."""
+    """The `cat`s that make these wide images, and those that make their parts, in no block."""
     joins, waiting = set(), list(inputs)
     while waiting:
         node = waiting.pop()

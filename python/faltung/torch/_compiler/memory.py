@@ -54,7 +54,7 @@ def _owners(
 ) -> list[int]:
     """For each value, the first one that lies in its memory.
 
-    A convolution overwrites its first residual, and a norm or a gate its image, if nothing else needs it.
+    A convolution overwrites its first residual, and a norm or a gate its image, at their last use.
     """
     owners = list(range(input_count))
     for at, step in enumerate(recipe.steps):

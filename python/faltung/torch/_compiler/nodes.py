@@ -110,7 +110,7 @@ def moves_axis(node: Node, source: int, place: int) -> bool:
 
 
 def is_per_channel(weight: Node, image: Node, axis: int | None = 1) -> bool:
-    """Whether it has a value for each position on that axis, if any, and is the same along the others."""
+    """Whether it has a value for each position on that axis, if any, and varies along no other."""
     shape = shape_of(image)
     if not is_weight_for(weight, image) or len(shape_of(weight)) > len(shape):
         return False

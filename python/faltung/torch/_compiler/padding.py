@@ -76,7 +76,7 @@ def _circular_amounts(node: Node, image: Node, nodes: set[Node]) -> list[int] | 
         found = value_on_example(node, {**known, image: numbers})[0, 0]
         # The first number tells where the image starts, but for a whole turn.
         corner = torch.unravel_index(found.flatten()[0].clamp(min=0), inner)
-        amounts = []
+        amounts: list[int] = []
         for size, padded, first in zip(inner, outer, map(int, corner), strict=True):
             before = max(-first % size, padded - 2 * size)
             amounts[:0] = [before, padded - size - before]

@@ -22,8 +22,8 @@ struct DenseParams {
 
 class Dense : public KernelFamilyOf<DenseParams, DenseLayout> {
  public:
-  Dense(const Correlation& correlation, const GpuLimits& limits)
-      : c_(correlation), limits_(limits) {}
+  Dense(Correlation correlation, const GpuLimits& limits)
+      : c_(std::move(correlation)), limits_(limits) {}
 
  protected:
   /// Tiles of up to `most` pixels that cover the output with little waste.

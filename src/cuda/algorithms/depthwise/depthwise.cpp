@@ -69,9 +69,9 @@ struct DepthwiseParams {
 
 class Depthwise final : public KernelFamilyOf<DepthwiseParams, KernelLayout<DepthwiseShape>> {
  public:
-  Depthwise(const Problem& problem, const Correlation& correlation, bool is_planar,
+  Depthwise(const Problem& problem, Correlation correlation, bool is_planar,
             const GpuLimits& limits)
-      : problem_(problem), c_(correlation), is_planar_(is_planar), limits_(limits) {
+      : problem_(problem), c_(std::move(correlation)), is_planar_(is_planar), limits_(limits) {
     // The stride of a lone column is arbitrary, and the kernel takes it for 1.
     if (is_planar) c_.in.image.strides.space[2] = c_.out.image.strides.space[2] = 1;
   }

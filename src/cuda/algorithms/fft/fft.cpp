@@ -31,10 +31,10 @@ struct FftParams {
 
 class FftFamily final : public KernelFamilyOf<FftParams, FftLayout> {
  public:
-  FftFamily(const Problem& problem, const Correlation& correlation, Config plain,
+  FftFamily(const Problem& problem, Correlation correlation, Config plain,
             const FftLibrary& library, const GpuLimits& limits)
       : problem_(problem),
-        c_(correlation),
+        c_(std::move(correlation)),
         plain_(std::move(plain)),
         library_(library),
         limits_(limits) {}

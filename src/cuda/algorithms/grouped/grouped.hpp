@@ -28,8 +28,8 @@ struct GroupedParams {
 
 class Grouped : public KernelFamilyOf<GroupedParams, GroupedLayout> {
  public:
-  Grouped(const Correlation& correlation, const GpuLimits& limits)
-      : c_(correlation), limits_(limits) {}
+  Grouped(Correlation correlation, const GpuLimits& limits)
+      : c_(std::move(correlation)), limits_(limits) {}
 
  protected:
   /// Calls `add` for each tile worth a prediction, with no row tiles or warps yet.

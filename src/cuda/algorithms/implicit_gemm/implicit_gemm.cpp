@@ -86,14 +86,14 @@ class GemmPlan final : public Executable {
 };
 
 // How a warp loads one factor.
-struct Gathering {
+struct GemmLoads {
   bool is_along_terms;
   double sectors;
 };
 
 // `offset_of(line, term)` counts from a row's or column's first term.
 template <class OffsetOf>
-Gathering choose_gathering(int element_bytes, const OffsetOf& offset_of) {
+GemmLoads choose_loads(int element_bytes, const OffsetOf& offset_of) {
   const auto sectors_of = [&](unsigned terms) {
     std::set<unsigned> sectors;
     for (unsigned lane = 0; lane < warp_size; ++lane)
@@ -103,8 +103,8 @@ Gathering choose_gathering(int element_bytes, const OffsetOf& offset_of) {
   const double along_lines = sectors_of(1);
   const double along_terms = sectors_of(gemm_depth);
   // Along lines a thread keeps its row, which saves instructions.
-  return 1.5 * along_terms < along_lines ? Gathering{true, along_terms}
-                                         : Gathering{false, along_lines};
+  return 1.5 * along_terms < along_lines ? GemmLoads{true, along_terms}
+                                         : GemmLoads{false, along_lines};
 }
 
 struct GemmParams {
@@ -115,15 +115,15 @@ struct GemmParams {
 
 class GemmFamily final : public KernelFamilyOf<GemmParams, GemmLayout> {
  public:
-  GemmFamily(const Correlation& correlation, const GpuLimits& limits)
-      : c_(correlation), limits_(limits), products_(products_of(c_)) {
+  GemmFamily(Correlation correlation, const GpuLimits& limits)
+      : c_(std::move(correlation)), limits_(limits), products_(products_of(c_)) {
     const GemmArguments& product =
         *std::ranges::max_element(products_, {}, [](const auto& one) { return one.terms.count; });
-    image_ = choose_gathering(c_.element_bytes(), [&](unsigned row, unsigned term) {
+    image_ = choose_loads(c_.element_bytes(), [&](unsigned row, unsigned term) {
       return offset_in(product.rows, row, &GemmPlace::image) +
              offset_in(product.terms, term, &GemmPlace::image);
     });
-    second_ = choose_gathering(c_.element_bytes(), [&](unsigned column, unsigned term) {
+    second_ = choose_loads(c_.element_bytes(), [&](unsigned column, unsigned term) {
       return column * product.column_strides.second +
              offset_in(product.terms, term, &GemmPlace::other);
     });
@@ -191,8 +191,8 @@ class GemmFamily final : public KernelFamilyOf<GemmParams, GemmLayout> {
   Correlation c_;
   GpuLimits limits_;
   std::vector<GemmArguments> products_;
-  Gathering image_{};
-  Gathering second_{};
+  GemmLoads image_{};
+  GemmLoads second_{};
 };
 
 FamilyOffer implicit_gemm_for(const Problem& problem, const GpuLimits& limits) {

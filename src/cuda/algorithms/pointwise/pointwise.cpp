@@ -94,9 +94,11 @@ struct PointwiseParams {
 class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> {
  public:
   /// `inner` is the problem, or that with a copy of its filter.
-  Pointwise(const Problem& problem, const Problem& inner, Matrices matrices,
-            const GpuLimits& limits)
-      : problem_(problem), inner_(inner), matrices_(std::move(matrices)), limits_(limits) {}
+  Pointwise(const Problem& problem, Problem inner, Matrices matrices, const GpuLimits& limits)
+      : problem_(problem),
+        inner_(std::move(inner)),
+        matrices_(std::move(matrices)),
+        limits_(limits) {}
 
   Naming naming() const override { return {"columns={},buffers={}"}; }
 

@@ -47,8 +47,8 @@ FamilyOffer thin_for(const Problem& problem, const GpuLimits& limits) {
 
 }  // namespace
 
-Thin::Thin(const Correlation& correlation, const GpuLimits& limits, bool has_thin_inputs)
-    : c_(correlation), limits_(limits) {
+Thin::Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs)
+    : c_(std::move(correlation)), limits_(limits) {
   ImageLayout& thin = has_thin_inputs ? c_.in : c_.out;
   if (!can_fold(c_, thin)) return;
   folded_ = std::exchange(thin.image.channels, 1);

@@ -20,7 +20,7 @@ struct ThinInputTile {
 
 class Thin {
  public:
-  Thin(const Correlation& correlation, const GpuLimits& limits, bool has_thin_inputs);
+  Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs);
 
  protected:
   /// It lacks its warps.

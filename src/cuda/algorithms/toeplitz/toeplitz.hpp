@@ -21,8 +21,8 @@ struct ToeplitzTile {
 
 class Toeplitz {
  public:
-  Toeplitz(const Correlation& correlation, const GpuLimits& limits)
-      : c_(correlation), limits_(limits) {}
+  Toeplitz(Correlation correlation, const GpuLimits& limits)
+      : c_(std::move(correlation)), limits_(limits) {}
 
  protected:
   using ChunkCount = std::function<int(const Window& width)>;
