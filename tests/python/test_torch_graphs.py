@@ -199,19 +199,18 @@ def fused_in_rewritten_graphs(seeds, monkeypatch, device="cpu"):
         graph = make_fx(torch.func.functionalize(model), tracing_mode="fake")(*inputs)
         _fuse(graph, False)
         assert not graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
-        for node in graph.graph.find_nodes(
-            op="call_function", target=aten.native_group_norm.default
-        ):
-            node.target = group_norm_of_any_strides
+        for norm in (aten.native_group_norm.default, aten.cudnn_batch_norm.default):
+            for node in graph.graph.find_nodes(op="call_function", target=norm):
+                node.target, node.args = norm_of_any_strides, (norm, *node.args)
         graph.recompile()
         for _ in range(2):
             expect_right(operator.with_arguments(inputs, graph, *inputs), model, inputs)
     return {word for row in engine._layers.summary().rows for word in row.fused.split(", ")}
 
 
-def group_norm_of_any_strides(x, *rest):
-    """As Inductor's is."""
-    return torch.ops.aten.native_group_norm(x.contiguous(), *rest)
+def norm_of_any_strides(norm, x, *rest):
+    """As Inductor's decomposition of it is."""
+    return norm(x.contiguous(), *rest)
 
 
 @pytest.mark.parametrize(
