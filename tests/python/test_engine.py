@@ -18,7 +18,7 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-11], found[-11:]
+    found, refused = found[:-14], found[-14:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),
@@ -31,6 +31,9 @@ def test_find_ranks_and_its_names_pin():
         ("partition", None),
         ("overlap_add", None),
         ("split_bias", None),
+        ("split_statistics", None),
+        ("split_norm", None),
+        ("split_scale", None),
         ("split_prologue", None),
     }
     assert found == sorted(found, key=lambda candidate: candidate.seconds)
