@@ -250,11 +250,12 @@ PIXEL_NORMS = {
 @pytest.mark.parametrize(
     ("kind", "norm"), [(kind, one) for kind, norms in PIXEL_NORMS.items() for one in norms]
 )
-def test_a_norm_over_channels_ends_a_block(gpu_or_stand_in, kind, norm):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_norm_over_channels_ends_a_block(gpu_or_stand_in, kind, norm, dynamic):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), norm, nn.SiLU(), nn.Conv2d(16, 8, 1))
     model = copy.deepcopy(model).to(gpu_or_stand_in, torch.bfloat16)
     x = torch.rand(2, 8, 9, 12, device=gpu_or_stand_in, dtype=torch.bfloat16)
-    result, exact = compiled(model)(x), copy.deepcopy(model).double()(x.double())
+    result, exact = compiled(model, dynamic=dynamic)(x), copy.deepcopy(model).double()(x.double())
     assert (result - exact).norm() <= 1.1 * (model(x) - exact).norm()
     assert fused() == {"0": f"bias, {kind} norm, silu", "3": "bias"}
 
@@ -265,7 +266,7 @@ def test_padding_modes_are_fused(gpu_or_stand_in, mode):
     model = nn.Sequential(nn.Conv2d(8, 16, (3, 5), padding=(1, 2), padding_mode=mode), nn.ReLU())
     model = model.to(gpu_or_stand_in, torch.bfloat16)
     x = torch.rand(2, 8, 9, 12, device=gpu_or_stand_in, dtype=torch.bfloat16)
-    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    expect_as_near_as_pytorch(compiled(model, dynamic=False)(x), model, x)
     assert fused() == {"0": f"{mode} padding, bias, relu"}
 
 

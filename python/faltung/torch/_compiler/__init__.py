@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from faltung.torch import _pytorch
-from faltung.torch._compiler.blocks import find_blocks, remove_view_pairs
+from faltung.torch._compiler.blocks import find_blocks, remove_expansions, remove_view_pairs
 from faltung.torch._compiler.chains import is_argument, replace_blocks
 from faltung.torch._compiler.frames import remove_whole_copies
 from faltung.torch._compiler.frozen import FrozenFilters
@@ -29,6 +29,7 @@ def _fuse(module: GraphModule, is_frozen: bool) -> FrozenFilters:
     graph = module.graph
     graph.eliminate_dead_code()
     linears_to_convolutions(graph)
+    remove_expansions(graph)
     remove_view_pairs(graph)
     remove_whole_copies(graph)
     blocks, refusals = find_blocks(graph)

@@ -1,6 +1,6 @@
 """Finds blocks in a functional graph of ATen operators. It knows no module and no model."""
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.convolutions import convolution_block, refusal_of
@@ -19,6 +19,19 @@ def remove_view_pairs(graph: Graph) -> None:
             if is_computed and are_equal(shape_of(source), shape_of(node)):
                 node.replace_all_uses_with(source)
     graph.eliminate_dead_code()
+
+
+def remove_expansions(graph: Graph) -> None:
+    """Of divisors. At dynamic sizes they would count as a further user of what they divide."""
+    for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
+        x, divisor = node.args
+        if getattr(divisor, "target", None) is aten.expand.default and isinstance(x, Node):
+            source = divisor.args[0]
+            # One without axes would promote the type in another way.
+            if shape_of(source) and are_equal(
+                getattr(x.meta.get("val"), "shape", ()), shape_of(node)
+            ):
+                node.update_arg(1, source)
 
 
 def find_blocks(graph: Graph) -> tuple[list[Block], dict[str, list[str]]]:

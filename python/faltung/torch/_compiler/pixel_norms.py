@@ -81,9 +81,8 @@ def _centered(node: Node, axis: int, nodes: list[Node]) -> Node | None:
     return x
 
 
-def _by_length(node: Node, x: Node, divisor: Node) -> _Core | None:
-    nodes = [divisor] if _is(divisor, aten.expand.default) else []
-    limited = divisor.args[0] if nodes else divisor
+def _by_length(node: Node, x: Node, limited: Node) -> _Core | None:
+    nodes: list[Node] = []
     if not _is(limited, aten.clamp_min.default) or not are_equal(shape_of(node), shape_of(x)):
         return None
     length, epsilon = limited.args
