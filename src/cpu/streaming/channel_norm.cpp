@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/kernels/moments.hpp"
 #include "cpu/kernels/move.hpp"
+#include "cpu/kernels/streams.hpp"
 #include "cpu/streaming/streaming.hpp"
 #include "problem/checked.hpp"
 #include "runtime/threads.hpp"
@@ -89,7 +89,7 @@ class ChannelNormPass {
   Coefficients shift_;
   Epilogue function_;
   MoveKernels moves_;
-  MomentKernels kernels_ = moment_kernels();
+  StreamKernels kernels_ = stream_kernels();
 };
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <array>
 #include <cstring>
 
-#include "cpu/kernels/moments.hpp"
 #include "cpu/kernels/move.hpp"
+#include "cpu/kernels/streams.hpp"
 #include "cpu/streaming/map_boxes.hpp"
 #include "cpu/streaming/streaming.hpp"
 #include "problem/checked.hpp"
@@ -198,7 +198,7 @@ class MapPass {
   std::vector<TiledBox> boxes_;
   std::array<DType, MapOffsets().size()> types_{};
   std::array<MoveKernels, MapOffsets().size()> moves_{};
-  MomentKernels kernels_ = moment_kernels();
+  StreamKernels kernels_ = stream_kernels();
 };
 
 }  // namespace

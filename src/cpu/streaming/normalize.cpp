@@ -5,8 +5,8 @@
 #include <cmath>
 #include <utility>
 
-#include "cpu/kernels/moments.hpp"
 #include "cpu/kernels/move.hpp"
+#include "cpu/kernels/streams.hpp"
 #include "cpu/streaming/streaming.hpp"
 #include "problem/checked.hpp"
 #include "runtime/threads.hpp"
@@ -145,7 +145,7 @@ class MomentPass {
       // What a short run lacks adds nothing.
       if (copy.address != nullptr)
         std::copy(pivots.begin() + count, pivots.begin() + length, copy.as<float>() + count);
-      kernels_.add(from.as<float>(), pivots.data(), sums.data(), squares.data(), count);
+      kernels_.add_moments(from.as<float>(), pivots.data(), sums.data(), squares.data(), count);
     });
     std::fill_n(moments, slice.channels.count, Moments{});
     for (Index pixel = 0; pixel < walk_.run_pixels; ++pixel) {
@@ -161,7 +161,7 @@ class MomentPass {
 
   ImageWalk walk_;
   bool has_squares_;
-  MomentKernels kernels_ = moment_kernels();
+  StreamKernels kernels_ = stream_kernels();
 };
 
 class NormalizePass {
@@ -236,7 +236,7 @@ class NormalizePass {
   Coefficients scale_;
   Coefficients shift_;
   Epilogue function_;
-  MomentKernels kernels_ = moment_kernels();
+  StreamKernels kernels_ = stream_kernels();
 };
 
 }  // namespace

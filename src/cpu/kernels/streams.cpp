@@ -1,11 +1,11 @@
-#include "cpu/kernels/moments.hpp"
+#include "cpu/kernels/streams.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/kernels/moments.cpp"
+#define HWY_TARGET_INCLUDE "cpu/kernels/streams.cpp"
 #include <hwy/foreach_target.h>
 
 // After foreach_target.h, which includes this file again for each target.
@@ -154,7 +154,7 @@ void end_writes() { hwy::FlushStream(); }
 
 }  // namespace
 
-MomentKernels describe_moments() {
+StreamKernels describe_streams() {
   return {add_moments, map_values, normalize_pixels, write_lines, end_writes};
 }
 
@@ -164,9 +164,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace faltung::cpu {
 
-HWY_EXPORT(describe_moments);
+HWY_EXPORT(describe_streams);
 
-MomentKernels moment_kernels() { return HWY_DYNAMIC_DISPATCH(describe_moments)(); }
+StreamKernels stream_kernels() { return HWY_DYNAMIC_DISPATCH(describe_streams)(); }
 
 }  // namespace faltung::cpu
 #endif

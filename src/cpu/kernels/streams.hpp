@@ -21,9 +21,10 @@ struct ValueMap {
   std::array<double, 2> factors = {};
 };
 
-struct MomentKernels {
+struct StreamKernels {
   /// Adds values - pivots to the sums, and its square to the squares.
-  void (*add)(const float* values, const float* pivots, float* sums, float* squares, Index count);
+  void (*add_moments)(const float* values, const float* pivots, float* sums, float* squares,
+                      Index count);
   void (*map)(const ValueMap& map, Index count);
   /// Normalises `count` pixels of floats, `pitch` apart, ahead of each channel's scale and shift.
   void (*normalize_pixels)(const PixelNorm& norm, const ValueMap& map, Index count, Index pitch,
@@ -33,7 +34,7 @@ struct MomentKernels {
   void (*end_writes)();
 };
 
-MomentKernels moment_kernels();
+StreamKernels stream_kernels();
 
 /// Whether the kernels can work on a run where it lies, and so compute while memory delivers.
 inline bool needs_no_copy(Pointer run, Index count) {
