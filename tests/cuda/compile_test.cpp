@@ -23,7 +23,7 @@ class NoPlan final : public Executable {
   void run(const Tensors& /*tensors*/, void* /*workspace*/, Stream /*stream*/) const override {}
 };
 
-class Architecture : public testing::TestWithParam<int> {
+class GpuCompiler : public testing::Test {
  protected:
   void SetUp() override {
     try {
@@ -33,6 +33,8 @@ class Architecture : public testing::TestWithParam<int> {
     }
   }
 };
+
+class Architecture : public GpuCompiler, public testing::WithParamInterface<int> {};
 
 TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   CollectingGpu gpu{GetParam()};
@@ -120,12 +122,7 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   }
 }
 
-TEST(GpuCompileKeys, DifferByTheHeaderOfTheKernel) {
-  try {
-    nvrtc_version();
-  } catch (const Error& error) {
-    GTEST_SKIP() << "no NVRTC: " << error.what();
-  }
+TEST_F(GpuCompiler, KeysDifferByTheHeaderOfTheKernel) {
   const auto compiler_for = [](std::string_view header) {
     return key_of({header, "kernel", "Arguments", 1}, 90).compiler;
   };
@@ -134,12 +131,7 @@ TEST(GpuCompileKeys, DifferByTheHeaderOfTheKernel) {
   EXPECT_THROW(compiler_for("algorithms/none.cuh"), Error);
 }
 
-TEST(GpuCompileDense, ALongFilterMakesNoCalls) {
-  try {
-    nvrtc_version();
-  } catch (const Error& error) {
-    GTEST_SKIP() << "no NVRTC: " << error.what();
-  }
+TEST_F(GpuCompiler, DenseMakesNoCallsUnderALongFilter) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();
   const Problem problem = Problem::parse(
@@ -152,12 +144,7 @@ TEST(GpuCompileDense, ALongFilterMakesNoCalls) {
     EXPECT_EQ(compile_kernel(source, 90).find("$_Z"), std::string::npos) << source;
 }
 
-TEST(GpuCompileBlocks, WithEveryPartFused) {
-  try {
-    nvrtc_version();
-  } catch (const Error& error) {
-    GTEST_SKIP() << "no NVRTC: " << error.what();
-  }
+TEST_F(GpuCompiler, BlocksWithEveryPartFused) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();
   const Problem problem = Problem::parse(
@@ -173,12 +160,7 @@ TEST(GpuCompileBlocks, WithEveryPartFused) {
 }
 
 // Only a GPU can run them, but a config that does not compile shows here too.
-TEST(GpuCompileShare, OfAllOfferedConfigs) {
-  try {
-    nvrtc_version();
-  } catch (const Error& error) {
-    GTEST_SKIP() << "no NVRTC: " << error.what();
-  }
+TEST_F(GpuCompiler, ShareOfAllOfferedConfigs) {
   using test::Flavour;
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();

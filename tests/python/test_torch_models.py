@@ -84,7 +84,9 @@ def test_timm(name):
     import timm
 
     torch.manual_seed(0)
-    layout = torch.channels_last if len(name) % 2 else torch.contiguous_format
+    # With AVX2 and channels last, PyTorch's own filter gradient of RepVGG corrupts the heap.
+    has_channels_last = len(name) % 2 and name != "repvgg_a0"
+    layout = torch.channels_last if has_channels_last else torch.contiguous_format
     model = timm.create_model(name, num_classes=10).to(memory_format=layout)
     assert_like_pytorch(model, torch.rand(2, 3, 64, 64).to(memory_format=layout))
 
