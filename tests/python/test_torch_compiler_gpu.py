@@ -92,13 +92,13 @@ def test_frozen_filters_are_folded_once_and_after_a_change(
 ):
     if kind != "cuda graphs":
         request.getfixturevalue("without_inductor")
-    folded, fold = [], frozen._Fold.run
+    folded, fold = [], frozen.fold_into
 
-    def watched(self, weights, w, bias):
+    def watched(step, weights, w, bias):
         folded.append(weakref.ref(w))
-        fold(self, weights, w, bias)
+        fold(step, weights, w, bias)
 
-    monkeypatch.setattr(frozen._Fold, "run", watched)
+    monkeypatch.setattr(frozen, "fold_into", watched)
     dtype = torch.float32 if kind == "autocast" else torch.bfloat16
     models = [Decoder().eval().to(gpu_or_stand_in, dtype) for _ in range(2)]
     x = torch.rand(2, 4, 12, 10, device=gpu_or_stand_in, dtype=dtype)

@@ -97,6 +97,11 @@ def trace_comparisons_with_text(backend: Callable[..., Any]) -> None:
         handlers[name] = extended(handlers[name], name == "!=")
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of its changes in place. A tensor made under `inference_mode` has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def with_real_tensors() -> AbstractContextManager[Any]:
     from torch.utils._python_dispatch import _disable_current_modes
 

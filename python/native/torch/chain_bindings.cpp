@@ -113,18 +113,11 @@ StreamingPlan plan_foldings(Engine& engine, std::string_view device,
   return engine.plan(foldings, Device::parse(device));
 }
 
-void run_on_cpu(const StreamingPlan& plan, const std::vector<std::uintptr_t>& numbers) {
-  std::vector<const void*> addresses(numbers.size());
-  std::ranges::transform(numbers, addresses.begin(),
-                         [](std::uintptr_t one) { return std::bit_cast<const void*>(one); });
-  plan.run(addresses, nullptr);
-}
-
 void bind_steps(nb::module_& module) {
   nb::class_<ConvolutionStep>(module, "ConvolutionStep")
       .def("__init__", make_convolution, "engine"_a, "prepares_filter"_a, "problem"_a, "places"_a,
            "residual"_a.none(), "tally"_a);
-  nb::class_<StreamingPlan>(module, "StreamingPlan").def("run_on_cpu", run_on_cpu, WithoutGil());
+  const nb::class_<StreamingPlan> opaque(module, "StreamingPlan");
   nb::class_<StreamingStep>(module, "StreamingStep")
       .def("__init__", [](StreamingStep* self, const StreamingPlan& plan,
                           const std::vector<PlaceFields>& places) {

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from faltung import _native
+from faltung.torch._compiler.memory import Place
 from faltung.torch._compiler.steps import Step
-from faltung.torch._engine import engine
+from faltung.torch._engine import EXCHANGE, engine
 from faltung.torch._geometry import Operand
 
 
@@ -48,16 +49,21 @@ def folding_of(
     return (given, result, described, *geometry, folded is None), step.weights()
 
 
-def fold_on_cpu(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """A contiguous filter and a bias of their own."""
+def fold_into(step: Step, weights: Sequence[Tensor], w: Tensor, bias: Tensor) -> None:
     given = list(weights)
     for number in step.weights():
         given[number] = readable(weights[number], number not in step.weights()[1:])
-    shapes = [one.shape for one in weights]
-    w = given[step.weights()[0]].new_empty(step.filter_shape(shapes))
-    bias = w.new_empty(step.channels(shapes))
     folding, numbers = folding_of(step, given, Operand.of(0, w), w.dtype)
-    tensors = [*(given[number] for number in numbers), w, bias]
-    plan = _native.plan_foldings(engine()._native, "cpu", [folding])
-    plan.run_on_cpu([one.data_ptr() for one in tensors])
+    addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
+    plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
+    fold = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
+    _native.Chain(EXCHANGE, str(w.device), [fold], 0, 0, 1, []).run(addresses, 0)
+
+
+def fold_on_cpu(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """A contiguous filter and a bias of their own."""
+    shapes = [one.shape for one in weights]
+    w = weights[step.weights()[0]].new_empty(step.filter_shape(shapes))
+    bias = w.new_empty(step.channels(shapes))
+    fold_into(step, weights, w, bias)
     return w, bias

@@ -11,17 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from faltung import _native
+from faltung.torch import _pytorch
 from faltung.torch._compiler.block import Block
 from faltung.torch._compiler.chains import is_argument, with_numbers
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.filters import with_inputs_last
-from faltung.torch._compiler.folding import folding_of, needs_folding, readable
-from faltung.torch._compiler.memory import Place
+from faltung.torch._compiler.folding import fold_into, needs_folding
 from faltung.torch._compiler.nodes import type_of
 from faltung.torch._compiler.steps import PixelNorm, Step
-from faltung.torch._engine import EXCHANGE, engine
-from faltung.torch._geometry import Operand
 
 
 class _Fold(NamedTuple):
@@ -36,16 +33,6 @@ class _Fold(NamedTuple):
             like.new_empty_strided(w.shape, w.strides, dtype=self.dtype),
             like.new_empty(channels, dtype=self.dtype),
         ]
-
-    def run(self, weights: Sequence[Tensor], w: Tensor, bias: Tensor) -> None:
-        given = list(weights)
-        for at, number in enumerate(self.step.weights()):
-            given[number] = readable(weights[number], at == 0)
-        folding, numbers = folding_of(self.step, given, Operand.of(0, w), self.dtype)
-        addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
-        plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
-        step = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
-        _native.Chain(EXCHANGE, str(w.device), [step], 0, 0, 1, []).run(addresses, 0)
 
 
 class _Kept(NamedTuple):
@@ -96,7 +83,7 @@ class FrozenFilters:
             return []
         weights = [arguments[at] for at in self._places]
         key = tuple(one.data_ptr() for one in weights)
-        versions = [0 if one.is_inference() else one._version for one in weights]
+        versions = list(map(_pytorch.version_of, weights))
         kept = self._kept.get(key)
         if kept and kept.versions == versions:
             return kept.results
@@ -104,7 +91,7 @@ class FrozenFilters:
         is_captured = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
         results = kept.results if kept else [r for f in self._folds for r in f.new_results(weights)]
         for at, fold in enumerate(self._folds):
-            fold.run(weights, *results[2 * at : 2 * at + 2])
+            fold_into(fold.step, weights, *results[2 * at : 2 * at + 2])
         if not is_captured:
             for device in {one.device for one in results if one.is_cuda}:
                 # The next call may be on another stream.
