@@ -131,6 +131,19 @@ TEST_F(GpuCompiler, KeysDifferByTheHeaderOfTheKernel) {
   EXPECT_THROW(compiler_for("algorithms/none.cuh"), Error);
 }
 
+TEST_F(GpuCompiler, DenseMakesNoCallsUnderALongFilter) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  const Problem problem = Problem::parse(
+      "x=8x128x12800 w=128x128x7 pad=9 dilation=3 dtype=bf16 layout=nhwc bias=1 "
+      "input_activation=leaky_relu activation=leaky_relu");
+  const Algorithm& dense = test::named(registry, "dense");
+  dense.plan(problem, dense.offer(problem).configs.at(0), {});
+  // A function that was not inlined leaves its mangled name.
+  for (const std::string& source : gpu.sources)
+    EXPECT_EQ(compile_kernel(source, 90).find("$_Z"), std::string::npos) << source;
+}
+
 TEST_F(GpuCompiler, BlocksWithEveryPartFused) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();

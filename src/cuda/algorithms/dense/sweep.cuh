@@ -243,7 +243,9 @@ void dense(const SweepArguments& arguments) {
       for (int left = fans.rounds; left > 0; --left) {
         const Bits<16>* next =
             left > 1 ? weights + Sweep::weights_per_round : weights_of(number + gridDim.x);
-        pipeline.drain([&](const Element* in) { sweep.add_round(in, weights, next); });
+        // A long round would else become a call, with the sums in local memory.
+        pipeline.drain([&](const Element* in)
+                           __attribute__((always_inline)) { sweep.add_round(in, weights, next); });
         weights = next;
       }
       outputs().write(sweep);
