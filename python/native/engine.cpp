@@ -126,6 +126,12 @@ nb::class_<Engine> bind_engine(nb::module_& module) {
             return engine.defers(Problem::parse(problem), Device::parse(device));
           },
           WithoutGil())
+      .def(
+          "plan_ahead",
+          [](Engine& engine, std::string_view problem, std::string_view device) {
+            engine.plan_for_call(Problem::parse(problem), Device::parse(device), {});
+          },
+          WithoutGil())
       .def("supports", supports, WithoutGil())
       .def("wait", wait_for_tuning)
       .def("statistics", statistics_of)

@@ -1,7 +1,8 @@
 """Compiles the first kernels of a graph's chains side by side, while Inductor compiles the rest."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,6 +22,7 @@ from faltung.torch._geometry import Operand
 
 # The recipe, the inputs and the weights, and an empty tensor on the chain's device.
 _Call = tuple[str, list[Tensor], list[Tensor], Tensor]
+Problems = dict[torch.device, list[str]]
 
 
 def _without_data(node: Node, has_channels_last: bool = False) -> Tensor:
@@ -41,23 +43,34 @@ def _calls_in(graph: Graph) -> Iterator[_Call]:
             yield text, inputs, list(map(_without_data, weights)), like
 
 
-def _compile(calls: Sequence[_Call]) -> None:
-    problems: dict[torch.device, list[str]] = {}
+def _problems_of(calls: Sequence[_Call]) -> Problems:
+    problems: Problems = {}
     for text, inputs, weights, like in calls:
         # A size that depends on data has no example. Any other fault shows in the first call too.
         with contextlib.suppress(ValueError):
             program = Program(parse(text), inputs, weights, engine(), "folded", like)
             problems.setdefault(like.device, []).extend(program.problems)
-    for device, own in problems.items():
-        stateless.compile_first_kernels(own, device)
+    return problems
 
 
 @contextlib.contextmanager
-def compiling_chains(graph: Graph) -> Iterator[None]:
+def compiling(list_problems: Callable[[], Problems]) -> Iterator[None]:
+    """It ends once their first kernels are compiled and checked."""
+
+    def compile_all() -> None:
+        for device, own in listed.result().items():
+            stateless.compile_first_kernels(own, device)
+
+    with ThreadPoolExecutor(1) as thread:
+        listed = thread.submit(list_problems)
+        compiled = thread.submit(compile_all)
+        yield
+        for device, own in listed.result().items():
+            stateless.check_first_kernels(own, device)
+    compiled.result()
+
+
+def compiling_chains(graph: Graph) -> contextlib.AbstractContextManager[None]:
     with _pytorch.with_real_tensors():
         calls = list(_calls_in(graph))
-    with ThreadPoolExecutor(1) as thread:
-        compiled = thread.submit(_compile, calls) if calls else None
-        yield
-    if compiled:
-        compiled.result()
+    return compiling(functools.partial(_problems_of, calls))

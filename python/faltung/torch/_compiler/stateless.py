@@ -25,6 +25,16 @@ def compile_first_kernels(problems: list[str], device: torch.device, may_wait: b
         engine().with_selection(select="heuristic")._native.compile(problems, str(device))
 
 
+def check_first_kernels(problems: list[str], device: torch.device) -> None:
+    """Each as soon as it is compiled, so that the first call need not check them all."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return
+    for problem in dict.fromkeys(problems):
+        if engine()._native.defers(problem, str(device)):
+            compile_first_kernels([problem], device)
+            engine()._native.plan_ahead(problem, str(device))
+
+
 class StatelessRunner:
     """Threads may share it, since each call replaces whole records and changes none."""
 
