@@ -1,6 +1,6 @@
 """Measures Faltung beside PyTorch, on layers, whole models or host time per call.
 
-`blocks` is inference under backend="faltung" on a GPU.
+`blocks` is inference under backend="faltung" on a GPU, and `training` is that too.
 `serving` adds ONNX Runtime and OpenVINO, for inference on a CPU. `signals` is beside SciPy.
 `fusion` measures what a bias and a ReLU add to our forward pass. `table` puts a run into a page.
 docs/performance.md has the method.
@@ -81,11 +81,10 @@ def parse_arguments() -> argparse.Namespace:
     by_model.add_argument("--seconds", type=positive, default=60, help="of steps after a start")
     by_model.add_argument("--as", dest="ways", type=names(models.MODES), default=models.MODES[:2])
     by_model.add_argument("--jobs", type=positive, default=6, help="models that compile at once")
-    fused = modes.add_parser("blocks", parents=[shared])
-    fused.add_argument(
-        "model", nargs="*", default=blocks.SUITE, help="NAME, or NAME:BATCH as graphs"
-    )
-    fused.add_argument("--profiles", type=Path, help="a folder for each side's list of kernels")
+    for mode, suite in (("blocks", blocks.SUITE), ("training", blocks.TRAINING_SUITE)):
+        fused = modes.add_parser(mode, parents=[shared])
+        fused.add_argument("model", nargs="*", default=suite, help="NAME, or NAME:BATCH as graphs")
+        fused.add_argument("--profiles", type=Path, help="a folder for each side's list of kernels")
     served = modes.add_parser("serving", parents=[shared])
     served.add_argument("model", nargs="*", default=serving.SUITE, help="NAME:BATCH or NAME:SHAPE")
     served.add_argument("--seconds", type=positive, default=40, help="of turns for each model")
@@ -162,11 +161,11 @@ def compare_models(arguments: argparse.Namespace, settings: list[Setting]) -> It
 
 def compare_blocks(arguments: argparse.Namespace, settings: list[Setting]) -> Iterator[blocks.Row]:
     if arguments.device != "cuda":
-        raise ValueError("blocks needs a GPU; `serving` measures them on a CPU")
+        raise ValueError(f"{arguments.mode} needs a GPU; `serving` measures blocks on a CPU")
     if arguments.profiles:
         arguments.profiles.mkdir(parents=True, exist_ok=True)
     jobs = [
-        blocks.Job(name, setting)
+        blocks.Job(name, setting, "training" if arguments.mode == "training" else "inference")
         for name, setting in itertools.product(dict.fromkeys(arguments.model), settings)
         if name not in workload.ONE_LAYOUT or setting.layout == arguments.layout[0]
     ]
@@ -229,7 +228,7 @@ def main() -> None:
         rows = compare_fusion(arguments, settings)
     elif arguments.mode == "models":
         rows = compare_models(arguments, settings)
-    elif arguments.mode == "blocks":
+    elif arguments.mode in ("blocks", "training"):
         rows = compare_blocks(arguments, settings)
     elif arguments.mode == "serving":
         machine += "".join(f", {one} {version(one)}" for one in ("onnxruntime", "openvino"))

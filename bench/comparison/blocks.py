@@ -1,4 +1,4 @@
-"""Inference under `backend="faltung"`, beside the faster of eager PyTorch and Inductor.
+"""Inference or training under `backend="faltung"`, beside the faster of eager PyTorch and Inductor.
 
 Each side of each model has a process, since Dynamo's limit on recompiling would count both. They
 compile side by side, tune one at a time, and are timed in turns once all are ready.
@@ -17,7 +17,8 @@ from pathlib import Path
 
 import faltung.torch
 import torch
-from faltung.torch._compiler.operator import problems_so_far
+from faltung.torch._compiler import operator as chains
+from faltung.torch._compiler.training import operator as tasks
 
 from comparison.models import expect_alike, kernel_seconds, peak_bytes, profile_of
 from comparison.settings import Setting
@@ -28,6 +29,7 @@ SUITE = [
     *("sd_vae", "wan_vae", "hifigan"),
     *(f"{name}:{n}" for name in ("resnet50", "efficientnet_b0", "convnext_tiny") for n in (1, 64)),
 ]
+TRAINING_SUITE = ["resnet50", "efficientnet_b0", "convnext_tiny", "dynunet"]
 _BACKENDS = ("inductor", "faltung")
 
 
@@ -36,6 +38,7 @@ class Job:
     name: str
     """With a batch after a colon, both sides are replayed from a CUDA graph."""
     setting: Setting
+    stage: str
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,15 @@ class Row:
     peak_bytes: Sequence[float]
     compile_seconds: Sequence[float]
     """The first two calls under Inductor, and ours with an empty store."""
+    graph_seconds: Sequence[float]
+    """For training, the wall times of Inductor's step and of ours as CUDA graphs."""
 
 
 class _Side:
     def __init__(self, job: Job, backend: str) -> None:
         name, _, batch = job.name.partition(":")
         job.setting.apply()
-        self.work = Workload(name, job.setting, "inference", int(batch) if batch else None)
+        self.work = Workload(name, job.setting, job.stage, int(batch) if batch else None)
         self.steps = {"eager": self.work.step(), backend: self.work.step(backend)}
         self.is_graph = bool(batch)
         self.timers: dict[str, Timer] = {}
@@ -63,7 +68,7 @@ class _Side:
         step = self.steps[way]
         if quantity == "peak":
             return peak_bytes(step)
-        if not self.is_graph:
+        if not self.is_graph and quantity != "graph":
             return wall_timer(step, "cuda")() if quantity == "wall" else kernel_seconds(step)
         if way not in self.timers:
             self.timers[way] = kernel_timers([[step]], "cuda")[0]
@@ -83,8 +88,9 @@ def _prepare(job: Job, backend: str, store: str) -> float:
         wall_timer(side.steps[backend], "cuda")()
     seconds = time.perf_counter() - start
     if backend == "faltung":
+        problems = [*chains.problems_so_far(), *tasks.problems_so_far()]
         engine = faltung.torch.configure(store=store, select="tune")
-        engine._native.compile(problems_so_far(), "cuda:0")
+        engine._native.compile(problems, "cuda:0")
     torch.cuda.empty_cache()
     return seconds
 
@@ -108,17 +114,18 @@ def _write_profile(way: str, file: Path) -> None:
 
 
 def _measure(job: Job, pair: Sequence[ProcessPoolExecutor], compiling: Sequence[float]) -> Row:
-    def in_turns(quantity: str, seconds: float, most_turns: int) -> list[float]:
+    def in_turns(quantity: str, seconds: float, most_turns: int, first: int = 0) -> list[float]:
         def timer(process: ProcessPoolExecutor, way: str) -> float:
             return process.submit(_time, way, quantity).result()
 
-        ways = zip((pair[0], *pair), ("eager", *_BACKENDS), strict=True)
+        ways = list(zip((pair[0], *pair), ("eager", *_BACKENDS), strict=True))[first:]
         return medians([partial(timer, *way) for way in ways], seconds, most_turns)
 
     peaks = in_turns("peak", 0, 3)
     walls = in_turns("wall", 2, 101)
     seconds = walls if ":" in job.name else in_turns("kernels", 0, 3)
-    return Row(job.name, str(job.setting), seconds, walls, peaks, compiling)
+    graphs = in_turns("graph", 1, 31, first=1) if job.stage == "training" else []
+    return Row(job.name, str(job.setting), seconds, walls, peaks, compiling, graphs)
 
 
 def measure(jobs: Sequence[Job], store: str, profiles: Path | None) -> Iterator[Row]:

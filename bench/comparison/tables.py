@@ -83,13 +83,18 @@ def cells_of_blocks(row: dict[str, Any]) -> list[str]:
     return [
         f"{row['name'].replace(':', ', batch ')}, {row['setting']}",
         *(f"{seconds * 1e3:.3g}" for seconds in row["seconds"]),
-        *(f"{over_ours(key):.2f}" for key in ("seconds", "wall_seconds")),
+        *(
+            f"{over_ours(key):.2f}"
+            for key in ("seconds", "wall_seconds", "graph_seconds")
+            if row.get(key)
+        ),
         *(f"{1 / over_ours(key):.2f}" for key in ("peak_bytes", "compile_seconds")),
     ]
 
 
 def _blocks(rows: _Rows) -> _Cells:
     times = ["Eager, ms", "Inductor, ms", "Faltung, ms", "Speed-up", "By wall time"]
+    times += ["As CUDA graphs"] * bool(rows[0].get("graph_seconds"))
     return [["Model", *times, "Our peak memory", "Our compile time"], *map(cells_of_blocks, rows)]
 
 
@@ -118,6 +123,7 @@ def _rivals(rows: _Rows) -> _Cells:
 
 _TABLES = {
     "blocks": _blocks,
+    "training": _blocks,
     "layers": _layers,
     "calls": _calls,
     "models": _models,

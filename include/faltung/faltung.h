@@ -228,6 +228,13 @@ enum {
   FALTUNG_NORM_SHIFT,
   FALTUNG_MEAN,
   FALTUNG_VARIANCE,
+  FALTUNG_SAVED,
+  FALTUNG_SAVED_MEAN,
+  FALTUNG_SAVED_SCALE,
+  FALTUNG_SAVED_SHIFT,
+  FALTUNG_PREACTIVATION,
+  FALTUNG_SUM,
+  FALTUNG_PRODUCT_SUM,
 };
 
 /// Any pass. A gradient goes by its tensor's name. Places past `count` are null.

@@ -74,6 +74,7 @@ struct MathPolicy {
 
 /// Every pass ends in an epilogue, of which a problem may have any part:
 /// out = activation(norm(alpha * scale * result + beta * out + gamma * addend + bias)).
+/// Operands::saved turns the activation into its gradient.
 struct Options {
   Dims stride = 1;
   Padding padding = 0;

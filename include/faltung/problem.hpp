@@ -37,9 +37,16 @@ enum class Operand : std::uint8_t {
   norm_scale,
   norm_shift,
   mean,
-  variance
+  variance,
+  saved,
+  saved_mean,
+  saved_scale,
+  saved_shift,
+  preactivation,
+  sum,
+  product_sum
 };
-inline constexpr std::size_t operand_count = 13;
+inline constexpr std::size_t operand_count = 20;
 
 /// What a pass does with an operand. It multiplies two factors and sums the products, or just sums
 /// dy. A side output is a further sum that it has the terms for.
@@ -82,6 +89,21 @@ struct Operands {
   /// channel, or for each sample and group of channels. The variance divides by the count.
   std::optional<TensorDesc> mean = {};
   std::optional<TensorDesc> variance = {};
+
+  /// What a norm and its activation read in the forward pass. With it, the epilogue ends in the
+  /// activation's gradient, and not in the activation: it multiplies by the derivative at
+  /// (saved - saved_mean) * saved_scale + saved_shift. It and the output are packed nhwc.
+  std::optional<TensorDesc> saved = {};
+  /// Packed f32, for each channel or for each sample and channel.
+  std::optional<TensorDesc> saved_mean = {};
+  std::optional<TensorDesc> saved_scale = {};
+  std::optional<TensorDesc> saved_shift = {};
+  /// Like `saved`. The derivative is taken here instead, as after a residual sum.
+  std::optional<TensorDesc> preactivation = {};
+  /// Side outputs for the norm's gradient, both or neither, and like saved_mean: the sums of the
+  /// output as it is stored, and of its products with saved - saved_mean.
+  std::optional<TensorDesc> sum = {};
+  std::optional<TensorDesc> product_sum = {};
 
   bool operator==(const Operands&) const = default;
 };
@@ -185,6 +207,13 @@ struct Tensors {
   const void* norm_shift = nullptr;
   void* mean = nullptr;
   void* variance = nullptr;
+  const void* saved = nullptr;
+  const void* saved_mean = nullptr;
+  const void* saved_scale = nullptr;
+  const void* saved_shift = nullptr;
+  const void* preactivation = nullptr;
+  void* sum = nullptr;
+  void* product_sum = nullptr;
 };
 
 }  // namespace faltung

@@ -2,6 +2,7 @@
 // one way to run each, so nothing is raced. They take f32, f16 and bf16, and no empty tensor.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -54,6 +55,71 @@ struct ImageStatistics {
   TensorDesc x;
   /// Each sample has both for each group of channels. With 0, each channel has them for the batch.
   std::int64_t groups = 0;
+};
+
+/// A norm whose statistics are known, with its activation, forward or backward. With
+///     z = (x - mean) * scale + shift + addend * addend_scale   and   f = (dy + dy2) * gate +
+///     offset,
+/// it gives one of the results below. Operands that it lacks drop out. It needs x, and y or the
+/// sums.
+struct NormPass {
+  enum class Result : std::uint8_t {
+    /// activation(z) * f
+    activation,
+    /// f times the derivative at z, or at the preactivation
+    gradient,
+    /// That gradient * scale + (x - mean) * x_factor + constant
+    input_gradient,
+  };
+
+  /// In the order of the addresses.
+  enum Slot : std::uint8_t {
+    /// Packed nhwc images of one type and shape. dy and dy2 may have gaps between their pixels.
+    /// y may be x.
+    x,
+    addend,
+    preactivation,
+    dy,
+    dy2,
+    /// Packed f32, for each channel or for each sample and channel.
+    mean,
+    scale,
+    shift,
+    addend_scale,
+    gate,
+    offset,
+    x_factor,
+    constant,
+    /// Like those, and both or neither: the sums of the result in the images' type, and of its
+    /// products with x - mean.
+    sum,
+    product_sum,
+    y,
+  };
+  static constexpr std::size_t slots = y + 1;
+  static constexpr std::array<const char*, slots> slot_names{
+      "x",        "addend", "preactivation", "dy",   "dy2",    "mean",
+      "scale",    "shift",  "addend_scale",  "gate", "offset", "x_factor",
+      "constant", "sum",    "product_sum",   "y"};
+
+  std::array<std::optional<TensorDesc>, slots> operands = {};
+  Result result = Result::activation;
+  Activation activation = Activation::none;
+  double slope = default_slope;
+};
+
+/// The gradients of a layer norm over the channels of each pixel. It takes the statistics anew. x,
+/// dy and dx are packed nhwc. Its addresses are those of x, dy, the scale if it has one, the packed
+/// f32 gradients of the scale and of the shift, and dx.
+struct LayerNormGradient {
+  static constexpr int most_channels = 1024;
+
+  TensorDesc x;
+  TensorDesc dy;
+  TensorDesc dx;
+  double epsilon = default_epsilon;
+  /// A value for each channel, in any of the three types.
+  std::optional<TensorDesc> scale = {};
 };
 
 /// Writes the image that a prologue makes of x and x2, with any strides. The addends are added
@@ -113,7 +179,7 @@ struct Folding {
 
 /// A GPU folds a dozen filters in one launch. Their addresses follow each other.
 using StreamingOp = std::variant<Normalization, ImageMean, ChannelNorm, ImageStatistics, ImageMap,
-                                 std::vector<Folding>>;
+                                 std::vector<Folding>, NormPass, LayerNormGradient>;
 
 /// From Engine::plan. Cheap to copy, safe to share between threads, and valid after its engine is
 /// gone. Its results repeat bit for bit.

@@ -44,13 +44,23 @@ class Keywords(TypedDict, total=False):
     norm_shift: Any
     mean: Any
     variance: Any
+    saved: Any
+    saved_mean: Any
+    saved_scale: Any
+    saved_shift: Any
+    preactivation: Any
+    sum: Any
+    product_sum: Any
 
 
 # In the order of a problem's table, where they follow the bias.
 BLOCK_ARRAYS = (
     *("x2", "input_scale", "input_shift", "scale", "addend"),
     *("norm_scale", "norm_shift", "mean", "variance"),
+    *("saved", "saved_mean", "saved_scale", "saved_shift", "preactivation", "sum", "product_sum"),
 )
+_BLOCK_IMAGES = ("x2", "addend", "saved", "preactivation")
+_SIDE_OUTPUTS = ("mean", "variance", "sum", "product_sum")
 
 
 def has_block_arrays(keywords: Mapping[str, object]) -> bool:
@@ -169,8 +179,8 @@ class Call:
         self.x2 = self._block[0] if self._block else None
 
     def _block_array(self, name: str, value: Any) -> _native.Array | None:
-        array_format = self.data_format if name in ("x2", "addend") else "channels_first"
-        is_output = name in ("mean", "variance")
+        array_format = self.data_format if name in _BLOCK_IMAGES else "channels_first"
+        is_output = name in _SIDE_OUTPUTS
         return None if value is None else self.take(name, value, array_format, is_output).array
 
     def take(self, name: str, value: Any, array_format: str, is_output: bool = False) -> Operand:

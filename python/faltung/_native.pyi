@@ -102,6 +102,22 @@ def plan_channel_norm(
 def plan_copy(
     engine: Engine, device: str, x: _Desc, x2: _Desc | None, y: _Desc
 ) -> StreamingPlan: ...
+def plan_statistics(engine: Engine, device: str, x: _Desc, groups: int, /) -> StreamingPlan: ...
+
+NORM_PASS_SLOTS: list[str]
+
+def plan_norm_pass(
+    engine: Engine,
+    device: str,
+    operands: Sequence[_Desc | None],
+    result: str,
+    activation: str,
+    slope: float,
+    /,
+) -> StreamingPlan: ...
+def plan_layer_norm_gradient(
+    engine: Engine, device: str, x: _Desc, dy: _Desc, dx: _Desc, epsilon: float, scale: _Desc | None
+) -> StreamingPlan: ...
 def plan_mean(engine: Engine, device: str, x: _Desc, y: _Desc, /) -> StreamingPlan: ...
 def plan_foldings(
     engine: Engine,
@@ -128,6 +144,20 @@ class Chain:
     def new_picks(self, outdated: Sequence[int], /) -> list[tuple[int, Plan | None]]: ...
     def with_pick(self, step: int, pick: Plan | None, filter: int) -> Chain: ...
     def run(self, bases: Sequence[int], workspace: int, /) -> None: ...
+    def note_picks(self) -> None: ...
+
+class ChainCall:
+    def __init__(
+        self,
+        exchange: Exchange,
+        adopt: Callable[..., Any],
+        chain: Chain,
+        device: str,
+        inputs: list[Any],
+        results: Sequence[_Desc],
+        /,
+    ) -> None: ...
+    def run(self, inputs: list[Any], /) -> list[Any] | None: ...
     def note_picks(self) -> None: ...
 
 class Kernels:

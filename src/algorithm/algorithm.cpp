@@ -6,17 +6,18 @@ namespace faltung {
 
 std::string_view Algorithm::refusal_to_fuse(const Problem& problem) const {
   using Refusal = std::pair<bool BlockParts::*, std::string_view>;
-  constexpr auto refusals =
-      std::to_array<Refusal>({{&BlockParts::input_activation, "it takes no prologue"},
-                              {&BlockParts::padding_mode, "it pads only with zeros"},
-                              {&BlockParts::gather, "it neither joins nor upsamples"},
-                              {&BlockParts::input_affine, "it takes no input scale or shift"},
-                              {&BlockParts::scale, "it takes no scale"},
-                              {&BlockParts::addend, "it takes no addend"},
-                              {&BlockParts::norm, "it takes no norm"},
-                              {&BlockParts::statistics, "it gives no statistics"},
-                              {&BlockParts::bias_gradient, "it has no side outputs"},
-                              {&BlockParts::mixed_types, "it takes one type for all operands"}});
+  constexpr auto refusals = std::to_array<Refusal>(
+      {{&BlockParts::input_activation, "it takes no prologue"},
+       {&BlockParts::padding_mode, "it pads only with zeros"},
+       {&BlockParts::gather, "it neither joins nor upsamples"},
+       {&BlockParts::input_affine, "it takes no input scale or shift"},
+       {&BlockParts::scale, "it takes no scale"},
+       {&BlockParts::addend, "it takes no addend"},
+       {&BlockParts::norm, "it takes no norm"},
+       {&BlockParts::statistics, "it gives no statistics"},
+       {&BlockParts::activation_gradient, "it takes no activation's gradient"},
+       {&BlockParts::bias_gradient, "it has no side outputs"},
+       {&BlockParts::mixed_types, "it takes one type for all operands"}});
   const BlockParts wanted = block_parts(problem);
   const BlockParts taken = fusions();
   for (const auto& [part, refusal] : refusals) {

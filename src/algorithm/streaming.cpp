@@ -32,6 +32,21 @@ MapAddresses::MapAddresses(const ImageMap& map, Addresses addresses)
   std::copy_n(next, map.addends.size(), addends.begin());
 }
 
+std::array<void*, NormPass::slots> addresses_by_slot(const NormPass& pass, Addresses addresses) {
+  std::array<void*, NormPass::slots> by_slot{};
+  auto next = addresses.begin();
+  for (std::size_t slot = 0; slot < by_slot.size(); ++slot) {
+    if (pass.operands[slot]) by_slot[slot] = const_cast<void*>(*next++);
+  }
+  return by_slot;
+}
+
+Dims walked_shape_of(const NormPass& pass) {
+  const TensorDesc x = pass.operands[NormPass::x].value_or(TensorDesc());
+  const auto is_per_sample = [](const auto& desc) { return desc && desc->shape.size() == 2; };
+  return std::ranges::any_of(pass.operands, is_per_sample) ? x.shape : as_one_image(x);
+}
+
 bool is_elementwise(const ImageMap& map) {
   return map.x.shape == map.y.shape && !map.scale && !map.shift && map.addends.empty();
 }

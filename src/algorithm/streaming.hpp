@@ -30,6 +30,17 @@ struct MapAddresses {
   void* y;
 };
 
+/// A NormPass's addresses by their slots, and null for what it has not.
+std::array<void*, NormPass::slots> addresses_by_slot(const NormPass& pass, Addresses addresses);
+
+/// The shape of x, with the batch as one long image unless an operand tells the samples apart.
+Dims walked_shape_of(const NormPass& pass);
+
+/// The same pixels, as one image.
+inline Dims as_one_image(const TensorDesc& x) {
+  return {1, x.shape[1], x.element_count() / x.shape[1]};
+}
+
 /// Whether each element of y follows from the same one of x alone.
 bool is_elementwise(const ImageMap& map);
 

@@ -48,8 +48,10 @@ struct StreamingPlan::State {
 
 StreamingPlan Engine::plan(const StreamingOp& op, Device device) {
   const std::vector<StreamingOperand> operands = checked_operands_of(op);
-  const bool is_norm =
-      std::holds_alternative<Normalization>(op) || std::holds_alternative<ChannelNorm>(op);
+  const auto* const norm_pass = std::get_if<NormPass>(&op);
+  const bool is_norm = std::holds_alternative<Normalization>(op) ||
+                       std::holds_alternative<ChannelNorm>(op) ||
+                       (norm_pass != nullptr && norm_pass->operands[NormPass::y]);
   StreamingPlan::State state{state_->open(device), {}, is_norm};
   state.pass = device == Device::cpu() ? cpu::plan_streaming(op)
                                        : cuda::plan_streaming(*state.device->backend, op);

@@ -58,7 +58,55 @@ void check_statistics(std::string_view name, TensorDesc& desc, const Dims& outpu
     reject("got {} for an output of shape {}, expected one with elements", name, to_string(output));
 }
 
+// The problem has the operands that come before this one.
+Role check_gradient_operand(const Problem& problem, Operand operand, TensorDesc& desc) {
+  const std::string_view name = to_string(operand);
+  const TensorDesc& output = problem.output();
+  if (operand == Operand::saved) {
+    if (has(problem, Operand::mean) || problem.options().norm.kind != NormKind::none)
+      reject("got saved beside a norm or statistics, expected only one of them");
+    expect_packed_nhwc("with saved, the output", output);
+  } else if (!has(problem, Operand::saved)) {
+    reject("got {} without saved, expected both", name);
+  }
+  if (is_like_output(operand)) {
+    check_tensor(name, desc, output.shape.size(), output.shape.size());
+    expect_tensor(name, desc, output.dtype, output.shape);
+    expect_packed_nhwc(name, desc);
+    return Role::epilogue_input;
+  }
+  check_channel_floats(name, desc, output.shape);
+  if (!is_summary(operand)) return Role::epilogue_input;
+  if (desc.element_count() > 0 && output.element_count() == 0)
+    reject("got {} for an output of shape {}, expected one with elements", name,
+           to_string(output.shape));
+  return Role::side_output;
+}
+
 }  // namespace
+
+void expect_pair(std::string_view names, const std::optional<TensorDesc>& first,
+                 const std::optional<TensorDesc>& second) {
+  if (first.has_value() == second.has_value() && (!first || first->shape == second->shape)) return;
+  reject("got {} of shapes [{}] and [{}], expected both with one shape", names,
+         to_string(first.value_or(TensorDesc()).shape),
+         to_string(second.value_or(TensorDesc()).shape));
+}
+
+void check_channel_floats(std::string_view name, TensorDesc& desc, const Dims& image) {
+  check_tensor(name, desc, 1, 2);
+  const bool fits = desc.shape == Dims(image[1]) || desc.shape == Dims{image[0], image[1]};
+  if (fits && desc.dtype == DType::f32 && is_packed(desc, Layout::nchw)) return;
+  reject("{0} is {1} of shape {2} with strides {3}, expected packed f32 of shape {4} or {5}x{4}",
+         name, to_string(desc.dtype), to_string(desc.shape), to_string(desc.strides), image[1],
+         image[0]);
+}
+
+void expect_packed_nhwc(std::string_view name, const TensorDesc& desc) {
+  if (is_packed(desc, Layout::nhwc)) return;
+  reject("{} ({}) has strides {}, expected packed nhwc", name, to_string(desc.shape),
+         to_string(desc.strides));
+}
 
 Dims image_shape_of(const Dims& x, const TensorDesc* x2, const Prologue& prologue) {
   Dims shape = x;
@@ -125,6 +173,7 @@ Role check_block_operand(const Problem& problem, Operand operand, TensorDesc& de
   }
   if (pass > Pass::backward_data)
     reject("{} got {}, expected it only with forward or backward_data", to_string(pass), name);
+  if (operand >= Operand::saved) return check_gradient_operand(problem, operand, desc);
   const Dims& output = problem.output().shape;
   if (operand >= Operand::mean) {
     check_statistics(name, desc, output);

@@ -26,6 +26,15 @@ void check_padding(PaddingMode mode, const Dims& image, const Dims& before, cons
 /// Resets the numbers if there is no norm.
 void resolve_norm(PixelNorm& norm, std::int64_t channels);
 
+/// Both with one shape, or neither.
+void expect_pair(std::string_view names, const std::optional<TensorDesc>& first,
+                 const std::optional<TensorDesc>& second);
+
+/// Packed f32, for each channel of the image or for each sample and channel.
+void check_channel_floats(std::string_view name, TensorDesc& desc, const Dims& image);
+
+void expect_packed_nhwc(std::string_view name, const TensorDesc& desc);
+
 /// For an operand after the bias, in a problem that has its other operands and its options.
 Role check_block_operand(const Problem& problem, Operand operand, TensorDesc& desc);
 

@@ -16,8 +16,10 @@ inline constexpr std::array<std::string_view, 5> layout_names{"nchw", "nhwc", "o
 inline constexpr std::array<std::string_view, 4> pass_names{"forward", "backward_data",
                                                             "backward_filter", "backward_bias"};
 inline constexpr std::array<std::string_view, operand_count> operand_names{
-    "x",     "w",      "y",          "bias",       "x2",   "input_scale", "input_shift",
-    "scale", "addend", "norm_scale", "norm_shift", "mean", "variance"};
+    "x",           "w",          "y",          "bias",        "x2",          "input_scale",
+    "input_shift", "scale",      "addend",     "norm_scale",  "norm_shift",  "mean",
+    "variance",    "saved",      "saved_mean", "saved_scale", "saved_shift", "preactivation",
+    "sum",         "product_sum"};
 inline constexpr std::array<std::string_view, 4> gradient_names{"dx", "dw", "dy", "db"};
 
 std::string_view to_string(Layout layout);

@@ -4,10 +4,15 @@ namespace faltung {
 namespace {
 
 // From Operand::y on.
-constexpr std::array optional_members{
-    &Operands::y,           &Operands::bias,  &Operands::x2,      &Operands::input_scale,
-    &Operands::input_shift, &Operands::scale, &Operands::addend,  &Operands::norm_scale,
-    &Operands::norm_shift,  &Operands::mean,  &Operands::variance};
+constexpr std::array optional_members{&Operands::y,           &Operands::bias,
+                                      &Operands::x2,          &Operands::input_scale,
+                                      &Operands::input_shift, &Operands::scale,
+                                      &Operands::addend,      &Operands::norm_scale,
+                                      &Operands::norm_shift,  &Operands::mean,
+                                      &Operands::variance,    &Operands::saved,
+                                      &Operands::saved_mean,  &Operands::saved_scale,
+                                      &Operands::saved_shift, &Operands::preactivation,
+                                      &Operands::sum,         &Operands::product_sum};
 
 constexpr auto member_of(Operand operand) {
   return optional_members.at(std::size_t(operand) - std::size_t(Operand::y));
@@ -26,6 +31,7 @@ BlockParts block_parts(const Problem& problem) {
           .addend = has(problem, Operand::addend),
           .norm = options.norm.kind != NormKind::none,
           .statistics = has(problem, Operand::mean),
+          .activation_gradient = has(problem, Operand::saved),
           .bias_gradient = bias != nullptr && bias->role == Role::side_output,
           .mixed_types = bias != nullptr && bias->desc.dtype != problem.dtype()};
 }

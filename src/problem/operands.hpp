@@ -18,6 +18,22 @@ constexpr Operand image_of(Pass pass) {
   return pass == Pass::backward_data || pass == Pass::backward_bias ? Operand::y : Operand::x;
 }
 
+/// The side outputs that sum up the output. They take no alpha and no beta.
+constexpr bool is_summary(Operand operand) {
+  return operand == Operand::mean || operand == Operand::variance || operand >= Operand::sum;
+}
+
+/// Those that are f32 whatever the type of the factors.
+constexpr bool is_always_f32(Operand operand) {
+  return operand >= Operand::mean && operand != Operand::saved && operand != Operand::preactivation;
+}
+
+/// Those of an epilogue that have the shape of the output.
+constexpr bool is_like_output(Operand operand) {
+  return operand == Operand::addend || operand == Operand::saved ||
+         operand == Operand::preactivation;
+}
+
 /// Null when the problem has no such operand.
 inline const TensorDesc* find_operand(const Problem& problem, Operand operand) {
   const OperandEntry* entry = problem.find(operand);
@@ -46,6 +62,8 @@ struct BlockParts {
   bool addend = false;
   bool norm = false;
   bool statistics = false;
+  /// With its sums, if it has them.
+  bool activation_gradient = false;
   /// Beside the filter's gradient.
   bool bias_gradient = false;
   /// A bias gradient of another type than the factors.
@@ -55,7 +73,7 @@ struct BlockParts {
   bool reshapes_image() const { return padding_mode || gather || input_affine; }
   bool has_prologue() const { return input_activation || reshapes_image(); }
   /// Those after which a half type may have rounded a sum twice.
-  bool extends_epilogue() const { return scale || addend || norm; }
+  bool extends_epilogue() const { return scale || addend || norm || activation_gradient; }
   bool operator==(const BlockParts&) const = default;
 };
 
@@ -75,13 +93,18 @@ constexpr const void* Tensors::* input_slot(Operand operand) {
                              &Tensors::bias,        &Tensors::x2,        &Tensors::input_scale,
                              &Tensors::input_shift, &Tensors::scale,     &Tensors::addend,
                              &Tensors::norm_scale,  &Tensors::norm_shift};
-  return slots[static_cast<std::size_t>(operand)];
+  constexpr std::array saved_slots{&Tensors::saved, &Tensors::saved_mean, &Tensors::saved_scale,
+                                   &Tensors::saved_shift, &Tensors::preactivation};
+  const auto place = static_cast<std::size_t>(operand);
+  return operand < Operand::saved ? slots[place] : saved_slots[place - std::size_t(Operand::saved)];
 }
 
 /// The same when it is written.
 constexpr void* Tensors::* output_slot(const OperandEntry& entry) {
   if (entry.role == Role::output) return &Tensors::out;
   if (entry.operand == Operand::bias) return &Tensors::db;
+  if (entry.operand >= Operand::sum)
+    return entry.operand == Operand::sum ? &Tensors::sum : &Tensors::product_sum;
   return entry.operand == Operand::mean ? &Tensors::mean : &Tensors::variance;
 }
 
@@ -93,6 +116,13 @@ inline std::optional<TensorDesc> desc_of(const Problem& problem, Operand operand
 /// As in ImageStatistics.
 inline std::int64_t statistics_groups(const TensorDesc& mean) {
   return mean.shape.size() == 2 ? mean.shape[1] : 0;
+}
+
+/// The same for the sums of a norm's gradient.
+inline std::int64_t groups_of_summaries(const Problem& problem) {
+  const TensorDesc* first = find_operand(problem, Operand::mean);
+  if (first == nullptr) first = find_operand(problem, Operand::sum);
+  return first == nullptr ? 0 : statistics_groups(*first);
 }
 
 /// The bytes of all operands, each counted once.

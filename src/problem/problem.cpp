@@ -127,12 +127,8 @@ void Problem::add_block_operands(const Operands& operands) {
   if (!operands.addend) options_.gamma = 1;
   if (!std::isfinite(options_.gamma))
     reject("gamma is {}, expected a finite number", options_.gamma);
-  if (operands.mean.has_value() != operands.variance.has_value() ||
-      (operands.mean && operands.mean->shape != operands.variance->shape)) {
-    reject("got a mean and a variance of shapes [{}] and [{}], expected both with one shape",
-           to_string(operands.mean.value_or(TensorDesc()).shape),
-           to_string(operands.variance.value_or(TensorDesc()).shape));
-  }
+  expect_pair("a mean and a variance", operands.mean, operands.variance);
+  expect_pair("a sum and a product_sum", operands.sum, operands.product_sum);
   for (auto place = std::size_t(Operand::x2); place < operand_count; ++place) {
     const auto operand = static_cast<Operand>(place);
     const std::optional<TensorDesc>& given = optional_operand(operands, operand);

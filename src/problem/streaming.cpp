@@ -86,6 +86,46 @@ class StreamingTable {
     }
   }
 
+  void operator()(const NormPass& pass) {
+    using enum NormPass::Slot;
+    const auto& given = pass.operands;
+    if (!given[x] || (!given[y] && !given[sum]))
+      reject("a norm's pass lacks x or a result, expected x, and y or the sums");
+    if (pass.result > NormPass::Result::input_gradient)
+      reject("the result is number {}, expected one of three", int(pass.result));
+    Options options{.activation = pass.activation, .slope = pass.slope};
+    resolve_operations(Pass::forward, options);
+    expect_pair("a sum and a product_sum", given[sum], given[product_sum]);
+    const auto expect_with = [&](NormPass::Slot slot, bool is_met, std::string_view what) {
+      if (given[slot] && !is_met)
+        reject("got {}, expected it only with {}", NormPass::slot_names[slot], what);
+    };
+    expect_with(dy2, given[dy].has_value(), "dy");
+    expect_with(addend_scale, given[addend].has_value(), "an addend");
+    expect_with(preactivation, pass.result != NormPass::Result::activation, "a gradient");
+    for (const auto slot : {x_factor, constant})
+      expect_with(slot, pass.result == NormPass::Result::input_gradient, "the input's gradient");
+    for (std::size_t slot = 0; slot < NormPass::slots; ++slot) {
+      if (given[slot]) add_to_norm_pass(NormPass::Slot(slot), *given[slot]);
+    }
+  }
+
+  void operator()(const LayerNormGradient& gradient) {
+    add_image("x", gradient.x);
+    const Dims& shape = gradient.x.shape;
+    if (shape[1] > LayerNormGradient::most_channels)
+      reject("x has {} channels, expected at most {}", shape[1], LayerNormGradient::most_channels);
+    PixelNorm checked{NormKind::layer, gradient.epsilon};
+    resolve_norm(checked, shape[1]);
+    add_image("dy", gradient.dy);
+    expect_tensor("dy", gradient.dy, gradient.x.dtype, shape);
+    add_coefficients("the scale", gradient.scale, shape, 1);
+    for (const char* name : {"the scale's gradient", "the shift's gradient"})
+      add(name, {DType::f32, shape[1], 1, sizeof(float)}, 1, 1, true);
+    add_image("dx", gradient.dx, true);
+    expect_tensor("dx", gradient.dx, gradient.x.dtype, shape);
+  }
+
   void operator()(const std::vector<Folding>& foldings) {
     for (const Folding& folding : foldings) add_folding(folding);
   }
@@ -96,6 +136,25 @@ class StreamingTable {
   static void check_groups(std::int64_t groups, std::int64_t channels) {
     if (groups < 0 || (groups > 0 && channels % groups != 0))
       reject("groups is {}, expected 0 or a divisor of the {} channels of x", groups, channels);
+  }
+
+  // x comes first.
+  void add_to_norm_pass(NormPass::Slot slot, TensorDesc desc) {
+    const std::string_view name = NormPass::slot_names[slot];
+    if (slot >= NormPass::mean && slot != NormPass::y) {
+      check_channel_floats(name, desc, operands.front().desc.shape);
+      return add(name, desc, 1, 2, slot >= NormPass::sum);
+    }
+    if (slot == NormPass::dy || slot == NormPass::dy2) {
+      add(name, desc, 3, Dims::capacity);
+      if (pixel_pitch_of(desc) == 0) {
+        reject("{} ({}) has strides {}, expected nhwc with one distance between all pixels", name,
+               to_string(desc.shape), to_string(desc.strides));
+      }
+    } else {
+      add_image(name, desc, slot == NormPass::y);
+    }
+    expect_tensor(name, desc, operands.front().desc.dtype, operands.front().desc.shape);
   }
 
   static Dims padded_shape(const ImageMap& map, Dims image) {
@@ -125,10 +184,7 @@ class StreamingTable {
 
   void add_image(std::string_view name, const TensorDesc& desc, bool is_written = false) {
     add(name, desc, 3, Dims::capacity, is_written);
-    if (!is_packed(desc, Layout::nhwc)) {
-      reject("{} ({}) has strides {}, expected packed nhwc", name, to_string(desc.shape),
-             to_string(desc.strides));
-    }
+    expect_packed_nhwc(name, desc);
     if (desc.shape[0] * desc.shape[1] > most_streamed_int) {
       reject("{} has shape {}, expected fewer than 2^30 channels in all samples", name,
              to_string(desc.shape));
@@ -211,6 +267,23 @@ bool is_streamable(const Dims& image) {
   double pixels = 1;
   for (int axis = 2; axis < image.size(); ++axis) pixels *= double(image[axis]);
   return std::max(pixels, double(image[0]) * double(image[1])) <= double{most_streamed_int};
+}
+
+std::int64_t pixel_pitch_of(const TensorDesc& image) {
+  const std::int64_t channels = image.shape[1];
+  if (channels > 1 && image.strides[1] != 1) return 0;
+  std::int64_t pitch = 0;
+  std::int64_t pixels = 1;
+  for (int axis = image.shape.size() - 1; axis >= 0; --axis) {
+    if (axis == 1 || image.shape[axis] == 1) continue;
+    if (pixels == 1) pitch = image.strides[axis];
+    if (pitch < channels || pitch > most_streamed_int ||
+        image.strides[axis] != checked_mul(pitch, pixels)) {
+      return 0;
+    }
+    pixels *= image.shape[axis];
+  }
+  return pixels == 1 ? channels : pitch;
 }
 
 std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op) {

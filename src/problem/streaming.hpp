@@ -20,4 +20,7 @@ bool is_streamable(const Dims& image);
 /// In the order of a run's addresses. Throws InvalidArgument for an operation that is not valid.
 std::vector<StreamingOperand> checked_operands_of(const StreamingOp& op);
 
+/// The elements from each pixel to the next, or 0 unless it is nhwc with one such distance.
+std::int64_t pixel_pitch_of(const TensorDesc& image);
+
 }  // namespace faltung

@@ -22,7 +22,8 @@ constexpr auto field_names = std::to_array<std::string_view>({
     "x2", "join", "input_scale", "input_shift", "upsample", "pad_mode", "scale", "addend", "gamma",
     "norm", "epsilon", "norm_factor", "norm_scale", "norm_shift", "statistics", "bias_dtype",
     "input_scale_dtype", "input_shift_dtype", "scale_dtype", "norm_scale_dtype",
-    "norm_shift_dtype"});
+    "norm_shift_dtype", "saved", "saved_mean", "saved_scale", "saved_shift", "preactivation",
+    "sums"});
 // clang-format on
 
 template <class Words>
@@ -98,7 +99,7 @@ class Reader {
   TensorDesc tensor(const std::string& name, const Dims& shape) const {
     const std::string type_key = has(name + "_dtype") ? name + "_dtype" : "dtype";
     auto dtype = static_cast<DType>(index_in(dtype_names, type_key, text(type_key, "f32")));
-    if (name == "mean" || name == "variance") dtype = DType::f32;
+    if (is_always_f32(Operand(index_in(operand_names, "an operand", name)))) dtype = DType::f32;
     TensorDesc desc = TensorDesc::packed(dtype, shape, name == "w" ? filter_layout() : layout());
     if (const std::string key = name + "_strides"; has(key)) {
       desc.strides = parse_dims(key, text(key, ""));
@@ -139,14 +140,20 @@ class Reader {
     const auto add = [&](Operand operand, const Dims& shape) {
       set_operand(operands, operand, tensor(std::string(to_string(operand)), shape));
     };
-    for (const Operand operand : {Operand::input_scale, Operand::input_shift}) {
+    const auto add_by_word = [&](std::string_view key, Operand operand, const Dims& like) {
       constexpr std::array<std::string_view, 3> words{"none", "channel", "sample"};
-      const auto kind = choice<int>(to_string(operand), words);
-      if (kind > 0) add(operand, kind == 1 ? Dims(image[1]) : Dims{image[0], image[1]});
-    }
-    for (const Operand operand :
-         {Operand::scale, Operand::addend, Operand::norm_scale, Operand::norm_shift}) {
-      if (flag(to_string(operand))) add(operand, operand == Operand::addend ? output : output[1]);
+      const auto kind = choice<int>(key, words);
+      if (kind > 0) add(operand, kind == 1 ? Dims(like[1]) : Dims{like[0], like[1]});
+    };
+    for (const Operand operand : {Operand::input_scale, Operand::input_shift})
+      add_by_word(to_string(operand), operand, image);
+    for (const Operand operand : {Operand::saved_mean, Operand::saved_scale, Operand::saved_shift})
+      add_by_word(to_string(operand), operand, output);
+    for (const Operand operand : {Operand::sum, Operand::product_sum})
+      add_by_word("sums", operand, output);
+    for (const Operand operand : {Operand::scale, Operand::addend, Operand::norm_scale,
+                                  Operand::norm_shift, Operand::saved, Operand::preactivation}) {
+      if (flag(to_string(operand))) add(operand, is_like_output(operand) ? output : output[1]);
     }
     const std::string_view groups = text("statistics", "none");
     if (groups == "none") return;

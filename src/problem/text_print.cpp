@@ -78,7 +78,10 @@ void add_block_fields(const Problem& problem, const auto& add) {
       add("x2", to_string(desc.shape), "");
     } else if (operand == Operand::mean) {
       add("statistics", is_per_sample ? std::to_string(desc.shape[1]) : "channel", "");
-    } else if (role == Role::prologue_input) {
+    } else if (operand == Operand::sum) {
+      add("sums", is_per_sample ? "sample" : "channel", "");
+    } else if (role == Role::prologue_input ||
+               (role == Role::epilogue_input && is_always_f32(operand))) {
       add(to_string(operand), is_per_sample ? "sample" : "channel", "");
     } else if (role == Role::epilogue_input && operand != Operand::bias) {
       add(to_string(operand), "1", "");
@@ -131,7 +134,7 @@ std::string to_string(const Problem& problem) {
   add_flag("allow_transforms", options.math.allow_transforms, true);
   for (const auto& [operand, role, desc] : problem.operands()) {
     const std::string name(to_string(operand));
-    if (operand < Operand::mean)
+    if (!is_always_f32(operand))
       add(name + "_dtype", to_string(desc.dtype), to_string(problem.dtype()));
     if (!is_packed(desc, operand == Operand::w ? filter : layout)) {
       add(name + "_strides", to_string(effective_strides(desc)), "");

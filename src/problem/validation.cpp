@@ -197,9 +197,8 @@ void check_tensors(const Problem& problem, const Tensors& tensors, bool has_own_
     reject("db has an address, expected none: the problem was made without that side output");
   for (auto place = std::size_t(Operand::x2); place < operand_count; ++place) {
     const auto operand = static_cast<Operand>(place);
-    const void* address = operand < Operand::mean
-                              ? tensors.*input_slot(operand)
-                              : tensors.*output_slot({operand, Role::side_output});
+    const void* address = is_summary(operand) ? tensors.*output_slot({operand, Role::side_output})
+                                              : tensors.*input_slot(operand);
     if (address != nullptr && !has(problem, operand))
       reject("{} has an address, expected none: the problem was made without it",
              to_string(operand));

@@ -151,7 +151,9 @@ void expect_all_ran(Harness& harness) {
   harness.check(Problem::parse("backward_bias y=3x5x301x303"), 0);
   for (const std::string& name : harness.algorithms()) {
     // WholeBlocks has the problems for these.
-    if (name == "split_scale" || name == "split_norm" || name == "split_statistics") continue;
+    if (name == "split_scale" || name == "split_norm" || name == "split_statistics" ||
+        name == "split_gradient")
+      continue;
     EXPECT_GT(harness.runs_of(name), 10) << name;
   }
 }

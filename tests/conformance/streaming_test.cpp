@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <deque>
 #include <limits>
 #include <random>
 
@@ -10,57 +9,17 @@
 #include "cuda/cuda.hpp"
 #include "faltung/faltung.hpp"
 #include "support/block_reference.hpp"
-#include "support/devices.hpp"
 #include "support/host_tensor.hpp"
 #include "support/reference.hpp"
+#include "support/streaming_fixture.hpp"
 #include "support/test_data.hpp"
 #include "support/workbench.hpp"
 
 namespace faltung::test {
 namespace {
 
-constexpr std::array streamed_types{DType::f32, DType::bf16, DType::f16};
-
-double rounding_of(DType dtype) {
-  return dtype == DType::f32 ? 2e-6 : (dtype == DType::f16 ? 0x1p-11 : 0x1p-8) * 1.01;
-}
-
-class Streaming : public OnEachDevice {
+class Streaming : public StreamingFixture {
  protected:
-  Backend& backend() {
-    if (!backend_) {
-      backend_ = GetParam() == Device::cpu() ? cpu::make_backend()
-                                             : cuda::open_device(0, compiled_kernels()).backend;
-    }
-    return *backend_;
-  }
-
-  /// Adds the next operand, with these values or as an output.
-  const GuardedTensor& place(const TensorDesc& desc, const Values& values = {}) {
-    const GuardedTensor& tensor =
-        tensors.emplace_back(backend(), desc, values, GuardedTensor::Edge::end);
-    addresses.push_back(tensor.data());
-    return tensor;
-  }
-
-  /// Gives the values as they are stored.
-  Values place_random(const TensorDesc& desc, double mean = 0, double deviation = 1) {
-    Values values(desc.element_count());
-    for (double& value : values) value = std::normal_distribution(mean, deviation)(random);
-    return place(desc, values).values();
-  }
-
-  void run(const StreamingOp& op) {
-    const StreamingPlan plan = engine.plan(op, GetParam());
-    const auto words = std::int64_t(plan.workspace_bytes() / 8);
-    const GuardedTensor workspace(backend(), TensorDesc::packed(DType::f64, words), {},
-                                  GuardedTensor::Edge::end);
-    plan.run(std::exchange(addresses, {}), workspace.data(), backend().own_stream());
-    backend().synchronize(backend().own_stream());
-    EXPECT_TRUE(workspace.untouched_outside());
-    for (const GuardedTensor& tensor : tensors) EXPECT_TRUE(tensor.untouched_outside());
-  }
-
   void check_norm(const Normalization& norm, double mean, bool is_in_place) {
     const Values x = place_random(norm.x, mean);
     const Values scale = norm.scale ? place_random(*norm.scale) : Values{1};
@@ -93,21 +52,7 @@ class Streaming : public OnEachDevice {
       }
     }
   }
-
- private:
-  // Before the tensors, whose memory it frees.
-  std::unique_ptr<Backend> backend_;
-
- protected:
-  Engine engine{{.store = {.folder = environment("FALTUNG_TEST_KERNELS").value_or("")}}};
-  std::mt19937_64 random{1};
-  std::deque<GuardedTensor> tensors;
-  std::vector<const void*> addresses;
 };
-
-TensorDesc image_of_shape(DType dtype, const Dims& shape) {
-  return TensorDesc::packed(dtype, shape, Layout::nhwc);
-}
 
 TEST_P(Streaming, NormsOfEveryWidthTypeAndActivation) {
   const std::vector<std::pair<Dims, std::int64_t>> cases{

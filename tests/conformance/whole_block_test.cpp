@@ -32,9 +32,13 @@ class BlockCase {
       const bool is_image =
           entry.operand == image_of(problem.pass()) || entry.operand == Operand::x2;
       const bool is_offset = data == BlockData::far_from_zero && entry.operand == Operand::bias;
+      const bool is_centered =
+          data == BlockData::far_from_zero && has(problem, Operand::saved_mean) &&
+          (entry.operand == Operand::saved || entry.operand == Operand::saved_mean);
       for (double& value : values) {
         value = round_to(entry.desc.dtype, std::uniform_real_distribution(-1.0, 1.0)(random));
         if (is_offset && !entry.is_written()) value = 1000;
+        if (is_centered) value = round_to(entry.desc.dtype, 1000 + 4 * value);
       }
       if (data == BlockData::with_nans && is_image && !values.empty()) {
         for (const std::size_t at : {random() % values.size(), values.size() - 1})
@@ -62,7 +66,7 @@ class BlockCase {
               .data();
     for (const OperandEntry& entry : problem_.operands()) {
       if (!entry.is_written()) continue;
-      const bool has_old = has_beta && !residual && entry.operand < Operand::mean;
+      const bool has_old = has_beta && !residual && !is_summary(entry.operand);
       written.emplace_back(backend_, entry.desc, has_old ? values_.at(entry.operand) : Values(),
                            edge);
       tensors.set_address(entry, written.back().data());
@@ -82,6 +86,8 @@ class BlockCase {
       return "it wrote outside an output or the workspace";
     const Values output = written.front().values();
     std::string fault = compare(output);
+    if (fault.empty() && has(problem_, Operand::sum))
+      return compare_sums(output, {written[1].values(), written[2].values()});
     if (!fault.empty() || !has(problem_, Operand::mean)) return fault;
     return compare_statistics(output, written[1].values(), written[2].values());
   }
@@ -104,7 +110,8 @@ class BlockCase {
                                     options.math.allow_half_accumulation ? 1e-2 : 1e-3, 5e-3}[type];
     const int roundings = (is_tf32 ? 2 : 1) + int(parts.input_activation || parts.input_affine) +
                           int(parts.scale || parts.addend) + int(parts.norm) +
-                          int(options.activation > Activation::relu);
+                          int(options.activation > Activation::relu) +
+                          int(parts.activation_gradient);
     const double smallest = std::array{0x1p-1022, 0x1p-126, 0x1p-14, 0x1p-126}[type];
     std::array<double, 3> norms{};
     for (std::size_t at = 0; at < output.size(); ++at) {
@@ -139,6 +146,19 @@ class BlockCase {
     return "";
   }
 
+  std::string compare_sums(const Values& output, const std::array<Values, 2>& sums) const {
+    const std::array<Values, 4> wanted = gradient_sums_of(problem_, values_, output);
+    for (std::size_t at = 0; at < 2 * sums[0].size(); ++at) {
+      const double got = sums.at(at % 2)[at / 2];
+      const double sum = wanted.at(at % 2)[at / 2];
+      if (std::isnan(sum) ? !std::isnan(got)
+                          : !(std::abs(got - sum) <= 2e-6 * wanted.at(2 + at % 2)[at / 2] + 1e-37))
+        return fmt::format("on data {}, sum {} of {} is {}, expected {}", int(data_), at % 2,
+                           at / 2, got, sum);
+    }
+    return "";
+  }
+
   Backend& backend_;
   const Problem& problem_;
   BlockData data_;
@@ -157,11 +177,13 @@ class BlockHarness {
     bench_ = std::make_unique<Workbench>(*backend_, std::move(registry));
   }
 
-  void check(const Problem& problem, std::uint64_t seed) {
+  /// With all algorithms, or with one.
+  void check(const Problem& problem, std::uint64_t seed, std::string_view only = "") {
     SCOPED_TRACE(to_string(problem));
     EXPECT_EQ(Problem::parse(to_string(problem)), problem);
     std::vector<std::pair<const Algorithm*, Config>> subjects;
     for (const Algorithm* algorithm : algorithms_) {
+      if (!only.empty() && algorithm->name() != only) continue;
       const std::vector<Config> configs = algorithm->offer(problem).configs;
       for (std::size_t at = 0; at < configs.size(); ++at) {
         if (is_huge_tier() || at == seed % configs.size())
@@ -172,7 +194,8 @@ class BlockHarness {
     std::deque<BlockCase> cases;
     for (const BlockData data :
          {BlockData::random, BlockData::with_nans, BlockData::far_from_zero}) {
-      if (data != BlockData::far_from_zero || reads(problem, Operand::bias))
+      if (data != BlockData::far_from_zero || reads(problem, Operand::bias) ||
+          has(problem, Operand::saved_mean))
         cases.emplace_back(*backend_, problem, data, seed);
     }
     for (const auto& [algorithm, config] : subjects) {
@@ -214,11 +237,11 @@ TEST_P(WholeBlocks, OfEveryKind) {
   BlockHarness harness(cpu::make_backend(), cpu::make_registry());
   const int factor = is_huge_tier() ? 10 : 1;
   const auto first = std::uint64_t(std::countr_zero(std::uint64_t(GetParam()))) * 10000;
-  harness.check_random(Flavour::anything, first, 100 * factor);
+  harness.check_random(Flavour::anything, first, 130 * factor);
   harness.check_random(Flavour::depthwise, first, 10 * factor);
   harness.check_random(Flavour::tidy, first, 10 * factor);
-  for (const char* name :
-       {"simple", "split_prologue", "split_scale", "split_norm", "split_statistics"})
+  for (const char* name : {"simple", "split_prologue", "split_scale", "split_norm",
+                           "split_statistics", "split_gradient"})
     EXPECT_GT(harness.runs_of(name), 10) << name;
 }
 
@@ -286,6 +309,17 @@ TEST_P(GpuWholeBlocks, OwnKernelsOnEachFusedPart) {
   }
   for (const char* name : {"grouped", "thin", "depthwise", "toeplitz"})
     EXPECT_GT(harness->runs_of(name), 0) << name;
+}
+
+TEST_P(GpuWholeBlocks, OwnKernelsOnTheBlocksOfTraining) {
+  const std::string kind =
+      std::array{"dtype=bf16", "dtype=f16", "allow_tf32=1", "dtype=bf16 alpha=2"}.at(GetParam());
+  for (const auto& [family, text] : training_blocks()) {
+    const int runs = harness->runs_of(family);
+    harness->check(Problem::parse(fmt::format("{} {} layout=nhwc", text, kind)), GetParam(),
+                   family);
+    EXPECT_GT(harness->runs_of(family), runs) << text;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuWholeBlocks, testing::Range(0, 4));

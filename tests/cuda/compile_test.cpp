@@ -13,7 +13,7 @@
 #include "runtime/background.hpp"
 #include "support/expectations.hpp"
 #include "support/named_algorithm.hpp"
-#include "support/random_problem.hpp"
+#include "support/random_block.hpp"
 #include "support/tier.hpp"
 
 namespace faltung::cuda {
@@ -76,6 +76,7 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"split_scale", "forward x=1x8x8x8 w=8x8x3x3 scale=1 addend=1 beta=1"},
            {"split_norm", "forward x=1x8x8x8 w=8x8x3x3 norm=layer layout=nhwc"},
            {"split_statistics", "forward x=1x8x8x8 w=8x8x3x3 statistics=2 layout=nhwc"},
+           {"split_gradient", "backward_data x=1x8x8x8 w=8x8x3x3 saved=1 sums=channel layout=nhwc"},
            {"grouped", "forward x=1x8x8x8 w=8x8x3x3 input_activation=leaky_relu dtype=bf16"},
            {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
            {"gemv", "forward x=2x24x1x1 w=5x24x1x1 bias=1 activation=silu dtype=bf16"},
@@ -91,6 +92,7 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   const TensorDesc image = TensorDesc::packed(DType::bf16, {2, 16, 9, 9}, Layout::nhwc);
   plan_pass(gpu,
             Normalization{.x = image, .y = image, .groups = 2, .activation = Activation::silu});
+  plan_pass(gpu, LayerNormGradient{image, image, image});
   plan_pass(gpu, std::vector{Folding{image, image}});
   // A new algorithm or kernel file has to get a problem in a list above.
   const auto is_due = [](const std::string& name) {
@@ -154,6 +156,21 @@ TEST_F(GpuCompiler, BlocksWithEveryPartFused) {
   for (const char* name : {"dense", "grouped"}) {
     const Algorithm& algorithm = test::named(registry, name);
     algorithm.plan(problem, algorithm.offer(problem).configs.at(0), {});
+  }
+  for (const std::string& source : gpu.sources)
+    EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;
+}
+
+TEST_F(GpuCompiler, BlocksOfTraining) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  for (int number = 0; const auto& [family, text] : test::training_blocks()) {
+    const Problem problem = Problem::parse(text + " dtype=bf16 layout=nhwc");
+    const Algorithm& algorithm = test::named(registry, family);
+    const Offer offer = algorithm.offer(problem);
+    ASSERT_FALSE(offer.configs.empty()) << text << ": " << offer.refusal;
+    if (number++ % 5 == 0 || test::is_huge_tier())
+      algorithm.plan(problem, offer.configs.front(), {});
   }
   for (const std::string& source : gpu.sources)
     EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;

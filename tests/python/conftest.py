@@ -73,6 +73,29 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def without_code_generation(monkeypatch):
+    """Inductor's passes and its partitioner run, and then the graphs do as they are."""
+    import torch
+    from torch._inductor import compile_fx
+
+    def as_it_is(graph, *_, **__):
+        def run(arguments):
+            return graph(*arguments)
+
+        run._boxed_call = True
+        return run
+
+    whole = compile_fx.compile_fx
+    monkeypatch.setattr(
+        compile_fx,
+        "compile_fx",
+        lambda *given, **named: whole(*given, **named | {"inner_compile": as_it_is}),
+    )
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.fixture
 def gpu_or_stand_in(device, monkeypatch):
     """A CPU then has the blocks of a GPU, with its types and its way of folding, at any size."""
     from faltung.torch._compiler.devices import TRAITS

@@ -32,6 +32,7 @@ def test_find_ranks_and_its_names_pin():
         ("overlap_add", None),
         ("split_bias", None),
         ("split_statistics", None),
+        ("split_gradient", None),
         ("split_norm", None),
         ("split_scale", None),
         ("split_prologue", None),

@@ -209,18 +209,9 @@ def test_a_mean_far_from_zero_costs_no_more_accuracy_than_in_pytorch():
 @pytest.mark.usefixtures("without_inductor")
 def test_what_is_not_fused_still_runs_on_faltung_and_the_summary_says_why():
     model, x = small(), torch.rand(2, 3, 9, 9)
-    with torch.enable_grad():
-        compiled(model)(x).sum().backward()
-    summary = faltung.torch.summary()
-    assert {row.direction for row in summary.rows} == {
-        "forward",
-        "backward_data",
-        "backward_filter",
-    }
-    assert "Not fused: gradients are recorded" in str(summary)
     model.eval().double()
     expect_right(compiled(model), model, x.double())
-    (reason,) = faltung.torch.summary().unfused[1:]
+    (reason,) = faltung.torch.summary().unfused
     assert reason.startswith("Not fused: it is torch.float64 on cpu, and blocks are float32")
     assert reason.endswith("(0, 3)")
     assert not blocks()

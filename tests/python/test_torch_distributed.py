@@ -12,6 +12,7 @@ from strategies import calls_on
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from training_cases import compiled, fused_words, small
 
 
 def meet(rank, folder):
@@ -90,3 +91,40 @@ def train_in_shards(rank, folder):
 def test_sharded_gradients_are_those_of_the_whole_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert torch.multiprocessing.spawn(train_in_shards, (tmp_path,), nprocs=2) is None
+
+
+def train_blocks(rank, folder, device):
+    meet(rank, folder)
+    faltung.torch.configure(select="heuristic")
+    torch.backends.cudnn.allow_tf32 = False
+    plain, batches = small().to(device), torch.rand(2, 3, 1, 10, 10, device=device)
+
+    def gradients_of(model, call, inputs):
+        for batch in inputs:
+            (call(batch).square().mean() / len(inputs)).backward()
+        return [getattr(one.grad, "full_tensor", one.grad.clone)() for one in model.parameters()]
+
+    def expect(model, call, inputs):
+        peer = copy.deepcopy(plain)
+        own = gradients_of(model, compiled(call), [batches[rank]])
+        torch.testing.assert_close(own, gradients_of(peer, peer, inputs), rtol=1e-3, atol=1e-5)
+
+    model = copy.deepcopy(plain)
+    expect(model, nn.parallel.DistributedDataParallel(model), batches)
+    assert "batch norm and relu6 before it" in fused_words()
+    if device == "cpu":
+        model, mesh = copy.deepcopy(plain), init_device_mesh(device, (2,))
+        for part in (model[3], model):
+            fully_shard(part, mesh=mesh)
+        expect(model, model, batches)
+    else:
+        # Gloo gathers no shards on a GPU, and PyTorch has no SyncBatchNorm on a CPU.
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+        expect(model, nn.parallel.DistributedDataParallel(model), [batches.flatten(0, 1)])
+    distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_fused_blocks_on_two_ranks(tmp_path, monkeypatch, device):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert torch.multiprocessing.spawn(train_blocks, (tmp_path, device), nprocs=2) is None

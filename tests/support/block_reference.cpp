@@ -131,7 +131,42 @@ void normalize(const Problem& problem, const BlockValues& operands, std::int64_t
   }
 }
 
+Expectation differentiated(const Problem& problem, const BlockValues& operands, Expectation out) {
+  const std::int64_t pixels = Array{problem.output().shape, {}}.count_after(1);
+  for (std::int64_t at = 0; at < std::ssize(out.values); ++at) {
+    const auto of_row = [&](Operand operand, double fallback) {
+      return coefficient(operands, operand, at / pixels, fallback);
+    };
+    const double z = (operands.at(Operand::saved)[at] - of_row(Operand::saved_mean, 0)) *
+                         of_row(Operand::saved_scale, 1) +
+                     of_row(Operand::saved_shift, 0);
+    out.values[at] =
+        gradient_through(problem.options().activation, problem.options().slope, out.values[at],
+                         coefficient(operands, Operand::preactivation, at, z));
+    // A flat activation also stops a NaN.
+    if (out.values[at] == 0 && std::isnan(out.totals[at])) out.totals[at] = out.magnitudes[at] = 0;
+  }
+  return out;
+}
+
 }  // namespace
+
+std::array<Values, 4> gradient_sums_of(const Problem& problem, const BlockValues& operands,
+                                       const Values& output) {
+  const std::int64_t count = find_operand(problem, Operand::sum)->element_count();
+  const std::int64_t pixels = Array{problem.output().shape, {}}.count_after(1);
+  std::array<Values, 4> sums;
+  sums.fill(Values(count));
+  for (std::int64_t at = 0; at < std::ssize(output); ++at) {
+    const double distance = operands.at(Operand::saved)[at] -
+                            coefficient(operands, Operand::saved_mean, at / pixels, 0);
+    for (int which = 0; const double term : {output[at], output[at] * distance}) {
+      sums.at(which + 2)[at / pixels % count] += std::abs(term);
+      sums.at(which++)[at / pixels % count] += term;
+    }
+  }
+  return sums;
+}
 
 Expectation block_reference(const Problem& problem, const BlockValues& operands) {
   const Options& options = problem.options();
@@ -158,6 +193,7 @@ Expectation block_reference(const Problem& problem, const BlockValues& operands)
   for (std::int64_t at = 0; at < std::ssize(out.values) && block_parts(problem).norm; ++at) {
     if (at / pixels % output.shape[1] == 0) normalize(problem, operands, at, pixels, out);
   }
+  if (has(problem, Operand::saved)) return differentiated(problem, operands, std::move(out));
   const double at_zero = activated(options.activation, options.slope, 0);
   for (std::size_t at = 0; at < out.values.size(); ++at) {
     out.values[at] = activated(options.activation, options.slope, out.values[at]);

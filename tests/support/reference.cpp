@@ -81,6 +81,35 @@ void add_products(const Problem& problem, const OperandValues& in, Expectation& 
 
 }  // namespace
 
+double gradient_through(Activation activation, double slope, double dy, double z) {
+  const double logistic = 1 / (1 + std::exp(-z));
+  const double root = std::sqrt(2 / std::numbers::pi);
+  const double tanh = std::tanh(root * (z + 0.044715 * z * z * z));
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::relu:
+      return z > 0 ? dy : 0;
+    case Activation::gelu:
+      return dy * (std::erfc(-z / std::numbers::sqrt2) + z * root * std::exp(-z * z / 2)) / 2;
+    case Activation::silu:
+      return dy * logistic * (1 + z * (1 - logistic));
+    case Activation::leaky_relu:
+      return z > 0 ? dy : dy * slope;
+    case Activation::relu6:
+      return z > 0 && z < 6 ? dy : 0;
+    case Activation::hardswish:
+      return z <= -3 ? 0 : dy * (z < 3 ? z / 3 + 0.5 : 1);
+    case Activation::gelu_tanh:
+      return dy * (1 + tanh + z * (1 - tanh * tanh) * root * (1 + 3 * 0.044715 * z * z)) / 2;
+    case Activation::sigmoid:
+      return dy * logistic * (1 - logistic);
+    case Activation::hardsigmoid:
+      return std::abs(z) < 3 ? dy / 6 : 0;
+  }
+  return dy;
+}
+
 double activated(Activation activation, double slope, double value) {
   if (std::isnan(value)) return value;
   switch (activation) {

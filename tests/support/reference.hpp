@@ -29,6 +29,8 @@ struct Expectation {
 };
 
 double activated(Activation activation, double slope, double value);
+/// dy times the derivative at z, and 0 where the activation is flat.
+double gradient_through(Activation activation, double slope, double dy, double z);
 
 /// For a problem with one output.
 Expectation reference(const Problem& problem, const OperandValues& operands);

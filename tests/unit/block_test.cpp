@@ -104,6 +104,23 @@ TEST(Block, ShrinksWithAllItsOperands) {
   EXPECT_EQ(layer_text(small), layer_text(problem));
 }
 
+TEST(Block, AnActivationsGradientShrinksAndNamesWhatItLacks) {
+  const std::string parts =
+      " w=4x2x3x3 pad=1 saved=1 saved_mean=sample preactivation=1 sums=sample layout=nhwc";
+  const Problem problem = Problem::parse("backward_data x=4x2x64x9" + parts);
+  EXPECT_EQ(reduced(problem, {problem.flops() / 8, 1e9}),
+            Problem::parse("backward_data x=1x2x32x9" + parts));
+  for (const auto& [fields, fault] : std::vector<std::array<std::string, 2>>{
+           {"saved=1", "with saved, the output (1x2x4x4) has strides"},
+           {"sums=channel layout=nhwc", "got sum without saved"},
+           {"saved=1 statistics=channel layout=nhwc", "got saved beside a norm or statistics"},
+           {"saved=1 saved_scale=channel saved_scale_strides=2 layout=nhwc",
+            "expected packed f32"}}) {
+    EXPECT_THAT([text = fields] { Problem::parse("backward_data x=1x2x4x4 w=2x2x3x3 " + text); },
+                is_rejected_with(fault));
+  }
+}
+
 TEST(Block, AWiderOutputMayDirectlyFollowAnInput) {
   struct {
     alignas(16) std::array<std::uint16_t, 8> x{};

@@ -18,6 +18,7 @@ class Task(NamedTuple):
     device: str
     problem: str
     is_transposed: bool
+    races_pytorch: bool = True
 
 
 class Rehearsal(NamedTuple):
@@ -55,6 +56,13 @@ def refusal_of_device(device: torch.device, dtype: torch.dtype, runner: Engine) 
     if str(device) not in runner._device_names:
         return f"Faltung cannot use {device}: `faltung devices` says why"
     return None
+
+
+def device_switches(runner: Engine) -> list[str | None]:
+    """What `refusal_of_device` says now, for each device that has been used."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
+    return [refusal_of_device(device, torch.float32, runner) for device in devices]
 
 
 def math_fields(tensor: Tensor) -> str:

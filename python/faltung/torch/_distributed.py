@@ -39,7 +39,11 @@ def _pick_for(runner: Engine, task: Task, device: str) -> str | None:
     """None unless it comes from the problem's own times."""
     # `find` times on the default stream, and PyTorch's kernel runs on the current one.
     with torch.cuda.stream(None if device == "cpu" else torch.cuda.default_stream(device)):
-        racing = runner._against_pytorch(device, task.is_transposed)
+        racing = (
+            runner._against_pytorch(device, task.is_transposed)
+            if task.races_pytorch
+            else runner._native
+        )
         with torch.autocast(torch.device(device).type, enabled=False):
             pick = racing.find(task.problem, device)[0]
     return None if pick["estimated"] else str(pick["name"])

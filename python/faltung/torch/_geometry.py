@@ -86,7 +86,7 @@ class Operand(NamedTuple):
         return TYPES[dtype], self.shape, self.strides, self.alignment
 
     def fields(self, name: str) -> str:
-        shape = "1" if name in ("bias", "addend") else joined(self.shape)
+        shape = "1" if name in ("bias", "addend", "saved", "preactivation") else joined(self.shape)
         return f"{name}={shape} {name}_strides={joined(self.strides)} {name}_align={self.alignment}"
 
 

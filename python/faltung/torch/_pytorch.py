@@ -1,8 +1,9 @@
 """The Python names of PyTorch's that we use although they are not public."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -62,6 +63,59 @@ def inductor(
 
     inner = with_static if static else compile_fx_inner
     return compile_fx(module, inputs, inner_compile=inner, config_patches=settings)
+
+
+def inductor_with_joint_pass(
+    module: Any,
+    inputs: list[Any],
+    settings: dict[str, Any],
+    rewrite: Callable[[Any], None],
+    version: str,
+    whole: Collection[Any],
+) -> Any:
+    """`rewrite` gets the graph of both passes, in which the operators in `whole` are not decomposed."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    # Inductor copies and pickles its settings.
+    CustomGraphPass.register(_JointPass)
+    table = {key: value for key, value in decompositions().items() if key not in whole}
+    patches = {**settings, "joint_custom_pre_pass": _JointPass(rewrite, version)}
+    return compile_fx(module, inputs, config_patches=patches, decompositions=table)
+
+
+class _JointPass:
+    def __init__(self, rewrite: Callable[[Any], None], version: str) -> None:
+        self._rewrite, self._version = rewrite, version
+
+    def __call__(self, graph: Any) -> None:
+        self._rewrite(graph)
+
+    def uuid(self) -> str:
+        return self._version
+
+
+def inductor_setting(settings: dict[str, Any], name: str, fallback: Any = None) -> Any:
+    from torch._inductor import config
+
+    return settings.get(name, getattr(config, name, fallback))
+
+
+def decompositions() -> Any:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+@contextlib.contextmanager
+def on_fake_tensors(values: Sequence[Any]) -> Iterator[None]:
+    """Within it, operators give the results that they have in the graph that holds these values."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+
+    mode = detect_fake_mode(values) or contextlib.nullcontext()
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def trace_comparisons_with_text(backend: Callable[..., Any]) -> None:

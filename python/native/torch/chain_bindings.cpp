@@ -5,7 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
-#include "chain.hpp"
+#include "chain_call.hpp"
 #include "checksums.hpp"
 
 namespace faltung::python {
@@ -106,6 +106,43 @@ StreamingPlan plan_mean(Engine& engine, std::string_view device, const DescField
   return engine.plan(ImageMean{desc_from(x), desc_from(y)}, Device::parse(device));
 }
 
+StreamingPlan plan_statistics(Engine& engine, std::string_view device, const DescFields& x,
+                              std::int64_t groups) {
+  return engine.plan(ImageStatistics{desc_from(x), groups}, Device::parse(device));
+}
+
+// The operands are in the order of their slots.
+StreamingPlan plan_norm_pass(Engine& engine, std::string_view device,
+                             const std::array<std::optional<DescFields>, NormPass::slots>& operands,
+                             std::string_view result, std::string_view activation, double slope) {
+  NormPass pass{{},
+                enum_named<NormPass::Result>("the result", result,
+                                             {"activation", "gradient", "input_gradient"}),
+                enum_named<Activation>("activation", activation, activation_names),
+                slope};
+  std::ranges::transform(operands, pass.operands.begin(),
+                         [](const auto& one) { return desc_from(one); });
+  return engine.plan(pass, Device::parse(device));
+}
+
+StreamingPlan plan_layer_norm_gradient(Engine& engine, std::string_view device, const DescFields& x,
+                                       const DescFields& dy, const DescFields& dx, double epsilon,
+                                       const std::optional<DescFields>& scale) {
+  return engine.plan(
+      LayerNormGradient{desc_from(x), desc_from(dy), desc_from(dx), epsilon, desc_from(scale)},
+      Device::parse(device));
+}
+
+void make_chain_call(ChainCall* self, const Exchange& exchange, nb::object adopt,
+                     const Chain& chain, std::string_view device, const nb::list& inputs,
+                     const std::vector<DescFields>& results) {
+  std::vector<TensorDesc> descs(results.size());
+  std::ranges::transform(results, descs.begin(),
+                         [](const DescFields& one) { return desc_from(one); });
+  new (self)
+      ChainCall(exchange, std::move(adopt), chain, Device::parse(device), inputs, std::move(descs));
+}
+
 StreamingPlan plan_foldings(Engine& engine, std::string_view device,
                             const std::vector<FoldingFields>& all) {
   std::vector<Folding> foldings(all.size());
@@ -130,6 +167,12 @@ void bind_steps(nb::module_& module) {
              WithoutGil());
   module.def("plan_copy", plan_copy, "engine"_a, "device"_a, "x"_a, "x2"_a.none(), "y"_a,
              WithoutGil());
+  module.def("plan_statistics", plan_statistics, WithoutGil());
+  module.attr("NORM_PASS_SLOTS") =
+      std::vector<std::string>(NormPass::slot_names.begin(), NormPass::slot_names.end());
+  module.def("plan_norm_pass", plan_norm_pass, WithoutGil());
+  module.def("plan_layer_norm_gradient", plan_layer_norm_gradient, "engine"_a, "device"_a, "x"_a,
+             "dy"_a, "dx"_a, "epsilon"_a, "scale"_a.none(), WithoutGil());
   module.def("plan_mean", plan_mean, WithoutGil());
   module.def("plan_foldings", plan_foldings, WithoutGil());
 }
@@ -152,6 +195,10 @@ void bind_chains(nb::module_& module) {
       .def("with_pick", &Chain::with_pick, "step"_a, "pick"_a.none(), "filter"_a, WithoutGil())
       .def("run", &Chain::run, WithoutGil())
       .def("note_picks", &Chain::note_picks, WithoutGil());
+  nb::class_<ChainCall>(module, "ChainCall")
+      .def("__init__", make_chain_call)
+      .def("run", &ChainCall::run)
+      .def("note_picks", &ChainCall::note_picks);
   module.def("sequence_gains", [](const std::vector<std::string>& texts) {
     std::vector<Problem> layers;
     std::ranges::transform(texts, std::back_inserter(layers),

@@ -89,6 +89,61 @@ class SplitStatistics final : public SplitForm {
   }
 };
 
+// The pass works on the output in place.
+class SplitGradient final : public SplitForm {
+ public:
+  explicit SplitGradient(const SplitPasses& passes) : SplitForm("split_gradient", passes) {}
+
+ private:
+  static constexpr auto slots = std::to_array<std::pair<Operand, NormPass::Slot>>(
+      {{Operand::saved, NormPass::x},
+       {Operand::preactivation, NormPass::preactivation},
+       {Operand::saved_mean, NormPass::mean},
+       {Operand::saved_scale, NormPass::scale},
+       {Operand::saved_shift, NormPass::shift},
+       {Operand::sum, NormPass::sum},
+       {Operand::product_sum, NormPass::product_sum}});
+
+  BlockParts fusions() const override {
+    BlockParts parts = prologue_parts;
+    parts.scale = parts.addend = parts.activation_gradient = true;
+    return parts;
+  }
+
+  static bool changes_output(const Problem& problem) {
+    return problem.options().activation != Activation::none || !has(problem, Operand::sum);
+  }
+
+  Offer make_offer(const Problem& problem) const override {
+    if (!has(problem, Operand::saved)) return refuse("there is no activation's gradient");
+    const TensorDesc& out = problem.output();
+    if (!is_streamable(out.shape)) return refuse(std::string(too_large_to_stream));
+    Operands operands = operands_of(problem);
+    for (const auto& [operand, slot] : slots) optional_operand(operands, operand).reset();
+    Options options = problem.options();
+    options.activation = Activation::none;
+    const int tensors =
+        2 + int(changes_output(problem)) + int(has(problem, Operand::preactivation));
+    return {{config_for({problem.pass(), operands, options}, tensors * bytes_of(out))}};
+  }
+
+  void add_passes(const Problem& problem, const Problem& /*rest*/, SplitPlan& plan) const override {
+    const Options& options = problem.options();
+    NormPass pass{{}, NormPass::Result::gradient, options.activation, options.slope};
+    for (const auto& [operand, slot] : slots) pass.operands[slot] = desc_of(problem, operand);
+    pass.operands[NormPass::dy] = problem.output();
+    const bool writes = changes_output(problem);
+    if (writes) pass.operands[NormPass::y] = problem.output();
+    const StreamingPass finish = pass_for(pass);
+    plan.after = [finish, writes, own = plan.reserve(finish.workspace_bytes)](
+                     const Tensors& tensors, std::byte* workspace, Stream stream) {
+      run_pass_in(workspace + own, finish, stream, tensors.saved, tensors.preactivation,
+                  tensors.out, tensors.saved_mean, tensors.saved_scale, tensors.saved_shift,
+                  tensors.sum, tensors.product_sum, writes ? tensors.out : nullptr);
+    };
+  }
+};
+
 class SplitNorm final : public SplitForm {
  public:
   explicit SplitNorm(const SplitPasses& passes) : SplitForm("split_norm", passes) {}
@@ -227,7 +282,8 @@ class SplitPrologue final : public SplitForm {
  private:
   BlockParts fusions() const override {
     BlockParts parts = prologue_parts;
-    parts.bias_gradient = parts.mixed_types = true;
+    // The sums may gain from a fused form where the prologue does not.
+    parts.statistics = parts.activation_gradient = parts.bias_gradient = parts.mixed_types = true;
     return parts;
   }
 
@@ -284,6 +340,7 @@ class SplitPrologue final : public SplitForm {
 
 void add_split_forms(Registry& registry, const SplitPasses& passes) {
   registry.push_back(std::make_unique<SplitStatistics>(passes));
+  registry.push_back(std::make_unique<SplitGradient>(passes));
   registry.push_back(std::make_unique<SplitNorm>(passes));
   registry.push_back(std::make_unique<SplitScale>(passes));
   registry.push_back(std::make_unique<SplitPrologue>(passes));

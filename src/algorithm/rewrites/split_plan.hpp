@@ -63,12 +63,18 @@ class SplitPlan final : public Executable {
   Index bytes_;
 };
 
-/// Runs a pass that needs no workspace, on those of the addresses that are not null.
+/// Runs a pass on those of the addresses that are not null.
 template <class... Pointers>
-void run_pass(const StreamingPass& pass, Stream stream, Pointers... pointers) {
+void run_pass_in(void* workspace, const StreamingPass& pass, Stream stream, Pointers... pointers) {
   std::array<const void*, sizeof...(pointers)> addresses{pointers...};
   const auto count = addresses.size() - std::ranges::remove(addresses, nullptr).size();
-  pass.run({addresses.data(), count}, nullptr, stream);
+  pass.run({addresses.data(), count}, workspace, stream);
+}
+
+/// The same for one that needs no workspace.
+template <class... Pointers>
+void run_pass(const StreamingPass& pass, Stream stream, Pointers... pointers) {
+  run_pass_in(nullptr, pass, stream, pointers...);
 }
 
 }  // namespace faltung

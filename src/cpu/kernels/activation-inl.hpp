@@ -154,6 +154,73 @@ HWY_INLINE void visit_activation(Tag tag, const Epilogue& epilogue, const Visit&
   });
 }
 
+/// Calls `visit` with a function of two vectors of floats: dy times the derivative at z. As in
+/// PyTorch, it is 0 where the activation is flat, whatever dy is.
+template <class Tag, class Visit>
+HWY_INLINE void visit_gradient(Tag tag, const Epilogue& epilogue, const Visit& visit) {
+  using Vector = hn::Vec<Tag>;
+  const auto all = [tag](double value) HWY_ATTR { return hn::Set(tag, float(value)); };
+  // Its complement is no difference, which would lose the digits of a small one.
+  const auto logistic = [tag, all](Vector of, Vector& complement) HWY_ATTR {
+    const Vector decay = plus_decay(tag, 0, hn::Abs(of));
+    const Vector large = hn::Div(all(1), hn::Add(all(1), decay));
+    const Vector small = hn::Mul(large, decay);
+    complement = hn::IfThenElse(hn::Lt(of, all(0)), large, small);
+    return hn::IfThenElse(hn::Lt(of, all(0)), small, large);
+  };
+  const auto of_product = [logistic](Vector dy, Vector argument, Vector gain) HWY_ATTR {
+    Vector complement;
+    const Vector share = logistic(argument, complement);
+    return hn::Mul(dy, hn::MulAdd(hn::Mul(share, complement), gain, share));
+  };
+  switch (epilogue.activation) {
+    case Activation::none:
+      return visit([](Vector dy, Vector) HWY_ATTR { return dy; });
+    case Activation::relu:
+      return visit([all](Vector dy, Vector z)
+                       HWY_ATTR { return hn::IfThenZeroElse(hn::Le(z, all(0)), dy); });
+    case Activation::gelu:
+      return visit([tag, all](Vector dy, Vector z) HWY_ATTR {
+        const Vector density = hn::Mul(plus_decay(tag, 0, hn::Mul(hn::Mul(z, z), all(0.5))),
+                                       all(std::numbers::inv_sqrtpi / std::numbers::sqrt2));
+        return hn::Mul(dy, hn::MulAdd(z, density, normal_share(tag, z)));
+      });
+    case Activation::silu:
+      return visit([of_product](Vector dy, Vector z) HWY_ATTR { return of_product(dy, z, z); });
+    case Activation::leaky_relu:
+      return visit([all, slope = epilogue.slope](Vector dy, Vector z) HWY_ATTR {
+        return hn::IfThenElse(hn::Gt(z, all(0)), dy, hn::Mul(dy, all(slope)));
+      });
+    case Activation::relu6:
+      return visit([all](Vector dy, Vector z) HWY_ATTR {
+        return hn::IfThenZeroElse(hn::Or(hn::Le(z, all(0)), hn::Ge(z, all(6))), dy);
+      });
+    case Activation::hardswish:
+      return visit([all](Vector dy, Vector z) HWY_ATTR {
+        const Vector on_ramp = hn::Mul(dy, hn::MulAdd(z, all(1.0 / 3), all(0.5)));
+        return hn::IfThenZeroElse(hn::Le(z, all(-3)),
+                                  hn::IfThenElse(hn::Lt(z, all(3)), on_ramp, dy));
+      });
+    case Activation::gelu_tanh:
+      return visit([all, of_product](Vector dy, Vector z) HWY_ATTR {
+        const auto cubic = [&](double factor) HWY_ATTR {
+          return hn::Mul(z, hn::MulAdd(hn::Mul(z, z), all(factor * gelu_cubic), all(gelu_linear)));
+        };
+        return of_product(dy, cubic(1), cubic(3));
+      });
+    case Activation::sigmoid:
+      return visit([logistic](Vector dy, Vector z) HWY_ATTR {
+        Vector complement;
+        const Vector share = logistic(z, complement);
+        return hn::Mul(dy, hn::Mul(share, complement));
+      });
+    case Activation::hardsigmoid:
+      return visit([all](Vector dy, Vector z) HWY_ATTR {
+        return hn::IfThenElseZero(hn::Lt(hn::Abs(z), all(3)), hn::Mul(dy, all(1.0 / 6)));
+      });
+  }
+}
+
 }  // namespace faltung::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

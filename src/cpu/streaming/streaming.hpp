@@ -10,6 +10,8 @@ StreamingPass plan_pass(const Normalization& norm);
 StreamingPass plan_pass(const ImageMean& mean);
 StreamingPass plan_pass(const ChannelNorm& norm);
 StreamingPass plan_pass(const ImageStatistics& statistics);
+StreamingPass plan_pass(const NormPass& pass);
+StreamingPass plan_pass(const LayerNormGradient& gradient);
 /// It takes f64 too, without a scale.
 StreamingPass plan_pass(const ImageMap& map);
 StreamingPass plan_pass(const std::vector<Folding>& foldings);

@@ -134,6 +134,10 @@ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[maybe_unused]
 #endif
 }
 
+__forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Lets the plan's next kernel start while this one runs, if it was launched for that.
 __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -97,6 +97,32 @@ struct alignas(16) Moments {
   double squares;
 };
 
+/// Each channel's slots follow each other.
+struct MomentArray {
+  Moments* data = nullptr;
+  Index image_stride = 0;
+  Index channel_stride = 0;
+
+  constexpr Moments& at(Index image, int channel, Index slot) const {
+    return data[image * image_stride + channel * channel_stride + slot];
+  }
+};
+
+/// Packed, for each channel, or with a stride for each sample too. Null if they are absent.
+struct ChannelFloats {
+  const float* data = nullptr;
+  int image_stride = 0;
+};
+
+/// For an activation's gradient. Both tensors lie like the output, this many elements from it.
+struct SavedArguments {
+  Index offset = 0;
+  Index preactivation_offset = 0;
+  ChannelFloats mean;
+  ChannelFloats scale;
+  ChannelFloats shift;
+};
+
 /// What a PrologueKind leaves to run time.
 struct PrologueArguments {
   float slope = 0;
@@ -121,8 +147,19 @@ struct BlockArguments {
   Strides addend_strides;
   float gamma = 0;
   NormArguments norm;
-  /// By image, channel, tile and warp.
-  Moments* moments = nullptr;
+  SavedArguments saved;
+  MomentArray moments;
+};
+
+/// How the threads of `depthwise` share tiles out if they leave moments. Each keeps its channels.
+struct SummingWalk {
+  /// How many threads of a block take different channels.
+  Divisor lanes;
+  /// The blocks that share the `tiles` behind one result.
+  Divisor slices;
+  unsigned tiles = 0;
+  /// The tiles of a thread.
+  int rounds = 1;
 };
 
 /// A sweep is a forward or backward-data pass.
@@ -141,6 +178,7 @@ struct SweepArguments {
   Index old_offset = 0;
   PrologueArguments prologue = {};
   BlockArguments block = {};
+  SummingWalk walk = {};
 };
 
 /// Where the blocks that split a long sum leave their partial sums: in the workspace in the compute
@@ -168,6 +206,7 @@ struct GradientArguments {
   Divisor jobs;
   Partials partials;
   Gate gate = nullptr;
+  PrologueArguments prologue = {};
 };
 
 inline constexpr int partial_threads = 256;

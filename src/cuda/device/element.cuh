@@ -64,6 +64,15 @@ inline constexpr bool is_same = false;
 template <class A>
 inline constexpr bool is_same<A, A> = true;
 
+template <bool IsFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
 /// The type that arithmetic on an element type uses.
 template <class Element>
 using ComputeType = decltype(Element() * 1.0F);

@@ -21,17 +21,11 @@ template <int Kind, int Lanes, class ForEach>
 __forceinline__ PixelMap map_of_pixel(const NormArguments& norm, int channels,
                                       const ForEach& for_each_value) {
   constexpr auto kind = static_cast<NormKind>(Kind);
-  const auto total = [](float value) {
-#pragma unroll
-    for (int distance = Lanes / 2; distance > 0; distance /= 2)
-      value += __shfl_xor_sync(0xffffffffU, value, distance);
-    return value;
-  };
   const float share = 1 / static_cast<float>(channels);
   PixelMap map;
   if constexpr (kind == NormKind::layer) {
     for_each_value([&](float value) { map.mean += value; });
-    map.mean = total(map.mean) * share;
+    map.mean = add_over_neighbours<Lanes>(map.mean) * share;
   }
   float squares = 0;
   for_each_value([&](float value) {
@@ -39,8 +33,8 @@ __forceinline__ PixelMap map_of_pixel(const NormArguments& norm, int channels,
     if (kind == NormKind::layer) map.rest += distance;
     squares += distance * distance;
   });
-  squares = total(squares);
-  if constexpr (kind == NormKind::layer) map.rest = total(map.rest) * share;
+  squares = add_over_neighbours<Lanes>(squares);
+  if constexpr (kind == NormKind::layer) map.rest = add_over_neighbours<Lanes>(map.rest) * share;
   if constexpr (kind == NormKind::l2) {
     const float length = sqrtf(squares);
     map.factor = norm.factor / (length < norm.epsilon ? norm.epsilon : length);

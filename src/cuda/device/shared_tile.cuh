@@ -53,6 +53,10 @@ class TileMover {
   static constexpr int turned_count = smaller(count, 16 / sizeof(Element));
   static constexpr int turned_bytes = turned_count * sizeof(Element);
   static constexpr int rounds = parts_of(units, Threads);
+  /// Whether all of a thread's units have the same scales and shifts.
+  static constexpr bool has_one_affine = Shape.prologue.coefficient_bytes != 0 &&
+                                         Threads % (Shape.channels / Shape.channel_run) == 0 &&
+                                         (Shape.images == 1 || Shape.prologue.is_per_sample == 0);
 
  public:
   __forceinline__ TileMover(const Image& image, const Place& corner, int channel_end, Element* smem)
@@ -78,11 +82,23 @@ class TileMover {
   /// A direct copy passes no register, so each thread goes over its own units again.
   __forceinline__ void finish_prologue(const PrologueArguments& prologue) const {
     if constexpr (Shape.prologue.changes_values() && Shape.copies_directly(sizeof(Element))) {
+      const Affine own = affine_of_thread(prologue);
       finish_own_copies();
       for_each_unit(prologue, [&](const Unit& unit) {
-        store_shared<bytes>(unit.shared, mapped(load_shared<bytes>(unit.shared), unit, prologue));
+        if (!unit.has(0)) return;
+        store_shared<bytes>(unit.shared,
+                            mapped(load_shared<bytes>(unit.shared), unit, prologue, own));
       });
     }
+  }
+
+  /// With channels last, calls `use(address)` about once for each sector in the image.
+  template <class Use>
+  __forceinline__ void for_each_sector(const Use& use) const {
+    for_each_unit({}, [&](const Unit& unit) {
+      if (unit.has(0) && (unit.channel - corner_.channel) * sizeof(Element) % 32 == 0)
+        use(unit.global);
+    });
   }
 
   __forceinline__ void store() const {
@@ -103,6 +119,11 @@ class TileMover {
   }
 
  private:
+  struct Affine {
+    float scales[length];
+    float shifts[length];
+  };
+
   struct Unit {
     __forceinline__ bool has(int run) const {
       return is_inside(first_run + (Shape.has_whole_units != 0 ? 0 : run), run_limit);
@@ -198,35 +219,50 @@ class TileMover {
   }
 
   // They are packed, and aligned like the image's runs of channels.
-  template <class Coefficient>
-  static __forceinline__ void scale_and_shift(Vector<Element, length>& values, const Unit& unit,
-                                              const PrologueArguments& prologue) {
+  static __forceinline__ Affine affine_at(const PrologueArguments& prologue, int image, int channel,
+                                          bool present) {
+    using Coefficient =
+        typename Choice<Shape.prologue.coefficient_bytes == sizeof(float), float, Element>::Type;
     const auto load = [&](const Coefficients& of) {
       return Vector<Coefficient, length>::load(
-          static_cast<const Coefficient*>(of.data) + unit.image * of.image_stride + unit.channel,
-          of.type != StoredAs::absent && unit.has(0));
+          static_cast<const Coefficient*>(of.data) + image * of.image_stride + channel,
+          of.type != StoredAs::absent && present);
     };
     const auto scales = load(prologue.scale);
     const auto shifts = load(prologue.shift);
-    const bool has_scale = prologue.scale.type != StoredAs::absent;
+    Affine affine;
 #pragma unroll
-    for (int i = 0; i < length; ++i)
-      values.at[i] = values.at[i] * (has_scale ? scales.at[i] : 1) + shifts.at[i];
+    for (int i = 0; i < length; ++i) {
+      affine.scales[i] = prologue.scale.type != StoredAs::absent ? scales.at[i] : 1;
+      affine.shifts[i] = shifts.at[i];
+    }
+    return affine;
   }
 
+  __forceinline__ Affine affine_of_thread(const PrologueArguments& prologue) const {
+    if constexpr (!has_one_affine) return {};
+    constexpr int runs = Shape.channels / Shape.channel_run;
+    const int channel = corner_.channel + static_cast<int>(thread() % runs) * length;
+    return affine_at(prologue, corner_.image, channel, channel < channel_end_);
+  }
+
+  // For a unit that is in the image.
   static __forceinline__ Bits<bytes> mapped(const Bits<bytes>& run, const Unit& unit,
-                                            const PrologueArguments& prologue) {
+                                            const PrologueArguments& prologue, const Affine& own) {
     auto values = Vector<Element, length>::of(run);
-    if constexpr (Shape.prologue.coefficient_bytes == sizeof(float)) {
-      scale_and_shift<float>(values, unit, prologue);
-    } else if constexpr (Shape.prologue.coefficient_bytes != 0) {
-      scale_and_shift<Element>(values, unit, prologue);
+    if constexpr (Shape.prologue.coefficient_bytes != 0) {
+      const Affine affine =
+          has_one_affine ? own : affine_at(prologue, unit.image, unit.channel, unit.has(0));
+#pragma unroll
+      for (int i = 0; i < length; ++i)
+        values.at[i] = values.at[i] * affine.scales[i] + affine.shifts[i];
     }
     return activated_bits<Shape.prologue.activation>(values, prologue.slope);
   }
 
   template <bool IsOperand, int Batch>
   __forceinline__ void load_in_batches(Index offset, const PrologueArguments& prologue) const {
+    const Affine own = affine_of_thread(prologue);
 #pragma unroll 1
     for (unsigned first = thread(); first < units; first += Batch * Threads) {
       Bits<bytes> runs[Batch][count];
@@ -243,17 +279,18 @@ class TileMover {
       }
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], prologue);
+        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], prologue, own);
       }
     }
   }
 
   template <bool IsOperand>
   static __forceinline__ void put(Bits<bytes> (&runs)[count], const Unit& to,
-                                  const PrologueArguments& prologue) {
+                                  const PrologueArguments& prologue, const Affine& own) {
     if constexpr (Shape.prologue.changes_values()) {
 #pragma unroll
-      for (Bits<bytes>& run : runs) run = mapped(run, to, prologue);
+      for (int i = 0; i < count; ++i)
+        runs[i] = to.has(i) ? mapped(runs[i], to, prologue, own) : runs[i];
     }
     if constexpr (IsOperand && is_same<Element, float>) {
 #pragma unroll

@@ -52,7 +52,7 @@ __forceinline__ void sweep_tile(const SweepArguments& arguments, unsigned tile,
       Both::at(arguments.in, arguments.out, arguments.tiling, tile, channels, memory);
   smem_tiles.in.load(arguments.prologue);
   look_ahead(arguments);
-  if constexpr (Shape.epilogue_kind.has_beta != 0) smem_tiles.out.load_old(arguments.old_offset);
+  start_epilogue<Shape.epilogue_kind>(arguments, smem_tiles.out);
   prepare();
   smem_tiles.in.finish_prologue(arguments.prologue);
   finish_copies();
@@ -70,17 +70,23 @@ __forceinline__ void sum_tiles(const GradientArguments& arguments, unsigned firs
   constexpr int size = Shape.stage.in.size + Shape.stage.out.size;
   constexpr bool overlaps = Shape.stage.buffers == 2;
   auto* memory = shared_memory<Element>();
+  const auto tiles_at = [&](unsigned tile, int offset) {
+    return Both::at(arguments.x, arguments.dy, arguments.tiling, tile, channels, memory + offset);
+  };
+  // Either tile may be that of x, and only its shape has the prologue.
   const auto load = [&](unsigned tile, int offset) {
-    const Both smem_tiles =
-        Both::at(arguments.x, arguments.dy, arguments.tiling, tile, channels, memory + offset);
-    smem_tiles.in.load();
-    smem_tiles.out.load();
+    const Both smem_tiles = tiles_at(tile, offset);
+    smem_tiles.in.load(arguments.prologue);
+    smem_tiles.out.load(arguments.prologue);
   };
   if constexpr (overlaps) load(first, 0);
   int offset = 0;
 #pragma unroll 1
   for (unsigned tile = first; tile < arguments.tiling.count; tile += step) {
     if constexpr (!overlaps) load(tile, 0);
+    const Both arrived = tiles_at(tile, offset);
+    arrived.in.finish_prologue(arguments.prologue);
+    arrived.out.finish_prologue(arguments.prologue);
     finish_copies();
     if constexpr (overlaps) {
       if (tile + step < arguments.tiling.count) load(tile + step, size - offset);

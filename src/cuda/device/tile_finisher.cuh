@@ -1,8 +1,11 @@
 // Stores a finished tile with channels last, and on the way does the parts of an epilogue that need
-// whole pixels or further tensors: the addend, the norm, their activation, and the statistics.
+// whole pixels or further tensors: the addend, the norm, their activation or its gradient, and the
+// sums.
 #pragma once
 
+#include "cuda/device/activation_gradient.cuh"
 #include "cuda/device/pixel_norm.cuh"
+#include "cuda/device/run_sums.cuh"
 #include "cuda/device/shared_tile.cuh"
 
 namespace faltung::cuda {
@@ -17,6 +20,7 @@ class TileFinisher {
   static constexpr int pixels = Shape.images * Shape.space[0] * Shape.space[1] * Shape.space[2];
   static constexpr int batch = smaller(4, parts_of(pixels, rows));
   using Values = Vector<Element, run>;
+  using Saved = SavedRun<Element, Kind, run>;
 
  public:
   __forceinline__ TileFinisher(const SweepArguments& arguments, const Place& corner,
@@ -27,6 +31,9 @@ class TileFinisher {
     corner_.channel += own;
     has_channels_ = own < Parts * tile.channels && corner_.channel < channel_end;
     smem_ = smem + (has_channels_ ? own / tile.channels * tile.size + own % tile.channels : 0);
+    if constexpr (Kind.saved_tensors != 0)
+      saved_norm_ =
+          SavedNorm<run>::load(arguments.block.saved, corner.image, corner_.channel, has_channels_);
     if constexpr (Kind.norm != 0) {
 #pragma unroll
       for (int i = 0; i < run; ++i) {
@@ -47,7 +54,7 @@ class TileFinisher {
 #pragma unroll
       for (const Pixel& pixel : own) finish(pixel);
     }
-    if constexpr (Kind.has_statistics != 0) store_moments();
+    if constexpr (Kind.has_moments != 0) store_moments();
   }
 
  private:
@@ -56,12 +63,13 @@ class TileFinisher {
     Element* out;
     Bits<Values::bytes> sums;
     Bits<Values::bytes> addends;
+    Saved saved;
   };
 
   __forceinline__ Pixel pixel_at(unsigned number) const {
     constexpr SharedTile tile = Shape;
     const Image& out = arguments_.out;
-    Pixel pixel{has_channels_ && number < pixels, nullptr, {}, {}};
+    Pixel pixel{has_channels_ && number < pixels, nullptr, {}, {}, {}};
     number = pixel.present ? number : 0;
     Place in_tile;
     Place at = corner_;
@@ -82,6 +90,7 @@ class TileFinisher {
           static_cast<const Element*>(block.addend) + offset_at(at, block.addend_strides),
           pixel.present);
     }
+    pixel.saved = Saved::load(arguments_.block.saved, pixel.out, pixel.present);
     return pixel;
   }
 
@@ -102,44 +111,40 @@ class TileFinisher {
 #pragma unroll
       for (int i = 0; i < run; ++i) values.at[i] = map(values.at[i]) * scales_[i] + shifts_[i];
     }
-    const auto bits =
-        activated_bits<Kind.last_activation>(values, static_cast<float>(arguments_.epilogue.slope));
+    const auto slope = static_cast<float>(arguments_.epilogue.slope);
+    const auto bits = Kind.saved_tensors != 0
+                          ? pixel.saved.gradient_bits(values, saved_norm_, slope)
+                          : activated_bits<Kind.last_activation>(values, slope);
     store_global<Values::bytes>(pixel.out, bits, pixel.present);
-    if (Kind.has_statistics != 0 && pixel.present) add_moments(Values::of(bits));
-  }
-
-  // Of the distances from the first value, so that a mean far from zero costs no accuracy.
-  __forceinline__ void add_moments(const Values& values) {
-#pragma unroll
-    for (int i = 0; i < run; ++i) {
-      pivots_[i] = count_ == 0 ? values.at[i] : pivots_[i];
-      const float distance = values.at[i] - pivots_[i];
-      sums_[i] += distance;
-      squares_[i] += distance * distance;
+    if (Kind.has_moments == 0 || !pixel.present) return;
+    if constexpr (Kind.has_statistics()) {
+      sums_.add_to_statistics(Values::of(bits));
+    } else {
+      sums_.add(Values::of(bits), pixel.saved.distances(saved_norm_));
     }
-    ++count_;
   }
 
-  __forceinline__ void store_moments() const {
+  __forceinline__ void store_moments() {
+    using Totals = LaneTotals<run, lanes>;
     constexpr SharedTile tile = Shape;
-    constexpr int warps = Threads / warp_size;
-    Index slots = warps;
+    if constexpr (Kind.has_statistics()) {
+      sums_.template share_pivots<lanes>();
+      Totals::template gather<false>(sums_.pivots);
+    }
+    Totals::gather(sums_.sums);
+    Totals::gather(sums_.products);
+    if (!has_channels_ || !Totals::is_owner()) return;
+    Index slots = Threads / warp_size;
     Index slot = threadIdx.x % Threads / warp_size;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       slot += corner_.space[axis] / tile.space[axis] * slots;
       slots *= arguments_.tiling.space[axis].value;
     }
-    Moments* const moments =
-        arguments_.block.moments + slot +
-        (Index{corner_.image} * arguments_.out.channels + corner_.channel) * slots;
 #pragma unroll
-    for (int i = 0; i < run; ++i) {
-      const double pivot = pivots_[i];
-      const double sum = sums_[i] + pivot * count_;
-      const Moments total{add_over_lanes<lanes>(sum),
-                          add_over_lanes<lanes>(squares_[i] + pivot * (sum + sums_[i]))};
-      if (has_channels_ && lane_number() < lanes) moments[i * slots] = total;
+    for (int i = 0; i < Totals::kept; ++i) {
+      arguments_.block.moments.at(corner_.image / tile.images,
+                                  corner_.channel + Totals::first() + i, slot) = sums_.moments(i);
     }
   }
 
@@ -150,11 +155,21 @@ class TileFinisher {
   const Element* smem_;
   float scales_[run];
   float shifts_[run];
-  int count_ = 0;
-  float pivots_[run] = {};
-  float sums_[run] = {};
-  float squares_[run] = {};
+  SavedNorm<run> saved_norm_{};
+  PivotedSums<run> sums_;
 };
+
+/// Starts to bring what the epilogue reads beside the outputs, while the products run.
+template <EpilogueKind Kind, class Element, SharedTile Shape, int Threads>
+__forceinline__ void start_epilogue(const SweepArguments& arguments,
+                                    const TileMover<Element, Shape, Threads>& mover) {
+  if constexpr (Kind.has_beta != 0) mover.load_old(arguments.old_offset);
+  if constexpr (Kind.saved_tensors != 0) {
+    mover.for_each_sector([&](const Element* output) {
+      SavedRun<Element, Kind, 1>::prefetch(arguments.block.saved, output);
+    });
+  }
+}
 
 /// Stores a tile in whichever way its epilogue needs.
 template <EpilogueKind Kind, int Parts = 1, class Element, SharedTile Shape, int Threads>

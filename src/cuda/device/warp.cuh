@@ -17,6 +17,15 @@ __forceinline__ Real add_over_lanes(Real value) {
   return value;
 }
 
+/// Every lane gets the sum over its aligned group of `Lanes`.
+template <int Lanes>
+__forceinline__ float add_over_neighbours(float value) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(0xffffffffU, value, distance);
+  return value;
+}
+
 /// A zero that fills out an operand turns a NaN or an infinity in the other into NaN, in sums that
 /// it is no term of. On such data a product has sums that are not finite in the whole of a row or
 /// column, so a few of them tell when to compute it again with more care.

@@ -83,12 +83,18 @@ struct EpilogueKind {
   int has_addend = 0;
   int norm = 0;
   int last_activation = 0;
-  int has_statistics = 0;
+  /// Statistics, or the sums of a gradient.
+  int has_moments = 0;
+  /// With one or two, the last activation's gradient takes its place.
+  int saved_tensors = 0;
 
-  constexpr bool finishes_tiles() const { return has_addend + norm + has_statistics != 0; }
+  constexpr bool has_statistics() const { return has_moments != 0 && saved_tensors == 0; }
+  constexpr bool finishes_tiles() const {
+    return has_addend + norm + has_moments + saved_tensors != 0;
+  }
   /// How many plain stores of a tile it is about as long as.
   constexpr int passes() const {
-    return 1 + has_beta + has_addend + (norm != 0 ? 2 : 0) + has_statistics;
+    return 1 + has_beta + has_addend + (norm != 0 ? 2 : 0) + has_moments + saved_tensors;
   }
 };
 
@@ -100,8 +106,15 @@ struct PrologueKind {
   int join_axis = no_join;
   /// Of a scale and a shift, if there is either.
   int coefficient_bytes = 0;
+  int is_per_sample = 0;
 
   constexpr bool changes_values() const { return activation != 0 || coefficient_bytes != 0; }
+  /// About, for each element. The activations after a ReLU's kind need an exponential.
+  constexpr int instructions() const {
+    const bool is_short =
+        activation <= int(Activation::relu) || activation == int(Activation::leaky_relu);
+    return changes_values() ? (is_short ? 4 : 10) : 0;
+  }
   constexpr bool moves_pixels() const {
     return padding_mode != 0 || join_axis != no_join || upsample[0] != 1 || upsample[1] != 1 ||
            upsample[2] != 1;

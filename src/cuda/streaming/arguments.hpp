@@ -29,23 +29,26 @@ struct alignas(8) GroupStatistics {
 struct MomentArguments {
   const void* x;
   PixelWalk walk;
-  /// By image, channel and slice. Null if a single slice gives the means.
-  Moments* moments;
+  /// A slot for each slice. Null if a single slice gives the means.
+  MomentArray moments;
   void* means;
 };
 
-/// A result's moments are `spans` runs of `span`. Each run follows that of the result before.
+/// The two results are a mean and a variance, or the sums as they are.
+enum class TotalKind : unsigned char { statistics, sums };
+
+/// A result has `span` moments, which follow those of the result before.
 struct TotalArguments {
   const Moments* moments;
   Index results;
   Index span;
-  Index spans;
   /// How many are behind a result.
   double values;
+  TotalKind kind;
   double epsilon;
   /// Those that are not null are written.
-  void* means;
-  float* variances;
+  void* first;
+  float* second;
   GroupStatistics* statistics;
 };
 
@@ -60,6 +63,73 @@ struct NormalizeArguments {
   Coefficients scale;
   Coefficients shift;
   float slope;
+};
+
+/// See NormPass.
+struct NormPassShape {
+  static constexpr const char* name = "NormPassShape";
+
+  int run;
+  int activation;
+  int is_gradient;
+  int is_input_gradient;
+  int has_scale;
+  int has_addend;
+  int has_addend_scale;
+  int has_preactivation;
+  int dys;
+  int has_gate;
+  int has_offset;
+  int has_x_factor;
+  int has_sums;
+  int has_y;
+
+  /// The pixels that a thread loads at once.
+  constexpr int batch() const {
+    return parts_of(8, 1 + has_addend + has_preactivation + dys + has_gate);
+  }
+};
+
+struct NormPassArguments {
+  PixelWalk walk;
+  const void* x;
+  const void* addend;
+  const void* preactivation;
+  const void* dys[2];
+  int dy_pitches[2];
+  ChannelFloats mean;
+  ChannelFloats scale;
+  ChannelFloats shift;
+  ChannelFloats addend_scale;
+  ChannelFloats gate;
+  ChannelFloats offset;
+  ChannelFloats x_factor;
+  ChannelFloats constant;
+  void* y;
+  MomentArray moments;
+  float slope;
+};
+
+inline constexpr int layer_gradient_threads = 128;
+
+/// `lanes` threads share a pixel, and each holds `held` runs of its channels.
+struct LayerGradientShape {
+  static constexpr const char* name = "LayerGradientShape";
+
+  int run;
+  int lanes;
+  int held;
+};
+
+struct LayerGradientArguments {
+  const void* x;
+  const void* dy;
+  void* dx;
+  Index pixels;
+  int channels;
+  NormArguments norm;
+  /// A slot for each block.
+  MomentArray moments;
 };
 
 /// `lanes` threads share a pixel. Each holds `held` runs of its channels, or with 0 reads them

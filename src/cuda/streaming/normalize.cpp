@@ -23,9 +23,11 @@ constexpr Index longest_single_strip = 48;
 class MomentPass {
  public:
   /// For `groups` as in ImageStatistics.
-  MomentPass(Gpu& gpu, const TensorDesc& x, Index groups, double epsilon) {
+  MomentPass(Gpu& gpu, TensorDesc x, Index groups, double epsilon) {
+    if (groups == 0)
+      x = {x.dtype, as_one_image(x), {x.element_count(), 1, x.shape[1]}, x.alignment};
     load_sums(gpu, x, walk_over(gpu, x, run_along(x, 1), summing_strips), true);
-    totals_.emplace(gpu, layout_of(x), groups, DType::f32, epsilon);
+    totals_.emplace(gpu, layout_of(x), groups, TotalKind::statistics, DType::f32, epsilon);
   }
 
   /// For the mean of each sample's channels.
@@ -34,7 +36,8 @@ class MomentPass {
     if (launch.walk.pixels <= longest_single_strip * launch.walk.rows)
       launch = walk_over(gpu, x, run_along(x, 1), {1, longest_single_strip, longest_single_strip});
     load_sums(gpu, x, launch, false);
-    if (launch.walk.slices.value > 1) totals_.emplace(gpu, layout_of(x), x.shape[1], x.dtype);
+    if (launch.walk.slices.value > 1)
+      totals_.emplace(gpu, layout_of(x), x.shape[1], TotalKind::statistics, x.dtype);
   }
 
   std::size_t moment_bytes() const { return totals_ ? totals_->moment_bytes() : 0; }
@@ -42,7 +45,7 @@ class MomentPass {
   void run(const void* x, void* moments, void* means, void* variances, Stream stream,
            GroupStatistics* statistics = nullptr) const {
     const MomentArguments arguments{x, launch_.walk,
-                                    totals_ ? static_cast<Moments*>(moments) : nullptr, means};
+                                    totals_ ? totals_->array_at(moments) : MomentArray(), means};
     sum_(launch_.blocks, &arguments, stream);
     if (totals_) totals_->write(arguments.moments, means, variances, stream, statistics);
   }
@@ -58,7 +61,8 @@ class MomentPass {
   }
 
   MomentLayout layout_of(const TensorDesc& x) const {
-    return {x.shape[0], x.shape[1], launch_.walk.slices.value, double(launch_.walk.pixels)};
+    return {x.shape[0], x.shape[1], launch_.walk.slices.value,
+            double(x.shape[0] * launch_.walk.pixels)};
   }
 
   WalkLaunch launch_{};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/epilogue.cuh"
-#include "cuda/device/warp.cuh"
+#include "cuda/device/run_sums.cuh"
 #include "cuda/streaming/strip.cuh"
 
 namespace faltung::cuda {
@@ -44,29 +44,16 @@ void sum_slices(const MomentArguments& arguments) {
     }
   });
 #pragma unroll
-  for (int i = 0; i < Run; ++i) {
-    const double pivot = pivots.at[i];
-    const double sum = sums[i] + pivot * strip.count;
-    rows[i][threadIdx.x] = {sum, HasSquares ? squares[i] + pivot * (sum + sums[i]) : 0};
-  }
-  __syncthreads();
-
-  unsigned place = threadIdx.x;
-  const int lane = take(place, walk.lanes);
-  const int channel = strip.first_channel + lane * Run + static_cast<int>(place);
-  if (place >= Run || channel >= walk.channels) return;
-  Moments total{};
-  for (int row = 0; row < walk.rows; ++row) {
-    const Moments one = rows[place][row * walk.lanes + lane];
-    total = {total.sum + one.sum, total.squares + one.squares};
-  }
-  const Index number = Index{strip.image} * walk.channels + channel;
-  if (arguments.moments != nullptr) {
-    arguments.moments[number * walk.slices.value + strip.slice] = total;
-  } else {
-    static_cast<Element*>(arguments.means)[number] =
-        Element(static_cast<float>(total.sum / static_cast<double>(walk.pixels)));
-  }
+  for (int i = 0; i < Run; ++i)
+    rows[i][threadIdx.x] = moments_around(pivots.at[i], strip.count, sums[i], squares[i]);
+  add_over_strips(rows, walk, strip, [&](int channel, const Moments& total) {
+    if (arguments.moments.data != nullptr) {
+      arguments.moments.at(strip.image, channel, strip.slice) = total;
+    } else {
+      static_cast<Element*>(arguments.means)[Index{strip.image} * walk.channels + channel] =
+          Element(static_cast<float>(total.sum / static_cast<double>(walk.pixels)));
+    }
+  });
 }
 
 template <class Element, int Run, int Function>

@@ -7,32 +7,40 @@
 
 namespace faltung::cuda {
 
-MomentTotals::MomentTotals(Gpu& gpu, const MomentLayout& layout, Index groups, DType dtype,
-                           double epsilon)
+MomentTotals::MomentTotals(Gpu& gpu, const MomentLayout& layout, Index groups, TotalKind kind,
+                           DType dtype, double epsilon)
     : moment_bytes_(checked_mul(checked_mul(layout.images, layout.channels),
                                 checked_mul(layout.slots, sizeof(Moments)))) {
   constexpr Index most_moments_for_a_warp = 256;
-  const Index group_channels = groups > 0 ? layout.channels / groups : 1;
+  // Either way, the moments of one result follow each other.
+  array_.image_stride = groups > 0 ? layout.channels * layout.slots : layout.slots;
+  array_.channel_stride = groups > 0 ? layout.slots : layout.images * layout.slots;
   arguments_.results = groups > 0 ? layout.images * groups : layout.channels;
-  arguments_.span = group_channels * layout.slots;
-  arguments_.spans = groups > 0 ? 1 : layout.images;
-  arguments_.values = double(group_channels * arguments_.spans) * layout.pixels;
+  arguments_.span = Index(moment_bytes_ / sizeof(Moments)) / arguments_.results;
+  arguments_.values = layout.pixels * double(layout.channels) / double(arguments_.results);
+  arguments_.kind = kind;
   arguments_.epsilon = epsilon;
-  const bool takes_blocks = arguments_.span * arguments_.spans > most_moments_for_a_warp;
+  const bool takes_blocks = arguments_.span > most_moments_for_a_warp;
   blocks_ = ceil_div<Index>(arguments_.results, takes_blocks ? 1 : streaming_threads / warp_size);
   kernel_ = gpu.load({"streaming/totals.cuh",
                       fmt::format("total_moments<{}, {}>", device_type(dtype), takes_blocks),
                       "TotalArguments", streaming_threads, 1, 0, true});
 }
 
-void MomentTotals::write(const Moments* moments, void* means, void* variances, Stream stream,
+void MomentTotals::write(const MomentArray& moments, void* first, void* second, Stream stream,
                          GroupStatistics* statistics) const {
   TotalArguments arguments = arguments_;
-  arguments.moments = moments;
-  arguments.means = means;
-  arguments.variances = static_cast<float*>(variances);
+  arguments.moments = moments.data;
+  arguments.first = first;
+  arguments.second = static_cast<float*>(second);
   arguments.statistics = statistics;
   kernel_(blocks_, &arguments, stream);
+}
+
+void MomentTotals::write(const MomentArray& moments, const Tensors& tensors, Stream stream) const {
+  const bool gives_sums = arguments_.kind == TotalKind::sums;
+  write(moments, gives_sums ? tensors.sum : tensors.mean,
+        gives_sums ? tensors.product_sum : tensors.variance, stream);
 }
 
 }  // namespace faltung::cuda

@@ -20,13 +20,8 @@ void total_moments(const TotalArguments& arguments) {
   const auto add = [&](const Moments& one) {
     total = {total.sum + one.sum, total.squares + one.squares};
   };
-  if (arguments.spans == 1) {
-#pragma unroll 4
-    for (Index at = threadIdx.x % threads; at < arguments.span; at += threads) add(moments[at]);
-  } else {
-    for (Index at = threadIdx.x % threads; at < arguments.span * arguments.spans; at += threads)
-      add(moments[at / arguments.span * arguments.span * arguments.results + at % arguments.span]);
-  }
+#pragma unroll 8
+  for (Index at = threadIdx.x % threads; at < arguments.span; at += threads) add(moments[at]);
   total = {add_over_lanes(total.sum), add_over_lanes(total.squares)};
   if constexpr (TakesBlocks) {
     if (lane_number() == 0) of_warps[threadIdx.x / warp_size] = total;
@@ -37,9 +32,10 @@ void total_moments(const TotalArguments& arguments) {
   if (threadIdx.x % threads != 0) return;
   const double mean = total.sum / arguments.values;
   const double variance = rectify(total.squares / arguments.values - mean * mean);
-  if (arguments.means != nullptr)
-    static_cast<Element*>(arguments.means)[result] = Element(static_cast<float>(mean));
-  if (arguments.variances != nullptr) arguments.variances[result] = static_cast<float>(variance);
+  if (arguments.kind == TotalKind::statistics) total = {mean, variance};
+  if (arguments.first != nullptr)
+    static_cast<Element*>(arguments.first)[result] = Element(static_cast<float>(total.sum));
+  if (arguments.second != nullptr) arguments.second[result] = static_cast<float>(total.squares);
   if (arguments.statistics != nullptr) {
     arguments.statistics[result] = {static_cast<float>(mean),
                                     static_cast<float>(1 / sqrt(variance + arguments.epsilon))};

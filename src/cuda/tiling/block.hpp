@@ -17,7 +17,8 @@ inline constexpr BlockParts staged_parts{.input_activation = true,
                                          .scale = true,
                                          .addend = true,
                                          .norm = true,
-                                         .statistics = true};
+                                         .statistics = true,
+                                         .activation_gradient = true};
 
 /// Its arguments have no addresses.
 struct TiledBlock {
@@ -26,8 +27,10 @@ struct TiledBlock {
   /// For a sweep.
   EpilogueKind epilogue_kind;
   BlockArguments arguments;
-  /// As in ImageStatistics.
-  Index statistics_groups = 0;
+  /// Of the statistics or the sums, as in ImageStatistics.
+  Index summary_groups = 0;
+  /// Whether the epilogue tells the samples apart.
+  bool is_per_sample = false;
   /// The longest runs of channels that its other tensors allow, beside the image and the output.
   int most_in_run = 16;
   int most_out_run = 16;
@@ -36,6 +39,19 @@ struct TiledBlock {
 };
 
 TiledBlock tiled_block_of(const Problem& problem);
+
+/// Gives those of a TiledBlock the addresses of a run.
+void set_addresses(PrologueArguments& prologue, const Tensors& tensors);
+void set_addresses(SavedArguments& saved, const Tensors& tensors, DType dtype);
+
+/// The elements from each output to the same one of a tensor that lies like it.
+Index offset_from_output(const Tensors& tensors, const void* other, DType dtype);
+
+/// Without its address.
+ChannelFloats channel_floats_of(const std::optional<TensorDesc>& desc);
+
+/// The most channels whose floats a thread can load together.
+int run_of_floats(const TensorDesc& desc);
 
 /// Without the coefficients' size.
 PrologueKind prologue_kind_of(Activation activation, const Gathering& gathering);

@@ -37,7 +37,8 @@ OutputPhase phase_along(OutputPhase phase, int axis, int first) {
 
 // None unless all have the same taps, and so suit the same configs.
 std::vector<OutputPhase> output_phases_of(const Correlation& c) {
-  if (c.epilogue_kind().has_addend + c.epilogue_kind().has_statistics != 0) return {};
+  const EpilogueKind kind = c.epilogue_kind();
+  if (kind.has_addend + kind.has_moments + kind.saved_tensors != 0) return {};
   std::vector<OutputPhase> phases{{c}};
   for (int axis = 0; axis < 3; ++axis) {
     const Window& window = c.axes[axis];

@@ -3,6 +3,7 @@
 #include "cuda/tiling/plans.hpp"
 #include "problem/checked.hpp"
 #include "problem/layout.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cuda {
 namespace {
@@ -40,6 +41,7 @@ class GradientPlan final : public GatedPlan {
     arguments.gate = gate;
     arguments.x.data = swaps_images_ ? tensors.dy : tensors.x;
     arguments.dy.data = swaps_images_ ? tensors.x : tensors.dy;
+    set_addresses(arguments.prologue, tensors);
     Partials& partials = arguments.partials;
     if (partials.stride == 0) {
       partials.weights.data = tensors.out;
@@ -102,7 +104,9 @@ class GradientPlan final : public GatedPlan {
       adding_.partial_strides[place] = static_cast<unsigned>(effective_stride(partial, axis));
     }
     adding_.weight_count = static_cast<unsigned>(dw.element_count());
-    const Problem packed(problem.pass(), {problem.x(), partial, problem.y()}, problem.options());
+    Operands operands = operands_of(problem);
+    operands.w = partial;
+    const Problem packed(problem.pass(), operands, problem.options());
     arguments_.partials.weights = std::get<Correlation>(offer_correlation(packed)).filter;
   }
 
@@ -136,7 +140,9 @@ ExecutablePtr plan_partials(Gpu& gpu, const Problem& problem, int count, const E
     const auto& filled = *static_cast<const GradientArguments*>(given);
     sum->run({.x = filled.x.data,
               .dy = filled.dy.data,
-              .out = const_cast<void*>(filled.partials.weights.data)},
+              .out = const_cast<void*>(filled.partials.weights.data),
+              .input_scale = filled.prologue.scale.data,
+              .input_shift = filled.prologue.shift.data},
              nullptr, stream);
   };
   GradientArguments arguments{};
@@ -163,7 +169,9 @@ GradientArguments gradient_arguments(const Correlation& correlation, const Tilin
           correlation.groups,
           {},
           {},
-          {estimate.splits, 0, correlation.filter, nullptr, 0, {}}};
+          {estimate.splits, 0, correlation.filter, nullptr, 0, {}},
+          nullptr,
+          correlation.block.prologue};
 }
 
 double partial_bytes_of(const Correlation& correlation) {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "cuda/algorithms/algorithms.hpp"
+#include "cuda/streaming/totals.hpp"
 #include "cuda/tiling/correlation.hpp"
 #include "cuda/tiling/cost_estimate.hpp"
 
@@ -24,8 +25,7 @@ std::string instance_of(std::string_view function, DType dtype, const Shape& sha
 
 /// The elements from each output to what beta multiplies.
 inline Index old_offset_of(const Tensors& tensors, DType dtype) {
-  return (std::bit_cast<Index>(old_output_of(tensors)) - std::bit_cast<Index>(tensors.out)) /
-         Index(size_of(dtype));
+  return offset_from_output(tensors, old_output_of(tensors), dtype);
 }
 
 /// One config of a kernel on one problem.
@@ -40,9 +40,17 @@ struct Launch {
   std::string_view header;
   std::string function;
   CostEstimate estimate;
-  /// Those that store one tile of outputs together, if it can give statistics.
-  int storing_warps = 0;
+  /// For a sweep that leaves moments: those of each channel in each of its images.
+  Index moment_images = 0;
+  Index moment_slots = 0;
+  SummingWalk walk = {};
 };
+
+/// For a sweep in which that many warps store a tile of outputs together.
+Launch with_moments_by_tile(Launch launch, const Tiling& tiling, int warps);
+
+/// They give the side outputs of a sweep whose moments have that many images and slots.
+MomentTotals totals_of_sweep(Gpu& gpu, const Correlation& c, Index images, Index slots);
 
 /// A kernel that packs the filter, a thread for each word.
 struct Packing {

@@ -66,13 +66,11 @@ Cost moving_cost(const ImageLayout& layout, const SharedTile& smem, int threads,
   if (!is_direct) unit.instructions += words * (bytes == 4 && loads ? 3 : 1);
   const PrologueKind& prologue = smem.prologue;
   if (prologue.moves_pixels()) unit.instructions += 16;
-  if (prologue.coefficient_bytes != 0) unit = unit + Cost{8 + 2 * length, 4 * words};
-  if (prologue.changes_values()) {
-    // The activations after a ReLU's kind need an exponential.
-    const bool is_short = prologue.activation <= int(Activation::relu) ||
-                          prologue.activation == int(Activation::leaky_relu);
-    unit = unit + Cost{12 + length * count * (is_short ? 4 : 10), is_direct ? 2 * words : 0};
-  }
+  const bool keeps_channels = threads % (smem.channels / smem.channel_run) == 0;
+  if (prologue.coefficient_bytes != 0 && !keeps_channels)
+    unit = unit + Cost{8 + 2 * length, 4 * words};
+  if (prologue.changes_values())
+    unit = unit + Cost{12 + length * count * prologue.instructions(), is_direct ? 2 * words : 0};
   Cost cost = rounds * unit;
   cost.bytes = inside * smem.units() * length * count * bytes * warp_size / threads *
                (span < 32 ? 32 / span : 1 + 16 / span);
@@ -91,7 +89,8 @@ std::string tensor_core_refusal(const Correlation& correlation, const GpuLimits&
 bool can_finish(const Correlation& correlation, const SharedTile& out, int tiles) {
   const EpilogueKind kind = correlation.epilogue_kind();
   return !kind.finishes_tiles() ||
-         (out.lanes_for(tiles) <= warp_size && (kind.has_statistics == 0 || out.images == 1) &&
+         (out.lanes_for(tiles) <= warp_size &&
+          (!correlation.block.is_per_sample || out.images == 1) &&
           (kind.norm == 0 || correlation.fan_out <= tiles * out.channels));
 }
 

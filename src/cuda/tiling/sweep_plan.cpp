@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/streaming/totals.hpp"
 #include "cuda/tiling/plans.hpp"
 #include "problem/checked.hpp"
 #include "runtime/backend.hpp"
@@ -33,11 +32,20 @@ class SweepPlan final : public GatedPlan {
             const std::optional<Packing>& packing)
       : is_forward_(c.pass == Pass::forward),
         dtype_(c.dtype),
-        arguments_{c.in.image,       c.out.image, c.filter,
-                   tiling,           c.groups,    nullptr,
-                   c.bias_stride,    c.epilogue,  lookahead_of(c.in, launch.estimate, gpu.limits()),
-                   nullptr,          0,           c.block.prologue,
-                   c.block.arguments},
+        arguments_{c.in.image,
+                   c.out.image,
+                   c.filter,
+                   tiling,
+                   c.groups,
+                   nullptr,
+                   c.bias_stride,
+                   c.epilogue,
+                   lookahead_of(c.in, launch.estimate, gpu.limits()),
+                   nullptr,
+                   0,
+                   c.block.prologue,
+                   c.block.arguments,
+                   launch.walk},
         blocks_(static_cast<Index>(launch.estimate.blocks)) {
     const Block& block = launch.estimate.block;
     KernelSpec spec{launch.header,
@@ -47,7 +55,8 @@ class SweepPlan final : public GatedPlan {
                     resident_blocks(block, gpu.limits()),
                     block.shared_bytes};
     convolve_ = gpu.load(spec);
-    if (c.epilogue_kind().has_statistics != 0) plan_totals(gpu, c, launch.storing_warps);
+    if (c.epilogue_kind().has_moments != 0)
+      totals_.emplace(totals_of_sweep(gpu, c, launch.moment_images, launch.moment_slots));
     if (!packing) return;
     spec.starts_early = true;
     convolve_early_ = gpu.load(spec);
@@ -88,14 +97,6 @@ class SweepPlan final : public GatedPlan {
   }
 
  private:
-  void plan_totals(Gpu& gpu, const Correlation& c, Index slots) {
-    const Image& out = c.out.image;
-    for (const Divisor& tiles : arguments_.tiling.space) slots *= tiles.value;
-    const double pixels = double(out.space[0]) * out.space[1] * out.space[2];
-    totals_.emplace(gpu, MomentLayout{out.batch, out.channels, slots, pixels},
-                    c.block.statistics_groups, DType::f32);
-  }
-
   std::size_t moments_offset() const {
     return round_up(packed_bytes_, Backend::allocation_alignment);
   }
@@ -109,18 +110,17 @@ class SweepPlan final : public GatedPlan {
     arguments.bias = tensors.bias;
     arguments.out.data = tensors.out;
     arguments.old_offset = old_offset_of(tensors, dtype_);
-    arguments.prologue.second = tensors.x2;
-    arguments.prologue.scale.data = tensors.input_scale;
-    arguments.prologue.shift.data = tensors.input_shift;
+    set_addresses(arguments.prologue, tensors);
     BlockArguments& block = arguments.block;
     block.scale.data = tensors.scale;
     block.addend = tensors.addend;
     block.norm.scale.data = tensors.norm_scale;
     block.norm.shift.data = tensors.norm_shift;
+    set_addresses(block.saved, tensors, dtype_);
     if (totals_)
-      block.moments = reinterpret_cast<Moments*>(static_cast<char*>(workspace) + moments_offset());
+      block.moments = totals_->array_at(static_cast<char*>(workspace) + moments_offset());
     kernel(blocks_, &arguments, stream);
-    if (totals_) totals_->write(block.moments, tensors.mean, tensors.variance, stream);
+    if (totals_) totals_->write(block.moments, tensors, stream);
   }
 
   bool is_forward_;
@@ -136,6 +136,22 @@ class SweepPlan final : public GatedPlan {
 };
 
 }  // namespace
+
+Launch with_moments_by_tile(Launch launch, const Tiling& tiling, int warps) {
+  Index tiles = 1;
+  for (const Divisor& along : tiling.space) tiles *= along.value;
+  launch.moment_images = tiling.count / tiling.channels.value / tiles;
+  launch.moment_slots = tiles * warps;
+  return launch;
+}
+
+MomentTotals totals_of_sweep(Gpu& gpu, const Correlation& c, Index images, Index slots) {
+  const Image& out = c.out.image;
+  const double pixels = double(out.batch) * out.space[0] * out.space[1] * out.space[2];
+  const TotalKind kind =
+      c.epilogue_kind().has_statistics() ? TotalKind::statistics : TotalKind::sums;
+  return {gpu, {images, out.channels, slots, pixels}, c.block.summary_groups, kind};
+}
 
 ExecutablePtr plan_sweep(Gpu& gpu, const Correlation& correlation, const Tiling& tiling,
                          const Launch& launch, const std::optional<Packing>& packing) {

@@ -62,7 +62,7 @@ std::optional<Problem> with_half_the_image(const Problem& problem) {
   return resized(problem, [&](const OperandEntry& entry) {
     const auto& [operand, role, desc] = entry;
     if (operand == Operand::w || desc.shape.size() < 3) return desc;
-    const Operand like = operand == Operand::addend ? output_of(problem.pass()) : operand;
+    const Operand like = is_like_output(operand) ? output_of(problem.pass()) : operand;
     return with_size(desc, axis,
                      desc.shape[axis] - (like == Operand::y ? fewer : fewer_inputs / repeats));
   });

@@ -70,7 +70,7 @@ Checker::Checker(const TestTensors& test_tensors, const CheckEffort& effort, std
       bound_(error_bound(test_tensors.problem()) * effort.share_of_bound) {
   const Problem& problem = test_tensors.problem();
   for (const OperandEntry& entry : problem.operands()) {
-    if (!entry.is_written() || entry.operand >= Operand::mean) continue;
+    if (!entry.is_written() || is_summary(entry.operand)) continue;
     const bool is_side = entry.role == Role::side_output;
     outputs_.push_back(
         {test_tensors.operand(entry.operand),
@@ -95,6 +95,8 @@ Verdict Checker::check(const Executable& plan, void* workspace) const {
       own.reason = "memory outside the output was written";
     } else if (own.reason.empty() && has(test_tensors_.problem(), Operand::mean)) {
       own.reason = check_statistics(test_tensors_, results);
+    } else if (own.reason.empty() && has(test_tensors_.problem(), Operand::sum)) {
+      own.reason = check_gradient_sums(test_tensors_, results);
     }
     verdict.compared_elements += std::ssize(output.spots);
     if (!(own.error <= verdict.error)) verdict.error = own.error;

@@ -13,7 +13,8 @@ namespace faltung {
 namespace {
 
 constexpr std::array<std::int64_t, operand_count> periods{
-    65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423, 65419, 65413, 65407, 65393, 65381};
+    65521, 65519, 65497, 65479, 65449, 65447, 65437, 65423, 65419, 65413,
+    65407, 65393, 65381, 65371, 65357, 65353, 65327, 65323, 65309, 65293};
 
 void repeat(Backend& backend, const std::vector<std::byte>& block, std::byte* memory,
             std::size_t bytes) {

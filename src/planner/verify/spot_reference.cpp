@@ -75,6 +75,33 @@ void activate(const Options& options, Spot& spot) {
   spot.total += at_zero;
 }
 
+// By a difference, which shares no formula with a kernel. At a kink it takes the side that
+// PyTorch does: the one below 0, or the one outside the ramp.
+double derivative_at(const Options& options, double z) {
+  constexpr double step = 0x1p-20;
+  const auto value = [&](double at) { return activated(options.activation, options.slope, at); };
+  if (options.activation == Activation::gelu || options.activation == Activation::gelu_tanh ||
+      options.activation == Activation::silu || options.activation == Activation::sigmoid) {
+    return (value(z + step) - value(z - step)) / (2 * step);
+  }
+  const double outwards = z > 0 ? 0x1p-28 : -0x1p-28;
+  return (value(z + outwards) - value(z)) / outwards;
+}
+
+void differentiate(const TestTensors& test_tensors, Spot& spot) {
+  const auto coefficient = [&](Operand operand, double fallback) {
+    return coefficient_at(test_tensors, operand, spot.index, fallback);
+  };
+  const Problem& problem = test_tensors.problem();
+  const double saved = value_at(test_tensors.operand(Operand::saved), spot.index);
+  const double z =
+      has(problem, Operand::preactivation)
+          ? value_at(test_tensors.operand(Operand::preactivation), spot.index)
+          : (saved - coefficient(Operand::saved_mean, 0)) * coefficient(Operand::saved_scale, 1) +
+                coefficient(Operand::saved_shift, 0);
+  spot.value *= derivative_at(problem.options(), z);
+}
+
 std::vector<Spot> choose_spots(const TensorDesc& output, std::int64_t count, std::uint64_t seed) {
   const Dims& shape = output.shape;
   const bool all = count >= output.element_count();
@@ -149,7 +176,13 @@ std::vector<Spot> reference_spots(const TestTensors& test_tensors, Operand writt
   });
   for (std::size_t first = 0; parts.norm && first < spots.size(); first += output.shape[1])
     normalize(test_tensors, std::span(spots).subspan(first, output.shape[1]));
-  for (Spot& spot : spots) activate(problem.options(), spot);
+  for (Spot& spot : spots) {
+    if (parts.activation_gradient) {
+      differentiate(test_tensors, spot);
+    } else {
+      activate(problem.options(), spot);
+    }
+  }
   return known[key] = std::move(spots);
 }
 

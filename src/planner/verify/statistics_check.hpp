@@ -10,4 +10,7 @@ namespace faltung {
 /// What is wrong, or nothing. It recomputes two of them.
 std::string check_statistics(const TestTensors& test_tensors, const Results& output);
 
+/// The same for the sums of a norm's gradient.
+std::string check_gradient_sums(const TestTensors& test_tensors, const Results& output);
+
 }  // namespace faltung

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int64_t margin_bytes = Backend::allocation_alignment;
 
 bool is_overwritten(const Problem& problem, const OperandEntry& entry) {
-  return entry.is_written() && (problem.options().beta == 0 || entry.operand >= Operand::mean);
+  return entry.is_written() && (problem.options().beta == 0 || is_summary(entry.operand));
 }
 
 std::int64_t elements_of(const TensorDesc& desc, std::int64_t origin) {

@@ -142,16 +142,19 @@ std::string probe_with(double special, TestTensors& test_tensors, const Executab
 
   const Results results = results_of_run(test_tensors, plan, workspace);
   const bool is_nan = std::isnan(special);
+  // Where an activation is flat, its gradient is 0 whatever arrives.
+  const std::vector<double> reached = results.at(expected);
+  const auto stopped = has(problem, Operand::saved) ? std::ranges::count(reached, 0.0) : 0;
   const auto is_lost = [&](double result) {
     return is_nan ? !std::isnan(result) : std::isfinite(result);
   };
-  if (const auto lost = std::ranges::count_if(results.at(expected), is_lost); lost > 0) {
+  if (const auto lost = std::ranges::count_if(reached, is_lost) - stopped; lost > 0) {
     return fmt::format("{} outputs are numbers although {} is among their terms", lost,
                        is_nan ? "a NaN" : "an infinity");
   }
   // Whatever spreads an infinity spreads a NaN too.
   if (!is_nan) return "";
-  const std::int64_t leaks = results.count_nans() - std::ssize(expected);
+  const std::int64_t leaks = results.count_nans() - std::ssize(expected) + stopped;
   return leaks == 0 ? "" : fmt::format("a NaN reaches {} outputs that it is no term of", leaks);
 }
 

@@ -1,11 +1,11 @@
 """`torch.compile(model, backend="faltung")`: blocks run on Faltung, and Inductor does the rest."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from faltung.torch import _pytorch
 from faltung.torch._compiler.blocks import find_blocks, remove_expansions, remove_view_pairs
@@ -21,6 +21,7 @@ from faltung.torch._compiler.layouts import (
 from faltung.torch._compiler.linears import linears_to_convolutions
 from faltung.torch._compiler.operator import with_arguments
 from faltung.torch._compiler.precompile import compiling_chains
+from faltung.torch._compiler.training import compile_for_training
 from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
 
@@ -86,17 +87,10 @@ def _compile_fused(
     return run
 
 
-def _refusal(module: GraphModule) -> str:
-    """From Dynamo's graph, so that Inductor can have it as it is."""
-
-    def tensors_of(nodes: Sequence[Node]) -> list[torch.Tensor]:
-        values = (node.meta.get("example_value") for node in nodes)
-        return [value for value in values if isinstance(value, torch.Tensor)]
-
-    nodes = list(module.graph.nodes)
-    if any(one.requires_grad for one in tensors_of(nodes[-1].all_input_nodes)):
-        return "gradients are recorded, and blocks are for inference: use torch.no_grad()"
-    return ""
+def _records_gradients(module: GraphModule) -> bool:
+    """From Dynamo's graph."""
+    values = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    return any(isinstance(one, torch.Tensor) and one.requires_grad for one in values)
 
 
 def backend(
@@ -108,11 +102,12 @@ def backend(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     settings = _pytorch.inductor_settings(mode, options)
-    if not any("conv" in str(node.target) for node in module.graph.nodes if node.op[:4] == "call"):
+    graphs = (one.graph for one in module.modules() if isinstance(one, GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op[:4] == "call")
+    if not any("conv" in str(node.target) for node in calls):
         compiled = _pytorch.inductor(module, inputs, settings)
-    elif reason := _refusal(module):
-        engine()._layers.note_unfused(reason, [])
-        compiled = _pytorch.inductor(module, inputs, settings)
+    elif _records_gradients(module):
+        compiled = compile_for_training(module, inputs, settings)
     else:
         for_inference = functools.partial(_compile_fused, settings)
         for_training = functools.partial(

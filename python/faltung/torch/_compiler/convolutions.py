@@ -42,8 +42,11 @@ _MOST_RESIDUALS = 2
 
 def refusal_of(node: Node) -> str | None:
     x, w, bias, *rest = arguments_of(node)
-    tensors = [one for one in (x, w, bias, node) if one is not None]
-    device, dtype = type_of(node)
+    return refusal_of_layer([one for one in (node, x, w, bias) if one is not None], rest)
+
+
+def refusal_of_layer(tensors: list[Node], geometry: list[Any]) -> str | None:
+    device, dtype = type_of(tensors[0])
     if not all(map(is_taken, tensors)):
         return (
             f"it is {dtype} on {device}, and blocks are float32, "
@@ -53,7 +56,7 @@ def refusal_of(node: Node) -> str | None:
         return "the tensors differ in type or device"
     if any(map(is_empty, tensors)):
         return "a tensor is empty"
-    numbers = [one for value in rest for one in (value if isinstance(value, list) else [value])]
+    numbers = [one for value in geometry for one in (value if isinstance(value, list) else [value])]
     if not all(isinstance(one, int) for one in numbers):
         return "its stride, padding or groups depend on a size"
     return refusal_of_device(device, dtype, engine())

@@ -14,9 +14,11 @@ class Traits(NamedTuple):
     """Where Winograd serves the upsampled image, it saves more multiplies than the fold."""
     least_linear_bytes: int
     """Of a linear layer's result. Fusing a smaller one saves less than a fold takes."""
+    fuses_sums: bool
+    """Whether its kernels give a norm's sums. The split form of a gradient takes a pass more."""
 
 
 TRAITS = {
-    "cpu": Traits((torch.float32,), True, False, 0),
-    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20),
+    "cpu": Traits((torch.float32,), True, False, 0, False),
+    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, True),
 }

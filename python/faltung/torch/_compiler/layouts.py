@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from faltung.torch._compiler.nodes import VIEWS, arguments_of, aten, shape_of
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
-_VIEWS_BY_SHAPE = (*VIEWS, aten._reshape_alias.default)
+VIEWS_BY_SHAPE = (*VIEWS, aten._reshape_alias.default)
 # They are in the names of the operators whose results depend on their inputs' strides.
 _STRIDE_WORDS = ("stride", "storage", "view_as_complex", "resize", "contiguous")
 
@@ -18,7 +18,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
+def in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
     """Inductor drops the copy where the tensor has that order already."""
     permuted = graph.call_function(aten.permute.default, (node, list(order)))
     contiguous = {"memory_format": torch.contiguous_format}
@@ -58,25 +58,25 @@ def join_with_channels_last(graph: Graph, node: Node) -> None:
 
 def gets_channels_last(node: Node) -> bool:
     """As a chain's input. Where Inductor computes it, it can as well write that order."""
-    return _base_of(node).op == "call_function" and bool(shape_of(node)[1] >= LEAST_CHANNELS_LAST)
+    return base_of(node).op == "call_function" and bool(shape_of(node)[1] >= LEAST_CHANNELS_LAST)
 
 
 def with_channels_last(graph: Graph, node: Node, is_required: bool) -> Node:
     if not is_required and not gets_channels_last(node):
         return node
-    return _in_order(graph, node, [0, *range(2, len(shape_of(node))), 1])
+    return in_order(graph, node, [0, *range(2, len(shape_of(node))), 1])
 
 
-def _base_of(node: Node, results: Collection[Node] = ()) -> Node:
+def base_of(node: Node, results: Collection[Node] = ()) -> Node:
     while node not in results:
         source = node.args[0] if node.target is operator.getitem else node
-        if not (getattr(source.target, "is_view", False) or source.target in _VIEWS_BY_SHAPE):
+        if not (getattr(source.target, "is_view", False) or source.target in VIEWS_BY_SHAPE):
             return node
         node = source.args[0]
     return node
 
 
-def _sees_strides(node: Node) -> bool:
+def sees_strides(node: Node) -> bool:
     if node.target is operator.getitem:
         return False
     if getattr(node.target, "namespace", "") not in ("aten", "prims"):
@@ -93,10 +93,10 @@ def find_exposed(graph: Graph, results: set[Node]) -> list[Node]:
         inputs = following.intersection(node.all_input_nodes)
         if inputs:
             following.add(node)
-        if _sees_strides(node):
+        if sees_strides(node):
             tensors = (one for one in node.all_input_nodes if one in inputs)
             tensors = (one for one in tensors if isinstance(one.meta.get("val"), torch.Tensor))
-            exposed.update(dict.fromkeys(_base_of(one, results) for one in tensors))
+            exposed.update(dict.fromkeys(base_of(one, results) for one in tensors))
     return [node for node in exposed if node in following]
 
 
@@ -105,9 +105,9 @@ def restore_strides(graph: Graph, exposed: Sequence[Node], members: set[Node]) -
     for node in exposed:
         users = [user for user in node.users if user not in members]
         with graph.inserting_before(node.next):
-            restored = _in_order(graph, node, node.meta["val"].dim_order())
+            restored = in_order(graph, node, node.meta["val"].dim_order())
         for user in users:
             user.replace_input_with(node, restored)
     for node in graph.nodes:
-        if node.target in _VIEWS_BY_SHAPE:
+        if node.target in VIEWS_BY_SHAPE:
             node.target, node.args = aten.reshape.default, node.args[:2]

@@ -140,8 +140,8 @@ class Step(NamedTuple):
         return tuple(shape)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 class Recipe(NamedTuple):
@@ -174,7 +174,7 @@ class Recipe(NamedTuple):
 
 @functools.lru_cache(1024)
 def parse(text: str) -> Recipe:
-    steps, *rest = _tuples(json.loads(text))
+    steps, *rest = as_tuples(json.loads(text))
     typed = (
         step._replace(
             geometry=Geometry(*step.geometry),

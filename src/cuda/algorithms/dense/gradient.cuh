@@ -234,8 +234,10 @@ void dense_gradient(const GradientArguments& arguments) {
       pipeline.fill([&](Element* buffer) {
         using X = TileMover<Element, Shape.in, threads>;
         using Dy = TileMover<Element, Shape.out, threads>;
-        X(arguments.x, corners.in, x_start + slices.fan_in, buffer).load();
+        const X x(arguments.x, corners.in, x_start + slices.fan_in, buffer);
+        x.load(arguments.prologue);
         Dy(arguments.dy, corners.out, dy_start + slices.fan_out, buffer + x_size).load();
+        x.finish_prologue(arguments.prologue);
       });
     }
   };

@@ -118,8 +118,9 @@ class DenseSweep final : public Dense {
     const auto& [shape, tiling, estimate] = layout;
     return plan_sweep(
         gpu, correlation(), tiling,
-        {"algorithms/dense/sweep.cuh", instance_of("dense", correlation().dtype, shape), estimate,
-         shape.storing_warpgroups() * warpgroup_threads / warp_size},
+        with_moments_by_tile({"algorithms/dense/sweep.cuh",
+                              instance_of("dense", correlation().dtype, shape), estimate},
+                             tiling, shape.storing_warpgroups() * warpgroup_threads / warp_size),
         dense_packing(correlation(), shape, packing_threads(shape)));
   }
 };

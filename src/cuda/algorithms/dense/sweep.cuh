@@ -167,10 +167,9 @@ class DenseOutputs {
     corner_.channel = end_ - fans.out + first;
   }
 
-  /// They arrive while the products run.
-  __forceinline__ void start_loading_old() const {
-    sync();
-    mover().load_old(arguments_.old_offset);
+  __forceinline__ void start() const {
+    if constexpr (Shape.epilogue_kind.has_beta != 0) sync();
+    start_epilogue<Shape.epilogue_kind>(arguments_, mover());
   }
 
   __forceinline__ void write(DenseSweep<Element, Shape>& sweep) const {
@@ -237,7 +236,8 @@ void dense(const SweepArguments& arguments) {
         return DenseOutputs<Element, Shape>(arguments, fans, number, warpgroup,
                                             Tiles::memory_after_buffers() + warpgroup * size);
       };
-      if constexpr (Shape.epilogue_kind.has_beta != 0) outputs().start_loading_old();
+      if constexpr (Shape.epilogue_kind.has_beta + Shape.epilogue_kind.saved_tensors != 0)
+        outputs().start();
       sweep.clear();
 #pragma unroll 1
       for (int left = fans.rounds; left > 0; --left) {

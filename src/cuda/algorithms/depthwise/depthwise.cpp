@@ -115,8 +115,10 @@ class Depthwise final : public KernelFamilyOf<DepthwiseParams, KernelLayout<Dept
     return channels;
   }
 
+  bool leaves_moments() const { return c_.epilogue_kind().has_moments != 0; }
+
   int lanes_of(const DepthwiseShape& shape) const {
-    return is_planar_ || !c_.is_gradient()
+    return is_planar_ || (!c_.is_gradient() && !leaves_moments())
                ? 1
                : count_lanes(c_.out.image.channels / shape.out.channels, depthwise_threads);
   }
@@ -158,7 +160,9 @@ class Depthwise final : public KernelFamilyOf<DepthwiseParams, KernelLayout<Dept
          int(c_.out.image.strides.space[2])},
         params.is_in_place,
         params.is_in_place != 0 ? static_cast<int>(tap_step_.value_or(0)) : 0,
-        c_.epilogue_kind()};
+        c_.epilogue_kind(),
+        0,
+        c_.block.prologue_kind};
     if (shape.is_in_place != 0 && !can_read_in_place(shape)) return std::nullopt;
     if (c_.needs_short_chains() && !c_.is_gradient() && c_.fan_in * c_.taps() > most_chain)
       shape.blocks_per_chain = std::max(1, most_chain / 2 / (params.tap_rows * params.tap_columns));
@@ -188,10 +192,14 @@ class Depthwise final : public KernelFamilyOf<DepthwiseParams, KernelLayout<Dept
       packing = {instance_of("depthwise_filter", c_.dtype, plain), packed_words(c_, shape),
                  std::max(c_.element_bytes(), 4)};
     }
-    return plan_sweep(
-        gpu, c_, tiling,
-        {"algorithms/depthwise/sweep.cuh", instance_of("depthwise", c_.dtype, shape), estimate},
-        packing);
+    Launch launch{"algorithms/depthwise/sweep.cuh", instance_of("depthwise", c_.dtype, shape),
+                  estimate};
+    if (leaves_moments()) {
+      launch.walk = summing_walk(c_, tiling, lanes_of(shape), limits_);
+      launch.moment_images = tiling.count / tiling.channels.value / launch.walk.tiles;
+      launch.moment_slots = launch.walk.slices.value;
+    }
+    return plan_sweep(gpu, c_, tiling, launch, packing);
   }
 
   const Problem& problem_;
@@ -219,6 +227,12 @@ FamilyOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
       !is_channels_last && c->in.has_contiguous_columns() && c->out.has_contiguous_columns();
   if (!is_channels_last && !is_planar && c->out.image.channels > 1)
     return "neither the channels nor the columns are contiguous in both images";
+  if (c->block.prologue_kind.changes_values() || c->epilogue_kind().finishes_tiles()) {
+    if (!c->block.refusal.empty()) return c->block.refusal;
+    if (!is_channels_last || wider > 1 || c->dtype == DType::f64)
+      return "it fuses a prologue, a gradient and sums only with channels last, one in each group, "
+             "and not in f64";
+  }
   return std::make_unique<Depthwise>(problem, *c, is_planar, limits);
 }
 
@@ -226,7 +240,12 @@ FamilyOffer depthwise_for(const Problem& problem, const GpuLimits& limits) {
 
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "depthwise", depthwise_for,
-                                           BlockParts{.scale = true, .bias_gradient = true});
+                                           BlockParts{.input_activation = true,
+                                                      .input_affine = true,
+                                                      .scale = true,
+                                                      .statistics = true,
+                                                      .activation_gradient = true,
+                                                      .bias_gradient = true});
 }
 
 }  // namespace faltung::cuda

@@ -37,13 +37,16 @@ class Tally {
     // The L1 cache serves most of the halo.
     const double own = std::min(elements, outputs() * step * height_.stride / height_.upsample);
     cost.bytes = warp_size * c_.element_bytes() * (0.7 * own + 0.3 * elements);
-    return cost + Cost{4.0 * input_rows()};
+    return cost + Cost{4.0 * input_rows() + elements * shape_.prologue.instructions()};
   }
 
   Cost output_tile() const {
     const double count = output_accesses();
     Cost cost = accesses(count, outputs(), 1, 1);
     cost.bytes = warp_size * c_.element_bytes() * outputs();
+    const EpilogueKind& kind = shape_.epilogue_kind;
+    cost = (1 + kind.saved_tensors) * cost +
+           Cost{outputs() * (kind.saved_tensors != 0 ? 10 : 0) + outputs() * 5 * kind.has_moments};
     // Each store that covers part of a sector is a write of its own.
     if (shape_.is_planar() && !c_.is_gradient())
       cost.bytes *= std::min(count / height_.tile, 32.0 / c_.element_bytes() / shape_.out.columns);
@@ -138,7 +141,10 @@ std::optional<CostEstimate> depthwise_estimate(const Correlation& correlation,
   const Tally tally(correlation, shape, tiling);
   if (tally.products() > most_unrolled_products || tally.loads() > most_unrolled_loads)
     return std::nullopt;
-  const Block block{depthwise_threads, tally.registers()};
+  const EpilogueKind& kind = shape.epilogue_kind;
+  const int block_terms = 2 * int(shape.prologue.coefficient_bytes != 0) + 4 * kind.has_moments +
+                          4 * kind.saved_tensors;
+  const Block block{depthwise_threads, tally.registers() + block_terms * shape.out.channels};
   if (resident_blocks(block, limits) == 0) return std::nullopt;
   const Index blocks = Index{shape.blocks()} * correlation.fan_in;
   const Cost arithmetic{tally.products() * (correlation.dtype == DType::f64 ? 2 : 1)};
@@ -172,8 +178,30 @@ std::optional<CostEstimate> depthwise_estimate(const Correlation& correlation,
       shape.is_in_place != 0
           ? 0
           : packing_seconds(4 * double(packed_words(correlation, shape)), limits);
-  return CostEstimate{double(ceil_div<Index>(tiling.count, depthwise_threads)), block,
-                      all_blocks + tally.output_tile() + Cost{70 + tally.outputs()}, packing};
+  const Cost tile = all_blocks + tally.output_tile() + Cost{70 + tally.outputs()};
+  if (kind.has_moments == 0)
+    return CostEstimate{double(ceil_div<Index>(tiling.count, depthwise_threads)), block, tile,
+                        packing};
+  const SummingWalk walk = summing_walk(correlation, tiling, lanes, limits);
+  const unsigned results = tiling.count / walk.tiles;
+  return CostEstimate{double(results) * walk.slices.value, block,
+                      walk.rounds * tile + Cost{100.0 + 60 * shape.out.channels}, packing};
+}
+
+SummingWalk summing_walk(const Correlation& correlation, const Tiling& tiling, int lanes,
+                         const GpuLimits& limits) {
+  // Many rounds leave few moments, and many blocks balance the load.
+  constexpr Index most_rounds = 16;
+  constexpr Index least_blocks_per_multiprocessor = 16;
+  const Index parts = correlation.block.summary_groups > 0 ? correlation.out.image.batch : 1;
+  const Index tiles = tiling.count / tiling.channels.value / parts;
+  const auto turns = ceil_div<Index>(tiles, depthwise_threads / lanes);
+  const Index blocks = turns * parts * tiling.channels.value;
+  const Index rounds =
+      std::clamp<Index>(blocks / (least_blocks_per_multiprocessor * limits.multiprocessors), 1,
+                        std::min(most_rounds, turns));
+  return {divisor_of(lanes), divisor_of(ceil_div(turns, rounds)), static_cast<unsigned>(tiles),
+          int(rounds)};
 }
 
 Index packed_words(const Correlation& correlation, const DepthwiseShape& shape) {

@@ -17,4 +17,8 @@ std::optional<CostEstimate> depthwise_estimate(const Correlation& correlation,
 /// The words of a packed filter.
 Index packed_words(const Correlation& correlation, const DepthwiseShape& shape);
 
+/// For a sweep that leaves moments, whose tiling counts a tile for all `lanes`.
+SummingWalk summing_walk(const Correlation& correlation, const Tiling& tiling, int lanes,
+                         const GpuLimits& limits);
+
 }  // namespace faltung::cuda

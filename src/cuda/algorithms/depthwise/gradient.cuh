@@ -24,12 +24,13 @@ struct DepthwiseGradient {
     const Element* x = address_of<Element>(arguments.x, in);
     const bool has_plane = is_inside(in.space[0], arguments.x.space[0]);
     const Remainder<Shape> left(arguments.dy, out);
+    const RowPrologue<Element, Shape> prologue(arguments.prologue, in);
     Outputs outputs[rows];
 #pragma unroll
     for (int row = 0; row < height.inputs(); ++row) {
-      const auto inputs =
-          Inputs::load(arguments.x, down(arguments.x, x, row), in.space[2],
-                       has_plane && is_inside(in.space[1] + row, arguments.x.space[1]));
+      const bool has_row = has_plane && is_inside(in.space[1] + row, arguments.x.space[1]);
+      auto inputs = Inputs::load(arguments.x, down(arguments.x, x, row), in.space[2], has_row);
+      prologue.apply(inputs, arguments.x, in.space[2], has_row);
 #pragma unroll
       for (int out_row = 0; out_row < rows; ++out_row) {
         const int tap_row = height.tap_for(row, out_row);

@@ -89,6 +89,46 @@ struct Row {
   }
 };
 
+/// The prologue of a thread's channels.
+template <class Element, DepthwiseShape Shape>
+class RowPrologue {
+  static constexpr int channels = Shape.in.channels;
+  static constexpr bool is_affine = Shape.prologue.coefficient_bytes != 0;
+
+ public:
+  __forceinline__ RowPrologue(const PrologueArguments& arguments, const Place& at)
+      : slope_(arguments.slope) {
+#pragma unroll
+    for (int c = 0; c < channels && is_affine; ++c) {
+      scales_[c] = read_coefficient(arguments.scale, at.image, at.channel + c, 1);
+      shifts_[c] = read_coefficient(arguments.shift, at.image, at.channel + c, 0);
+    }
+  }
+
+  /// The arguments are those of Row::load. It leaves the zeros outside the image.
+  template <RowAccess Access, int First, int End>
+  __forceinline__ void apply(Row<Element, Access, First, End>& row, const Image& image, int left,
+                             bool present) const {
+    if constexpr (Shape.prologue.changes_values()) {
+#pragma unroll
+      for (int column = First; column < End; ++column) {
+        auto& pixel = row.at[column];
+#pragma unroll
+        for (int c = 0; c < channels && is_affine; ++c)
+          pixel.at[c] = pixel.at[c] * scales_[c] + shifts_[c];
+        const auto bits = activated_bits<Shape.prologue.activation>(pixel, slope_);
+        pixel =
+            pixel.of(present && is_inside(left + column, image.space[2]) ? bits : decltype(bits){});
+      }
+    }
+  }
+
+ private:
+  float slope_;
+  float scales_[channels] = {};
+  float shifts_[channels] = {};
+};
+
 template <class Element>
 __forceinline__ Element* down(const Image& image, Element* first, int rows) {
   return first + wide_product(rows, image.strides.space[1]);

@@ -34,6 +34,7 @@ struct DepthwiseShape {
   EpilogueKind epilogue_kind;
   /// Unless this is 0, a sweep sets its sums aside after this many blocks of taps.
   int blocks_per_chain = 0;
+  PrologueKind prologue = {};
 
   constexpr bool is_planar() const { return out.columns > 0; }
   constexpr int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }

@@ -5,7 +5,9 @@
 #pragma once
 
 #include "cuda/algorithms/depthwise/row.cuh"
-#include "cuda/device/epilogue.cuh"
+#include "cuda/device/activation_gradient.cuh"
+#include "cuda/device/partials.cuh"
+#include "cuda/device/run_sums.cuh"
 
 namespace faltung::cuda {
 
@@ -21,13 +23,15 @@ struct DepthwiseTile {
   /// `weights_at(tap)` counts from the block's first tap.
   template <class WeightsAt>
   __forceinline__ void add_block(const Image& in, const Place& corner,
+                                 const RowPrologue<Element, Shape>& prologue,
                                  const WeightsAt& weights_at) {
     constexpr Window height = Shape.axes[1];
     constexpr Window width = Shape.axes[2];
     const Element* first = address_of<Element>(in, corner);
 #pragma unroll
     for (int row = height.first_input(); row < height.inputs(); ++row) {
-      const auto inputs = load_row<Inputs>(in, first, corner, row);
+      auto inputs = load_row<Inputs>(in, first, corner, row);
+      prologue.apply(inputs, in, corner.space[2], is_inside(corner.space[1] + row, in.space[1]));
 #pragma unroll
       for (int out_row = 0; out_row < rows; ++out_row) {
         const int tap_row = height.tap_for(row, out_row);
@@ -75,7 +79,8 @@ struct DepthwiseTile {
     blocks = 0;
   }
 
-  __forceinline__ void store(const SweepArguments& arguments, const Place& corner) const {
+  __forceinline__ void store(const SweepArguments& arguments, const Place& corner,
+                             PivotedSums<channels>& moments) const {
     const Image& out = arguments.out;
     const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
     ChannelTerms<Real> terms[channels];
@@ -93,9 +98,41 @@ struct DepthwiseTile {
         result =
             epilogue_op(sums[row].at[i / channels].at[i % channels], result, terms[i % channels]);
       }
-      results.template store<Shape.epilogue_kind.activation>(
-          out, down(out, first, row), corner.space[2], corner.space[1] + row < out.space[1],
-          epilogue_op.slope());
+      const bool has_row = corner.space[1] + row < out.space[1];
+      if constexpr (Shape.epilogue_kind.finishes_tiles()) {
+        finish_row(arguments, results, down(out, first, row), corner, has_row, moments);
+      } else {
+        results.template store<Shape.epilogue_kind.activation>(
+            out, down(out, first, row), corner.space[2], has_row, epilogue_op.slope());
+      }
+    }
+  }
+
+  /// With an activation's gradient or sums. The channels come last then.
+  static __forceinline__ void finish_row(const SweepArguments& arguments, const Outputs& results,
+                                         Element* line, const Place& corner, bool has_row,
+                                         PivotedSums<channels>& moments) {
+    using Saved = SavedRun<Element, Shape.epilogue_kind, channels>;
+    using Values = Vector<Element, channels>;
+    constexpr EpilogueKind kind = Shape.epilogue_kind;
+    const auto slope = static_cast<float>(arguments.epilogue.slope);
+    const auto norm =
+        SavedNorm<channels>::load(arguments.block.saved, corner.image, corner.channel);
+    const int left = has_row ? arguments.out.space[2] - corner.space[2] : 0;
+#pragma unroll
+    for (int column = 0; column < columns; ++column) {
+      Element* const to = line + column * Outputs::stride;
+      const Saved saved = Saved::load(arguments.block.saved, to, column < left);
+      const auto bits = kind.saved_tensors != 0
+                            ? saved.gradient_bits(results.at[column], norm, slope)
+                            : activated_bits<kind.activation>(results.at[column], slope);
+      store_global<Values::bytes>(to, bits, column < left);
+      if (kind.has_moments == 0 || column >= left) continue;
+      if constexpr (kind.has_statistics()) {
+        moments.add_to_statistics(Values::of(bits));
+      } else {
+        moments.add(Values::of(bits), saved.distances(norm));
+      }
     }
   }
 
@@ -162,25 +199,18 @@ class DepthwiseWeights {
   Vector<Element, channels> gathered_[is_gathered ? taps : 1];
 };
 
+/// Computes and stores a thread's tile.
 template <class Element, DepthwiseShape Shape>
-void depthwise(const SweepArguments& arguments) {
+__forceinline__ void sweep_depthwise_tile(const SweepArguments& arguments, const Place& out,
+                                          const DepthwiseWeights<Element, Shape>& weights,
+                                          PivotedSums<Shape.out.channels>& moments) {
   constexpr DepthwiseShape shape = Shape;
   constexpr Window depth = Shape.axes[0];
   constexpr Window height = Shape.axes[1];
   constexpr Window width = Shape.axes[2];
   const Tiling& tiling = arguments.tiling;
   const Image& image = arguments.in;
-  unsigned rest = blockIdx.x * depthwise_threads + threadIdx.x;
-  if (is_closed(arguments.gate)) return;
-  look_ahead(arguments);
-  if (rest >= tiling.count) return;
-  unsigned vector = shape.is_planar() ? 0 : take(rest, tiling.channels);
-  Place out = take_space<Shape>(rest, tiling);
-  if (shape.is_planar()) vector = take(rest, tiling.channels);
-  out.image = static_cast<int>(rest);
-  out.channel = static_cast<int>(vector) * shape.out.channels;
-
-  const DepthwiseWeights<Element, Shape> weights(arguments.filter, vector);
+  const RowPrologue<Element, Shape> prologue(arguments.prologue, out);
   DepthwiseTile<Element, Shape> tile;
   DepthwiseTile<Element, Shape> totals;
   int blocks = 0;
@@ -205,14 +235,74 @@ void depthwise(const SweepArguments& arguments) {
         for (int kw = 0; kw < width.taps; kw += width.block) {
           if (!finds.template operator()<2>(kw)) continue;
           const int first = (kd * height.taps + kh) * width.taps + kw;
-          tile.add_block(image, in, [&](int tap) { return weights.at(i, first, tap); });
+          tile.add_block(image, in, prologue, [&](int tap) { return weights.at(i, first, tap); });
           tile.count_block(blocks, totals);
         }
       }
     }
   }
   if constexpr (shape.blocks_per_chain > 0) totals.set_aside(tile);
-  tile.store(arguments, out);
+  tile.store(arguments, out, moments);
+}
+
+/// A thread takes several tiles of the same channels, and the block leaves their moments.
+template <class Element, DepthwiseShape Shape>
+__forceinline__ void sweep_and_sum(const SweepArguments& arguments) {
+  constexpr int channels = Shape.out.channels;
+  const SummingWalk& walk = arguments.walk;
+  const auto lanes = static_cast<int>(walk.lanes.value);
+  const unsigned workers = depthwise_threads / lanes;
+  unsigned part = blockIdx.x;
+  const int first_vector = take(part, arguments.tiling.channels) * lanes;
+  const int slice = take(part, walk.slices);
+  unsigned worker = threadIdx.x;
+  const int vector = first_vector + take(worker, walk.lanes);
+  PivotedSums<channels> moments;
+  if (worker < workers && vector * channels < arguments.out.channels) {
+    const DepthwiseWeights<Element, Shape> weights(arguments.filter, vector);
+    unsigned tile = slice * walk.rounds * workers + worker;
+#pragma unroll 1
+    for (int left = walk.rounds; left > 0 && tile < walk.tiles; --left, tile += workers) {
+      unsigned rest = part * walk.tiles + tile;
+      Place out = take_space<Shape>(rest, arguments.tiling);
+      out.image = static_cast<int>(rest);
+      out.channel = vector * channels;
+      sweep_depthwise_tile<Element, Shape>(arguments, out, weights, moments);
+    }
+  }
+  double sums[2 * channels];
+#pragma unroll
+  for (int c = 0; c < channels; ++c) {
+    sums[2 * c] = moments.moments(c).sum;
+    sums[2 * c + 1] = moments.moments(c).squares;
+  }
+  add_over_workers<depthwise_threads, false>(sums, lanes, [&](int lane, int index, double total) {
+    const int channel = (first_vector + lane) * channels + index / 2;
+    if (channel >= arguments.out.channels) return;
+    Moments& own = arguments.block.moments.at(part, channel, slice);
+    (index % 2 == 0 ? own.sum : own.squares) = total;
+  });
+}
+
+template <class Element, DepthwiseShape Shape>
+void depthwise(const SweepArguments& arguments) {
+  constexpr DepthwiseShape shape = Shape;
+  if (is_closed(arguments.gate)) return;
+  look_ahead(arguments);
+  if constexpr (shape.epilogue_kind.has_moments != 0) {
+    sweep_and_sum<Element, Shape>(arguments);
+  } else {
+    const Tiling& tiling = arguments.tiling;
+    unsigned rest = blockIdx.x * depthwise_threads + threadIdx.x;
+    if (rest >= tiling.count) return;
+    unsigned vector = shape.is_planar() ? 0 : take(rest, tiling.channels);
+    Place out = take_space<Shape>(rest, tiling);
+    if (shape.is_planar()) vector = take(rest, tiling.channels);
+    out.image = static_cast<int>(rest);
+    out.channel = static_cast<int>(vector) * shape.out.channels;
+    PivotedSums<Shape.out.channels> unused;
+    sweep_depthwise_tile<Element, Shape>(arguments, out, {arguments.filter, vector}, unused);
+  }
 }
 
 /// Brings a filter of any strides into the order that `depthwise` reads, a thread for each weight.

@@ -88,8 +88,9 @@ class GroupedSweep final : public Grouped {
                        1,  {}};
     for (int axis = 0; axis < 3; ++axis) plain.axes[axis].taps = shape.axes[axis].taps;
     return plan_sweep(gpu, correlation(), layout.tiling,
-                      {"algorithms/grouped/sweep.cuh", instance_of("grouped", dtype, shape),
-                       layout.estimate, shape.stage.warps},
+                      with_moments_by_tile({"algorithms/grouped/sweep.cuh",
+                                            instance_of("grouped", dtype, shape), layout.estimate},
+                                           layout.tiling, shape.stage.warps),
                       Packing{instance_of("grouped_filter", dtype, plain), packed_words(shape), 4});
   }
 };

@@ -1,38 +1,12 @@
 // The end of a pointwise job: a warpgroup's sums leave through shared memory, a piece at a time.
 #pragma once
 
-#include "cuda/algorithms/pointwise/panels.cuh"
+#include "cuda/algorithms/pointwise/finisher.cuh"
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/warpgroup.cuh"
 #include "cuda/device/wgmma.cuh"
 
 namespace faltung::cuda {
-
-struct Job {
-  __forceinline__ Job(const PointwiseArguments& arguments, unsigned number, int width)
-      : split(number),
-        columns(span(take(split, arguments.column_tiles), width, arguments.b.walks[0])),
-        rows(span(take(split, arguments.row_tiles), pointwise_rows, arguments.a.walks[0])),
-        sum(span(static_cast<int>(split), arguments.split_depth, arguments.a.walks[1])) {}
-
-  static __forceinline__ Span span(int tile, int size, const Walk& walk) {
-    return {tile * size, smaller((tile + 1) * size, walk.count)};
-  }
-
-  unsigned split;
-  Span columns;
-  Span rows;
-  Span sum;
-};
-
-template <bool IsFirst, class First, class Second>
-struct Choice {
-  using Type = First;
-};
-template <class First, class Second>
-struct Choice<false, First, Second> {
-  using Type = Second;
-};
 
 /// What becomes of `Count` neighbours in d that no product reaches.
 template <class Element, EpilogueKind Kind, int Count>
@@ -54,6 +28,7 @@ class PointwiseOutput {
   using Stored = typename Choice<Shape.writes_partials != 0, float, Element>::Type;
   static constexpr bool is_turned = Shape.d.is_turned != 0;
   static constexpr bool has_beta = Shape.epilogue_kind.has_beta != 0;
+  static constexpr bool finishes = Shape.epilogue_kind.finishes_tiles();
   static constexpr int columns = Shape.columns;
   static constexpr int terms = Shape.terms();
   static constexpr int piece = panel_width / sizeof(Stored);
@@ -68,7 +43,8 @@ class PointwiseOutput {
         piece_(memory + warpgroup * PointwiseShape::piece_bytes),
         biases_(
             reinterpret_cast<float*>(memory + pointwise_warpgroups * PointwiseShape::piece_bytes) +
-            warpgroup * columns * terms) {}
+            warpgroup * columns * terms),
+        finisher_(arguments, warpgroup, memory) {}
 
   /// And the scales, if there are any.
   struct Biases {
@@ -96,12 +72,12 @@ class PointwiseOutput {
 #pragma unroll 1
     for (int first = 0; first < columns; first += piece) {
       for_each_run(job, first, [&](char*, const Stored* output, bool present) {
-        if (present) asm volatile("prefetch.global.L2 [%0];" ::"l"(output + arguments_.old_offset));
+        if (present) prefetch_line(output + arguments_.old_offset);
       });
     }
   }
 
-  __forceinline__ void write(const Job& job, const WgmmaSums& sums, const Biases& biases) const {
+  __forceinline__ void write(const Job& job, const WgmmaSums& sums, const Biases& biases) {
 #pragma unroll
     for (int first = 0; first < columns; first += warpgroup_threads) {
       const int column = first + static_cast<int>(threadIdx.x % warpgroup_threads);
@@ -112,14 +88,22 @@ class PointwiseOutput {
     }
     unroll<parts_of(columns, piece)>([&]<int Number> {
       constexpr int first = Number * piece;
+      const auto saved = finisher_.load_saved(job, first);
       // A thread overwrites only what it has itself stored from the last piece.
       if constexpr (has_beta) for_each_run(job, first, [&](auto... place) { bring_old(place...); });
       sync_warpgroup(warpgroup_);
       lay_out<first, smaller(piece, columns - first)>(sums);
       sync_warpgroup(warpgroup_);
-      for_each_run(job, first, [&](auto... place) { store(place...); });
+      if constexpr (finishes) {
+        finisher_.template store<Number>(job, piece_, saved);
+      } else {
+        for_each_run(job, first, [&](auto... place) { store(place...); });
+      }
     });
+    if constexpr (finishes) finisher_.count(job);
   }
+
+  __forceinline__ PointwiseFinisher<Stored, Shape>& finisher() { return finisher_; }
 
  private:
   /// Calls `move(shared, output, present)` for this thread's runs of the piece from column `first`.
@@ -246,6 +230,7 @@ class PointwiseOutput {
   int warpgroup_;
   Panels<Stored, Shape.d, warpgroup_rows, piece, sizeof(Stored), twist> piece_;
   float* biases_;
+  PointwiseFinisher<Stored, Shape> finisher_;
 };
 
 /// Writes what a stride skips, beside one piece of a job's columns.

@@ -21,6 +21,9 @@ constexpr int pointwise_registers = 168;
 constexpr int most_shared_beside_l1 = 163 * 1024;
 // A shorter split spends most of its time on its partial.
 constexpr int least_split_rounds = 4;
+// An activation's gradient needs the registers of further columns.
+constexpr int most_columns_beside_saved = 128;
+constexpr int most_prologue_channels = 4096;
 
 struct PointwiseLayout {
   PointwiseShape shape;
@@ -32,7 +35,8 @@ struct PointwiseLayout {
 
 class PointwisePlan final : public Executable {
  public:
-  PointwisePlan(Gpu& gpu, const Problem& problem, const PointwiseLayout& layout)
+  PointwisePlan(Gpu& gpu, const Problem& problem, const Correlation& c,
+                const PointwiseLayout& layout)
       : pass_(problem.pass()),
         dtype_(problem.dtype()),
         arguments_(layout.arguments),
@@ -43,11 +47,15 @@ class PointwisePlan final : public Executable {
                       pointwise_threads, 1, layout.shape.shared_bytes()})) {
     if (layout.a_tiles) map_a_ = gpu.mapper_for(*layout.a_tiles);
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
+    if (layout.shape.epilogue_kind.has_moments == 0) return;
+    totals_.emplace(
+        totals_of_sweep(gpu, c, 1, blocks_ / arguments_.column_tiles.value * pointwise_warpgroups));
   }
 
+  std::size_t workspace_bytes() const override { return totals_ ? totals_->moment_bytes() : 0; }
   bool reads_residual() const override { return true; }
 
-  void run(const Tensors& tensors, void* /*workspace*/, Stream stream) const override {
+  void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     PointwiseArguments arguments = arguments_;
     arguments.a.data = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
     arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
@@ -57,7 +65,11 @@ class PointwisePlan final : public Executable {
     arguments.old_offset = old_offset_of(tensors, dtype_);
     if (map_a_) arguments.a_map = map_a_(arguments.a.data);
     if (map_b_) arguments.b_map = map_b_(arguments.b.data);
+    set_addresses(arguments.prologue, tensors);
+    set_addresses(arguments.saved, tensors, dtype_);
+    if (totals_) arguments.moments = totals_->array_at(workspace);
     kernel_(blocks_, &arguments, stream);
+    if (totals_) totals_->write(arguments.moments, tensors, stream);
   }
 
  private:
@@ -68,6 +80,7 @@ class PointwisePlan final : public Executable {
   Kernel kernel_;
   TensorMapper map_a_;
   TensorMapper map_b_;
+  std::optional<MomentTotals> totals_;
 };
 
 Problem with_filter(const Problem& problem, const TensorDesc& w) {
@@ -94,9 +107,11 @@ struct PointwiseParams {
 class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> {
  public:
   /// `inner` is the problem, or that with a copy of its filter.
-  Pointwise(const Problem& problem, Problem inner, Matrices matrices, const GpuLimits& limits)
+  Pointwise(const Problem& problem, Problem inner, Correlation correlation, Matrices matrices,
+            const GpuLimits& limits)
       : problem_(problem),
         inner_(std::move(inner)),
+        c_(std::move(correlation)),
         matrices_(std::move(matrices)),
         limits_(limits) {}
 
@@ -134,6 +149,13 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     return round_up(blocks_for(tile_count(columns)), ceil_div(all_columns(), columns));
   }
 
+  int blocks_of(const PointwiseShape& shape, int jobs) const {
+    if (shape.kept_buffers == 0 && !shape.epilogue_kind.finishes_tiles()) return blocks_for(jobs);
+    const int column_tiles = ceil_div(all_columns(), shape.columns);
+    return std::min(blocks_that_keep_b(shape.columns),
+                    limits_.multiprocessors / column_tiles * column_tiles);
+  }
+
   bool has_short_rows(const MatrixView& view) const {
     return view.argument.walks[view.sheet.is_turned != 0 ? 0 : 1].count < depth();
   }
@@ -152,18 +174,19 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     const auto& [a, b, d, gaps] = matrices_;
     const bool keeps_b = !is_gradient() && all_rounds() <= buffers &&
                          blocks_that_keep_b(columns) <= limits_.multiprocessors;
-    // The filter gradient meets its beta where the partials are added up.
-    const int has_beta = !is_gradient() && problem_.options().beta != 0 ? 1 : 0;
-    PointwiseShape shape{
-        .a = a.sheet,
-        .b = b.sheet,
-        .d = d.sheet,
-        .columns = columns,
-        .buffers = buffers,
-        .kept_buffers = keeps_b ? all_rounds() : 0,
-        .has_gaps = gaps.empty() ? 0 : 1,
-        .epilogue_kind = {has_beta, static_cast<int>(problem_.options().activation),
-                          has(problem_, Operand::scale) ? 1 : 0}};
+    const PrologueKind& prologue = c_.block.prologue_kind;
+    const bool has_table = !is_gradient() && prologue.coefficient_bytes != 0;
+    // The filter gradient has no epilogue, and meets its beta where the partials are added up.
+    PointwiseShape shape{.a = a.sheet,
+                         .b = b.sheet,
+                         .d = d.sheet,
+                         .columns = columns,
+                         .buffers = buffers,
+                         .kept_buffers = keeps_b ? all_rounds() : 0,
+                         .has_gaps = gaps.empty() ? 0 : 1,
+                         .epilogue_kind = c_.epilogue_kind(),
+                         .prologue = prologue,
+                         .prologue_channels = has_table ? all_rounds() * depth() : 0};
     shape.a.is_mapped = a_tiles() ? 1 : 0;
     shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
     shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;
@@ -200,7 +223,10 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
                            b_tiles(params.columns)};
     const PointwiseShape& shape = layout.shape;
     PointwiseArguments& arguments = layout.arguments;
-    if (shape.shared_bytes() > limits_.shared_bytes_per_block) return std::nullopt;
+    if (shape.shared_bytes() > limits_.shared_bytes_per_block ||
+        (shape.epilogue_kind.saved_tensors != 0 && shape.columns > most_columns_beside_saved)) {
+      return std::nullopt;
+    }
 
     const int column_tiles = ceil_div(all_columns(), shape.columns);
     const int tiles = tile_count(shape.columns);
@@ -209,9 +235,9 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
                       : 1;
     const int rounds = ceil_div(all_rounds(), std::max(most_splits, 1));
     const int splits = ceil_div(all_rounds(), rounds);
-    const int turns = ceil_div(tiles * splits, limits_.multiprocessors);
-    const int blocks =
-        shape.kept_buffers != 0 ? blocks_that_keep_b(shape.columns) : blocks_for(tiles * splits);
+    const int blocks = blocks_of(shape, tiles * splits);
+    if (blocks == 0) return std::nullopt;
+    const int turns = ceil_div(tiles * splits, blocks);
     arguments.column_tiles = divisor_of(column_tiles);
     arguments.row_tiles = divisor_of(tiles / column_tiles);
     arguments.jobs = tiles * splits;
@@ -239,6 +265,8 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     arguments.alpha = float(problem_.options().alpha);
     arguments.beta = float(problem_.options().beta);
     arguments.slope = float(problem_.options().slope);
+    arguments.prologue = c_.block.prologue;
+    arguments.saved = c_.block.arguments.saved;
     arguments.gap_count = int(matrices_.gaps.size());
     std::ranges::copy(matrices_.gaps, arguments.gaps);
     return arguments;
@@ -262,16 +290,20 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
       if (sheet.is_mapped != 0) return 0.8;
       return is_narrow(sheet) ? 1.8 : 1.0;
     };
-    const double multiplying = std::max(shape.columns, 64) * 4.0 + 100;
+    const double multiplying =
+        std::max(shape.columns, 64) * 4.0 + 100 + 40 * shape.prologue.instructions();
     const double b_bytes = shape.kept_buffers != 0 ? 0 : shape.b_bytes();
     const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
-    const int moved = shape.writes_partials != 0 ? 4 : bytes() * (1 + shape.epilogue_kind.has_beta);
-    const double writing = shape.columns * moved * 5 * slowness(shape.d) + 400;
+    const EpilogueKind& kind = shape.epilogue_kind;
+    const int moved =
+        shape.writes_partials != 0 ? 4 : bytes() * (1 + kind.has_beta + kind.saved_tensors);
+    const double writing =
+        shape.columns * (moved * 5 * slowness(shape.d) + 2 * kind.has_moments) + 400;
     return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
   }
 
   ExecutablePtr plan_layout(Gpu& gpu, const PointwiseLayout& layout) const override {
-    ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, layout);
+    ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, c_, layout);
     if (layout.shape.writes_partials != 0)
       return plan_partials(gpu, problem_, layout.estimate.splits, plan);
     if (inner_ == problem_) return plan;
@@ -280,9 +312,33 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
 
   const Problem& problem_;
   Problem inner_;
+  Correlation c_;
   Matrices matrices_;
   GpuLimits limits_;
 };
+
+// Empty if it takes the block.
+std::string refusal_of_block(const Problem& problem, const Correlation& c,
+                             const Matrices& matrices) {
+  const PrologueKind& prologue = c.block.prologue_kind;
+  if (prologue.is_per_sample != 0 || c.block.is_per_sample)
+    return "it does not tell the samples apart";
+  const int inputs = matrices.a.argument.walks[c.is_gradient() ? 0 : 1].count;
+  if (prologue.coefficient_bytes != 0 && (inputs != c.fan_in || inputs > most_prologue_channels))
+    return fmt::format("its input scale and shift are for up to {} channels under one tap",
+                       most_prologue_channels);
+  const TensorDesc& out = problem.output();
+  const Sheet& d = matrices.d.sheet;
+  const bool has_whole_runs =
+      d.is_turned == 0 && std::min(d.run, c.block.most_out_run) * c.element_bytes() == 16;
+  if (c.epilogue_kind().finishes_tiles() &&
+      (!has_whole_runs || !is_packed(out, Layout::nhwc) ||
+       matrices.d.argument.walks[0].count != out.element_count() / out.shape[1])) {
+    return "it gives sums and gradients only to each pixel of packed nhwc, in aligned runs of 16 "
+           "bytes";
+  }
+  return "";
+}
 
 FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
   const CorrelationOffer correlation = offer_correlation(problem);
@@ -298,6 +354,7 @@ FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
   if (c->pass == Pass::backward_data && (problem.bias() || has(problem, Operand::scale)) &&
       problem.x().element_count() != problem.y().element_count() / c->fan_in * c->fan_out)
     return "its strided backward-data has no bias or scale";
+  if (std::string reason = refusal_of_block(problem, *c, *matrices); !reason.empty()) return reason;
   const auto copies = [&](const Sheet& sheet) {
     return sheet.run * sheet.spread * c->element_bytes() >= 4;
   };
@@ -305,14 +362,18 @@ FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
     return "its inputs must lie in aligned runs of four bytes";
   if (c->element_bytes() == 4 && matrices->b.sheet.is_turned != 0)
     return "in f32, its second factor must be contiguous along the sum";
-  return std::make_unique<Pointwise>(problem, inner, std::move(*matrices), limits);
+  return std::make_unique<Pointwise>(problem, inner, *c, std::move(*matrices), limits);
 }
 
 }  // namespace
 
 std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu) {
   return std::make_unique<RankedAlgorithm>(gpu, "pointwise", pointwise_for,
-                                           BlockParts{.scale = true});
+                                           BlockParts{.input_activation = true,
+                                                      .input_affine = true,
+                                                      .scale = true,
+                                                      .statistics = true,
+                                                      .activation_gradient = true});
 }
 
 }  // namespace faltung::cuda

@@ -5,6 +5,7 @@
 
 #include "cuda/algorithms/pointwise/output.cuh"
 #include "cuda/algorithms/pointwise/panels.cuh"
+#include "cuda/algorithms/pointwise/prologue.cuh"
 #include "cuda/device/fragments.cuh"
 #include "cuda/device/pipeline.cuh"
 
@@ -40,11 +41,20 @@ class PointwiseBuffer {
   }
 
   /// While one warpgroup waits for its products, the other reads its a.
-  __forceinline__ void add_to(WgmmaSums& sums, int first_row) const {
+  __forceinline__ void add_to(WgmmaSums& sums, int first_row, int first,
+                              const PointwisePrologue<Element, Shape>& prologue) const {
     constexpr int steps = depth / (2 * chunk);
     Bits<16> a[steps];
 #pragma unroll
     for (int step = 0; step < steps; ++step) a[step] = read_a(first_row, 2 * chunk * step);
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      prologue.apply(a[step], first + 2 * chunk * step);
+      if constexpr (is_wide) {
+#pragma unroll
+        for (unsigned& word : a[step].at) word = round_away_to_tf32(word);
+      }
+    }
     publish_to_products();
     begin_products();
 #pragma unroll
@@ -73,10 +83,6 @@ class PointwiseBuffer {
         words.at[i] = read_word(row + lane / 4 + i % 2 * 8,
                                 first + lane % 4 * word_length<Element> + i / 2 * chunk);
       }
-    }
-    if constexpr (is_wide) {
-#pragma unroll
-      for (unsigned& word : words.at) word = round_away_to_tf32(word);
     }
     return words;
   }
@@ -130,9 +136,13 @@ void pointwise(const PointwiseArguments& arguments) {
   pipeline.begin(1, pointwise_warpgroups);
   // TMA has to see the new barriers.
   if constexpr (shape.a.is_mapped + shape.b.is_mapped != 0) publish_to_products();
-  __syncthreads();
   char* memory = shared_memory<char>() + barrier_bytes;
   memory += -shared_address(memory) % panel_alignment;
+  constexpr int table_offset =
+      all_buffers_bytes + shape.output_bytes() + pointwise_warpgroups * 4 * shape.finisher_floats();
+  PointwisePrologue<Element, Shape> prologue(arguments,
+                                             reinterpret_cast<float*>(memory + table_offset));
+  __syncthreads();
   const int warpgroup = warpgroup_number() - 1;
   if (warpgroup < 0) {
     give_up_registers<104>();
@@ -141,7 +151,8 @@ void pointwise(const PointwiseArguments& arguments) {
     take_registers<200>();
     const int first_row =
         warpgroup * warpgroup_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
-    const PointwiseOutput<Element, Shape> output(arguments, warpgroup, memory + all_buffers_bytes);
+    PointwiseOutput<Element, Shape> output(arguments, warpgroup, memory + all_buffers_bytes);
+    output.finisher().begin({arguments, blockIdx.x, shape.columns});
     typename PointwiseOutput<Element, Shape>::Biases biases{};
     int fetched_column = -1;
 #pragma unroll 1
@@ -150,17 +161,27 @@ void pointwise(const PointwiseArguments& arguments) {
       // A short job would wait for them, behind the stores of the one before.
       if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
       fetched_column = job.columns.first;
-      if constexpr (Shape.epilogue_kind.has_beta != 0) output.prefetch_old(job);
+      prologue.begin(job, first_row);
+      if constexpr (Shape.epilogue_kind.saved_tensors != 0) {
+        if (number + gridDim.x < arguments.jobs)
+          output.finisher().prefetch({arguments, number + gridDim.x, shape.columns});
+      } else if constexpr (Shape.epilogue_kind.has_beta != 0) {
+        output.prefetch_old(job);
+      }
       WgmmaSums sums;
       pin<Shape.columns>(sums);
 #pragma unroll 1
       for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
-        Buffer(memory, pipeline.consumer_wait(), first).add_to(sums, first_row);
+        Buffer(memory, pipeline.consumer_wait(), first).add_to(sums, first_row, first, prologue);
         pipeline.consumer_release();
       }
       pin<Shape.columns>(sums);
       if (shape.writes_partials != 0) admit_next_kernel();
       output.write(job, sums, biases);
+    }
+    if constexpr (Shape.epilogue_kind.has_moments != 0) {
+      admit_next_kernel();
+      output.finisher().leave({arguments, blockIdx.x, shape.columns});
     }
   }
 }

@@ -49,6 +49,10 @@ struct PointwiseShape {
   int writes_partials = 0;
   int has_gaps = 0;
   EpilogueKind epilogue_kind;
+  /// It applies to a, as that passes through registers.
+  PrologueKind prologue = {};
+  /// Where a's channels run along the sum, a table holds the scales and shifts of this many.
+  int prologue_channels = 0;
 
   constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
   constexpr int b_bytes() const {
@@ -61,9 +65,16 @@ struct PointwiseShape {
   /// scale.
   static constexpr int piece_bytes = warpgroup_rows * panel_width;
   constexpr int terms() const { return 1 + epilogue_kind.has_scale; }
+  constexpr int output_bytes() const {
+    return pointwise_warpgroups * (piece_bytes + 4 * columns * terms());
+  }
+  /// Then each has its columns' pivots, or their saved norm, and last comes the prologue's table.
+  constexpr int finisher_floats() const {
+    return columns * (epilogue_kind.saved_tensors != 0 ? 3 : epilogue_kind.has_moments);
+  }
   constexpr int shared_bytes() const {
-    return barrier_bytes + panel_alignment + all_buffers_bytes() +
-           pointwise_warpgroups * (piece_bytes + 4 * columns * terms());
+    return barrier_bytes + panel_alignment + all_buffers_bytes() + output_bytes() +
+           pointwise_warpgroups * 4 * finisher_floats() + 8 * prologue_channels;
   }
 };
 
@@ -103,6 +114,10 @@ struct PointwiseArguments {
   /// In strided backward-data, no product reaches the elements at these offsets from each output.
   int gap_count;
   int gaps[most_gaps];
+  PrologueArguments prologue;
+  SavedArguments saved;
+  /// A slot for each warpgroup of the blocks that have the channel.
+  MomentArray moments;
 };
 
 }  // namespace faltung::cuda

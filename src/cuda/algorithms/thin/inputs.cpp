@@ -36,7 +36,8 @@ class ThinInputs final : public KernelFamilyOf<ThinInputsParams, ThinLayout>, Th
     const Correlation& c = correlation();
     const int bytes = c.element_bytes();
     std::optional<ThinShape> begun = shape_for_thin_inputs(params.tile, 8 / bytes);
-    if (!begun || params.warps > most_warps) return std::nullopt;
+    if (!begun || params.warps > most_warps || !can_finish(c, begun->stage.out, 1))
+      return std::nullopt;
     ThinShape& shape = *begun;
     shape.stage.warps = params.warps;
     const int table_size = shape.steps(bytes) * 2 * chunk() / shape.run;
@@ -78,11 +79,12 @@ class ThinInputs final : public KernelFamilyOf<ThinInputsParams, ThinLayout>, Th
   ExecutablePtr plan_layout(Gpu& gpu, const ThinLayout& layout) const override {
     const auto& [shape, tiling, estimate] = layout;
     const DType dtype = correlation().dtype;
-    return plan_sweep(
-        gpu, correlation(), tiling,
-        {"algorithms/thin/inputs.cuh", instance_of("thin_inputs", dtype, shape), estimate},
-        Packing{instance_of("thin_inputs_filter", dtype, packing_shape(shape)), packed_words(shape),
-                4});
+    return plan_sweep(gpu, correlation(), tiling,
+                      with_moments_by_tile({"algorithms/thin/inputs.cuh",
+                                            instance_of("thin_inputs", dtype, shape), estimate},
+                                           tiling, shape.stage.warps),
+                      Packing{instance_of("thin_inputs_filter", dtype, packing_shape(shape)),
+                              packed_words(shape), 4});
   }
 };
 

@@ -41,6 +41,8 @@ FamilyOffer thin_for(const Problem& problem, const GpuLimits& limits) {
     if (block_parts(problem).has_prologue()) return "with few input channels, it takes no prologue";
     return thin_inputs(*c, limits);
   }
+  if (c->epilogue_kind().finishes_tiles())
+    return "it gives sums and gradients only from few input channels";
   if (c->fan_out <= most) return thin_outputs(*c, limits);
   return "strided backward-data needs few channels in x";
 }
@@ -130,6 +132,8 @@ std::unique_ptr<const Algorithm> make_thin(Gpu& gpu) {
                                                       .gather = true,
                                                       .input_affine = true,
                                                       .scale = true,
+                                                      .statistics = true,
+                                                      .activation_gradient = true,
                                                       .bias_gradient = true});
 }
 
