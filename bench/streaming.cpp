@@ -78,6 +78,13 @@ void measure(Backend& backend, DType dtype) {
   const auto per_channel = [&](const TensorDesc& of) {
     return TensorDesc::packed(dtype, of.shape[1]);
   };
+  const auto gradient = [&](NormPass::Result result, std::initializer_list<NormPass::Slot> slots) {
+    NormPass pass{{}, result, Activation::silu};
+    pass.operands[NormPass::x] = pass.operands[NormPass::dy] = x;
+    for (const NormPass::Slot slot : slots)
+      pass.operands.at(slot) = slot == NormPass::y ? x : TensorDesc::packed(DType::f32, x.shape[1]);
+    return pass;
+  };
   const std::vector<std::pair<std::string, StreamingOp>> ops{
       {"Group norm with SiLU",
        Normalization{x, x, 32, 1e-5, per_channel(x), per_channel(x), Activation::silu}},
@@ -94,7 +101,15 @@ void measure(Backend& backend, DType dtype) {
                                                 .addends = {{x}}}},
       {"Join of channels", ImageMap{.x = image(64, 768), .y = x, .x2 = image(64, 768)}},
       {"Reflect padding", ImageMap{x, image(128, 770), {.padding_mode = PaddingMode::reflect}, 1}},
-      {"Upsampling", ImageMap{image(128, 384), x, {.upsample = 2}}}};
+      {"Upsampling", ImageMap{image(128, 384), x, {.upsample = 2}}},
+      {"Sums of a gradient through SiLU",
+       gradient(NormPass::Result::gradient,
+                {NormPass::mean, NormPass::scale, NormPass::sum, NormPass::product_sum})},
+      {"Gradient of that norm's input",
+       gradient(NormPass::Result::input_gradient,
+                {NormPass::mean, NormPass::scale, NormPass::x_factor, NormPass::y})},
+      {"Gradient of a layer norm of 96",
+       LayerNormGradient{narrow, narrow, narrow, 1e-5, per_channel(narrow)}}};
   Engine engine({.store = {.folder = ""}});
   const double copy = copy_rate(backend, x);
   fmt::print("{} in {}: a copy moves {:.1f} GB/s\n", to_string(backend.device()), to_string(dtype),

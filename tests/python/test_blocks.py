@@ -48,6 +48,19 @@ def test_an_epilogue_and_its_statistics_with_channels_last(device):
     expect_near(variance, groups.var((1, 3), correction=0))
 
 
+def test_the_gradient_through_an_activation_and_its_sums(device):
+    saved, w, dy, mean, scale = draw(device, (2, 7, 4), (6, 4, 3), (2, 5, 6), 4, (2, 4))
+    distances = saved.double() - mean
+    z = (distances * scale[:, None]).requires_grad_()
+    F.conv1d(F.silu(z).mT, w.double()).mT.backward(dy.double())
+    sums, products = torch.empty(2, 4, device=device)
+    block = {"saved": saved, "saved_mean": mean, "saved_scale": scale, "activation": "silu"}
+    block |= {"sum": sums, "product_sum": products, "data_format": "channels_last"}
+    expect_near(faltung.backward_data(dy, w, saved.shape, **block), z.grad)
+    expect_near(sums, z.grad.sum((0, 1)))
+    expect_near(products, (z.grad * distances).sum((0, 1)))
+
+
 def test_a_transposed_convolution_with_a_norm_and_a_prepared_filter(device):
     x, w = draw(device, (1, 4, 3, 3), (4, 8, 2, 2))
     expected = F.normalize(F.conv_transpose2d(x.double(), w.double(), stride=2), dim=1) * 3

@@ -18,6 +18,7 @@ from training_cases import (
     small,
     step_of,
     with_random_weights,
+    without_kinks,
 )
 
 
@@ -81,10 +82,8 @@ def test_half_types(gpu_or_stand_in, dtype, casts_weights):
             return step_of(model, lambda one: call(one).to(x.dtype), x)
 
     x = images(gpu_or_stand_in, 8, 16).to(dtype if casts_weights else torch.float32)
-    expect_training_as_in_pytorch(
-        small().to(gpu_or_stand_in), x, autocast, slack=torch.finfo(dtype).eps
-    )
-    assert "batch norm and relu6 before it" in fused_words()
+    expect_training_as_in_pytorch(without_kinks(small()).to(gpu_or_stand_in), x, autocast)
+    assert "instance norm and sigmoid before it" in fused_words()
 
 
 @pytest.mark.parametrize("momentum", [0.2, None])

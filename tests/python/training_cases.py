@@ -47,9 +47,9 @@ def with_random_weights(model):
 def small(momentum=0.1):
     """With a residual sum, squeeze-excite, and each kind of norm."""
 
-    def block(x, first, second, gate):
+    def block(x, first, second, gate, last):
         y = second(first(x))
-        return F.relu(y * gate(y.mean((2, 3), keepdim=True)).sigmoid() + x)
+        return last(y * gate(y.mean((2, 3), keepdim=True)).sigmoid() + x)
 
     def layer(norm, activation, taps=3, **settings):
         return nn.Sequential(
@@ -66,11 +66,19 @@ def small(momentum=0.1):
                 layer(nn.BatchNorm2d(16, momentum=momentum), nn.ReLU6(), 1, bias=False),
                 layer(nn.GroupNorm(4, 16), nn.SiLU(), groups=16),
                 nn.Conv2d(16, 16, 1),
+                nn.ReLU(),
             ),
             layer(nn.InstanceNorm2d(16, affine=True), nn.LeakyReLU(0.1, inplace=True), bias=False),
             nn.Conv2d(16, 10, 3, 2),
         )
     )
+
+
+def without_kinks(model):
+    """Rounding moves a few values across a kink, which changes the error of a gradient tenfold by chance."""
+    model[2], model[3].parts[0][2], model[4][2] = nn.SiLU(), nn.GELU(), nn.Sigmoid()
+    model[3].parts[3] = nn.SiLU()
+    return model
 
 
 class RandomNetwork:
@@ -201,7 +209,11 @@ def expect_training_as_in_pytorch(model, x, run=step_of, compile_model=compiled,
             continue
         assert (own[name].dtype, own[name].shape) == (peer[name].dtype, peer[name].shape), name
         error, peers_error = ((one[name].double() - wanted).norm() for one in (own, peer))
-        assert error <= 4 * peers_error + slack * max(wanted.double().norm(), typical), name
+        assert error <= 4 * peers_error + slack * max(wanted.double().norm(), typical), (
+            name,
+            error,
+            peers_error,
+        )
     return own, peer
 
 

@@ -164,10 +164,14 @@ class Gradients:
             activation, source = None, self._like(node.args[0], x)
         function = activation.function if activation else Function()
         users = list(source.users)
+        is_given = source < norm.scale
         # Other readers of the gradient may come before this one.
-        with editor.at(node) if source.op == "placeholder" else editor.at(source, is_after=True):
+        with editor.at(node) if is_given else editor.at(source, is_after=True):
             given, reader = (source.args[0], source) if activation else (source, None)
-            operands = {**saved, **self._terms_of(given, x, reader)}
+            operands = {
+                **saved,
+                **({"dy": source} if is_given else self._terms_of(given, x, reader)),
+            }
             if activation:
                 operands["preactivation"] = activation.preactivation
                 operands["shift"] = None if activation.preactivation else norm.shift

@@ -1,7 +1,9 @@
 """Compiles the first kernels of a graph's tasks side by side, while Inductor compiles the rest."""
 
+import contextlib
 import threading
 
+import torch
 from torch.fx import Node
 
 from faltung.torch._compiler import stateless
@@ -10,6 +12,9 @@ from faltung.torch._compiler.training.editor import Editor, task_of, value_of
 from faltung.torch._compiler.training.plans import problem_of, table_of
 from faltung.torch._compiler.training.tasks import PASSES
 from faltung.torch._geometry import Operand
+
+# An exit waits for these.
+_PROBLEMS_AT_ONCE = 16
 
 
 def _problem_of(node: Node) -> str:
@@ -27,6 +32,14 @@ def _problem_of(node: Node) -> str:
     return problem_of(task_of(node), table, tensors[0])[0] if has_sizes else ""
 
 
+def _compile(problems: list[str], device: torch.device) -> None:
+    # Any fault shows in the first call too.
+    with contextlib.suppress(ValueError, RuntimeError, MemoryError):
+        for first in range(0, len(problems), _PROBLEMS_AT_ONCE):
+            if threading.main_thread().is_alive():
+                stateless.compile_first_kernels(problems[first : first + _PROBLEMS_AT_ONCE], device)
+
+
 def start_compiling(editor: Editor) -> None:
     """The first task waits for them. It also starts them, where Inductor's cache has the graph."""
     nodes = [node for node in editor.tasks() if task_of(node).kind in PASSES]
@@ -36,4 +49,4 @@ def start_compiling(editor: Editor) -> None:
     own = (node for node in nodes if type_of(node.args[0][0])[0] == device)
     problems = list(filter(None, dict.fromkeys(map(_problem_of, own))))
     nodes[0].update_arg(2, task_of(nodes[0])._replace(all_problems=tuple(problems)).text())
-    threading.Thread(target=stateless.compile_first_kernels, args=(problems, device)).start()
+    threading.Thread(target=_compile, args=(problems, device)).start()
