@@ -21,9 +21,11 @@ unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned long __cvta_generic_to_shared(const void*);
 template <class Value>
 Value __shfl_xor_sync(unsigned, Value, int);
-int __shfl_sync(unsigned, int, int);
+template <class Value>
+Value __shfl_sync(unsigned, Value, int);
 unsigned __ballot_sync(unsigned, int);
 int __any_sync(unsigned, int);
+int __ffs(int);
 int __syncthreads_or(int);
 void __syncwarp();
 unsigned atomicAdd(unsigned*, unsigned);

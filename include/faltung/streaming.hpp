@@ -108,6 +108,44 @@ struct NormPass {
   double slope = default_slope;
 };
 
+/// From a norm's statistics and parameters to the coefficients of its passes. Its addresses are
+/// those of the means and the variances as ImageStatistics writes them, of the weight and the bias
+/// if it has them, and of a packed f32 table. Each row of that has a value for each channel, or
+/// with groups for each sample and channel.
+struct NormTable {
+  enum Row : std::uint8_t {
+    /// As in a NormPass.
+    mean,
+    scale,
+    shift,
+    /// shift - mean * scale, for a prologue.
+    input_shift,
+    inverse_deviation,
+    /// For running statistics.
+    unbiased_variance,
+  };
+  static constexpr int rows = unbiased_variance + 1;
+
+  /// Of the image.
+  Dims shape;
+  std::int64_t groups = 0;
+  double epsilon = default_epsilon;
+  /// A value for each channel, or with groups for each sample and channel, in any of the three
+  /// types.
+  std::optional<TensorDesc> weight = {};
+  std::optional<TensorDesc> bias = {};
+};
+
+/// From the sums of a NormPass's gradient to the rest of the norm's. Its addresses are those of the
+/// sums, the product sums and the NormTable, of the gradients of the weight and the bias, and of
+/// the x_factor and the constant for the input's gradient. All others are like a row of the table.
+struct NormGradientTerms {
+  Dims shape;
+  std::int64_t groups = 0;
+  /// Whether the gradients of the weight and the bias have one value for each channel.
+  bool adds_samples = true;
+};
+
 /// The gradients of a layer norm over the channels of each pixel. It takes the statistics anew. x,
 /// dy and dx are packed nhwc. Its addresses are those of x, dy, the scale if it has one, the packed
 /// f32 gradients of the scale and of the shift, and dx.
@@ -178,8 +216,9 @@ struct Folding {
 };
 
 /// A GPU folds a dozen filters in one launch. Their addresses follow each other.
-using StreamingOp = std::variant<Normalization, ImageMean, ChannelNorm, ImageStatistics, ImageMap,
-                                 std::vector<Folding>, NormPass, LayerNormGradient>;
+using StreamingOp =
+    std::variant<Normalization, ImageMean, ChannelNorm, ImageStatistics, ImageMap,
+                 std::vector<Folding>, NormPass, NormTable, NormGradientTerms, LayerNormGradient>;
 
 /// From Engine::plan. Cheap to copy, safe to share between threads, and valid after its engine is
 /// gone. Its results repeat bit for bit.

@@ -118,6 +118,18 @@ def plan_norm_pass(
 def plan_layer_norm_gradient(
     engine: Engine, device: str, x: _Desc, dy: _Desc, dx: _Desc, epsilon: float, scale: _Desc | None
 ) -> StreamingPlan: ...
+def plan_norm_table(
+    engine: Engine,
+    device: str,
+    shape: Sequence[int],
+    groups: int,
+    epsilon: float,
+    weight: _Desc | None,
+    bias: _Desc | None,
+) -> StreamingPlan: ...
+def plan_gradient_terms(
+    engine: Engine, device: str, shape: Sequence[int], groups: int, adds_samples: bool, /
+) -> StreamingPlan: ...
 def plan_mean(engine: Engine, device: str, x: _Desc, y: _Desc, /) -> StreamingPlan: ...
 def plan_foldings(
     engine: Engine,
@@ -154,7 +166,7 @@ class ChainCall:
         chain: Chain,
         device: str,
         inputs: list[Any],
-        results: Sequence[_Desc],
+        values: Sequence[tuple[_Desc, int, int]],
         /,
     ) -> None: ...
     def run(self, inputs: list[Any], /) -> list[Any] | None: ...

@@ -47,6 +47,45 @@ Dims walked_shape_of(const NormPass& pass) {
   return std::ranges::any_of(pass.operands, is_per_sample) ? x.shape : as_one_image(x);
 }
 
+NormGeometry norm_geometry_of(const Dims& shape, Index groups) {
+  const auto group_channels = int(groups == 0 ? 1 : shape[1] / groups);
+  double count = groups == 0 ? double(shape[0]) : group_channels;
+  for (int axis = 2; axis < shape.size(); ++axis) count *= double(shape[axis]);
+  return {groups == 0 ? 1 : int(shape[0]), int(shape[1]), group_channels, count};
+}
+
+NormTableArguments arguments_for(const NormTable& table, Addresses addresses) {
+  NormTableArguments arguments{norm_geometry_of(table.shape, table.groups),
+                               static_cast<const float*>(addresses[0]),
+                               static_cast<const float*>(addresses[1]),
+                               coefficients_of(table.weight),
+                               coefficients_of(table.bias),
+                               float(table.epsilon),
+                               static_cast<float*>(const_cast<void*>(addresses.back()))};
+  // One that is absent is not read.
+  arguments.weight.data = addresses[2];
+  arguments.bias.data = addresses[addresses.size() - 2];
+  return arguments;
+}
+
+NormGradientArguments arguments_for(const NormGradientTerms& terms, Addresses addresses) {
+  const NormGeometry geometry = norm_geometry_of(terms.shape, terms.groups);
+  const auto at = [&](std::size_t place) {
+    return static_cast<float*>(const_cast<void*>(addresses[place]));
+  };
+  const Index row = geometry.row();
+  return {geometry,
+          at(0),
+          at(1),
+          at(2) + NormTable::scale * row,
+          at(2) + NormTable::inverse_deviation * row,
+          terms.adds_samples ? geometry.channels : geometry.row(),
+          at(3),
+          at(4),
+          at(5),
+          at(6)};
+}
+
 bool is_elementwise(const ImageMap& map) {
   return map.x.shape == map.y.shape && !map.scale && !map.shift && map.addends.empty();
 }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "algorithm/fold_geometry.hpp"
+#include "algorithm/norm_terms.hpp"
 #include "faltung/streaming.hpp"
 
 namespace faltung {
@@ -35,6 +36,10 @@ std::array<void*, NormPass::slots> addresses_by_slot(const NormPass& pass, Addre
 
 /// The shape of x, with the batch as one long image unless an operand tells the samples apart.
 Dims walked_shape_of(const NormPass& pass);
+
+NormGeometry norm_geometry_of(const Dims& shape, Index groups);
+NormTableArguments arguments_for(const NormTable& table, Addresses addresses);
+NormGradientArguments arguments_for(const NormGradientTerms& terms, Addresses addresses);
 
 /// The same pixels, as one image.
 inline Dims as_one_image(const TensorDesc& x) {

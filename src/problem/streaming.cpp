@@ -55,9 +55,8 @@ class StreamingTable {
     add_image("x", statistics.x);
     const Dims& x = statistics.x.shape;
     check_groups(statistics.groups, x[1]);
-    const Dims count = statistics.groups == 0 ? x[1] : x[0] * statistics.groups;
-    for (const char* name : {"the means", "the variances"})
-      add(name, {DType::f32, count, 1, sizeof(float)}, 1, 1, true);
+    const std::int64_t count = statistics.groups == 0 ? x[1] : x[0] * statistics.groups;
+    for (const char* name : {"the means", "the variances"}) add_floats(name, count, true);
   }
 
   void operator()(const ImageMap& map) {
@@ -106,8 +105,28 @@ class StreamingTable {
     for (const auto slot : {x_factor, constant})
       expect_with(slot, pass.result == NormPass::Result::input_gradient, "the input's gradient");
     for (std::size_t slot = 0; slot < NormPass::slots; ++slot) {
-      if (given[slot]) add_to_norm_pass(NormPass::Slot(slot), *given[slot]);
+      if (const std::optional<TensorDesc>& desc = given[slot])
+        add_to_norm_pass(NormPass::Slot(slot), *desc);
     }
+  }
+
+  void operator()(const NormTable& table) {
+    const std::int64_t row = checked_row_of(table.shape, table.groups);
+    if (!(table.epsilon >= 0)) reject("epsilon is {}, expected 0 or more", table.epsilon);
+    for (const char* name : {"the means", "the variances"})
+      add_floats(name, table.groups == 0 ? row : table.shape[0] * table.groups);
+    add_coefficients("the weight", table.weight, table.shape, table.groups == 0 ? 1 : 2);
+    add_coefficients("the bias", table.bias, table.shape, table.groups == 0 ? 1 : 2);
+    add_floats("the table", NormTable::rows * row, true);
+  }
+
+  void operator()(const NormGradientTerms& terms) {
+    const std::int64_t row = checked_row_of(terms.shape, terms.groups);
+    for (const char* name : {"the sums", "the product sums"}) add_floats(name, row);
+    add_floats("the table", NormTable::rows * row);
+    for (const char* name : {"the weight's gradient", "the bias's gradient"})
+      add_floats(name, terms.adds_samples ? terms.shape[1] : row, true);
+    for (const char* name : {"x_factor", "constant"}) add_floats(name, row, true);
   }
 
   void operator()(const LayerNormGradient& gradient) {
@@ -121,7 +140,7 @@ class StreamingTable {
     expect_tensor("dy", gradient.dy, gradient.x.dtype, shape);
     add_coefficients("the scale", gradient.scale, shape, 1);
     for (const char* name : {"the scale's gradient", "the shift's gradient"})
-      add(name, {DType::f32, shape[1], 1, sizeof(float)}, 1, 1, true);
+      add_floats(name, shape[1], true);
     add_image("dx", gradient.dx, true);
     expect_tensor("dx", gradient.dx, gradient.x.dtype, shape);
   }
@@ -136,6 +155,22 @@ class StreamingTable {
   static void check_groups(std::int64_t groups, std::int64_t channels) {
     if (groups < 0 || (groups > 0 && channels % groups != 0))
       reject("groups is {}, expected 0 or a divisor of the {} channels of x", groups, channels);
+  }
+
+  // The length of a row of a NormTable.
+  static std::int64_t checked_row_of(const Dims& shape, std::int64_t groups) {
+    if (shape.size() < 3 || std::ranges::min(shape) < 1 ||
+        double(shape[0]) * double(shape[1]) > most_streamed_int)
+      reject(
+          "the shape is {}, expected 3 to 5 sizes from 1 on, and fewer than 2^30 channels in all "
+          "samples",
+          to_string(shape));
+    check_groups(groups, shape[1]);
+    return groups == 0 ? shape[1] : shape[0] * shape[1];
+  }
+
+  void add_floats(std::string_view name, std::int64_t count, bool is_written = false) {
+    add(name, {DType::f32, count, 1, sizeof(float)}, 1, 1, is_written);
   }
 
   // x comes first.

@@ -39,7 +39,7 @@ class StreamingGradients : public StreamingFixture {
     }
     if (chance(60)) operands[sum] = operands[product_sum] = floats();
     if (!operands[sum] || chance(50)) operands[y] = image;
-    if (chance(10)) operands[x]->alignment = int(size_of(dtype));
+    if (chance(10)) operands[x] = {dtype, shape, image.strides, int(size_of(dtype))};
     return pass;
   }
 
@@ -63,7 +63,7 @@ class StreamingGradients : public StreamingFixture {
             size * std::abs(of(scale, 1)) + std::abs(pull) + std::abs(of(constant, 0))};
   }
 
-  void check(const NormPass& pass, DType dtype, const Dims& shape) {
+  std::array<Values, NormPass::slots> values_after(const NormPass& pass) {
     std::array<Values, NormPass::slots> values;
     std::array<const GuardedTensor*, NormPass::slots> written{};
     for (std::size_t slot = 0; slot < NormPass::slots; ++slot) {
@@ -75,6 +75,11 @@ class StreamingGradients : public StreamingFixture {
     run(pass);
     for (const auto slot : {sum, product_sum, y})
       values[slot] = written[slot] == nullptr ? Values() : written[slot]->values();
+    return values;
+  }
+
+  void check(const NormPass& pass, DType dtype, const Dims& shape) {
+    const std::array<Values, NormPass::slots> values = values_after(pass);
     const std::size_t pixels = values[x].size() / (shape[0] * shape[1]);
     std::vector<std::array<double, 4>> sums(values[sum].size());
     for (std::size_t at = 0; at < values[x].size(); ++at) {
@@ -173,6 +178,57 @@ TEST_P(StreamingGradients, LayerNormsOfEveryWidth) {
       EXPECT_THAT(results.at(which)->values(),
                   testing::Pointwise(testing::DoubleNear(2e-4), sums.at(which)));
     tensors.clear();
+  }
+}
+
+TEST_P(StreamingGradients, TablesAndTermsOfEachKindOfGroup) {
+  for (const std::int64_t groups : {0, 1, 4, 66, 132}) {
+    SCOPED_TRACE(groups);
+    const Dims shape{3, 132, 5, 2};
+    const std::size_t width = groups == 0 ? 1 : 132 / groups;
+    const std::size_t row = groups == 0 ? 132 : 3 * 132;
+    const double count = 10.0 * double(groups == 0 ? 3 : width);
+    const auto floats = [](std::size_t size) {
+      return TensorDesc::packed(DType::f32, std::int64_t(size));
+    };
+    NormTable table{shape, groups, 0.5,
+                    TensorDesc::packed(DType::bf16, groups == 132 ? Dims{3, 132} : Dims(132))};
+    if (groups != 1) table.bias = TensorDesc{DType::f32, 132, -2};
+    const Values means = place_random(floats(row / width));
+    const Values variances = place_random(floats(row / width), 9);
+    const Values weights = place_random(table.weight.value_or(TensorDesc()));
+    const Values biases = table.bias ? place_random(*table.bias) : Values{0};
+    const GuardedTensor& written = place(floats(NormTable::rows * row));
+    run(table);
+    const Values sums = place_random(floats(row));
+    const Values products = place_random(floats(row));
+    addresses.push_back(written.data());
+    const std::size_t parameters = groups == 66 ? row : 132;
+    const std::array results{&place(floats(parameters)), &place(floats(parameters)),
+                             &place(floats(row)), &place(floats(row))};
+    run(NormGradientTerms{shape, groups, groups != 66});
+
+    Values rows(NormTable::rows * row);
+    std::array wanted{Values(parameters), Values(parameters), Values(row), Values(row)};
+    for (std::size_t at = 0; at < row; ++at) {
+      const double inverse = 1 / std::sqrt(variances[at / width] + 0.5);
+      const double gain = inverse * weights[at % weights.size()];
+      const double bias = biases[at % biases.size()];
+      for (std::size_t place = at;
+           const double value : {means[at / width], gain, bias, bias - means[at / width] * gain,
+                                 inverse, variances[at / width] * count / (count - 1)})
+        rows[std::exchange(place, place + row)] = value;
+      wanted[0][at % parameters] += products[at] * inverse;
+      wanted[1][at % parameters] += sums[at];
+      for (std::size_t other = at - at % width; other < at - at % width + width; ++other) {
+        wanted[2][other] -= gain * products[at] * inverse * inverse / count;
+        wanted[3][other] -= gain * sums[at] / count;
+      }
+    }
+    EXPECT_THAT(written.values(), testing::Pointwise(testing::DoubleNear(2e-6), rows));
+    for (std::size_t which = 0; which < wanted.size(); ++which)
+      EXPECT_THAT(results.at(which)->values(),
+                  testing::Pointwise(testing::DoubleNear(1e-6), wanted.at(which)));
   }
 }
 

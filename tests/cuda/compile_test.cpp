@@ -92,6 +92,8 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   const TensorDesc image = TensorDesc::packed(DType::bf16, {2, 16, 9, 9}, Layout::nhwc);
   plan_pass(gpu,
             Normalization{.x = image, .y = image, .groups = 2, .activation = Activation::silu});
+  plan_pass(gpu, NormTable{image.shape});
+  plan_pass(gpu, NormGradientTerms{image.shape, 2});
   plan_pass(gpu, LayerNormGradient{image, image, image});
   plan_pass(gpu, std::vector{Folding{image, image}});
   // A new algorithm or kernel file has to get a problem in a list above.

@@ -112,7 +112,7 @@ def test_checkpointing(gpu_or_stand_in):
     )
     model.to(gpu_or_stand_in)
 
-    # Eager PyTorch updates the running statistics again as it recomputes, and compiled PyTorch does not.
+    # Only eager PyTorch updates the running statistics again as it recomputes.
     def run(model, call, x):
         return {
             name: one
@@ -207,6 +207,23 @@ def test_results_keep_their_strides_and_stay_apart(gpu_or_stand_in):
     torch.testing.assert_close(results, model(x), check_stride=True)
     assert results[0].data_ptr() != results[1].data_ptr()
     assert "statistics" in fused_words()
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1), (2,), ((3, 2), (3, 1), (1, 0), 1, True), (2, 3)])
+@pytest.mark.usefixtures("without_code_generation")
+def test_max_pooling_picks_the_same_values_among_equals(gpu_or_stand_in, window):
+    def pooled(x, layer):
+        return F.max_pool2d(x, *window), layer(x.nan_to_num(0, 0, 0)).sum()
+
+    x = torch.randint(3, (2, 8, 10, 7), device=gpu_or_stand_in).float()
+    x[0, :, :4], x[1, :, 3:5, 2:4] = -torch.inf, torch.nan
+    model = Function(pooled, nn.Conv2d(8, 8, 1)).to(gpu_or_stand_in)
+    results = []
+    for call in (model, compiled(model)):
+        y, _ = call(own := x.clone().requires_grad_())
+        y.backward(torch.arange(y.numel(), device=y.device).view(y.shape).float())
+        results.append((y, own.grad))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 def test_cuda_graphs(gpu):

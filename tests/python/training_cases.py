@@ -75,7 +75,7 @@ def small(momentum=0.1):
 
 
 def without_kinks(model):
-    """Rounding moves a few values across a kink, which changes the error of a gradient tenfold by chance."""
+    """Rounding moves a few values across a kink, which makes a gradient's error vary tenfold."""
     model[2], model[3].parts[0][2], model[4][2] = nn.SiLU(), nn.GELU(), nn.Sigmoid()
     model[3].parts[3] = nn.SiLU()
     return model
@@ -170,6 +170,7 @@ class RandomNetwork:
             [
                 lambda x, layer: layer(x) * x.detach(),
                 lambda x, layer: layer(layer(x)),
+                lambda x, layer: x + F.max_pool2d(layer(x), 3, 1, 1) if x.dim() == 4 else layer(x),
                 lambda x, layer: layer(x.flatten(1).cumsum(1).view(x.shape) / 20),
                 lambda x, layer: layer(x) + x.mean(),
                 lambda x, layer: layer(F.pad(x, (1, 1)))[..., 1:-1],

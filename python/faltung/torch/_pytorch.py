@@ -73,7 +73,7 @@ def inductor_with_joint_pass(
     version: str,
     whole: Collection[Any],
 ) -> Any:
-    """`rewrite` gets the graph of both passes, in which the operators in `whole` are not decomposed."""
+    """`rewrite` gets the graph of both passes, with the operators in `whole` not decomposed."""
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
 

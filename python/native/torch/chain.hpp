@@ -1,6 +1,7 @@
 // Blocks that run one after the other in one call. Python has laid out their tensors.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <variant>
 
@@ -62,6 +63,12 @@ class Chain {
   /// That of the sequences and the streaming steps.
   std::size_t workspace_bytes() const;
   void run(const std::vector<std::uintptr_t>& bases, std::uintptr_t workspace) const;
+  /// One step of a chain without slices.
+  void run_step(std::size_t step, const std::vector<std::uintptr_t>& bases,
+                std::uintptr_t workspace, Stream stream) const {
+    run_steps(step, step + 1, {bases, std::bit_cast<void*>(workspace), stream});
+  }
+  std::size_t size() const { return plans_.size(); }
   /// After a wait, brings the tallies up to date in which tuning was pending.
   void note_picks() const;
 

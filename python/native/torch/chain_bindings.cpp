@@ -133,14 +133,29 @@ StreamingPlan plan_layer_norm_gradient(Engine& engine, std::string_view device, 
       Device::parse(device));
 }
 
+StreamingPlan plan_norm_table(Engine& engine, std::string_view device, const Integers& shape,
+                              std::int64_t groups, double epsilon,
+                              const std::optional<DescFields>& weight,
+                              const std::optional<DescFields>& bias) {
+  return engine.plan(
+      NormTable{dims_from("the shape", shape), groups, epsilon, desc_from(weight), desc_from(bias)},
+      Device::parse(device));
+}
+
+StreamingPlan plan_gradient_terms(Engine& engine, std::string_view device, const Integers& shape,
+                                  std::int64_t groups, bool adds_samples) {
+  return engine.plan(NormGradientTerms{dims_from("the shape", shape), groups, adds_samples},
+                     Device::parse(device));
+}
+
 void make_chain_call(ChainCall* self, const Exchange& exchange, nb::object adopt,
                      const Chain& chain, std::string_view device, const nb::list& inputs,
-                     const std::vector<DescFields>& results) {
-  std::vector<TensorDesc> descs(results.size());
-  std::ranges::transform(results, descs.begin(),
-                         [](const DescFields& one) { return desc_from(one); });
-  new (self)
-      ChainCall(exchange, std::move(adopt), chain, Device::parse(device), inputs, std::move(descs));
+                     const std::vector<std::tuple<DescFields, std::size_t, std::size_t>>& given) {
+  std::vector<ChainValue> values;
+  values.reserve(given.size());
+  for (const auto& [desc, first, last] : given) values.push_back({desc_from(desc), first, last});
+  new (self) ChainCall(exchange, std::move(adopt), chain, Device::parse(device), inputs,
+                       std::move(values));
 }
 
 StreamingPlan plan_foldings(Engine& engine, std::string_view device,
@@ -173,6 +188,9 @@ void bind_steps(nb::module_& module) {
   module.def("plan_norm_pass", plan_norm_pass, WithoutGil());
   module.def("plan_layer_norm_gradient", plan_layer_norm_gradient, "engine"_a, "device"_a, "x"_a,
              "dy"_a, "dx"_a, "epsilon"_a, "scale"_a.none(), WithoutGil());
+  module.def("plan_norm_table", plan_norm_table, "engine"_a, "device"_a, "shape"_a, "groups"_a,
+             "epsilon"_a, "weight"_a.none(), "bias"_a.none(), WithoutGil());
+  module.def("plan_gradient_terms", plan_gradient_terms, WithoutGil());
   module.def("plan_mean", plan_mean, WithoutGil());
   module.def("plan_foldings", plan_foldings, WithoutGil());
 }

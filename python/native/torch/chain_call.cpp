@@ -1,17 +1,23 @@
 #include "chain_call.hpp"
 
 #include <bit>
+#include <functional>
 
 namespace faltung::python {
 
 ChainCall::ChainCall(const Exchange& exchange, nb::object adopt, const Chain& chain, Device device,
-                     const nb::list& inputs, std::vector<TensorDesc> results)
+                     const nb::list& inputs, std::vector<ChainValue> values)
     : exchange_(exchange),
       adopt_(std::move(adopt)),
       chain_(std::make_shared<const Chain>(chain)),
       device_(device),
-      results_(std::move(results)) {
-  const libtorch::Tensor example(TensorDesc::packed(results_.at(0).dtype, 0), device);
+      values_(std::move(values)),
+      lifetimes_(chain.size() + 1) {
+  for (std::size_t at = 0; at < values_.size(); ++at) {
+    lifetimes_.at(values_[at].first_step)[0].push_back(at);
+    lifetimes_.at(values_[at].last_step)[1].push_back(at);
+  }
+  const libtorch::Tensor example(TensorDesc::packed(DType::f32, 0), device);
   const libtorch::TensorInfo info = example.info();
   kind_ = {{}, {}, info.dtype, info.device_type, info.device_index};
   std::vector<std::uintptr_t> unused;
@@ -35,24 +41,37 @@ std::vector<std::int64_t> ChainCall::key_of(const nb::list& inputs,
   return key;
 }
 
+std::vector<libtorch::Tensor> ChainCall::run_steps(const Chain& chain,
+                                                   std::vector<std::uintptr_t> addresses) const {
+  const Stream stream = exchange_.current_stream(device_);
+  const std::size_t inputs = addresses.size();
+  addresses.resize(inputs + values_.size());
+  const auto words = std::int64_t(chain.workspace_bytes() + 3) / 4;
+  const libtorch::Tensor workspace(TensorDesc::packed(DType::f32, words), device_);
+  std::vector<libtorch::Tensor> tensors(values_.size());
+  for (std::size_t step = 0; step < chain.size(); ++step) {
+    for (const std::size_t at : lifetimes_[step][0]) {
+      tensors[at] = {values_[at].desc, device_};
+      prepare_to_fill({tensors[at].address(), values_[at].desc, device_});
+      addresses[inputs + at] = std::bit_cast<std::uintptr_t>(tensors[at].address());
+    }
+    chain.run_step(step, addresses, std::bit_cast<std::uintptr_t>(workspace.address()), stream);
+    for (const std::size_t at : lifetimes_[step][1]) tensors[at] = {};
+  }
+  std::erase_if(tensors, std::logical_not());
+  return tensors;
+}
+
 nb::object ChainCall::run(const nb::list& inputs) {
   std::vector<std::uintptr_t> addresses;
-  addresses.reserve(inputs.size() + results_.size());
+  addresses.reserve(inputs.size() + values_.size());
   if (key_of(inputs, addresses) != key_) return nb::none();
   std::shared_ptr<const Chain> chain = chain_;
   std::vector<libtorch::Tensor> results;
   without_gil([&] {
     for (const auto& [step, pick] : chain->new_picks({}))
       chain = std::make_shared<const Chain>(chain->with_pick(step, pick, 0));
-    for (const TensorDesc& desc : results_) {
-      void* const address = results.emplace_back(desc, device_).address();
-      prepare_to_fill({address, desc, device_});
-      addresses.push_back(std::bit_cast<std::uintptr_t>(address));
-    }
-    libtorch::Tensor workspace;
-    if (const auto bytes = std::int64_t(chain->workspace_bytes()); bytes > 0)
-      workspace = {TensorDesc::packed(DType::f32, (bytes + 3) / 4), device_};
-    chain->run(addresses, workspace ? std::bit_cast<std::uintptr_t>(workspace.address()) : 0);
+    results = run_steps(*chain, std::move(addresses));
   });
   chain_ = std::move(chain);
   nb::list handles;

@@ -11,6 +11,8 @@ StreamingPass plan_pass(const ImageMean& mean);
 StreamingPass plan_pass(const ChannelNorm& norm);
 StreamingPass plan_pass(const ImageStatistics& statistics);
 StreamingPass plan_pass(const NormPass& pass);
+StreamingPass plan_pass(const NormTable& table);
+StreamingPass plan_pass(const NormGradientTerms& terms);
 StreamingPass plan_pass(const LayerNormGradient& gradient);
 /// It takes f64 too, without a scale.
 StreamingPass plan_pass(const ImageMap& map);

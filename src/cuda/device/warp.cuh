@@ -18,8 +18,8 @@ __forceinline__ Real add_over_lanes(Real value) {
 }
 
 /// Every lane gets the sum over its aligned group of `Lanes`.
-template <int Lanes>
-__forceinline__ float add_over_neighbours(float value) {
+template <int Lanes, class Real>
+__forceinline__ Real add_over_neighbours(Real value) {
 #pragma unroll
   for (int distance = Lanes / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(0xffffffffU, value, distance);

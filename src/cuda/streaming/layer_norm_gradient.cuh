@@ -41,7 +41,7 @@ class LayerGradient {
   }
 
   /// All of a warp's lanes call it.
-  __forceinline__ void finish(Index number, const Pixel& pixel, const float* scales) {
+  __forceinline__ void finish(Index number, const Pixel& pixel, const Words<float, run>* scales) {
     Values normalized[held];
     Values scaled[held];
 #pragma unroll
@@ -65,7 +65,7 @@ class LayerGradient {
 #pragma unroll
       for (float& value : normalized[i].at) value = map(value);
       sums_[i].add(scaled[i], normalized[i]);
-      const auto own = *reinterpret_cast<const Words<float, run>*>(scales + channel_of(i));
+      const auto own = scales[i * lanes + lane_number() % lanes];
 #pragma unroll
       for (int at = 0; at < run; ++at) {
         scaled[i].at[at] *= own.at[at];
@@ -120,7 +120,7 @@ template <class Element, LayerGradientShape Shape>
 void layer_norm_gradient(const LayerGradientArguments& arguments) {
   using Gradient = LayerGradient<Element, Shape>;
   constexpr int rows = layer_gradient_threads / Shape.lanes;
-  __shared__ __align__(32) float scales[Gradient::channels];
+  __shared__ Words<float, Shape.run> scales[Shape.lanes * Shape.held];
   __shared__ float totals[layer_gradient_threads / warp_size][2][Gradient::channels];
   Gradient gradient(arguments);
   const Index row = threadIdx.x / (layer_gradient_threads / rows);
@@ -128,7 +128,8 @@ void layer_norm_gradient(const LayerGradientArguments& arguments) {
   auto next = gradient.load(Index{blockIdx.x} * rows + row);
   for (int channel = int(threadIdx.x); channel < arguments.channels;
        channel += layer_gradient_threads)
-    scales[channel] = read_coefficient(arguments.norm.scale, 0, channel, 1);
+    scales[channel / Shape.run].at[channel % Shape.run] =
+        read_coefficient(arguments.norm.scale, 0, channel, 1);
   __syncthreads();
 #pragma unroll 1
   for (Index first = Index{blockIdx.x} * rows; first < arguments.pixels; first += step) {

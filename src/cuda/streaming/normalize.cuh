@@ -31,7 +31,8 @@ void sum_slices(const MomentArguments& arguments) {
   __shared__ Moments rows[Run][streaming_threads];
   const PixelWalk& walk = arguments.walk;
   const Strip<Run> strip(walk);
-  const Element* const first = in_turn<Element>(arguments.x) + strip.offset;
+  const Element* const first = once_written<Element>(arguments.x) + strip.offset;
+  if constexpr (!HasSquares) admit_next_kernel();
   const auto pivots = Vector<Element, Run>::load(first, HasSquares && strip.count > 0);
   float sums[Run] = {};
   float squares[Run] = {};
@@ -43,6 +44,7 @@ void sum_slices(const MomentArguments& arguments) {
       if constexpr (HasSquares) squares[i] += distance * distance;
     }
   });
+  if constexpr (HasSquares) admit_next_kernel();
 #pragma unroll
   for (int i = 0; i < Run; ++i)
     rows[i][threadIdx.x] = moments_around(pivots.at[i], strip.count, sums[i], squares[i]);

@@ -6,12 +6,23 @@
 #include "problem/checked.hpp"
 
 namespace faltung::cuda {
+namespace {
+
+// So that a thread loads its moments at once.
+int threads_for(Index span) {
+  constexpr int most_of_a_thread = 8;
+  for (const int threads : {1, 4, warp_size}) {
+    if (span <= Index{threads} * most_of_a_thread) return threads;
+  }
+  return streaming_threads;
+}
+
+}  // namespace
 
 MomentTotals::MomentTotals(Gpu& gpu, const MomentLayout& layout, Index groups, TotalKind kind,
                            DType dtype, double epsilon)
     : moment_bytes_(checked_mul(checked_mul(layout.images, layout.channels),
                                 checked_mul(layout.slots, sizeof(Moments)))) {
-  constexpr Index most_moments_for_a_warp = 256;
   // Either way, the moments of one result follow each other.
   array_.image_stride = groups > 0 ? layout.channels * layout.slots : layout.slots;
   array_.channel_stride = groups > 0 ? layout.slots : layout.images * layout.slots;
@@ -20,10 +31,10 @@ MomentTotals::MomentTotals(Gpu& gpu, const MomentLayout& layout, Index groups, T
   arguments_.values = layout.pixels * double(layout.channels) / double(arguments_.results);
   arguments_.kind = kind;
   arguments_.epsilon = epsilon;
-  const bool takes_blocks = arguments_.span > most_moments_for_a_warp;
-  blocks_ = ceil_div<Index>(arguments_.results, takes_blocks ? 1 : streaming_threads / warp_size);
+  const int threads = threads_for(arguments_.span);
+  blocks_ = ceil_div<Index>(arguments_.results, streaming_threads / threads);
   kernel_ = gpu.load({"streaming/totals.cuh",
-                      fmt::format("total_moments<{}, {}>", device_type(dtype), takes_blocks),
+                      fmt::format("total_moments<{}, {}>", device_type(dtype), threads),
                       "TotalArguments", streaming_threads, 1, 0, true});
 }
 

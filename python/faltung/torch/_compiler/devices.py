@@ -16,9 +16,13 @@ class Traits(NamedTuple):
     """Of a linear layer's result. Fusing a smaller one saves less than a fold takes."""
     fuses_sums: bool
     """Whether its kernels give a norm's sums. The split form of a gradient takes a pass more."""
+    spells_out_pooling: bool
+    """In training, where that gives Inductor's kernels whole vectors to load."""
 
 
 TRAITS = {
-    "cpu": Traits((torch.float32,), True, False, 0, False),
-    "cuda": Traits((torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, True),
+    "cpu": Traits((torch.float32,), True, False, 0, False, False),
+    "cuda": Traits(
+        (torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, True, True
+    ),
 }

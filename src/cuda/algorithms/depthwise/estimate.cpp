@@ -46,7 +46,8 @@ class Tally {
     cost.bytes = warp_size * c_.element_bytes() * outputs();
     const EpilogueKind& kind = shape_.epilogue_kind;
     cost = (1 + kind.saved_tensors) * cost +
-           Cost{outputs() * (kind.saved_tensors != 0 ? 10 : 0) + outputs() * 5 * kind.has_moments};
+           Cost{outputs() * (kind.saved_tensors != 0 ? 30 : 0) + outputs() * 5 * kind.has_moments};
+    if (kind.saved_tensors != 0) cost.trips += 1;
     // Each store that covers part of a sector is a write of its own.
     if (shape_.is_planar() && !c_.is_gradient())
       cost.bytes *= std::min(count / height_.tile, 32.0 / c_.element_bytes() / shape_.out.columns);
@@ -144,7 +145,10 @@ std::optional<CostEstimate> depthwise_estimate(const Correlation& correlation,
   const EpilogueKind& kind = shape.epilogue_kind;
   const int block_terms = 2 * int(shape.prologue.coefficient_bytes != 0) + 4 * kind.has_moments +
                           4 * kind.saved_tensors;
-  const Block block{depthwise_threads, tally.registers() + block_terms * shape.out.channels};
+  const int saved_words = int(tally.outputs()) * kind.saved_tensors * correlation.element_bytes() /
+                          std::min(4, shape.out.channels * correlation.element_bytes());
+  const Block block{depthwise_threads,
+                    tally.registers() + block_terms * shape.out.channels + saved_words};
   if (resident_blocks(block, limits) == 0) return std::nullopt;
   const Index blocks = Index{shape.blocks()} * correlation.fan_in;
   const Cost arithmetic{tally.products() * (correlation.dtype == DType::f64 ? 2 : 1)};

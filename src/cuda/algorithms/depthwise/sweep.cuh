@@ -19,6 +19,7 @@ struct DepthwiseTile {
   using Real = ComputeType<Element>;
   using Inputs = Row<Element, Shape.in, Shape.axes[2].first_input(), Shape.axes[2].inputs()>;
   using Outputs = Row<Element, Shape.out, 0, columns>;
+  using Saved = SavedRun<Element, Shape.epilogue_kind, channels>;
 
   /// `weights_at(tap)` counts from the block's first tap.
   template <class WeightsAt>
@@ -87,6 +88,18 @@ struct DepthwiseTile {
 #pragma unroll
     for (int c = 0; c < channels; ++c) terms[c] = epilogue_op.terms_of(corner.channel + c);
     auto* first = address_of<Element>(out, corner);
+    // No load could pass the stores below.
+    Saved saved[rows][columns];
+#pragma unroll
+    for (int i = 0; i < rows * columns; ++i) {
+      const bool present = corner.space[1] + i / columns < out.space[1] &&
+                           corner.space[2] + i % columns < out.space[2];
+      saved[i / columns][i % columns] =
+          Saved::load(arguments.block.saved,
+                      down(out, first, i / columns) + i % columns * Outputs::stride, present);
+    }
+    const auto norm =
+        SavedNorm<channels>::load(arguments.block.saved, corner.image, corner.channel);
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
       Outputs results{};
@@ -100,7 +113,8 @@ struct DepthwiseTile {
       }
       const bool has_row = corner.space[1] + row < out.space[1];
       if constexpr (Shape.epilogue_kind.finishes_tiles()) {
-        finish_row(arguments, results, down(out, first, row), corner, has_row, moments);
+        finish_row(results, saved[row], norm, epilogue_op.slope(), down(out, first, row),
+                   has_row ? out.space[2] - corner.space[2] : 0, moments);
       } else {
         results.template store<Shape.epilogue_kind.activation>(
             out, down(out, first, row), corner.space[2], has_row, epilogue_op.slope());
@@ -108,21 +122,16 @@ struct DepthwiseTile {
     }
   }
 
-  /// With an activation's gradient or sums. The channels come last then.
-  static __forceinline__ void finish_row(const SweepArguments& arguments, const Outputs& results,
-                                         Element* line, const Place& corner, bool has_row,
-                                         PivotedSums<channels>& moments) {
-    using Saved = SavedRun<Element, Shape.epilogue_kind, channels>;
+  /// With an activation's gradient or sums. The channels come last then, and `left` columns exist.
+  static __forceinline__ void finish_row(const Outputs& results, const Saved* saved_row,
+                                         const SavedNorm<channels>& norm, float slope,
+                                         Element* line, int left, PivotedSums<channels>& moments) {
     using Values = Vector<Element, channels>;
     constexpr EpilogueKind kind = Shape.epilogue_kind;
-    const auto slope = static_cast<float>(arguments.epilogue.slope);
-    const auto norm =
-        SavedNorm<channels>::load(arguments.block.saved, corner.image, corner.channel);
-    const int left = has_row ? arguments.out.space[2] - corner.space[2] : 0;
 #pragma unroll
     for (int column = 0; column < columns; ++column) {
       Element* const to = line + column * Outputs::stride;
-      const Saved saved = Saved::load(arguments.block.saved, to, column < left);
+      const Saved& saved = saved_row[column];
       const auto bits = kind.saved_tensors != 0
                             ? saved.gradient_bits(results.at[column], norm, slope)
                             : activated_bits<kind.activation>(results.at[column], slope);

@@ -11,17 +11,21 @@ from torch.fx import Graph, GraphModule
 
 from faltung.torch import _pytorch
 from faltung.torch._compiler.devices import TRAITS
-from faltung.torch._compiler.training import activations, norms, pixels
+from faltung.torch._compiler.training import activations, norms, pixels, pooling
 from faltung.torch._compiler.training.convolutions import replace_convolutions
 from faltung.torch._compiler.training.editor import Editor
 from faltung.torch._compiler.training.gradients import Gradients
 from faltung.torch._compiler.training.images import Images
+from faltung.torch._compiler.training.parameters import cast_in_tasks, update_buffers_together
 from faltung.torch._compiler.training.precompile import start_compiling
+from faltung.torch._compiler.training.runs import join_tasks
 from faltung.torch._compiler.training.strides import mark_exposed, update_strides
 from faltung.torch._describe import device_switches
 from faltung.torch._engine import engine
 
-_WHOLE = frozenset([*activations.OPERATORS, *norms.OPERATORS, *pixels.OPERATORS])
+_WHOLE = frozenset(
+    [*activations.OPERATORS, *norms.OPERATORS, *pixels.OPERATORS, *pooling.OPERATORS]
+)
 
 
 def _fuse(editor: Editor) -> None:
@@ -33,10 +37,13 @@ def _fuse(editor: Editor) -> None:
                 images.visit(node)
                 gradients.visit(node)
                 pixels.visit(editor, node)
+                pooling.visit(editor, node)
     editor.remove_unused()
     if editor.tasks():
         replace_convolutions(editor, images)
     images.write_out()
+    cast_in_tasks(editor)
+    update_buffers_together(editor)
 
 
 def rewrite(graph: Graph) -> None:
@@ -51,7 +58,7 @@ def rewrite(graph: Graph) -> None:
             editor.decompose(node)
     editor.remove_unused()
     update_strides(editor)
-    start_compiling(editor)
+    join_tasks(editor, start_compiling(editor))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Turns the three passes of each convolution into tasks, and moves their neighbours' work into them."""
+"""Turns the three passes of each convolution into tasks that do their neighbours' work too."""
 
 import operator
 from dataclasses import dataclass, field
@@ -10,7 +10,6 @@ from torch.fx import Node
 from faltung.torch._compiler.convolutions import refusal_of
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.nodes import (
-    are_equal,
     arguments_of,
     aten,
     is_empty,
@@ -26,8 +25,9 @@ from faltung.torch._compiler.training.gradients import (
     may_take_gradient,
     refusal_of_gradient,
 )
-from faltung.torch._compiler.training.images import SUMS, Image, Images, shift_without_mean
-from faltung.torch._compiler.training.operator import run_task
+from faltung.torch._compiler.training.images import SUMS, Image, Images
+from faltung.torch._compiler.training.norms import has_one_pixel
+from faltung.torch._compiler.training.operator import TASK
 from faltung.torch._compiler.training.tasks import Task
 from faltung.torch._engine import engine
 from faltung.torch._geometry import Geometry
@@ -64,9 +64,6 @@ def _layer_of(node: Node) -> _Layer | None:
     if reason := refusal_of(node):
         engine()._layers.note_unfused(reason, [module_name(node)])
         return None
-    # One pixel has no layout and nothing to fuse, and PyTorch's kernel may as well race.
-    if all(are_equal(shape_of(one)[2:], [1] * len(shape_of(x)[2:])) for one in (x, node)):
-        return None
     own = (one for one in readers(origin(w)) if one.target is aten.convolution_backward.default)
     gradients = [
         one
@@ -93,6 +90,8 @@ def _is_read_only_by(layer: _Layer, node: Node) -> bool:
 def _takes_prologue(layer: _Layer, image: Image, x: Node) -> bool:
     if image.addend or image.gate or not is_like(image.x, x) or not _is_read_only_by(layer, x):
         return False
+    if has_one_pixel(x):
+        return False
     # Each input would be computed several times, in a layer that has no time to spare.
     return not (needs_exponential(image.function) and layer.geometry.groups == shape_of(x)[1])
 
@@ -104,7 +103,7 @@ def _take_input(editor: Editor, layer: _Layer, images: Images) -> None:
     if image and _takes_prologue(layer, image, x):
         layer.image, layer.prologue = {"x": image.x}, image.function
         if norm := image.norm:
-            shift = editor.inline(shift_without_mean, norm.mean, norm.scale, image.shift)
+            shift = norm.row(editor, "input_shift")
             layer.image |= {"input_scale": norm.scale, "input_shift": shift}
         words = [image.norm.kind] if image.norm else []
         words += [image.function.name] * (image.function != Function())
@@ -118,7 +117,7 @@ def _take_input(editor: Editor, layer: _Layer, images: Images) -> None:
 
 
 def _statistics_of(node: Node) -> Node | None:
-    tasks = (user for user in node.users if user.target is run_task)
+    tasks = (user for user in node.users if user.target is TASK)
     found = next((one for one in tasks if task_of(one).kind == "statistics"), None)
     return found if TRAITS[type_of(node)[0].type].fuses_sums else None
 
@@ -129,7 +128,7 @@ def _gradient_after(dx: Node | None) -> Node | None:
         return None
     (user,) = dx.users
     if (
-        user.target is not run_task
+        user.target is not TASK
         or task_of(user).kind != "gradient"
         or "y" not in task_of(user).results
     ):
@@ -193,7 +192,7 @@ def _replace_backward_data(editor: Editor, layer: _Layer, node: Node, dx: Node) 
 
 def _channel_sums_of(editor: Editor, dy: Node) -> Node | None:
     """If the task that writes it gives them too."""
-    if dy.target is not operator.getitem or dy.args[0].target is not run_task or dy.args[1] != 0:
+    if dy.target is not operator.getitem or dy.args[0].target is not TASK or dy.args[1] != 0:
         return None
     task = task_of(dy.args[0])
     has_sums = task.kind == "gradient" and task.results[1:] == SUMS and task.groups == 0

@@ -1,5 +1,6 @@
 """Looks through the nodes that keep a tensor's values in their order: views, copies and casts."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +49,7 @@ def origin(node: Node) -> Node:
 def exact_lineage(node: Node) -> list[Node]:
     """As far as no cast has rounded."""
     nodes = lineage(node)
-    for at, (later, earlier) in enumerate(zip(nodes, nodes[1:], strict=False)):
+    for at, (later, earlier) in enumerate(itertools.pairwise(nodes)):
         if type_of(later)[1] not in (torch.float32, type_of(earlier)[1]):
             return nodes[: at + 1]
     return nodes

@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from faltung.torch import _pytorch
 from faltung.torch._compiler.nodes import aten, shape_of, type_of
 from faltung.torch._compiler.training.copies import CAST
-from faltung.torch._compiler.training.operator import run_task
-from faltung.torch._compiler.training.tasks import Task, parse
+from faltung.torch._compiler.training.operator import TASK
+from faltung.torch._compiler.training.tasks import Task, parse_task, text_of
 
 # The others say where a node comes from, in which pass it runs, and whether it is computed again.
 _OF_VALUES = (
@@ -31,7 +31,7 @@ def value_of(argument: Any) -> Any:
 
 
 def task_of(node: Node) -> Task:
-    return parse(node.args[2])
+    return parse_task(node.args[2])
 
 
 def operands_of(node: Node) -> dict[str, Node]:
@@ -49,6 +49,8 @@ class Editor:
         self.added: set[Node] = set()
         self.kept: set[Node] = set()
         """They stay although nothing reads them yet."""
+        self.read_whole: set[Node] = set()
+        """The origins of tensors that are best written out although no task reads them."""
         self._meta: dict[str, Any] = {}
         self._inputs = value_of(graph.find_nodes(op="placeholder"))
 
@@ -119,12 +121,27 @@ class Editor:
     ) -> dict[str, Node]:
         """Gives its results by name. Without `sizes`, the main one is like the first operand."""
         given = {name: node for name, node in operands.items() if node is not None}
-        nodes, text = list(given.values()), task._replace(operands=tuple(given)).text()
-        node = self.call(run_task, nodes, sizes or self.sizes_of(nodes[0]), text)
-        return {name: self.call(operator.getitem, node, at) for at, name in enumerate(task.results)}
+        nodes, text = list(given.values()), text_of(task._replace(operands=tuple(given)))
+        node = self.call(TASK, nodes, sizes or self.sizes_of(nodes[0]), text)
+        return dict(zip(task.results, self.items(node), strict=True))
+
+    def items(self, node: Node) -> list[Node]:
+        return [self.call(operator.getitem, node, at) for at in range(len(node.meta["val"]))]
+
+    def cast_task(
+        self,
+        node: Node,
+        dtype: torch.dtype,
+        sizes: list[Any],
+        factor: float = 1.0,
+        order: tuple[int, ...] = (),
+    ) -> Node:
+        """For a parameter or a value for each channel. Axes of one element may come or go."""
+        task = Task("cast", order=order, number=factor, dtype=str(dtype).removeprefix("torch."))
+        return self.task(task, {"x": node}, sizes)["y"]
 
     def tasks(self) -> list[Node]:
-        return list(self.graph.find_nodes(op="call_function", target=run_task))
+        return list(self.graph.find_nodes(op="call_function", target=TASK))
 
     def replace(self, old: Node, new: Node) -> None:
         """The new node may have another type. Casts of the old one to that type are dropped."""

@@ -22,7 +22,7 @@ from faltung.torch._compiler.training.copies import (
 )
 from faltung.torch._compiler.training.editor import Editor, results_of
 from faltung.torch._compiler.training.images import SUMS, Image, Images, by_sample, has_one_pixel_of
-from faltung.torch._compiler.training.norms import Norm, is_wide_image
+from faltung.torch._compiler.training.norms import Norm, has_one_pixel, is_streamed
 from faltung.torch._compiler.training.tasks import Task
 
 
@@ -43,9 +43,12 @@ def may_take_gradient(dy: Node) -> bool:
     if node.target is not aten.convolution_backward.default or refusal_of_gradient(node):
         return False
     stride, _, _, transposed, _, groups = node.args[4:10]
-    # The phases of a strided one are best left to launches of their own.
-    is_whole = transposed or set(stride) == {1} or groups == shape_of(dy)[1]
-    return is_whole and TRAITS[type_of(dy)[0].type].fuses_sums and len(readers(dy)) == 1
+    # A strided one is best left to a launch for each phase. A depthwise one is bound by its own
+    # arithmetic, and loses more than a pass takes.
+    gains = (
+        (transposed or set(stride) == {1}) and groups < shape_of(dy)[1] and not has_one_pixel(dy)
+    )
+    return gains and TRAITS[type_of(dy)[0].type].fuses_sums and len(readers(dy)) == 1
 
 
 def refusal_of_gradient(node: Node) -> str | None:
@@ -73,7 +76,7 @@ class Gradients:
         if image is None:
             x = origin(saved)
             is_convolved = (
-                x.target is aten.convolution.default and is_like(x, node) and is_wide_image(x)
+                x.target is aten.convolution.default and is_like(x, node) and is_streamed(x)
             )
             is_argument = has_derivative_at_result(function) or not reads_result
             return _Activation(Image(x), function, None) if is_convolved and is_argument else None
@@ -100,11 +103,10 @@ class Gradients:
         expanded, count = node.args
         if expanded.target is not aten.expand.default or not has_one_pixel_of(expanded.args[0], x):
             return None
-        floats: Node = self._editor.inline(by_sample, expanded.args[0], count)
-        return floats
+        return by_sample(self._editor, expanded.args[0], count)
 
     def _terms_of(self, dy: Node, x: Node, reader: Node | None) -> dict[str, Node]:
-        """As (dy + dy2) * gate + offset. With a reader, only a sum that nothing else reads comes apart."""
+        """As (dy + dy2) * gate + offset. Given a reader, a sum with another one stays whole."""
         dy = self._like(dy, x)
         if offset := self._spread(dy, x):
             return {"gate": offset}
@@ -121,7 +123,10 @@ class Gradients:
     def _gated(self, node: Node, x: Node) -> dict[str, Node]:
         for dy, gate in (node.args, node.args[::-1]) if node.target is aten.mul.Tensor else ():
             if is_like(dy, x) and has_one_pixel_of(gate, x):
-                return {"dy": earliest(dy), "gate": self._editor.inline(by_sample, gate)}
+                return {
+                    "dy": earliest(dy),
+                    "gate": self._images.gates.get(earliest(gate)) or by_sample(self._editor, gate),
+                }
         return {"dy": earliest(node)}
 
     def _take_activation(self, node: Node, activation: _Activation) -> None:
@@ -141,10 +146,17 @@ class Gradients:
         function, operands, sums = self._first_pass(node, norm, needs_sums)
         results: list[Any] = [None] * 3
         if needs_sums:
-            given = norm.x, *sums, norm.inverse_deviation, norm.scale, norm.groups
-            *results[1:], x_factor, constant = editor.inline(
-                norms.gradient_terms, *given, norm.kind == "group norm"
+            names = ("weight_gradient", "bias_gradient", "x_factor", "constant")
+            task = Task(
+                "terms",
+                results=names,
+                groups=norm.groups,
+                adds_samples=norm.kind != "instance norm",
             )
+            given = {**dict(zip(SUMS, sums, strict=True)), "table": norm.table}
+            *results[1:], x_factor, constant = editor.task(
+                task, given, editor.sizes_of(norm.x)
+            ).values()
             operands |= {} if norm.is_frozen else {"x_factor": x_factor, "constant": constant}
         if 0 in wanted:
             dx = editor.task(Task("input_gradient", activation=function), operands)["y"]

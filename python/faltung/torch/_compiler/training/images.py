@@ -2,11 +2,9 @@
 compute it from what the convolution wrote. Only the others are written out."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from faltung.torch._compiler.convolutions import refusal_of
@@ -19,6 +17,7 @@ from faltung.torch._compiler.training.activations import (
     has_derivative_at_result,
 )
 from faltung.torch._compiler.training.copies import (
+    earliest,
     earliest_like,
     first_copies_like,
     is_like,
@@ -27,15 +26,14 @@ from faltung.torch._compiler.training.copies import (
     readers,
 )
 from faltung.torch._compiler.training.editor import Editor, results_of
-from faltung.torch._compiler.training.norms import Norm, is_wide_image
-from faltung.torch._compiler.training.operator import run_task
+from faltung.torch._compiler.training.norms import Norm, is_streamed
+from faltung.torch._compiler.training.operator import TASK
 from faltung.torch._compiler.training.tasks import Task
 
 SUMS = ("sum", "product_sum")
 
 
-@dataclass(frozen=True)
-class Image:
+class Image(NamedTuple):
     """function((x - mean) * scale + shift + addend * addend_scale) * gate"""
 
     x: Node
@@ -56,18 +54,20 @@ class Image:
         return {"x": self.x, **norm, **rest}
 
 
-def shift_without_mean(mean: Tensor, scale: Tensor, *shifts: Tensor | None) -> Tensor:
-    return sum((one for one in shifts if one is not None), -(mean * scale))
-
-
 def has_one_pixel_of(node: Any, image: Node) -> bool:
     shape = shape_of(image)
     is_there = is_taken(node) and type_of(node)[0] == type_of(image)[0]
     return is_there and are_equal(shape_of(node), [*shape[:2], *[1] * len(shape[2:])])
 
 
-def by_sample(pixel: Tensor, divisor: Any = 1) -> Tensor:
-    return (pixel.flatten(1).float() / divisor).contiguous()
+def by_sample(editor: Editor, pixel: Node, divisor: Any = 1) -> Node:
+    """The floats of its samples and channels."""
+    if isinstance(divisor, Node):
+        floats: Node = editor.inline(
+            lambda one, count: (one.flatten(1).float() / count).contiguous(), pixel, divisor
+        )
+        return floats
+    return editor.cast_task(earliest(pixel), torch.float32, editor.sizes_of(pixel)[:2], 1 / divisor)
 
 
 def is_over_space(node: Node) -> bool:
@@ -83,11 +83,13 @@ class Images:
         self._images: dict[Node, Image] = {}
         self._written: dict[Node, Node] = {}
         self._norms: dict[Node, Norm] = {}
+        self.gates: dict[Node, Node] = {}
+        """The floats that the forward pass has made of them."""
         self.epilogues: dict[Node, Function] = {}
         """The convolutions whose nodes stand for their activated results."""
 
     def find(self, node: Any) -> Image | None:
-        """For a node of the image's shape, which has not been rounded to another type than its own."""
+        """For a node of the image's shape that has been rounded to no type but the image's."""
         if not is_taken(node):
             return None
         nodes = lineage(node)
@@ -140,9 +142,9 @@ class Images:
 
     def _activated(self, node: Node, function: Function) -> Image | None:
         if image := self.find(node.args[0]):
-            return replace(image, function=function) if image.is_linear() else None
+            return image._replace(function=function) if image.is_linear() else None
         x = origin(node.args[0])
-        if x.target is not aten.convolution.default or not is_like(x, node) or not is_wide_image(x):
+        if x.target is not aten.convolution.default or not is_like(x, node) or not is_streamed(x):
             return None
         if x in self.epilogues or earliest_like(node.args[0], x) is not x:
             return None
@@ -166,19 +168,21 @@ class Images:
             and not other.addend
             and is_like(other.x, image.x)
         ):
-            terms = other.norm.mean, other.norm.scale, other.shift, image.shift
-            shift = self._editor.inline(shift_without_mean, *terms)
-            return replace(image, shift=shift, addend=other.x, addend_scale=other.norm.scale)
+            shift = self._editor.call(
+                aten.add.Tensor, other.norm.row(self._editor, "input_shift"), image.shift
+            )
+            return image._replace(shift=shift, addend=other.x, addend_scale=other.norm.scale)
         addend = (
             earliest_like(second, image.x) if are_equal(shape_of(second), shape_of(first)) else None
         )
-        return None if addend is None else replace(image, addend=addend)
+        return None if addend is None else image._replace(addend=addend)
 
     def _gated(self, first: Any, gate: Any) -> Image | None:
         image = self.find(first)
         if image is None or image.gate or not has_one_pixel_of(gate, image.x):
             return None
-        return replace(image, gate=self._editor.inline(by_sample, gate))
+        self.gates[earliest(gate)] = floats = by_sample(self._editor, gate)
+        return image._replace(gate=floats)
 
     def _take_sums(self, node: Node) -> None:
         """As the mean of squeeze-excite, and the gradient of its gate."""
@@ -197,19 +201,24 @@ class Images:
             "activation", results=SUMS, activation=image.function, groups=shape_of(image.x)[1]
         )
         sums = self._editor.task(task, {**image.operands(), "dy": dy})["sum"]
-
-        def finished(sums: Tensor, x: Tensor) -> Tensor:
-            result = sums / math.prod(x.shape[2:]) if node.target is aten.mean.dim else sums
-            return result.reshape(*sums.shape, *[1] * (len(shape_of(node)) - 2))
-
-        self._editor.replace(node, self._editor.inline(finished, sums, image.x))
+        pixels = math.prod(shape_of(image.x)[2:]) if node.target is aten.mean.dim else 1
+        if not isinstance(pixels, int):
+            sums, pixels = (
+                self._editor.inline(lambda one, x: one / math.prod(x.shape[2:]), sums, image.x),
+                1,
+            )
+        sizes = [*self._editor.sizes_of(sums), *[1] * (len(shape_of(node)) - 2)]
+        node.replace_all_uses_with(
+            self._editor.cast_task(sums, type_of(node)[1], sizes, 1 / pixels)
+        )
 
     def write_out(self) -> None:
         """Those that a task reads. Inductor computes the others within whatever reads them."""
         for node, written in reversed(self._written.items()):
             copies = first_copies_like(node, written) if node.users else []
             self._editor.kept.remove(written)
-            if any(user.target is run_task for one in copies for user in one.users):
+            has_task = any(user.target is TASK for one in copies for user in one.users)
+            if has_task or node in self._editor.read_whole:
                 for one in copies:
                     one.replace_all_uses_with(written)
                     self._editor.remove_if_unused(one)

@@ -1,7 +1,5 @@
-"""Batch, instance and group norms. The engine sums over the image, and Inductor does what is left,
-which is arithmetic on a few numbers for each channel."""
+"""Batch, instance and group norms: their statistics, their tables and their running statistics."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +20,7 @@ from faltung.torch._compiler.nodes import (
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 from faltung.torch._compiler.training.copies import exact_lineage, origin, readers
 from faltung.torch._compiler.training.editor import Editor, results_of
-from faltung.torch._compiler.training.tasks import Task
+from faltung.torch._compiler.training.tasks import TABLE_ROWS, Task
 from faltung.torch._describe import refusal_of_device
 from faltung.torch._engine import engine
 
@@ -34,79 +32,64 @@ BACKWARD = (aten.native_batch_norm_backward.default, aten.native_group_norm_back
 OPERATORS = (*FORWARD, *BACKWARD)
 
 
-def is_wide_image(node: Node) -> bool:
-    """With channels to fill a vector, and more than one pixel."""
+def has_one_pixel(node: Node) -> bool:
+    return are_equal(shape_of(node)[2:], [1] * len(shape_of(node)[2:]))
+
+
+def is_streamed(node: Node) -> bool:
+    """Whether it is an image with channels to fill a vector, or with one pixel and so no layout."""
     if not is_taken(node) or not 3 <= len(shape := shape_of(node)) <= 5 or is_empty(node):
         return False
-    if not isinstance(shape[1], int) or are_equal(shape[2:], [1] * len(shape[2:])):
-        return False
-    return shape[1] >= LEAST_CHANNELS_LAST and not refusal_of_device(*type_of(node), engine())
+    is_wide = isinstance(shape[1], int) and (shape[1] >= LEAST_CHANNELS_LAST or has_one_pixel(node))
+    return is_wide and not refusal_of_device(*type_of(node), engine())
 
 
 @dataclass(frozen=True)
 class Norm:
-    """z = (x - mean) * scale + shift. Those are floats for each channel, or each sample and channel."""
+    """z = (x - mean) * scale + shift. Those are floats by channel, or by sample and channel."""
 
     kind: str
     x: Node
     groups: int
     """In each sample, or 0 for a batch norm."""
     is_frozen: bool
+    table: Node
     mean: Node
-    inverse_deviation: Node
     scale: Node
-    shift: Node | None
+    shift: Node
+
+    def row(self, editor: Editor, name: str) -> Node:
+        return _row_of(editor, self.table, name)
 
 
-def _terms_behind_a_mean(x: Tensor, groups: int) -> Any:
-    return math.prod(x.shape[2:]) * (x.shape[1] // groups if groups else x.shape[0])
+def _row_of(editor: Editor, table: Node, name: str) -> Node:
+    return editor.call(aten.select.int, table, 0, TABLE_ROWS.index(name))
 
 
-def _by_channel(values: Tensor, x: Tensor) -> Tensor:
-    if values.dim() == 1:
-        return values
-    return values[:, :, None].expand(-1, -1, x.shape[1] // values.shape[1]).flatten(1).contiguous()
+def _parameter(editor: Editor, node: Node | None, x: Node, is_flat: bool) -> Node | None:
+    """An instance norm has them for each sample, as a rule by repeating them."""
+    if node is None or not is_flat:
+        return node
+    if node.target is aten.repeat.default and are_equal(shape_of(node.args[0]), shape_of(x)[1:2]):
+        source: Node = node.args[0]
+        return source
+    return editor.call(
+        aten.view.default, editor.inline(Tensor.contiguous, node), [-1, shape_of(x)[1]]
+    )
 
 
-def _coefficients(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    is_flat: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """The inverse deviations of the groups, and then the fields of a Norm."""
-
-    def floats(values: Tensor) -> Tensor:
-        return (values.reshape(x.shape[:2]) if is_flat else values).float().contiguous()
-
-    if is_flat:
-        mean, variance = floats(mean), floats(variance)
-    of_groups = torch.rsqrt(variance.float() + eps)
-    inverse = _by_channel(of_groups, x)
-    scale = inverse if weight is None else inverse * floats(weight)
-    centre = _by_channel(mean.float().contiguous(), x)
-    return of_groups, centre, inverse, scale, None if bias is None else floats(bias)
+def _running(now: list[Tensor], before: list[Tensor], momentum: float) -> list[Tensor]:
+    pairs = zip(now, before, strict=True)
+    return [
+        torch.add(old.float() * (1 - momentum), new.flatten(), alpha=momentum) for new, old in pairs
+    ]
 
 
-def _running(
-    x: Tensor, groups: int, now: list[Tensor], before: list[Tensor], momentum: float
-) -> list[Tensor]:
-    # In a tensor, since a symbolic size would else be fixed.
-    count = torch.scalar_tensor(_terms_behind_a_mean(x, groups), device=x.device)
-    unbiased = [now[0], now[1] * (count / (count - 1))]
-    pairs = zip(unbiased, before, strict=True)
-    return [momentum * new.flatten() + (1 - momentum) * old.float() for new, old in pairs]
-
-
-def _normalized(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+def _normalized(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     def spread(values: Tensor) -> Tensor:
         return values.reshape(*values.shape, *[1] * (x.dim() - 2))
 
-    scaled = (x.float() - spread(mean)) * spread(scale)
-    return scaled if shift is None else scaled + spread(shift)
+    return (x.float() - spread(mean)) * spread(scale) + spread(shift)
 
 
 def _image_under(node: Node) -> tuple[Node, bool]:
@@ -152,21 +135,42 @@ def take_forward(editor: Editor, node: Node) -> tuple[Norm, Node] | None:
     x, is_flat = _image_under(given) if is_taken(given) else (given, False)
     groups = rest[-1] if is_group else shape_of(x)[1] if is_flat else 0
     tensors = [one for one in (weight, bias, *running) if one is not None]
-    if not is_wide_image(x) or not all(is_weight_for(one, x) for one in tensors):
+    if not is_streamed(x) or not all(is_weight_for(one, x) for one in tensors):
         return None
-    if not all(isinstance(one, int | float) for one in (eps, rest[-1])) or (is_group and is_flat):
+    if (
+        not all(isinstance(one, int | float) for one in (eps, rest[-1]))
+        or (is_group and is_flat)
+        or eps < 0
+    ):
         return None
     if (is_frozen and node.target is not _FROZEN) or not _is_beside_a_convolution(node, x):
         return None
-    task = Task("statistics", results=("mean", "variance"), groups=groups)
-    statistics = running if is_frozen else list(editor.task(task, {"x": x}).values())
-    inverse, *fields = editor.inline(_coefficients, x, *statistics, weight, bias, eps, is_flat)
+    if is_frozen:
+        mean, variance = (editor.cast(one, torch.float32) for one in running)
+    else:
+        mean, variance = editor.task(
+            Task("statistics", results=("mean", "variance"), groups=groups), {"x": x}
+        ).values()
+    weight, bias = (_parameter(editor, one, x, is_flat) for one in (weight, bias))
+    operands = {"mean": mean, "variance": variance, "weight": weight, "bias": bias}
+    table = editor.task(
+        Task("table", results=("table",), groups=groups, number=eps), operands, editor.sizes_of(x)
+    )["table"]
     kind = "group norm" if is_group else "instance norm" if is_flat else "batch norm"
-    norm = Norm(kind, x, groups, is_frozen, *fields)
+    norm = Norm(
+        kind,
+        x,
+        groups,
+        is_frozen,
+        table,
+        *(_row_of(editor, table, name) for name in TABLE_ROWS[:3]),
+    )
     values = editor.inline(_normalized, x, norm.mean, norm.scale, norm.shift)
-    results = [editor.cast(values, type_of(given)[1]), statistics[0], inverse]
+    inverse = editor.inline(lambda variances: torch.rsqrt(variances + eps), variance)
+    results = [editor.cast(values, type_of(given)[1]), mean, inverse]
     if node.target is _TRACKING:
-        results += editor.inline(_running, x, groups, statistics, running, rest[-1])
+        now = [norm.mean, norm.row(editor, "unbiased_variance")]
+        results += editor.inline(_running, now, running, rest[-1])
     for place, old in results_of(node).items():
         # A frozen norm saves nothing. Its gradient is found by the first of its empty results.
         if place == 0 or not is_frozen:
@@ -177,25 +181,3 @@ def take_forward(editor: Editor, node: Node) -> tuple[Norm, Node] | None:
 def saved_mean_of(node: Node) -> Any:
     """Of a norm's gradient."""
     return node.args[5 if node.target is aten.native_batch_norm_backward.default else 2]
-
-
-def gradient_terms(
-    x: Tensor,
-    sums: Tensor,
-    products: Tensor,
-    inverse: Tensor,
-    scale: Tensor,
-    groups: int,
-    adds_samples: bool,
-) -> list[Tensor]:
-    """The gradients of the weight and the bias, and the x_factor and the constant of that of x."""
-
-    def of_group(values: Tensor) -> Tensor:
-        if groups not in (0, x.shape[1]):
-            values = _by_channel(values.unflatten(1, (groups, -1)).sum(2), x)
-        return values / -_terms_behind_a_mean(x, groups)
-
-    parameters = [
-        one.sum(0) if adds_samples else one.flatten() for one in (products * inverse, sums)
-    ]
-    return [*parameters, of_group(scale * products) * inverse * inverse, of_group(scale * sums)]

@@ -1,4 +1,4 @@
-"""The operator faltung::task."""
+"""The operator faltung::run_tasks, and faltung::task, which only the rewrite of a graph holds."""
 
 import weakref
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ from torch import Tensor
 from faltung import _native
 from faltung.torch._compiler import stateless
 from faltung.torch._compiler.training.plans import plan_call
-from faltung.torch._compiler.training.tasks import Task, parse
+from faltung.torch._compiler.training.tasks import Layout, Recipe, parse_recipe, parse_task
+from faltung.torch._geometry import Operand
 from faltung.torch._describe import rehearsals
 from faltung.torch._dispatch import after_waits
 from faltung.torch._engine import Engine, engine
 
 # A stream of new sizes must not take ever more memory.
-_MOST_KEYS = 8192
+_MOST_KEYS = 1024
 _MOST_CALLS_OF_A_KEY = 4
 
 
@@ -31,13 +32,13 @@ class _Calls:
 _calls: weakref.WeakKeyDictionary[Engine, _Calls] = weakref.WeakKeyDictionary()
 
 
-def _compile_graph(task: Task, like: Tensor, calls: _Calls) -> None:
-    if not task.all_problems or task.all_problems in calls.compiled:
+def _compile_graph(recipe: Recipe, like: Tensor, calls: _Calls) -> None:
+    if not recipe.all_problems or recipe.all_problems in calls.compiled:
         return
     if not torch.cuda.is_current_stream_capturing():
-        calls.compiled.add(task.all_problems)
-        stateless.compile_first_kernels(list(task.all_problems), like.device)
-        stateless.check_first_kernels(list(task.all_problems), like.device)
+        calls.compiled.add(recipe.all_problems)
+        stateless.compile_first_kernels(list(recipe.all_problems), like.device)
+        stateless.check_first_kernels(list(recipe.all_problems), like.device)
 
 
 def problems_so_far() -> list[str]:
@@ -45,27 +46,35 @@ def problems_so_far() -> list[str]:
     return [one for problems in list(_calls.get(engine(), _Calls()).compiled) for one in problems]
 
 
-def _run(operands: list[Tensor], shape: list[int], text: str) -> list[Tensor]:
+def _run(inputs: list[Tensor], symbols: list[int], text: str) -> list[Tensor]:
     runner = rehearsals[-1].engine if rehearsals else engine()
     calls = _calls.get(runner) or _calls.setdefault(runner, _Calls())
-    key = text, operands[0].shape, *shape
+    key = text, inputs[0].shape, *symbols
     known = calls.by_key.get(key, ())
     for call in known:
-        if (results := call.run(operands)) is not None:
+        if (results := call.run(inputs)) is not None:
             return results
-    _compile_graph(parse(text), operands[0], calls)
-    call = plan_call(parse(text), operands, shape, runner)
+    _compile_graph(parse_recipe(text), inputs[0], calls)
+    call = plan_call(parse_recipe(text), inputs, symbols, runner)
     if len(calls.by_key) >= _MOST_KEYS:
         calls.by_key = {}
     calls.by_key[key] = [call, *known][:_MOST_CALLS_OF_A_KEY]
     # Another thread may have changed a setting of PyTorch's meanwhile.
-    return call.run(operands) or _run(operands, shape, text)
+    return call.run(inputs) or _run(inputs, symbols, text)
 
 
-def _shapes_only(operands: Sequence[Tensor], shape: Sequence[Any], text: str) -> list[Tensor]:
-    like = operands[0]
-    layouts = parse(text).layouts(shape, like.dtype)
+def _empty(like: Tensor, layouts: Sequence[Layout]) -> list[Tensor]:
     return [like.new_empty_strided(one.shape, one.strides, dtype=dtype) for one, dtype in layouts]
+
+
+def _shapes_of_task(operands: Sequence[Tensor], shape: Sequence[Any], text: str) -> list[Tensor]:
+    return _empty(operands[0], parse_task(text).layouts(shape, operands[0].dtype))
+
+
+def _shapes_of_recipe(inputs: Sequence[Tensor], symbols: Sequence[Any], text: str) -> list[Tensor]:
+    recipe = parse_recipe(text)
+    layouts = recipe.layouts([(Operand(0, (), ()), one.dtype) for one in inputs], symbols)
+    return _empty(inputs[0], [layouts[value] for value in recipe.outputs])
 
 
 def _note_picks() -> None:
@@ -76,8 +85,11 @@ def _note_picks() -> None:
 
 _library = torch.library.Library("faltung", "FRAGMENT")
 _library.define("task(Tensor[] operands, SymInt[] shape, str task) -> Tensor[]")
-_library.impl("task", _run, "CPU")
-_library.impl("task", _run, "CUDA")
-torch.library.register_fake("faltung::task", _shapes_only, lib=_library)
+_library.define("run_tasks(Tensor[] inputs, SymInt[] symbols, str recipe) -> Tensor[]")
+_library.impl("run_tasks", _run, "CPU")
+_library.impl("run_tasks", _run, "CUDA")
+torch.library.register_fake("faltung::task", _shapes_of_task, lib=_library)
+torch.library.register_fake("faltung::run_tasks", _shapes_of_recipe, lib=_library)
 after_waits.append(_note_picks)
-run_task = torch.ops.faltung.task.default
+TASK = torch.ops.faltung.task.default
+RUN_TASKS = torch.ops.faltung.run_tasks.default

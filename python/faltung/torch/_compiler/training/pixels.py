@@ -1,4 +1,4 @@
-"""Layer norms and the activations of linear layers, on images whose channels are their last axis."""
+"""Layer norms and the activations of linear layers, on images whose last axis is the channels."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ from faltung.torch._compiler.training.copies import (
 )
 from faltung.torch._compiler.training.editor import Editor, results_of
 from faltung.torch._compiler.training.images import SUMS
-from faltung.torch._compiler.training.norms import is_wide_image
+from faltung.torch._compiler.training.norms import is_streamed
 from faltung.torch._compiler.training.tasks import Task
 
 OPERATORS = (aten.native_layer_norm.default, aten.native_layer_norm_backward.default)
@@ -53,7 +53,7 @@ def _pixels_under(node: Node) -> Node | None:
     if len(normalized) != 1 or not moves_axis(pixels, 1, -1) or earliest_like(x, pixels) is None:
         return None
     image = pixels.args[0]
-    if origin(image).target is not aten.convolution.default or not is_wide_image(image):
+    if origin(image).target is not aten.convolution.default or not is_streamed(image):
         return None
     has_weights = all(one is None or is_weight_for(one, x) for one in (weight, bias))
     is_plain = isinstance(eps, float) and eps >= 0 and shape_of(image)[1] <= _MOST_NORMALIZED
@@ -91,11 +91,11 @@ def _take_layer_norm(editor: Editor, node: Node) -> None:
         return
     _, _, weight, bias, eps = arguments_of(node)
     x = earliest(pixels.args[0])
-    y = editor.task(Task("layer norm", epsilon=eps), {"x": x, "scale": weight, "shift": bias})["y"]
+    y = editor.task(Task("layer norm", number=eps), {"x": x, "scale": weight, "shift": bias})["y"]
     editor.replace(results[0], _as_pixels(editor, y))
     for gradient, dy in dys.items():
         with editor.at(gradient):
-            task = Task("layer norm gradient", results=("y", "product_sum", "sum"), epsilon=eps)
+            task = Task("layer norm gradient", results=("y", "product_sum", "sum"), number=eps)
             given = {"x": x, "dy": dy and _as_image(editor, dy), "scale": weight}
             dx, *parameters = editor.task(task, given).values()
             new = [_as_pixels(editor, dx), *parameters]
@@ -117,7 +117,7 @@ def _take_activation(editor: Editor, node: Node) -> None:
     function = activation_of(node)
     if function and needs_exponential(function) and _is_linear_layer(node.args[0]):
         x = _as_image(editor, earliest(node.args[0]))
-        if is_wide_image(x):
+        if is_streamed(x):
             y = editor.task(Task("activation", activation=function), {"x": x})["y"]
             node.replace_all_uses_with(_as_pixels(editor, y))
 
@@ -135,7 +135,7 @@ def _take_gradient(editor: Editor, node: Node) -> None:
         and reader.args[1] == [0]
         and is_like(copy, origin(node.args[1]))
     ]
-    if not sums or not is_wide_image(x) or not is_like(dy, x):
+    if not sums or not is_streamed(x) or not is_like(dy, x):
         return
     results = editor.task(
         Task("gradient", results=("y", *SUMS), activation=function), {"x": x, "dy": dy}

@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -17,16 +19,16 @@ from faltung.torch._geometry import Operand
 _PROBLEMS_AT_ONCE = 16
 
 
+def _examples(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(example_of, sizes))
+
+
 def _problem_of(node: Node) -> str:
     tensors, sizes, _ = value_of(node.args)
     given = [
-        (
-            Operand(0, *(tuple(map(example_of, one)) for one in (value.shape, value.stride()))),
-            value.dtype,
-        )
-        for value in tensors
+        (Operand(0, _examples(one.shape), _examples(one.stride())), one.dtype) for one in tensors
     ]
-    table = table_of(task_of(node), given, list(map(example_of, sizes)))
+    table = table_of(task_of(node), [*given, *task_of(node).layouts(_examples(sizes), given[0][1])])
     # A size that depends on data has no example.
     has_sizes = all(all(one.shape) for one, _ in table.values())
     return problem_of(task_of(node), table, tensors[0])[0] if has_sizes else ""
@@ -40,13 +42,13 @@ def _compile(problems: list[str], device: torch.device) -> None:
                 stateless.compile_first_kernels(problems[first : first + _PROBLEMS_AT_ONCE], device)
 
 
-def start_compiling(editor: Editor) -> None:
-    """The first task waits for them. It also starts them, where Inductor's cache has the graph."""
+def start_compiling(editor: Editor) -> tuple[str, ...]:
+    """Gives their problems. The first call waits for them, or starts them if the graph was cached."""
     nodes = [node for node in editor.tasks() if task_of(node).kind in PASSES]
     device = type_of(nodes[0].args[0][0])[0] if nodes else None
     if device is None or device.type == "cpu":
-        return
+        return ()
     own = (node for node in nodes if type_of(node.args[0][0])[0] == device)
     problems = list(filter(None, dict.fromkeys(map(_problem_of, own))))
-    nodes[0].update_arg(2, task_of(nodes[0])._replace(all_problems=tuple(problems)).text())
     threading.Thread(target=_compile, args=(problems, device)).start()
+    return tuple(problems)

@@ -16,8 +16,9 @@ from faltung.torch._compiler.layouts import (
 )
 from faltung.torch._compiler.nodes import are_equal, aten, shape_of
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
-from faltung.torch._compiler.training.editor import Editor, operands_of, task_of, value_of
-from faltung.torch._compiler.training.operator import run_task
+from faltung.torch._compiler.training.editor import Editor, operands_of, task_of
+from faltung.torch._compiler.training.norms import has_one_pixel
+from faltung.torch._compiler.training.operator import TASK
 from faltung.torch._compiler.training.tasks import PASSES
 from faltung.torch._geometry import Operand
 
@@ -81,10 +82,14 @@ def _in_order(editor: Editor, node: Node, order: Sequence[int]) -> Node:
 
 def _needs_copy(kind: str, name: str, node: Node) -> bool:
     value = node.meta["val"]
-    if _lies_like(value, Operand.packed(0, value.shape, value.dim() > 2).strides):
+    if name == "table" or _lies_like(
+        value, Operand.packed(0, value.shape, value.dim() > 2).strides
+    ):
         return False
     if value.dim() < 3:
         return True
+    if kind == "cast":
+        return has_one_pixel(node) and not _lies_like(value, Operand.packed(0, value.shape).strides)
     if name == "w":
         return gets_channels_last(node)
     if kind in PASSES and name in ("x", "x2", "y"):
@@ -110,8 +115,6 @@ def _order_operands(editor: Editor, node: Node, ordered: dict[Node, Node]) -> No
             )
         operands.append(ordered[one])
     node.update_arg(0, operands)
-    # Inductor gives an operator these strides.
-    node.meta["eager_input_vals"] = value_of(node.args), {}
 
 
 def _evaluate(editor: Editor, node: Node) -> Any:
@@ -130,7 +133,7 @@ def update_strides(editor: Editor) -> None:
     ordered: dict[Node, Node] = {}
     for node in list(editor.graph.nodes):
         with editor.at(node):
-            if node.target is run_task:
+            if node.target is TASK:
                 _order_operands(editor, node, ordered)
             elif (former := node.meta.pop(_EXPOSED, None)) is not None:
                 source = node.args[0]
