@@ -11,10 +11,10 @@ from faltung import _native
 from faltung.torch._compiler import stateless
 from faltung.torch._compiler.training.plans import plan_call
 from faltung.torch._compiler.training.tasks import Layout, Recipe, parse_recipe, parse_task
-from faltung.torch._geometry import Operand
 from faltung.torch._describe import rehearsals
 from faltung.torch._dispatch import after_waits
 from faltung.torch._engine import Engine, engine
+from faltung.torch._geometry import Operand
 
 # A stream of new sizes must not take ever more memory.
 _MOST_KEYS = 1024

@@ -1,4 +1,4 @@
-"""Takes the casts of parameters and the updates of buffers many at a time. Each would be a launch."""
+"""Casts parameters and updates buffers many at a time. Each would else be a launch."""
 
 import operator
 from typing import Any

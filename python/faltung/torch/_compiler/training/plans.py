@@ -124,7 +124,7 @@ class _Planner:
             self._steps.append(_native.StreamingStep(plan, used))
 
     def _end_casts(self) -> None:
-        """They run as the folds of filters, a dozen in a launch. Nothing reads the biases of those."""
+        """They run as folds of filters, a dozen in a launch, whose biases nothing reads."""
         if not self._casts:
             return
         foldings, addresses, spare, words = [], [], len(self._layouts), 0
@@ -182,7 +182,8 @@ class _Planner:
             plan = _native.plan_gradient_terms(*where, shape, task.groups, task.adds_samples)
         elif task.kind == "layer norm":
             norm = descs["x"], descs["y"], "layer", task.number, 1.0, given("scale"), given("shift")
-            plan = _native.plan_channel_norm(*where, *norm, *task.activation)
+            arguments = *where, *norm, *task.activation
+            plan = _native.plan_channel_norm(*arguments)
         elif task.kind == "layer norm gradient":
             names = ["x", "dy", "scale", "product_sum", "sum", "y"]
             images = descs["x"], descs["dy"], descs["y"]

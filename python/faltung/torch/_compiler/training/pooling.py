@@ -39,7 +39,7 @@ def _positions(count: int, axis: int, like: Tensor) -> Tensor:
 
 
 def _pooled(x: Tensor, axes: Sequence[_Axis]) -> tuple[Tensor, Tensor]:
-    """With the tap of each result. As in PyTorch, that is the first largest value or the last NaN."""
+    """With each result's tap: as in PyTorch, that of the first largest value or the last NaN."""
     ends = [
         (one.padding, (one.outputs - 1) * one.stride + one.taps - one.size - one.padding)
         for one in axes
@@ -117,7 +117,7 @@ def visit(editor: Editor, node: Node) -> None:
     if any(one.target is not aten.max_pool2d_with_indices_backward.default for one in gradients):
         return
     y, taps = editor.inline(lambda one: _pooled(one, axes), earliest(x))
-    # Inductor would else compute the image again under each tap, or save it in the place of the taps.
+    # Inductor would else compute the image again under each tap, or save it and not the taps.
     editor.read_whole.add(origin(x))
     taps.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     results[0].replace_all_uses_with(y)

@@ -43,7 +43,7 @@ def _compile(problems: list[str], device: torch.device) -> None:
 
 
 def start_compiling(editor: Editor) -> tuple[str, ...]:
-    """Gives their problems. The first call waits for them, or starts them if the graph was cached."""
+    """Gives their problems, for the first call to wait for, or to start if the graph was cached."""
     nodes = [node for node in editor.tasks() if task_of(node).kind in PASSES]
     device = type_of(nodes[0].args[0][0])[0] if nodes else None
     if device is None or device.type == "cpu":

@@ -1,4 +1,4 @@
-"""Joins the tasks that follow each other into one call. The host would else be slower than the GPU."""
+"""Joins tasks that follow each other into one call. The host would else be slower than the GPU."""
 
 import operator
 from collections.abc import Sequence
