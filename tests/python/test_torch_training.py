@@ -226,6 +226,46 @@ def test_max_pooling_picks_the_same_values_among_equals(gpu_or_stand_in, window)
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("norm", "activation", "window"),
+    [
+        (nn.BatchNorm2d(8), nn.ReLU(inplace=True), (3, 2, 1)),
+        (nn.GroupNorm(2, 8), nn.LeakyReLU(0.2), (2,)),
+        (nn.InstanceNorm2d(8, affine=True), nn.ReLU6(), (3, 1, 1)),
+        (nn.BatchNorm2d(8), nn.Identity(), ((3, 2), (3, 1), (1, 0), 1, True)),
+        (nn.BatchNorm2d(8), nn.SiLU(), (3, 2, 1)),
+    ],
+)
+@pytest.mark.parametrize(
+    "compiler", ["without_code_generation", pytest.param("", marks=pytest.mark.slow)]
+)
+def test_pooling_after_a_norm_with_scales_of_any_sign(
+    gpu_or_stand_in, norm, activation, window, compiler, request
+):
+    if compiler:
+        request.getfixturevalue(compiler)
+    layers = nn.Conv2d(1, 8, 3), norm, activation, Function(lambda x: F.max_pool2d(x, *window))
+    model = with_random_weights(nn.Sequential(*copy.deepcopy(layers), nn.Conv2d(8, 8, 1)))
+    model[1].weight.data = torch.tensor([1.5, -1, 0, 0, 3, -4, 0.1, -0.1])
+    model[1].bias.data.abs_()
+    expect_training_as_in_pytorch(model.to(gpu_or_stand_in), images(gpu_or_stand_in, 3, 13))
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_a_wide_result_of_a_pointwise_layer_is_computed_again(gpu_or_stand_in, monkeypatch):
+    monkeypatch.setattr("faltung.torch._compiler.training.recompute._LEAST_BYTES", 0)
+    layers = nn.Conv2d(8, 64, 1), nn.BatchNorm2d(64), nn.SiLU(), nn.Conv2d(64, 8, 3)
+    model = with_random_weights(nn.Sequential(*layers)).to(gpu_or_stand_in)
+    x = torch.rand(4, 8, 20, 20, device=gpu_or_stand_in)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda one: saved.append(one.numel()) or one, lambda one: one
+    ):
+        compiled(model)(x)
+    assert max(saved) == x.numel()
+    expect_training_as_in_pytorch(model, x)
+
+
 def test_cuda_graphs(gpu):
     def run(model, call, x):
         for factor in (1, 2, 3, 4):

@@ -1,5 +1,6 @@
 """Runs a chain and keeps nothing of its weights, so that any model or CUDA graph may use it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from faltung.torch._describe import math_fields
 from faltung.torch._engine import engine
 
 _MOST_PROGRAMS = 16
+_CHECKING_THREADS = 8
 
 
 def compile_first_kernels(problems: list[str], device: torch.device, may_wait: bool = True) -> None:
@@ -29,10 +31,15 @@ def check_first_kernels(problems: list[str], device: torch.device) -> None:
     """Each as soon as it is compiled, so that the first call need not check them all."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return
-    for problem in dict.fromkeys(problems):
+
+    def check(problem: str) -> None:
         if engine()._native.defers(problem, str(device)):
             compile_first_kernels([problem], device)
             engine()._native.plan_ahead(problem, str(device))
+
+    # A kernel that is slow to compile must not hold up the checks of those after it.
+    with ThreadPoolExecutor(_CHECKING_THREADS) as threads:
+        list(threads.map(check, dict.fromkeys(problems)))
 
 
 class StatelessRunner:

@@ -18,6 +18,7 @@ from faltung.torch._compiler.training.gradients import Gradients
 from faltung.torch._compiler.training.images import Images
 from faltung.torch._compiler.training.parameters import cast_in_tasks, update_buffers_together
 from faltung.torch._compiler.training.precompile import start_compiling
+from faltung.torch._compiler.training.recompute import recompute_wide_results
 from faltung.torch._compiler.training.runs import join_tasks
 from faltung.torch._compiler.training.strides import mark_exposed, update_strides
 from faltung.torch._describe import device_switches
@@ -30,18 +31,21 @@ _WHOLE = frozenset(
 
 def _fuse(editor: Editor) -> None:
     images = Images(editor)
-    gradients = Gradients(editor, images)
+    windows = pooling.Pooling(editor, images)
+    gradients = Gradients(editor, images, windows)
     for node in list(editor.graph.nodes):
         if node.users:
             with editor.at(node):
                 images.visit(node)
                 gradients.visit(node)
                 pixels.visit(editor, node)
-                pooling.visit(editor, node)
+                windows.visit(node)
+    windows.spell_out_gradients()
     editor.remove_unused()
     if editor.tasks():
         replace_convolutions(editor, images)
     images.write_out()
+    recompute_wide_results(editor)
     cast_in_tasks(editor)
     update_buffers_together(editor)
 

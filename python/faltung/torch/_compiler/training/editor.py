@@ -51,6 +51,8 @@ class Editor:
         """They stay although nothing reads them yet."""
         self.read_whole: set[Node] = set()
         """The origins of tensors that are best written out although no task reads them."""
+        self.recomputed: set[Node] = set()
+        """The tasks that the backward pass repeats from the forward pass."""
         self._meta: dict[str, Any] = {}
         self._inputs = value_of(graph.find_nodes(op="placeholder"))
 
@@ -142,6 +144,13 @@ class Editor:
 
     def tasks(self) -> list[Node]:
         return list(self.graph.find_nodes(op="call_function", target=TASK))
+
+    def backward_nodes(self) -> set[Node]:
+        nodes = set(self.recomputed)
+        for node in self.graph.nodes:
+            if "tangents" in node.name or not nodes.isdisjoint(node.all_input_nodes):
+                nodes.add(node)
+        return nodes
 
     def replace(self, old: Node, new: Node) -> None:
         """The new node may have another type. Casts of the old one to that type are dropped."""

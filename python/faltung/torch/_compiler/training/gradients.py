@@ -23,6 +23,7 @@ from faltung.torch._compiler.training.copies import (
 from faltung.torch._compiler.training.editor import Editor, results_of
 from faltung.torch._compiler.training.images import SUMS, Image, Images, by_sample, has_one_pixel_of
 from faltung.torch._compiler.training.norms import Norm, has_one_pixel, is_streamed
+from faltung.torch._compiler.training.pooling import Pooling, Window
 from faltung.torch._compiler.training.tasks import Task
 
 
@@ -57,8 +58,8 @@ def refusal_of_gradient(node: Node) -> str | None:
 
 
 class Gradients:
-    def __init__(self, editor: Editor, images: Images) -> None:
-        self._editor, self._images = editor, images
+    def __init__(self, editor: Editor, images: Images, pooling: Pooling) -> None:
+        self._editor, self._images, self._pooling = editor, images, pooling
         self._activations: dict[Node, _Activation] = {}
 
     def visit(self, node: Node) -> None:
@@ -143,7 +144,12 @@ class Gradients:
     def _take_norm(self, node: Node, norm: Norm) -> None:
         editor, wanted = self._editor, results_of(node)
         needs_sums = not norm.is_frozen or set(wanted) != {0}
-        function, operands, sums = self._first_pass(node, norm, needs_sums)
+        pooled = self._first_pass_when_pooled(node, norm)
+        if pooled:
+            window, dy, sums = pooled
+            function, operands = Function(), {"x": norm.x, "mean": norm.mean, "scale": norm.scale}
+        else:
+            function, operands, sums = self._first_pass(node, norm, needs_sums)
         results: list[Any] = [None] * 3
         if needs_sums:
             names = ("weight_gradient", "bias_gradient", "x_factor", "constant")
@@ -159,10 +165,30 @@ class Gradients:
             ).values()
             operands |= {} if norm.is_frozen else {"x_factor": x_factor, "constant": constant}
         if 0 in wanted:
-            dx = editor.task(Task("input_gradient", activation=function), operands)["y"]
+            if pooled:
+                dx = window.gradient(editor, dy, list(filter(None, operands.values())))
+            else:
+                dx = editor.task(Task("input_gradient", activation=function), operands)["y"]
             results[0] = norms.reshaped_like(editor, dx, wanted[0])
         for place, old in wanted.items():
             editor.replace(old, results[place])
+
+    def _first_pass_when_pooled(
+        self, node: Node, norm: Norm
+    ) -> tuple[Window, Node, list[Node]] | None:
+        """Gives the gradient of the pooled values after the norm, and its sums."""
+        source, function = origin(node.args[0]), Function()
+        if (activation := self._activations.get(source)) and activation.image.norm is norm:
+            source, function = origin(source.args[0]), activation.function
+        window = self._pooling.windows.get(source)
+        image = window.image if window else None
+        if not window or not image or image.norm is not norm or image.function != function:
+            return None
+        groups = shape_of(norm.x)[1] if norm.groups else 0
+        task = Task("gradient", results=("y", *SUMS), activation=function, groups=groups)
+        operands = {**image.operands(), **self._terms_of(source.args[0], image.x, source)}
+        dy, *sums = self._editor.task(task, operands).values()
+        return window, dy, sums
 
     def _first_pass(
         self, node: Node, norm: Norm, needs_sums: bool

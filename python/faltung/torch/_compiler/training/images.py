@@ -116,9 +116,9 @@ class Images:
         elif node.target in (aten.mean.dim, aten.sum.dim_IntList) and is_over_space(node):
             self._take_sums(node)
         if image is not None:
-            self._describe(node, image)
+            self.describe(node, image)
 
-    def _describe(self, node: Node, image: Image) -> None:
+    def describe(self, node: Node, image: Image) -> None:
         """The task that would write it stands ready, and so follows all changes to its operands."""
         self._images[node] = image
         with self._editor.at(node, is_after=True):
@@ -133,7 +133,7 @@ class Images:
         if taken is None:
             return
         norm, values = taken
-        self._describe(origin(values), Image(norm.x, norm, norm.shift))
+        self.describe(origin(values), Image(norm.x, norm, norm.shift))
         if norm.is_frozen and saved:
             self._norms[saved] = norm
         for user in users if not norm.is_frozen else ():

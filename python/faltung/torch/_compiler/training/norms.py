@@ -85,7 +85,7 @@ def _running(now: list[Tensor], before: list[Tensor], momentum: float) -> list[T
     ]
 
 
-def _normalized(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+def normalized(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     def spread(values: Tensor) -> Tensor:
         return values.reshape(*values.shape, *[1] * (x.dim() - 2))
 
@@ -165,7 +165,7 @@ def take_forward(editor: Editor, node: Node) -> tuple[Norm, Node] | None:
         table,
         *(_row_of(editor, table, name) for name in TABLE_ROWS[:3]),
     )
-    values = editor.inline(_normalized, x, norm.mean, norm.scale, norm.shift)
+    values = editor.inline(normalized, x, norm.mean, norm.scale, norm.shift)
     inverse = editor.inline(lambda variances: torch.rsqrt(variances + eps), variance)
     results = [editor.cast(values, type_of(given)[1]), mean, inverse]
     if node.target is _TRACKING:

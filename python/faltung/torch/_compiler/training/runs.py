@@ -60,14 +60,12 @@ class _Run:
 
 def _find_runs(editor: Editor) -> list[_Run]:
     runs = [_Run()]
-    backward: set[Node] = set()
+    backward = editor.backward_nodes()
     last_readers = {one: node for node in editor.graph.nodes for one in node.all_input_nodes}
     # Once the backward pass has freed some of what was saved, it can afford longer calls.
     freed_bytes = 0
     for node in editor.graph.nodes:
         run, inputs = runs[-1], node.all_input_nodes
-        if "tangents" in node.name or not backward.isdisjoint(inputs):
-            backward.add(node)
         follows_waiting = not run.waiting.keys().isdisjoint(inputs)
         if node.target is TASK:
             device = type_of(node.args[0][0])[0]
