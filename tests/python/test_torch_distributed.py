@@ -10,7 +10,7 @@ import pytest
 import torch
 from strategies import calls_on
 from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from training_cases import compiled, fused_words, small
 
@@ -93,6 +93,21 @@ def test_sharded_gradients_are_those_of_the_whole_batch(tmp_path, monkeypatch):
     assert torch.multiprocessing.spawn(train_in_shards, (tmp_path,), nprocs=2) is None
 
 
+class OnTheHost:
+    """A collective for FSDP. Gloo takes no GPU's shards, and NCCL wants a GPU for each rank."""
+
+    def __init__(self, collective):
+        self.collective = collective
+
+    def allocate(self, size, **settings):
+        return torch.empty(*size, **settings)
+
+    def __call__(self, output_tensor, input_tensor, **settings):
+        result = output_tensor.cpu()
+        self.collective(result, input_tensor.cpu(), **settings | {"async_op": False})
+        output_tensor.copy_(result)
+
+
 def train_blocks(rank, folder, device):
     meet(rank, folder)
     faltung.torch.configure(select="heuristic")
@@ -102,25 +117,27 @@ def train_blocks(rank, folder, device):
     def gradients_of(model, call, inputs):
         for batch in inputs:
             (call(batch).square().mean() / len(inputs)).backward()
-        return [getattr(one.grad, "full_tensor", one.grad.clone)() for one in model.parameters()]
+        return [getattr(one.grad, "to_local", one.grad.clone)() for one in model.parameters()]
 
-    def expect(model, call, inputs):
+    def expect(model, call, inputs, part=lambda whole: whole):
         peer = copy.deepcopy(plain)
         own = gradients_of(model, compiled(call), [batches[rank]])
-        torch.testing.assert_close(own, gradients_of(peer, peer, inputs), rtol=1e-3, atol=1e-5)
+        wanted = list(map(part, gradients_of(peer, peer, inputs)))
+        torch.testing.assert_close(own, wanted, rtol=1e-3, atol=1e-5)
 
     model = copy.deepcopy(plain)
     expect(model, nn.parallel.DistributedDataParallel(model), batches)
     assert "batch norm and relu6 before it" in fused_words()
-    if device == "cpu":
-        model, mesh = copy.deepcopy(plain), init_device_mesh(device, (2,))
-        for part in (model[3], model):
-            fully_shard(part, mesh=mesh)
-        expect(model, model, batches)
-    else:
-        # Gloo gathers no shards on a GPU, and PyTorch has no SyncBatchNorm on a CPU.
+    # PyTorch has none on a CPU.
+    if device == "cuda":
         model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
         expect(model, nn.parallel.DistributedDataParallel(model), [batches.flatten(0, 1)])
+    model, mesh = copy.deepcopy(plain), DeviceMesh.from_group(distributed.group.WORLD, device)
+    for part in (model[3], model):
+        fully_shard(part, mesh=mesh)
+        part.set_custom_all_gather(OnTheHost(distributed.all_gather_into_tensor))
+        part.set_custom_reduce_scatter(OnTheHost(distributed.reduce_scatter_tensor))
+    expect(model, model, batches, lambda whole: whole.chunk(2)[rank])
     distributed.destroy_process_group()
 
 
