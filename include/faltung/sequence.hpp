@@ -24,7 +24,8 @@ struct SequenceTensors {
 /// engine. It uses as many threads as the caller had when it was made, at most.
 class Sequence {
  public:
-  /// Takes forward passes in f32 on two axes, with packed nhwc images. Throws InvalidArgument.
+  /// Takes forward passes in f32 on two axes, with packed nhwc images. A first one of up to four
+  /// channels may be nchw, if `indirect` takes it. Throws InvalidArgument.
   explicit Sequence(std::vector<Problem> layers);
 
   /// Whether it takes the layers, and is likely to be faster than a plan for each.

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "cpu/algorithms/indirect/bands.hpp"
+#include "cpu/algorithms/indirect/patches.hpp"
 #include "cpu/cpu.hpp"
 #include "problem/layout.hpp"
 #include "problem/operands.hpp"
@@ -14,15 +15,15 @@
 namespace faltung {
 namespace {
 
-std::string refusal_of(const Problem& layer, const Problem* next) {
+std::string refusal_of(const Problem& layer, bool is_first, const Problem* next) {
   if (layer.pass() != Pass::forward || layer.x().shape.size() != 4 ||
       block_parts(layer) != BlockParts())
     return "expected a forward pass on two axes, without a prologue, scale, addend, norm or "
            "statistics";
-  for (const TensorDesc* image : {&layer.x(), &layer.y()}) {
-    if (image->element_count() == 0 || !is_packed(*image, Layout::nhwc))
-      return "expected x and y packed in nhwc, and not empty";
-  }
+  const bool has_planes = is_first && is_packed(layer.x(), Layout::nchw);
+  if (layer.x().element_count() == 0 || layer.y().element_count() == 0 ||
+      !(has_planes || is_packed(layer.x(), Layout::nhwc)) || !is_packed(layer.y(), Layout::nhwc))
+    return "expected x and y packed in nhwc, and not empty";
   if (next != nullptr && next->x().shape != layer.y().shape)
     return "expected a result of the shape of the next layer's x";
   if (layer.options().beta != 0 && (next != nullptr || is_depthwise(cpu::Correlation(layer))))
@@ -35,7 +36,7 @@ std::string refusal_of(const std::vector<Problem>& layers) {
   if (layers.empty()) return "got no layer, expected one or more";
   for (std::size_t at = 0; at < layers.size(); ++at) {
     const std::string reason =
-        refusal_of(layers[at], at + 1 < layers.size() ? &layers[at + 1] : nullptr);
+        refusal_of(layers[at], at == 0, at + 1 < layers.size() ? &layers[at + 1] : nullptr);
     if (!reason.empty())
       return fmt::format("layer {} is {}, {}", at, to_string(layers[at]), reason);
   }
@@ -96,10 +97,11 @@ bool Sequence::gains(const std::vector<Problem>& layers) {
     // Winograd and the FFT would gain more.
     const cpu::Correlation correlation(layer);
     const double taps = double(layer.w().shape[2]) * double(layer.w().shape[3]);
-    if (taps > (is_depthwise(correlation) ? 81 : 1)) return false;
+    if (taps > (is_depthwise(correlation) ? 81 : 1) && !gathers_patches(correlation)) return false;
   }
   const cpu::Bands bands(layers, team_size());
-  return bands.work_ratio() <= most_work && bands.working_bytes() <= 1.5 * cpu::task_cache_bytes();
+  const double most_bytes = (bands.has_one_step() ? 4 : 1.5) * cpu::task_cache_bytes();
+  return bands.work_ratio() <= most_work && bands.working_bytes() <= most_bytes;
 }
 
 std::size_t Sequence::workspace_bytes() const { return state_->bands.workspace_bytes(); }

@@ -94,6 +94,39 @@ Problem channels_last_problem(std::uint64_t seed) {
   return {pass, operands, options};
 }
 
+// Results that fill whole vectors, of pointwise layers and of images with a few channels.
+Problem whole_strips_problem(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
+    return *(values.begin() + random() % values.size());
+  };
+  const bool is_thin = seed % 2 == 0;
+  const std::int64_t groups = one_of({1, 1, 1, 2});
+  const std::int64_t fan_in = is_thin ? one_of({1, 2, 3, 4}) : one_of({16, 19, 48, 300});
+  Dims x{one_of({1, 1, 3}), groups * fan_in};
+  Dims w{groups * one_of({16, 48, 80, 112}), fan_in};
+  Options options{.stride = Dims(), .padding = Dims(), .dilation = Dims(), .groups = groups};
+  for (int axis = one_of({1, 2, 2, 3}); axis > 0; --axis) {
+    const std::int64_t taps = !is_thin ? 1 : axis == 1 ? one_of({2, 3, 7}) : one_of({1, 2, 3});
+    options.stride.push_back(one_of({1, 1, 2}));
+    options.dilation.push_back(axis == 1 ? 1 : one_of({1, 2}));
+    options.padding.before.push_back(is_thin ? one_of({0, 1, 8, -1}) / (axis == 1 ? 1 : 4) : 0);
+    options.padding.after.push_back(is_thin ? one_of({0, 1}) : 0);
+    w.push_back(taps);
+    x.push_back(2 * taps - 1 + (is_thin ? 1 : 0) + one_of({0, 0, 1, axis == 1 ? 30 : 3}));
+  }
+  const auto layout = [&] { return one_of({Layout::nchw, Layout::nhwc}); };
+  Operands operands{TensorDesc::packed(DType::f32, x, is_thin ? layout() : Layout::nhwc),
+                    TensorDesc::packed(DType::f32, w, layout())};
+  if (one_of({true, false})) operands.bias = TensorDesc::packed(DType::f32, w[0]);
+  options.flip = one_of({false, true});
+  options.beta = one_of({0.0, 1.0});
+  options.activation = one_of({Activation::none, Activation::relu6, Activation::silu});
+  const Dims y = Problem(Pass::forward, operands, options).y().shape;
+  operands.y = TensorDesc::packed(DType::f32, y, Layout::nhwc);
+  return {Pass::forward, operands, options};
+}
+
 // Signals of one to three axes, with any padding and from one value to several panels.
 Problem one_channel_problem(std::uint64_t seed) {
   std::mt19937_64 random(seed);
@@ -201,6 +234,14 @@ TEST_P(SimdTarget, ChannelsLastInPlace) {
     all.check(Problem::parse(fmt::format("{} layout=nhwc", text)), 0);
   }
   EXPECT_EQ(all.runs_of("indirect"), 5);
+}
+
+TEST_P(SimdTarget, ResultsInWholeStrips) {
+  Harness all(*backend, only("indirect"), Coverage::all);
+  const int count = share_of(300);
+  for (int seed = 0; seed < count; ++seed) all.check(whole_strips_problem(seed), seed);
+  all.check(Problem::parse("backward_data x=2x16x5x9 w=3x16x3x3 pad=1 layout=nhwc"), 0);
+  EXPECT_GT(all.runs_of("indirect"), count * 3 / 4);
 }
 
 TEST_P(SimdTarget, OneTransformOfAWholeSignal) {

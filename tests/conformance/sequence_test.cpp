@@ -21,6 +21,12 @@ std::vector<Problem> random_layers(std::mt19937_64& random) {
   };
   Dims x{one_of({1, 1, 2, 9}), one_of({16, 20}), one_of({1, 5, 16, 27}), one_of({3, 9, 50})};
   std::vector<Problem> layers;
+  if (one_of({0, 0, 1}) == 1) {
+    layers.push_back(Problem::parse(fmt::format(
+        "x={0}x3x{1}x{2} w=16x3x3x3 stride=2 pad=1 y_strides={3}x1x{4}x16 activation=relu6", x[0],
+        2 * x[2], 2 * x[3], 16 * x[2] * x[3], 16 * x[3])));
+    x[1] = 16;
+  }
   for (int left = one_of({1, 2, 3, 3, 4}); left > 0; --left) {
     const bool is_depthwise = one_of({0, 1}) == 1;
     const std::int64_t taps = one_of({1, 1, 2, 3, is_depthwise ? 5 : 1});

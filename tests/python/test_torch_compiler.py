@@ -134,6 +134,19 @@ def test_a_change_of_the_weights_shows_in_the_next_call(change):
 
 
 @pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("batch", [1, 3, 9])
+def test_layers_on_one_pixel_follow_their_weights(batch):
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(8, 37)
+    model, x = nn.Sequential(Inverted(), *head).eval(), torch.rand(batch, 8, 6, 5)
+    fast = compiled(model, dynamic=False)
+    for layer in (model[0].gate[0], model[0].gate[2], model[-1]):
+        expect_right(fast, model, x)
+        layer.weight.data.mul_(-3)
+        layer.bias.data = torch.randn(len(layer.bias) + 1)[1:]
+        expect_right(fast, model, x)
+    assert ("4" in {row.name for row in blocks()}) == (batch < 9)
+
+
 def test_filters_are_folded_once_and_freed_with_their_model(monkeypatch):
     folds = []
     fold = prepared.fold_on_cpu

@@ -85,8 +85,8 @@ TEST(SourceVersion, CoversTheNamedSourcesAlone) {
   std::set<std::string> versions;
   const Registry registry = cpu::make_registry();
   for (const auto& algorithm : registry) versions.insert(algorithm->version());
-  // The three transforms have the same sources, and so have the four split forms with passes.
-  EXPECT_EQ(versions.size(), registry.size() - 2 - 3);
+  // The three transforms have the same sources, and so have the five split forms with passes.
+  EXPECT_EQ(versions.size(), registry.size() - 2 - 4);
 }
 
 }  // namespace

@@ -63,6 +63,11 @@ nb::bytes checksums(const Exchange& exchange, const nb::list& tensors, nb::handl
   std::vector<std::uint64_t> sums;
   std::int64_t units = 0;
   for (const nb::handle tensor : tensors) {
+    if (tensor.is_none()) {
+      spans.push_back({nullptr, 0, units});
+      sums.push_back(0);
+      continue;
+    }
     const DLTensor one = exchange.describe(tensor);
     std::uint64_t sum = one.dtype.bits;
     std::int64_t last = 0;

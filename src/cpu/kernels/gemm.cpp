@@ -55,7 +55,7 @@ void multiply_tile(Block<Real> left, const Real* right, Real* sums, Index pitch,
 #pragma GCC unroll 32
   for (int at = 0; at < Rows * Vectors; ++at) tile[at / Vectors][at % Vectors] = hn::Zero(tag);
 #pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) __builtin_prefetch(sums + row * pitch, 1);
+  for (int row = 0; row < Rows; ++row) prefetch_to_write(sums + row * pitch);
   const Real* column = left.data;
 #pragma GCC unroll 2
   for (Index step = 0; step < depth; ++step, column += left.column_stride, right += pitch) {

@@ -1,5 +1,5 @@
-// The epilogue of a register tile of indirect.hpp's kernels. Highway includes this once for each
-// target.
+// The shape, the steps and the epilogue of a register tile of indirect.hpp's kernels. Highway
+// includes this once for each target.
 #if defined(FALTUNG_INDIRECT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef FALTUNG_INDIRECT_INL
 #undef FALTUNG_INDIRECT_INL
@@ -14,6 +14,7 @@
 
 #include "cpu/kernels/activation-inl.hpp"
 #include "cpu/kernels/indirect.hpp"
+#include "problem/checked.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace faltung::cpu::HWY_NAMESPACE::indirect {
@@ -22,6 +23,38 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 
 inline constexpr auto lanes = static_cast<Index>(hn::MaxLanes(Floats()));
+
+/// For 16 registers or for 32. The emulated target has the latter, so that any machine tests both.
+inline constexpr int strip_vectors =
+    HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3&& HWY_TARGET <= HWY_SSSE3 ? 2 : 4;
+inline constexpr int most_vectors = std::max(strip_vectors, 3);
+inline constexpr int most_rows = 6;
+inline constexpr Index line_floats = line_bytes / sizeof(float);
+
+constexpr int rows_beside(int vectors) { return std::min(most_rows, 6 * strip_vectors / vectors); }
+
+/// Tiles differ by one row at most, since a few rows alone would wait on their own sums.
+struct Tiling {
+  Tiling(Index pixels, int vectors)
+      : tiles(ceil_div(static_cast<int>(pixels), rows_beside(vectors))),
+        rows(static_cast<int>(pixels) / tiles),
+        taller{0, (pixels - Index{rows} * tiles) * (rows + 1)},
+        others{taller.count, pixels - taller.count} {}
+
+  int tiles;
+  /// Of the others.
+  int rows;
+  Range taller;
+  Range others;
+};
+
+/// Over that many steps, at a line for each at most. With nothing to ask for, it stays at `cached`.
+inline Lookahead spread(NextBytes next, Index steps, const float* cached) {
+  if (next.count == 0 || steps == 0) return {std::bit_cast<std::uintptr_t>(cached), 0};
+  const auto turns = static_cast<int>(steps);
+  const auto bytes = static_cast<int>(std::min(next.count, line_bytes * turns));
+  return {next.address, std::uintptr_t(ceil_div(bytes, turns))};
+}
 
 struct AllLanes {
   static HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
@@ -75,12 +108,34 @@ HWY_INLINE Vector in_register(Vector values) {
   return values;
 }
 
+/// `sums` has the vectors of one pixel after those of another, here and below.
+template <int Rows, int Vectors>
+HWY_INLINE void begin_tile(Vector (&sums)[Rows * Vectors], float* const* results, Index channel) {
+#pragma GCC unroll 32
+  for (int at = 0; at < Rows * Vectors; ++at) {
+    sums[at] = hn::Zero(Floats());
+    if (at % Vectors * lanes % line_floats == 0)
+      prefetch_to_write(results[at / Vectors] + channel + at % Vectors * lanes);
+  }
+}
+
+template <int Rows, int Vectors>
+HWY_INLINE void add_channel(const float* const (&pixels)[Rows], Index channel, const float* filter,
+                            Vector (&sums)[Rows * Vectors]) {
+  Vector strip[Vectors];
+#pragma GCC unroll 32
+  for (int at = 0; at < Rows * Vectors; ++at) {
+    if (at < Vectors) strip[at] = AllLanes::load(filter + at * lanes);
+    const Vector pixel = hn::Set(Floats(), pixels[at / Vectors][channel]);
+    sums[at] = hn::MulAdd(pixel, strip[at % Vectors], sums[at]);
+  }
+}
+
 HWY_INLINE const float* old_of(const IndirectOutput& output, const float* result) {
   return std::bit_cast<const float*>(std::bit_cast<std::uintptr_t>(result) + output.to_old);
 }
 
-/// `sums` has the vectors of one pixel after those of another, and `last` is for each one's last.
-/// They start `skipped` channels after the output's first.
+/// `last` is for each pixel's last vector. They start `skipped` channels after the output's first.
 template <int Rows, int Vectors, class Last>
 HWY_INLINE void store_tile(Vector (&sums)[Rows * Vectors], const IndirectOutput& output,
                            float* const* pixels, Index skipped, const Last last) {

@@ -18,23 +18,6 @@ namespace faltung::cpu::HWY_NAMESPACE {
 namespace indirect {
 namespace {
 
-// For 16 registers or for 32. The emulated target has the latter, so that any machine tests both.
-constexpr int strip_vectors =
-    HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3&& HWY_TARGET <= HWY_SSSE3 ? 2 : 4;
-constexpr int most_vectors = std::max(strip_vectors, 3);
-constexpr int most_rows = 6;
-constexpr Index line_floats = line_bytes / sizeof(float);
-
-constexpr int rows_beside(int vectors) { return std::min(most_rows, 6 * strip_vectors / vectors); }
-
-// Over that many steps, at a line for each at most. With nothing to ask for, it stays at `cached`.
-Lookahead spread(NextBytes next, Index steps, const float* cached) {
-  if (next.count == 0 || steps == 0) return {std::bit_cast<std::uintptr_t>(cached), 0};
-  const auto turns = static_cast<int>(steps);
-  const auto bytes = static_cast<int>(std::min(next.count, line_bytes * turns));
-  return {next.address, std::uintptr_t(ceil_div(bytes, turns))};
-}
-
 template <int Rows>
 HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) {
   if (rows[0] != zeros) return false;
@@ -46,17 +29,10 @@ HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) 
 
 template <int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead& ahead) {
-  const Floats tag;
   const IndirectInput& input = job.input;
   float* const* const outputs = &job.output.pixels[pixel];
   Vector sums[Rows * Vectors];
-#pragma GCC unroll 32
-  for (int at = 0; at < Rows * Vectors; ++at) {
-    sums[at] = hn::Zero(tag);
-    if (at % Vectors * lanes % line_floats == 0)
-      __builtin_prefetch(outputs[at / Vectors] + job.output.first_channel + at % Vectors * lanes,
-                         1);
-  }
+  begin_tile<Rows, Vectors>(sums, outputs, job.output.first_channel);
   const float* filter = job.filter;
   const Index end = input.channels.first + input.channels.count;
   for (Index tap = 0; tap < input.taps; ++tap) {
@@ -71,13 +47,7 @@ HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead
     for (Index channel = input.channels.first; channel < end;
          ++channel, filter += Vectors * lanes) {
       ahead.advance();
-      Vector strip[Vectors];
-#pragma GCC unroll 32
-      for (int at = 0; at < Rows * Vectors; ++at) {
-        if (at < Vectors) strip[at] = hn::LoadU(tag, filter + at * lanes);
-        sums[at] =
-            hn::MulAdd(hn::Set(tag, rows[at / Vectors][channel]), strip[at % Vectors], sums[at]);
-      }
+      add_channel<Rows, Vectors>(rows, channel, filter, sums);
     }
   }
   store_tile<Rows, Vectors>(sums, job.output, outputs, 0,
@@ -114,14 +84,11 @@ void multiply(const IndirectProduct& job) {
       tile_table(std::make_integer_sequence<int, most_rows * most_vectors>());
   const Index vectors = ceil_div(job.output.channels, lanes);
   const TileKernel* const by_rows = &kernels[(vectors - 1) * most_rows];
-  // Tiles differ by one row at most, since a few rows alone would wait on their own sums.
-  const auto pixels = static_cast<int>(job.output.pixels.size());
-  const int tiles = ceil_div(pixels, rows_beside(static_cast<int>(vectors)));
-  const int rows = pixels / tiles;
-  const int in_taller = pixels % tiles * (rows + 1);
-  Lookahead ahead = spread(job.next, job.input.taps * job.input.channels.count * tiles, job.filter);
-  if (in_taller > 0) by_rows[rows](job, {0, in_taller}, ahead);
-  by_rows[rows - 1](job, {in_taller, pixels - in_taller}, ahead);
+  const Tiling tiling(std::ssize(job.output.pixels), static_cast<int>(vectors));
+  Lookahead ahead =
+      spread(job.next, job.input.taps * job.input.channels.count * tiling.tiles, job.filter);
+  if (tiling.taller.count > 0) by_rows[tiling.rows](job, tiling.taller, ahead);
+  by_rows[tiling.rows - 1](job, tiling.others, ahead);
 }
 
 void activate_all(const IndirectOutput& output) {
@@ -168,30 +135,36 @@ HWY_INLINE void add_lanes(const Vector (&sums)[Count], float* totals) {
 #endif
 }
 
+// That it asks the cache for. A lone pixel reads each weight once, so those must keep coming.
+constexpr int lines_per_step(int rows, int columns) {
+  return rows == 1 ? ceil_div<int>(columns * lanes, line_floats) : 1;
+}
+
 // Adds one chain for each pixel and column to `totals`. Rows past the last pixel repeat it.
-template <int Columns>
+template <int Rows, int Columns>
 HWY_INLINE void dot_tile(const IndirectInput& input, Range pixels, const float* filter,
                          Index tap_stride, Index column_stride, Lookahead& ahead, float* totals) {
-  Vector sums[dot_rows * Columns];
+  Vector sums[Rows * Columns];
 #pragma GCC unroll 32
   for (Vector& sum : sums) sum = hn::Zero(Floats());
   const Index end = input.channels.first + input.channels.count;
   for (Index tap = 0; tap < input.taps; ++tap, filter += tap_stride) {
-    const float* rows[dot_rows];
+    const float* rows[Rows];
 #pragma GCC unroll 8
-    for (int row = 0; row < dot_rows; ++row) {
+    for (int row = 0; row < Rows; ++row) {
       rows[row] =
           input.table[tap * input.pitch + pixels.first + std::min<Index>(row, pixels.count - 1)];
     }
     if (are_zeros(rows, input.zeros)) continue;
     const auto add = [&](Index channel, const auto part) HWY_ATTR __attribute__((always_inline)) {
-      ahead.advance();
+#pragma GCC unroll 8
+      for (int line = 0; line < lines_per_step(Rows, Columns); ++line) ahead.advance();
       Vector weights[Columns];
 #pragma GCC unroll 4
       for (int column = 0; column < Columns; ++column)
-        weights[column] = AllLanes::load(filter + column * column_stride + channel);
+        weights[column] = part.load(filter + column * column_stride + channel);
 #pragma GCC unroll 8
-      for (int row = 0; row < dot_rows; ++row) {
+      for (int row = 0; row < Rows; ++row) {
         const Vector pixel = in_register(part.load(rows[row] + channel));
 #pragma GCC unroll 4
         for (int column = 0; column < Columns; ++column) {
@@ -208,28 +181,28 @@ HWY_INLINE void dot_tile(const IndirectInput& input, Range pixels, const float* 
 }
 
 // The result channels from `first` on, of some pixels.
-template <int Columns>
+template <int Rows, int Columns>
 void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead& given_ahead) {
   // Copies, which no store can change.
-  const auto [input, filter, next, output] = given;
+  const auto [input, filter, column_stride, next, output] = given;
   Lookahead ahead = given_ahead;
   constexpr Index chain_channels = most_chain * lanes;
   const Index tap_stride = round_up(input.channels.count, lanes);
-  const Index column_stride = input.taps * tap_stride;
   const Index chain_taps = std::max<Index>(1, chain_channels / tap_stride);
   const Index end = pixels.first + pixels.count;
-  for (Index pixel = pixels.first; pixel < end; pixel += dot_rows) {
-    const Index rows = std::min<Index>(dot_rows, end - pixel);
-    HWY_ALIGN float totals[dot_rows * most_dot_columns] = {};
+  for (Index pixel = pixels.first; pixel < end; pixel += Rows) {
+    const Index rows = std::min<Index>(Rows, end - pixel);
+    HWY_ALIGN float totals[round_up(Rows * Columns, 4)] = {};
     for (Index tap = 0; tap < input.taps; tap += chain_taps) {
       for (Index channel = 0; channel < tap_stride; channel += chain_channels) {
-        dot_tile<Columns>({input.table + tap * input.pitch,
-                           input.pitch,
-                           std::min(chain_taps, input.taps - tap),
-                           {channel, std::min(chain_channels, input.channels.count - channel)},
-                           input.zeros},
-                          {pixel, rows}, filter + first * column_stride + tap * tap_stride,
-                          tap_stride, column_stride, ahead, totals);
+        dot_tile<Rows, Columns>(
+            {input.table + tap * input.pitch,
+             input.pitch,
+             std::min(chain_taps, input.taps - tap),
+             {channel, std::min(chain_channels, input.channels.count - channel)},
+             input.zeros},
+            {pixel, rows}, filter + first * column_stride + tap * tap_stride, tap_stride,
+            column_stride, ahead, totals);
       }
     }
     const auto alpha = static_cast<float>(output.epilogue.alpha);
@@ -246,9 +219,31 @@ void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead
   given_ahead = ahead;
 }
 
-void dot(const IndirectDots& job) {
-  static constexpr std::array kernels{dot_columns<1>, dot_columns<2>, dot_columns<3>,
-                                      dot_columns<most_dot_columns>};
+// A lone pixel needs this many sums to keep the units busy.
+constexpr int lone_columns = 8;
+// About what main memory delivers in the time that a line takes to come.
+constexpr Index least_lead_bytes = 4096;
+
+void dot_one_pixel(const IndirectDots& job) {
+  const Index channels = job.output.channels;
+  const Index whole = channels / lone_columns * lone_columns;
+  const Index steps = job.input.taps * ceil_div(job.input.channels.count, lanes);
+  const Index row_bytes = job.result_stride * Index{sizeof(float)};
+  const NextBytes next{std::bit_cast<std::uintptr_t>(job.filter) +
+                           std::max(lone_columns * row_bytes, least_lead_bytes),
+                       channels * row_bytes};
+  Lookahead ahead = spread(
+      next, steps * lines_per_step(1, lone_columns) * ceil_div<Index>(channels, lone_columns),
+      job.filter);
+  for (Index first = 0; first < whole; first += lone_columns)
+    dot_columns<1, lone_columns>(job, {0, 1}, first, ahead);
+  for (Index first = whole; first < channels; ++first) dot_columns<1, 1>(job, {0, 1}, first, ahead);
+}
+
+void dot_pixels(const IndirectDots& job) {
+  static constexpr std::array kernels{dot_columns<dot_rows, 1>, dot_columns<dot_rows, 2>,
+                                      dot_columns<dot_rows, 3>,
+                                      dot_columns<dot_rows, most_dot_columns>};
   const Index channels = job.output.channels;
   const Index parts = ceil_div<Index>(channels, most_dot_columns);
   const Index width = ceil_div(channels, parts);
@@ -263,6 +258,10 @@ void dot(const IndirectDots& job) {
           job, {pixel, std::min(together, pixels - pixel)}, first, ahead);
     }
   }
+}
+
+void dot(const IndirectDots& job) {
+  job.output.pixels.size() == 1 ? dot_one_pixel(job) : dot_pixels(job);
   if (job.output.epilogue.activation != Activation::none) activate_all(job.output);
 }
 

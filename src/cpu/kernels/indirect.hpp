@@ -47,11 +47,13 @@ struct IndirectProduct {
   IndirectOutput output;
 };
 
-/// Whole sums with the lanes along the image's channels, which suits few result channels.
+/// Whole sums with the lanes along the image's channels, which suits few result channels, and few
+/// pixels under a filter that is not packed.
 struct IndirectDots {
   IndirectInput input;
-  /// By result channel and tap, the channels in whole vectors.
+  /// By result channel and tap, the channels. A tap starts after whole vectors.
   const float* filter;
+  Index result_stride;
   NextBytes next;
   IndirectOutput output;
 };

@@ -34,19 +34,20 @@ HWY_INLINE void for_each_term(const float* const* inputs, Index channel, const M
 }
 
 // Asks for as much of a row as one vector of each of that many pixels takes.
-template <int Pixels>
+template <int Pixels, bool Writes = false>
 HWY_INLINE void ask_for(std::uintptr_t row, Index vectors_done) {
   constexpr Index bytes = Index{Pixels} * lanes * sizeof(float);
   const auto* const first = std::bit_cast<const char*>(row + vectors_done * bytes);
   // Into the first level, which streams from main memory a tenth faster on Zen 5.
 #pragma GCC unroll 16
-  for (Index at = 0; at < bytes; at += line_bytes) __builtin_prefetch(first + at);
+  for (Index at = 0; at < bytes; at += line_bytes)
+    Writes ? prefetch_to_write(first + at) : __builtin_prefetch(first + at);
 }
 
-template <int Step, int Width>
+template <int Step, int Width, bool Writes>
 HWY_INLINE void ask_for_next(const SlideInput& input, Index vectors_done) {
   for (const std::uintptr_t row : input.next_rows) ask_for<Step * Width>(row, vectors_done);
-  if (input.next_results != 0) ask_for<Width>(input.next_results, vectors_done);
+  if (input.next_results != 0) ask_for<Width, Writes>(input.next_results, vectors_done);
 }
 
 template <int Taps, int Step, int Width>
@@ -71,7 +72,7 @@ void slide_row(const IndirectSlide& given) {
   for (Index result = 0; result < std::ssize(output.pixels); result += Width) {
     const float* filter = job.filter;
     for (Index done = 0; done < output.channels; done += lanes, filter += input.vector_stride) {
-      ask_for_next<Step, Width>(input, turn++);
+      ask_for_next<Step, Width, true>(input, turn++);
       const Index place = std::min(done, output.channels - lanes);
       const Index channel = output.first_channel + place;
       Vector sums[Width];
@@ -120,7 +121,7 @@ HWY_INLINE void add_gradient_of(const IndirectSlideGradient& job, Index begin, I
   for (Index result = begin; result < end; result += Width) {
     float* sums = job.sums;
     for (Index done = 0; done < job.channels.count; done += lanes, sums += input.vector_stride) {
-      if (Width > 1) ask_for_next<Step, Width>(input, turn++);
+      if (Width > 1) ask_for_next<Step, Width, false>(input, turn++);
       const Index channel = job.channels.first + std::min(done, job.channels.count - lanes);
       Vector dy[Width];
 #pragma GCC unroll 8

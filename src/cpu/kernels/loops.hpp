@@ -76,6 +76,16 @@ struct Lookahead {
   std::uintptr_t step = 0;
 };
 
+/// Also takes the line from the caches of other cores, which a store would have to wait for.
+inline void prefetch_to_write(const void* address) {
+#ifdef __x86_64__
+  // The builtin gives this only under a flag. Processors without it do nothing.
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// An odd number of cache lines, so that the rows of a block spread over all sets of the cache.
 constexpr Index pitch_bytes(Index row_bytes) {
   return ((row_bytes + line_bytes - 1) / line_bytes | 1) * line_bytes;

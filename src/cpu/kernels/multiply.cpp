@@ -51,7 +51,7 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
     // Opaque addresses stay in registers. GCC would otherwise add each one up again at every step.
     if (column == 0) asm("" : "=r"(row_starts[row]) : "0"(left + rows[row].from));
     if (row == 0) asm("" : "=r"(column_starts[column]) : "0"(right + columns[column].from));
-    if (!Lanewise) __builtin_prefetch(sums + rows[row].to + columns[column].to, 1);
+    if (!Lanewise) prefetch_to_write(sums + rows[row].to + columns[column].to);
     tile[row][column] = hn::Zero(tag);
   }
   for (const auto [to_left, to_right] : job.steps) {

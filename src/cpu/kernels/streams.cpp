@@ -39,6 +39,27 @@ void add_moments(const float* values, const float* pivots, float* sums, float* s
   }
 }
 
+void add_values(const float* values, float* sums, Index count) {
+  const hn::ScalableTag<float> tag;
+  Lookahead later = ahead_of(values);
+#pragma GCC unroll 2
+  for (Index at = 0; at < count; at += static_cast<Index>(hn::Lanes(tag))) {
+    later.advance();
+    hn::StoreU(hn::Add(hn::LoadU(tag, values + at), hn::LoadU(tag, sums + at)), tag, sums + at);
+  }
+}
+
+void multiply_values(const float* values, const float* scales, float* results, Index count) {
+  const hn::ScalableTag<float> tag;
+  Lookahead later = ahead_of(values);
+#pragma GCC unroll 2
+  for (Index at = 0; at < count; at += static_cast<Index>(hn::Lanes(tag))) {
+    later.advance();
+    hn::StoreU(hn::Mul(hn::LoadU(tag, values + at), hn::LoadU(tag, scales + at)), tag,
+               results + at);
+  }
+}
+
 template <class Real, class Function>
 HWY_INLINE void map_reals(const ValueMap map, Index count, const Function& function) {
   const hn::ScalableTag<Real> tag;
@@ -155,7 +176,8 @@ void end_writes() { hwy::FlushStream(); }
 }  // namespace
 
 StreamKernels describe_streams() {
-  return {add_moments, map_values, normalize_pixels, write_lines, end_writes};
+  return {add_moments,      add_values,  multiply_values, map_values,
+          normalize_pixels, write_lines, end_writes};
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

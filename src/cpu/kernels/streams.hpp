@@ -25,6 +25,8 @@ struct StreamKernels {
   /// Adds values - pivots to the sums, and its square to the squares.
   void (*add_moments)(const float* values, const float* pivots, float* sums, float* squares,
                       Index count);
+  void (*add_values)(const float* values, float* sums, Index count);
+  void (*multiply_values)(const float* values, const float* scales, float* results, Index count);
   void (*map)(const ValueMap& map, Index count);
   /// Normalises `count` pixels of floats, `pitch` apart, ahead of each channel's scale and shift.
   void (*normalize_pixels)(const PixelNorm& norm, const ValueMap& map, Index count, Index pitch,

@@ -42,20 +42,24 @@ class ImageWalk {
         run_pixels(std::clamp<Index>(streamed_run / channels, 1, pixels)),
         slices(ceil_div(pixels, run_pixels * runs_per_slice)),
         element_bytes_(Index(size_of(x.dtype))),
-        moves_(move_kernels(x.dtype, x.dtype)) {}
+        moves_(move_kernels(x.dtype, x.dtype)) {
+    // Two threads then find the halves that they have written.
+    if (channels * pixels >= least_values_for_threads && pixels > 1) slices += slices % 2;
+  }
 
   template <class Work>
   void for_each_slice(const Work& work) const {
     const Index tiles = ceil_div(channels, streamed_run);
+    const auto width = round_up<Index>(ceil_div(channels, tiles), line_bytes / sizeof(float));
     const bool is_large = images * channels * pixels >= least_values_for_threads;
 #pragma omp parallel for schedule(static) num_threads(team_size()) if (is_large)
     for (Index task = 0; task < images * slices * tiles; ++task) {
-      const Index channel = task % tiles * streamed_run;
+      const Index channel = task % tiles * width;
       const Index number = task / tiles % slices;
       const Index first = number * ceil_div(pixels, slices);
       work(Slice{task / tiles / slices,
                  number,
-                 {channel, std::min(streamed_run, channels - channel)},
+                 {channel, std::min(width, channels - channel)},
                  {first, std::clamp<Index>(pixels - first, 0, ceil_div(pixels, slices))}});
     }
   }

@@ -53,6 +53,7 @@ class MomentPass {
       // What a short run lacks adds nothing.
       if (copy.address != nullptr)
         std::copy(pivots.begin() + count, pivots.begin() + length, copy.as<float>() + count);
+      if (!has_squares_) return kernels_.add_values(from.as<float>(), sums.data(), count);
       kernels_.add_moments(from.as<float>(), pivots.data(), sums.data(), squares.data(), count);
     });
     std::fill_n(moments, slice.channels.count, Moments{});
@@ -81,7 +82,9 @@ class NormalizePass {
         epsilon_(norm.epsilon),
         scale_(coefficients_of(norm.scale)),
         shift_(coefficients_of(norm.shift)),
-        function_{.activation = norm.activation, .slope = norm.slope} {}
+        function_{.activation = norm.activation, .slope = norm.slope},
+        is_gate_(norm.groups == 0 && norm.scale && !norm.shift &&
+                 norm.activation == Activation::none) {}
 
   std::size_t workspace_bytes() const {
     return group_channels_ > 0 ? moments_.workspace_bytes() : 0;
@@ -93,7 +96,9 @@ class NormalizePass {
          first += group_channels_) {
       make_statistics({totals + first, std::size_t(group_channels_)});
     }
-    walk_.for_each_slice([&](const Slice& slice) { normalize_slice(slice, addresses, totals); });
+    walk_.for_each_slice([&](const Slice& slice) {
+      is_gate_ ? gate_slice(slice, addresses) : normalize_slice(slice, addresses, totals);
+    });
   }
 
  private:
@@ -105,6 +110,23 @@ class NormalizePass {
     const double mean = total.sum / count;
     const double variance = std::max(total.squares / count - mean * mean, 0.0);
     std::ranges::fill(group, Moments{mean, 1 / std::sqrt(variance + epsilon_)});
+  }
+
+  void gate_slice(const Slice& slice, Addresses addresses) const {
+    Floats scales{};
+    const Index width = slice.channels.count;
+    const Index first =
+        slice.image * scale_.image_stride + slice.channels.first * scale_.channel_stride;
+    visit_element(static_cast<DType>(scale_.type), [&]<class Element>(Element) {
+      const Element* const given = static_cast<const Element*>(addresses[1]) + first;
+      for (Index at = 0; at < width; ++at) scales[at] = float(given[at * scale_.channel_stride]);
+    });
+    for (Index pixel = 1; pixel < walk_.run_pixels; ++pixel)
+      std::copy_n(scales.begin(), width, scales.begin() + pixel * width);
+    walk_.for_each_run(
+        slice, addresses.front(), addresses.back(), [&](Pointer x, Pointer y, Index count) {
+          kernels_.multiply_values(x.as<float>(), scales.data(), y.as<float>(), count);
+        });
   }
 
   void normalize_slice(const Slice& slice, Addresses addresses, const Moments* statistics) const {
@@ -144,6 +166,7 @@ class NormalizePass {
   Coefficients scale_;
   Coefficients shift_;
   Epilogue function_;
+  bool is_gate_;
   StreamKernels kernels_ = stream_kernels();
 };
 

@@ -1,10 +1,13 @@
 """Finds the block around a convolution."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
+from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.nodes import (
     are_equal,
     arguments_of,
@@ -78,7 +81,23 @@ def convolution_block(node: Node, claims: Claims) -> Block:
         if not (_take_batch_norm(block, user) or _take_arithmetic(block, user, claims)):
             break
     claims.take_activation(block)
+    is_folded = block.terms or block.step.upsample or geometry.transposed
+    has_casts = any(type_of(one) != type_of(node) for one in block.weights())
+    if (
+        has_few_rows(node, [shape_of(node)[0], *shape_of(node)[2:]])
+        and not is_folded
+        and not has_casts
+    ):
+        block.step = block.step._replace(
+            reads_filter=are_equal(shape_of(w)[2:], [1] * len(geometry.stride))
+        )
     return block
+
+
+def has_few_rows(node: Node, sizes: Sequence[Any]) -> bool:
+    """Whether a product of that many is best left to read its filter where it lies."""
+    most = TRAITS[type_of(node)[0].type].most_rows_in_place
+    return all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= most
 
 
 def _has_room(block: Block, terms: int) -> bool:

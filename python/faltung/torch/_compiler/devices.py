@@ -14,6 +14,8 @@ class Traits(NamedTuple):
     """Where Winograd serves the upsampled image, it saves more multiplies than the fold."""
     least_linear_bytes: int
     """Of a linear layer's result. Fusing a smaller one saves less than a fold takes."""
+    most_rows_in_place: int
+    """Of a pointwise layer whose filter is not prepared, and of a classifier that is a block."""
     fuses_sums: bool
     """Whether its kernels give a norm's sums. The split form of a gradient takes a pass more."""
     spells_out_pooling: bool
@@ -21,8 +23,8 @@ class Traits(NamedTuple):
 
 
 TRAITS = {
-    "cpu": Traits((torch.float32,), True, False, 0, False, False),
+    "cpu": Traits((torch.float32,), True, False, 0, 4, False, False),
     "cuda": Traits(
-        (torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, True, True
+        (torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, 0, True, True
     ),
 }

@@ -44,14 +44,19 @@ class _Folded(NamedTuple):
         return self.filter_bytes + self.bias_bytes
 
 
-def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_base: int) -> Filters:
-    """The runner has folded them all. Its addresses are each step's bias, and then its filter."""
-    shapes, by_step = [one.shape for one in weights], {}
+def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_weight: int) -> Filters:
+    """The runner's addresses follow the weights': each step's folded bias, and then its filter."""
+    shapes, by_step, first_bias = [one.shape for one in weights], {}, first_weight + len(weights)
     for at, step in enumerate(recipe.steps):
-        if step.kind == "convolution":
-            w = Operand.packed(-1, step.filter_shape(shapes))
+        if step.kind != "convolution":
+            continue
+        w = Operand.packed(-1, step.filter_shape(shapes))
+        if step.reads_filter:
+            place, *bias = (Place(first_weight + number) for number in step.weights())
+            by_step[at] = Filter(w, place, next(iter(bias), None))
+        else:
             by_step[at] = Filter(
-                w, Place(first_base + len(recipe.steps) + at), Place(first_base + at)
+                w, Place(first_bias + len(recipe.steps) + at), Place(first_bias + at)
             )
     return Filters(by_step, {}, 0)
 

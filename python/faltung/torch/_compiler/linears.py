@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from faltung.torch._compiler.convolutions import has_few_rows
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.nodes import (
     VIEWS,
@@ -21,6 +22,7 @@ from faltung.torch._compiler.nodes import (
     shape_of,
     type_of,
 )
+from faltung.torch._compiler.norms import MEANS
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
 
@@ -64,15 +66,19 @@ def _pointwise_users(node: Node) -> list[Node]:
     return []
 
 
-def _replace(graph: Graph, product: Node, x: Node, results: list[Node]) -> None:
+def _convolution(graph: Graph, product: Node, x: Node, value: Any) -> Node:
     bias, _, transposed = product.args[:3]
     w, ones = transposed.args[0], [1] * (len(shape_of(x)) - 2)
     shape, zeros = [*shape_of(w), *ones], [0] * len(ones)
+    w = _call(graph, w, w.meta["val"].view(shape), aten.view.default, w, shape)
+    arguments = x, w, bias, ones, zeros, ones, False, zeros, 1
+    return _call(graph, product, value, aten.convolution.default, *arguments)
+
+
+def _replace(graph: Graph, product: Node, x: Node, results: list[Node]) -> None:
     values = [one.meta["val"].movedim(-1, 1) for one in results]
     with graph.inserting_before(results[-1]):
-        w = _call(graph, w, w.meta["val"].view(shape), aten.view.default, w, shape)
-        arguments = _with_axis_moved(graph, x, -1, 1), w, bias, ones, zeros, ones, False, zeros, 1
-        image = _call(graph, product, values[0], aten.convolution.default, *arguments)
+        image = _convolution(graph, product, _with_axis_moved(graph, x, -1, 1), values[0])
         for one, value in zip(results[1:], values[1:], strict=True):
             image = _call(graph, one, value, one.target, image, *one.args[1:], **one.kwargs)
         pixels = _with_axis_moved(graph, image, 1, -1)
@@ -82,9 +88,39 @@ def _replace(graph: Graph, product: Node, x: Node, results: list[Node]) -> None:
             user.replace_all_uses_with(image)
 
 
+def _pooled_image_of(product: Node) -> Node | None:
+    """The means of an image that a classifier reads, if they are few."""
+    bias, rows, w, *factors = arguments_of(product)
+    if (
+        w.target is not aten.t.default
+        or factors != [1, 1]
+        or not all(map(is_taken, (rows, w, bias)))
+    ):
+        return None
+    x = rows
+    while is_plain_copy(x) or x.target in VIEWS:
+        x = x.args[0]
+    if x.target not in MEANS or is_empty(product) or not has_few_rows(x, shape_of(rows)[:1]):
+        return None
+    shapes = [*shape_of(x), *shape_of(bias)]
+    expected = [*shape_of(rows), *[1] * len(shape_of(x)[2:]), shape_of(w)[1]]
+    return x if 3 <= len(shape_of(x)) <= 5 and are_equal(shapes, expected) else None
+
+
+def _replace_classifier(graph: Graph, product: Node, x: Node) -> None:
+    value = product.meta["val"]
+    with graph.inserting_before(product):
+        image = _convolution(graph, product, x, value.view(*value.shape, *shape_of(x)[2:]))
+        rows = _call(graph, product, value, aten.view.default, image, list(value.shape))
+    product.replace_all_uses_with(rows)
+
+
 def linears_to_convolutions(graph: Graph) -> None:
-    """Those that have something to fuse: an activation, or more work on an image."""
+    """Those that have something to fuse: an activation, more work on an image, or its means."""
     for product in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        if means := _pooled_image_of(product):
+            _replace_classifier(graph, product, means)
+            continue
         if (found := _pixels_of(product)) is None:
             continue
         if example_bytes(product) < TRAITS[type_of(product)[0].type].least_linear_bytes:

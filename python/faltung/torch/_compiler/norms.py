@@ -31,6 +31,7 @@ _BATCH_NORMS = (
     aten.native_batch_norm.default,
     aten.cudnn_batch_norm.default,
 )
+MEANS = (aten.mean.dim, aten._adaptive_avg_pool2d.default)
 _CONVOLUTIONS = (aten.convolution.default, aten.cat.default, *PADDINGS)
 
 
@@ -132,7 +133,7 @@ def streaming_block(node: Node, claims: Claims) -> Block | None:
         return norm if _is_beside_a_convolution(norm, claims) else None
     if copy := frames_block(node, claims):
         return copy
-    if node.target in (aten.mean.dim, aten._adaptive_avg_pool2d.default):
+    if node.target in MEANS:
         return _mean(node, claims)
     if node.target is aten.mul.Tensor:
         first, second = node.args

@@ -45,7 +45,14 @@ class PreparingRunner:
         self._recipe = recipe
         nothing: list[Tensor | None] = [None] * len(recipe.steps)
         self._folded = _Folded(b"", [], [b""] * len(nothing), nothing, nothing, [])
-        self._norm_weights = [number for step in recipe.steps for number in step.read_weights()]
+        self._read_weights = {number for step in recipe.steps for number in step.read_weights()}
+        self._folded_steps = {
+            at: step
+            for at, step in enumerate(recipe.steps)
+            if step.kind == "convolution" and not step.reads_filter
+        }
+        folded = {number for step in self._folded_steps.values() for number in step.weights()}
+        self._unchecked = self._read_weights - folded
         self._planned: dict[tuple[Any, ...], _Planned] = {}
 
     def note_picks(self) -> None:
@@ -55,7 +62,10 @@ class PreparingRunner:
     def run(self, inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
         folded = self._folded
         constant = torch.nn.Parameter if self._recipe.is_frozen else None
-        checksums = _native.checksums(EXCHANGE, weights, constant)
+        checked: list[Tensor | None] = list(weights)
+        for number in self._unchecked:
+            checked[number] = None
+        checksums = _native.checksums(EXCHANGE, checked, constant)
         if checksums != folded.checksums:
             folded = self._fold(folded, weights, checksums, False)
         layouts = ((one.shape, one.stride(), one.data_ptr() % 16) for one in inputs)
@@ -75,7 +85,7 @@ class PreparingRunner:
         if self._planned.get(key) is not planned or len(self._planned) > 1:
             others = [item for item in list(self._planned.items()) if item[0] != key]
             self._planned = dict([*others, (key, planned)][-_MOST_PROGRAMS:])
-        read = {number: readable(weights[number], False) for number in self._norm_weights}
+        read = {number: readable(weights[number], False) for number in self._read_weights}
         addresses = [0] * len(weights)
         for number, weight in read.items():
             addresses[number] = weight.data_ptr()
@@ -85,9 +95,7 @@ class PreparingRunner:
         self, old: _Folded, weights: list[Tensor], checksums: bytes, needs_filters: bool
     ) -> _Folded:
         keys, biases, filters = list(old.filter_keys), list(old.biases), list(old.filters)
-        for at, step in enumerate(self._recipe.steps):
-            if step.kind != "convolution":
-                continue
+        for at, step in self._folded_steps.items():
             numbers = step.weights()
             has_changed = _checksums_of(numbers, checksums) != _checksums_of(numbers, old.checksums)
             if has_changed or (needs_filters and filters[at] is None):
@@ -107,7 +115,7 @@ class PreparingRunner:
             outdated = [at for at, key in enumerate(keys) if key != folded.filter_keys[at]]
         for at, pick in chain.new_picks(outdated):
             step, w = self._recipe.steps[at], folded.filters[at]
-            if not program.prepares:
+            if not program.prepares or step.reads_filter:
                 chain = chain.with_pick(at, pick, 0)
                 continue
             w = fold_on_cpu(step, weights)[0] if w is None else w

@@ -59,7 +59,7 @@ class Program:
             slicing = Slicing(range(0), 1)
         else:
             slicing = choose_slicing(recipe, shapes, size, torch.get_num_threads())
-            filters = kept_filters(recipe, weights, self._first_weight + len(weights))
+            filters = kept_filters(recipe, weights, self._first_weight)
         if self.prepares and not engine._settings.get("algorithm"):
             sequences = find_sequences(
                 recipe, len(inputs), lambda steps: self._gains(steps, slicing, filters.by_step)
@@ -168,7 +168,7 @@ class Program:
         )
         return _native.ConvolutionStep(
             self._engine._native,
-            self.prepares,
+            self.prepares and not step.reads_filter,
             problem,
             places,
             apart[0] if apart else None,

@@ -14,6 +14,8 @@ def find_sequences(recipe: Recipe, input_count: int, gains: Callable[[range], bo
     def feeds_next(at: int) -> bool:
         if at + 1 == len(steps) or {steps[at].kind, steps[at + 1].kind} != {"convolution"}:
             return False
+        if steps[at].reads_filter or steps[at + 1].reads_filter:
+            return False
         return steps[at + 1].inputs[0] == input_count + at and uses[input_count + at] == 1
 
     found: list[range] = []

@@ -86,13 +86,16 @@ class Step(NamedTuple):
     """Both are a group norm's."""
     frames: tuple[tuple[int, int], ...] = ()
     """The first and the count of those that a copy takes from each input."""
+    reads_filter: bool = False
+    """And its bias, as they are. With a few pixels, a checksum would take as long as the layer."""
 
     def residuals(self) -> tuple[int, ...]:
         return self.inputs[len(self.inputs) - len(self.betas) :]
 
     def read_weights(self) -> list[int]:
-        """Those that it reads as they are, a value for each channel."""
-        return self.weights() if self.kind == "norm" else self.norm.weights()
+        """Those that it reads as they are, packed."""
+        is_read = self.kind == "norm" or self.reads_filter
+        return [*(self.weights() if is_read else ()), *self.norm.weights()]
 
     def all_terms(self) -> list[Term]:
         return [*[Term("add", self.bias, 0.0)] * (self.bias is not None), *self.terms]

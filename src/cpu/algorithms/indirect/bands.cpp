@@ -9,6 +9,8 @@ namespace {
 
 // Each step reads all filters, which takes this many pixels to repay.
 constexpr Index least_step_pixels = 48;
+// A band of no more is one step.
+constexpr Index most_step_pixels = 112;
 
 }  // namespace
 
@@ -35,10 +37,14 @@ Bands::Bands(const std::vector<Problem>& problems, int threads) : team_{threads}
   plan_scratch_ = team_.own.reserve(double(scratch_bytes), 1);
   progress_ = team_.own.reserve(double(layers_.size()), sizeof(Progress));
   const Coordinates& result = layers_.back().correlation.shapes.result.size;
-  step_rows_ = std::min(result[y_axis], ceil_div(least_step_pixels, result[x_axis]));
   bands_ = std::min<Index>(result[y_axis], threads / std::gcd<Index>(threads, samples()));
   // With many samples, the last round of them matters little.
   if (samples() >= Index{4} * threads) bands_ = 1;
+  const Index band_rows = ceil_div(result[y_axis], bands_);
+  has_one_step_ = band_rows * result[x_axis] <= most_step_pixels;
+  step_rows_ = has_one_step_
+                   ? band_rows
+                   : std::min(result[y_axis], ceil_div(least_step_pixels, result[x_axis]));
   tasks_per_band_ = bands_ % 2 == 0 ? 2 : 1;
   const Index parts = bands_ / tasks_per_band_;
   rows_left_ = team_.shared.reserve(double(samples() * parts), line_bytes);

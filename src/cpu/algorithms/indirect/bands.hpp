@@ -21,6 +21,8 @@ class Bands {
   double work_ratio() const;
   /// The rings, tables and filters, which a thread goes through again for each few rows.
   double working_bytes() const;
+  /// Whether it goes through them just once.
+  bool has_one_step() const { return has_one_step_; }
   void run(const SequenceTensors& tensors, std::span<const std::shared_ptr<void>> filters,
            void* workspace) const;
 
@@ -53,6 +55,7 @@ class Bands {
 
   std::vector<Layer> layers_;
   Team team_;
+  bool has_one_step_;
   Index step_rows_;
   // Of each sample.
   Index bands_;

@@ -1,5 +1,6 @@
-// Groups with too few result channels to fill vectors. The lanes run along the image's channels,
-// and are added at the end. A task takes a range of one phase's pixels.
+// Groups with too few result channels to fill vectors, or too few pixels to repay packing the
+// filter. The lanes run along the image's channels, and are added at the end. A task takes a range
+// of one phase's pixels, and of the result channels.
 #include "cpu/algorithms/indirect/pixel_tables.hpp"
 #include "cpu/tiling/costs.hpp"
 
@@ -8,6 +9,8 @@ namespace {
 
 // Every height of the kernel's tile divides it.
 constexpr Index dot_grain = 12;
+// And every width this.
+constexpr Index output_grain = 24;
 constexpr Index most_dot_pixels = 192;
 constexpr Arrangement dot_arrangement{
     {group_axis, outer_axis, z_axis, y_axis, x_axis, channel_axis}};
@@ -28,23 +31,30 @@ struct Dots {
     const Index wanted = ceil_div<Index>(threads == 1 ? 1 : 4 * threads, groups);
     task_pixels = std::min(round_up(ceil_div(pixels, wanted), dot_grain), most_dot_pixels);
     pixel_parts = ceil_div(pixels, task_pixels);
+    if (pixels < dot_grain) task_pixels = pixels;
+    task_outputs = round_up(ceil_div(outputs, ceil_div(wanted, pixel_parts)), output_grain);
+    output_parts = ceil_div(outputs, task_outputs);
   }
+
+  Index tasks() const { return groups * pixel_parts * output_parts; }
 
   double cycles() const {
     const double steps = double(all_taps) * grids[0].visible_share(correlation) *
                          double(padded_inputs) / double(kernels.lanes);
     const auto phases = static_cast<double>(grids.size());
-    const double pixel = steps * std::max(0.55 * double(outputs), 0.8) + 3 * double(all_taps) +
-                         phases * (10 + 8 * double(outputs));
+    const auto columns = double(std::min(outputs, task_outputs));
+    const double pixel =
+        steps * std::max(0.55 * columns, 0.8) + 3 * double(all_taps) + phases * (10 + 8 * columns);
     const Volume& filter = correlation.shapes.filter;
     return (double(task_pixels) * pixel + 300 * phases) *
-               double(ceil_div<Index>(groups * pixel_parts, team.threads)) +
-           cycles_to_move(filter, filter.size) / team.threads;
+               double(ceil_div<Index>(tasks(), team.threads)) +
+           (is_in_place ? 0 : cycles_to_move(filter, filter.size) / team.threads);
   }
 
   Correlation correlation;
   std::vector<PhaseGrid> grids;
   IndirectKernels kernels = indirect_kernels();
+  bool is_in_place = dots_read_filter_in_place(correlation);
   Team team;
   Index groups;
   // In a group.
@@ -56,12 +66,15 @@ struct Dots {
   Index most_taps = 0;
   Index task_pixels = 0;
   Index pixel_parts = 0;
+  Index task_outputs = 0;
+  Index output_parts = 0;
 };
 
 class DotPlan final : public PreparingPlan, private Dots {
  public:
   explicit DotPlan(const Dots& dots)
       : Dots(dots), tables_(correlation, most_taps, task_pixels, false, team.own) {
+    if (is_in_place) return;
     team.shared.reserve(double(groups) * double(outputs * all_taps * padded_inputs), sizeof(float));
   }
 
@@ -91,7 +104,10 @@ class DotPlan final : public PreparingPlan, private Dots {
 
   void run_prepared(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
     const Parties parties = correlation.bind(tensors);
-    team.for_each_task(groups * pixel_parts, workspace, [&](Index number, void* scratch) {
+    team.for_each_task(tasks(), workspace, [&](Index task, void* scratch) {
+      const Index number = task / output_parts;
+      const Index skipped = task % output_parts * task_outputs;
+      const Range own{skipped, std::min(task_outputs, outputs - skipped)};
       const Index group = number % groups;
       const Index first = number / groups * task_pixels;
       for (Index phase = 0; phase < std::ssize(grids); ++phase) {
@@ -100,11 +116,17 @@ class DotPlan final : public PreparingPlan, private Dots {
         if (count <= 0) continue;
         const PixelLister lister{correlation, grid, parties, group, tables_.zeros()};
         const auto [input, pixels] = tables_.list(lister, {first, count}, scratch);
-        const IndirectOutput output{pixels, 0, outputs,
-                                    tables_.gather_bias(lister, {0, outputs}, scratch),
+        const float* const bias = tables_.gather_bias(lister, own, scratch);
+        const IndirectOutput output{pixels, own.first, own.count,
+                                    bias == nullptr ? nullptr : bias + own.first,
                                     correlation.epilogue};
-        kernels.dot({input, static_cast<const float*>(tensors.w) + offset_of(group, phase, 0),
-                     image_after(lister, {first, count}), output});
+        const Volume& given = parties.filter;
+        const float* const filter =
+            is_in_place ? given.data.as<const float>() + group * given.stride[group_axis] +
+                              own.first * given.stride[outer_axis]
+                        : static_cast<const float*>(tensors.w) + offset_of(group, phase, own.first);
+        const Index stride = is_in_place ? given.stride[outer_axis] : grid.taps * padded_inputs;
+        kernels.dot({input, filter, stride, image_after(lister, {first, count}), output});
       }
     });
   }
@@ -120,6 +142,12 @@ class DotPlan final : public PreparingPlan, private Dots {
 };
 
 }  // namespace
+
+bool dots_read_filter_in_place(const Correlation& correlation) {
+  const Volume& filter = correlation.shapes.filter;
+  return correlation.phase_count() == 1 && filter.stride[channel_axis] == 1 &&
+         std::ranges::all_of(spatial_axes, [&](Axis axis) { return filter.size[axis] == 1; });
+}
 
 PlanEstimate estimate_indirect_dots(const Correlation& correlation, int threads) {
   const Dots dots(correlation, threads);

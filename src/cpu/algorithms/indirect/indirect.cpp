@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "cpu/algorithms/algorithms.hpp"
-#include "cpu/tiling/tasks.hpp"
+#include "cpu/algorithms/indirect/patches.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -16,6 +16,8 @@ constexpr Index least_channels = 4;
 constexpr Index most_joined_channels = 24;
 // With more vectors of results, the lanes along them are well filled.
 constexpr Index most_dot_vectors = 3;
+// More pixels repay packing the filter.
+constexpr double most_unpacked_pixels = 24;
 
 Index taps_of(const Correlation& correlation) {
   const Coordinates& filter = correlation.shapes.filter.size;
@@ -44,9 +46,11 @@ std::string refusal_to_multiply(const Correlation& correlation) {
   const Index taps = taps_of(correlation);
   const Parties& shapes = correlation.shapes;
   const Index channels = shapes.image.size[channel_axis];
-  if (channels * (joins_taps(correlation) ? shapes.filter.size[x_axis] : 1) < least_channels)
+  const bool gathers = gathers_patches(correlation);
+  if (!gathers &&
+      channels * (joins_taps(correlation) ? shapes.filter.size[x_axis] : 1) < least_channels)
     return fmt::format("a group reads fewer than {} channels", least_channels);
-  if ((channels > 1 && shapes.image.stride[channel_axis] != 1) ||
+  if ((!gathers && channels > 1 && shapes.image.stride[channel_axis] != 1) ||
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
   // Its chains are half full at least, and their sums are one more chain.
@@ -71,9 +75,13 @@ class Indirect final : public EstimatedAlgorithm {
     const Correlation correlation(problem);
     const Index lanes = indirect_kernels().lanes;
     const Index results = correlation.shapes.result.size[channel_axis];
+    const bool has_few_results = results < most_dot_vectors * std::max<Index>(lanes, 4) &&
+                                 results % std::max<Index>(lanes, 4) != 0;
+    const Coordinates& size = correlation.shapes.result.size;
+    const bool has_few_pixels =
+        pixels_in(size) <= most_unpacked_pixels && dots_read_filter_in_place(correlation);
     if (correlation.shapes.image.size[channel_axis] >= std::max(least_channels, lanes * 3 / 4) &&
-        results < most_dot_vectors * std::max<Index>(lanes, 4) &&
-        results % std::max<Index>(lanes, 4) != 0) {
+        (has_few_results || has_few_pixels)) {
       offer.configs.push_back({"lanes=inputs", {1}});
     }
     return offer;
@@ -107,6 +115,12 @@ bool joins_taps(const Correlation& correlation) {
          correlation.along(x_axis).tap_step == 1 && image.stride[x_axis] == channels &&
          channels <= most_joined_channels && taps > 1 && taps * channels <= most_chain &&
          image.size[x_axis] >= 3 * taps;
+}
+
+bool has_plain_results(const Correlation& correlation) {
+  const Epilogue& epilogue = correlation.epilogue;
+  return correlation.shapes.result.size[channel_axis] % indirect_kernels().lanes == 0 &&
+         epilogue.alpha == 1 && (epilogue.beta == 0 || epilogue.beta == 1);
 }
 
 std::string refusal_of_indirect(const Problem& problem) {

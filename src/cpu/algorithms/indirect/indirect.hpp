@@ -84,6 +84,9 @@ inline Range part_of(Index count, Index parts, Index number) {
 bool is_depthwise(const Correlation& correlation);
 /// Whether a row's taps can be read as one, since their pixels are narrow and adjoin.
 bool joins_taps(const Correlation& correlation);
+/// Whether the pointwise kernel can store them.
+bool has_plain_results(const Correlation& correlation);
+bool dots_read_filter_in_place(const Correlation& correlation);
 /// Why the default config does not take the problem, or nothing.
 std::string refusal_of_indirect(const Problem& problem);
 

@@ -35,17 +35,19 @@ NextBytes image_after(const PixelLister& lister, Range pixels) {
   const PhaseGrid& grid = lister.grid;
   const Volume& image = lister.parties.image;
   const Index next = pixels.first + pixels.count;
+  const Index step = lister.correlation.along(x_axis).image_step;
+  const Index rows = lister.correlation.along(y_axis).image_step;
   if (grid.taps == 0 || next == grid.results[outer_axis] * grid.pixels() ||
-      image.stride[x_axis] != image.size[channel_axis] ||
-      lister.correlation.along(x_axis).image_step != 1)
+      image.stride[x_axis] != image.size[channel_axis] || step > grid.phases[x_axis].taps ||
+      rows > grid.phases[y_axis].taps)
     return {};
   const Coordinates place = grid.place_of(next);
   const float* const row =
-      lister.image_row(place, grid.phases[z_axis].taps - 1, grid.phases[y_axis].taps - 1);
+      lister.image_row(place, grid.phases[z_axis].taps - 1, grid.phases[y_axis].taps - rows);
   if (row == nullptr) return {};
   const Index pixel_bytes = image.size[channel_axis] * Index{sizeof(float)};
-  return {reinterpret_cast<std::uintptr_t>(row) + place[x_axis] * pixel_bytes,
-          pixels.count * pixel_bytes};
+  return {reinterpret_cast<std::uintptr_t>(row) + place[x_axis] * step * pixel_bytes,
+          pixels.count * step * rows * pixel_bytes};
 }
 
 PixelTables::PixelTables(const Correlation& correlation, Index most_taps, Index most_pixels,
@@ -57,7 +59,8 @@ PixelTables::PixelTables(const Correlation& correlation, Index most_taps, Index 
   inputs_ = own.reserve(double(most_taps * most_pixels), sizeof(float*));
   outputs_ = own.reserve(double(most_pixels), sizeof(float*));
   bias_ = own.reserve(double(shapes.result.size[channel_axis]), sizeof(float));
-  if (!joins) return;
+  if (gathers_patches(correlation)) patches_.emplace(correlation, most_pixels, own);
+  if (!joins || patches_) return;
   const Index width =
       std::max<Index>(1, shapes.result.size[x_axis] / correlation.along(x_axis).period);
   const Index at_ends = (most_pixels / width + 2) * 2 * shapes.filter.size[x_axis];
@@ -73,12 +76,17 @@ PixelTables::Listed PixelTables::list(const PixelLister& lister, Range pixels,
   const float** const inputs = inputs_.in(scratch).as<const float*>();
   const std::span outputs(outputs_.in(scratch).as<float*>(), pixels.count);
   auto* room = copies_.in(scratch).as<float>();
-  for (Index done = 0; done < pixels.count;) {
+  for (Index done = 0, gathered = 0; done < pixels.count;) {
     const Coordinates place = grid.place_of(pixels.first + done);
     const Index count = std::min(pixels.count - done, grid.results[x_axis] - place[x_axis]);
     lister.list_outputs(place, outputs.subspan(done, count));
     const Index first = grid.phases[x_axis].start + place[x_axis] * along.image_step;
     const float** table = inputs + done;
+    if (patches_) {
+      patches_->gather(lister, place, {table, std::size_t(count)}, gathered, scratch);
+      done += count;
+      continue;
+    }
     for (Index z = 0; z < grid.phases[z_axis].taps; ++z) {
       for (Index y = 0; y < grid.phases[y_axis].taps; ++y) {
         const float* const row = lister.image_row(place, z, y);
@@ -94,6 +102,8 @@ PixelTables::Listed PixelTables::list(const PixelLister& lister, Range pixels,
     }
     done += count;
   }
+  if (patches_)
+    return {{inputs, most_pixels_, 1, {0, std::ssize(patches_->offsets())}, zeros()}, outputs};
   const Range channels{0, joined * lister.parties.image.size[channel_axis]};
   return {{inputs, most_pixels_, grid.taps / joined, channels, zeros()}, outputs};
 }

@@ -1,7 +1,7 @@
 // The addresses that a range of one phase's pixels reads and writes, tap by tap.
 #pragma once
 
-#include "cpu/algorithms/indirect/indirect.hpp"
+#include "cpu/algorithms/indirect/patches.hpp"
 #include "cpu/tiling/tasks.hpp"
 
 namespace faltung::cpu {
@@ -26,7 +26,11 @@ class PixelTables {
   const float* gather_bias(const PixelLister& lister, Range channels, void* scratch) const;
   const float* zeros() const { return zeros_.data(); }
 
+  /// Where it gathers patches, those of their terms. Else null.
+  const Index* offsets() const { return patches_ ? patches_->offsets().data() : nullptr; }
+
  private:
+  std::optional<Patches> patches_;
   Index most_pixels_;
   bool joins_;
   std::vector<float> zeros_;

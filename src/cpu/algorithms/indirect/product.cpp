@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cpu/algorithms/indirect/pixel_tables.hpp"
+#include "cpu/kernels/pointwise.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/tasks.hpp"
 
@@ -76,7 +77,9 @@ struct IndirectProducts {
     const double filter_bytes = depth * columns * double(kernels.lanes * sizeof(float));
     const double visible = depth * grids[0].visible_share(correlation);
     const double addresses =
-        taps / double(joins ? std::max<Index>(grids[0].phases[x_axis].taps, 1) : 1);
+        gathers_patches(correlation)
+            ? 1 + depth / 12
+            : taps / double(joins ? std::max<Index>(grids[0].phases[x_axis].taps, 1) : 1);
     const double task = 0.9 * cycles_to_multiply(double(task_pixels), columns, visible) +
                         cycles_to_stream(filter_bytes) +
                         double(task_pixels) * addresses * (2 + columns / 3) + 300;
@@ -218,9 +221,8 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
     kernels.activate(output);
   }
 
-  bool keeps_filter() const {
-    return all_taps * inputs * padded_outputs_ <= most_kept_filter && strip_parts == 1;
-  }
+  bool has_small_filter() const { return all_taps * inputs * padded_outputs_ <= most_kept_filter; }
+  bool keeps_filter() const { return has_small_filter() && strip_parts == 1; }
 
   // The bias of `whole` starts at the group's first channel.
   void add_stages(const PixelLister& lister, const Task& task, const IndirectInput& all,
@@ -231,10 +233,16 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
     const Index pieces = all.taps == 0 ? 1 : ceil_div(depth, most_chain);
     const Index stage_channels = ceil_div(depth, pieces);
     const Index stages = std::max<Index>(1, ceil_div(all.taps, stage_taps)) * pieces;
+    const Index end = task.strips.first + task.strips.count;
+    // With few terms, one strip after the other would each write a line of all pixels.
+    const auto strips_from = [&](Index strip) {
+      const Index even = width_of(end - 1) == width_of(0) ? end : end - 1;
+      return is_pointwise_ && has_small_filter() ? std::max<Index>(even - strip, 1) : 1;
+    };
     const auto product_of = [&](Index stage, Index strip) {
       const Index tap = stage / pieces * stage_taps;
       const Index channel = stage % pieces * stage_channels;
-      const auto [first, count] = channels_of({strip, 1});
+      const auto [first, count] = channels_of({strip, strips_from(strip)});
       IndirectOutput output{whole.pixels, first, count, nullptr, whole.epilogue};
       if (stage == 0) {
         output.bias = whole.bias == nullptr ? nullptr : whole.bias + first;
@@ -253,29 +261,48 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
                              {},
                              output};
     };
-    const Index products = stages * task.strips.count;
-    const Index image_share = task.next_image.count / products;
+    const Index image_share = task.next_image.count / (stages * task.strips.count);
+    NextBytes image{task.next_image.address, 0};
     IndirectProduct next = product_of(0, task.strips.first);
-    // The thread is likely to go on with the strips after these, or with the first.
-    const Index following = (task.strips.first + task.strips.count) % strips;
-    for (Index number = 0, stage = 0, strip = task.strips.first; number < products; ++number) {
+    for (Index stage = 0, strip = task.strips.first; stage < stages;) {
       IndirectProduct product = next;
-      if (++strip == task.strips.first + task.strips.count) {
-        stage = stage + 1 == stages ? 0 : stage + 1;
-        strip = stage == 0 ? following : task.strips.first;
+      const Index count = strips_from(strip);
+      if (strip += count; strip == end) {
+        strip = task.strips.first;
+        ++stage;
       }
-      next = product_of(stage, strip);
+      // The thread is likely to go on with the strips after these, or with the first.
+      next = stage < stages ? product_of(stage, strip) : product_of(0, end % strips);
       if (image_share > 0) {
-        product.next = {task.next_image.address + number * image_share, image_share};
+        product.next = image = {image.address + image.count, count * image_share};
       } else {
+        const Index terms = next.input.taps * next.input.channels.count;
         product.next = {
             reinterpret_cast<std::uintptr_t>(next.filter),
-            next.input.taps * next.input.channels.count * width_of(strip) * Index{sizeof(float)}};
+            terms * round_up(next.output.channels, kernels.lanes) * Index{sizeof(float)}};
       }
-      kernels.multiply(product);
+      if (is_pointwise_) {
+        multiply_pointwise_(product, {count, depth * width_of(0), tables_.offsets()});
+      } else {
+        kernels.multiply(product);
+      }
     }
   }
 
+  bool suits_pointwise_kernel() const {
+    const auto is_unpadded = [&](Axis axis) {
+      const CorrelationAxis& along = correlation.along(axis);
+      const Index first = along.phases[0].start;
+      return first >= 0 && first + (grids[0].results[axis] - 1) * along.image_step <
+                               correlation.shapes.image.size[axis];
+    };
+    const bool has_one_tap =
+        grids.size() == 1 && all_taps == 1 && std::ranges::all_of(spatial_axes, is_unpadded);
+    return (has_one_tap && has_plain_results(correlation)) || gathers_patches(correlation);
+  }
+
+  PointwiseKernel multiply_pointwise_ = pointwise_kernel();
+  bool is_pointwise_ = suits_pointwise_kernel();
   TilePacker packer_{DType::f32, DType::f32};
   PixelTables tables_;
   Index padded_outputs_;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/algorithms/transformed/fallback.hpp"
+#include "cpu/algorithms/transformed/point_products.hpp"
 #include "cpu/algorithms/transformed/sweep_repair.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
@@ -21,19 +22,22 @@ struct TransformedSweep : Tiler {
   TransformedSweep(const TransformRecipe& recipe, bool shares_filter)
       : Tiler(recipe),
         shares_filter(shares_filter),
+        goes_by_points(shares_filter && tools.real_bytes == sizeof(float) &&
+                       tools.lanes == Lanes::channels),
         channels(correlation.shapes.image.size[channel_axis]),
         depth_taps(correlation.shapes.filter.size[z_axis]),
         strip(tools.strip_for(correlation.shapes.result.size[channel_axis])) {
     const double per_channel = bytes_of(double(strip * tools.bundle()));
     const Index grain = tools.channels_per_vector();
-    const auto wanted = std::max(grain, static_cast<Index>(2 * tools.cache_bytes / per_channel));
+    auto wanted = std::max(grain, static_cast<Index>(2 * tools.cache_bytes / per_channel));
+    if (goes_by_points) wanted = std::min(wanted, most_chain);
     stage = std::min(channels, round_up(ceil_div(channels, ceil_div(channels, wanted)), grain));
 
     Coordinates size = tools.in_vectors(correlation.shapes.result.size, channel_axis);
     size = {1, 1, 1, tile_count(), size[group_axis] / tools.bundle(), size[channel_axis]};
-    BlockingLimits limits{
-        .bytes = shares_filter ? 4 * tools.cache_bytes : 2 * tools.spectrum_bytes(),
-        .threads = threads};
+    BlockingLimits limits{.bytes = shares_filter ? (goes_by_points ? 6 : 4) * tools.cache_bytes
+                                                 : 2 * tools.spectrum_bytes(),
+                          .threads = threads};
     limits.grain[x_axis] = channels == 1 ? 1 : 6;
     limits.grain[channel_axis] = strip;
     limits.most[group_axis] = 1;
@@ -53,9 +57,12 @@ struct TransformedSweep : Tiler {
   double strip_elements(Index rows) const {
     return Spectrum::most_elements(double(rows), double(row_elements(strip)));
   }
-  // With one stage, each strip is done before the next begins.
-  Index open_strips(const Coordinates& block) const {
-    return stages() == 1 ? 1 : ceil_div(block[channel_axis], strip);
+  double sum_elements(const Coordinates& block) const {
+    const Index count = ceil_div(block[channel_axis], strip);
+    if (goes_by_points)
+      return Spectrum::most_elements(double(block[x_axis]), double(count * strip));
+    // With one stage, each strip is done before the next begins.
+    return double(stages() == 1 ? 1 : count) * strip_elements(block[x_axis]);
   }
 
   double cycles_for_filter_strip() const {
@@ -68,18 +75,24 @@ struct TransformedSweep : Tiler {
   Appraisal appraise(const Coordinates& block) const {
     const Index tiles = block[x_axis];
     const double columns = double(row_elements(strip)) / double(tools.vector());
-    const double filter = shares_filter ? 2 * cycles_to_stream(bytes_of(strip_elements(stage)))
-                                        : cycles_for_filter_strip();
+    // By points it is asked for ahead, and so costs little beside the multiplies.
+    const double streaming =
+        (goes_by_points ? 1 : 2) * cycles_to_stream(bytes_of(strip_elements(stage)));
+    const double filter = shares_filter ? streaming : cycles_for_filter_strip();
+    // With the guard's norms of its pixels.
+    const double image = (goes_by_points ? 2 : 1) * cycles_for_image(tiles, stage);
     const double per_strip =
         double(transform.points) * cycles_to_multiply(double(tiles), columns, double(stage)) +
         filter;
     const double strip_count = double(block[channel_axis]) / double(strip);
-    return {double(stages()) * (cycles_for_image(tiles, stage) + strip_count * per_strip) +
+    return {double(stages()) * (image + strip_count * per_strip) +
                 strip_count * cycles_for_result(tiles, strip),
-            bytes_of(image_elements(tiles) + double(open_strips(block)) * strip_elements(tiles))};
+            bytes_of(image_elements(tiles) + sum_elements(block))};
   }
 
   bool shares_filter;
+  // Else it goes strip by strip.
+  bool goes_by_points;
   Index channels;
   Index depth_taps;
   Index strip;
@@ -103,25 +116,28 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
         guard_((is_narrow(correlation, tools.lanes) ? make_result_guard : make_norm_guard)(
             *this, sizes_, team_.own)),
         repair_(*this, sizes_, repair_team_.own),
+        point_products_(transform.points, stage, strip, sizes_.tiles, team_.own),
         plain_(problem, tools.cache_bytes) {
     const Index tiles = sizes_.tiles;
     const auto points = static_cast<double>(transform.points);
     Ledger& own = team_.own;
     Ledger& shared = team_.shared;
-    reserve(own, tiles, std::max(stage, strip));
+    reserve(own, tiles, std::max(stage, goes_by_points ? sizes_.strips * strip : strip));
     image_ = own.reserve(points * image_elements(tiles), tools.real_bytes);
-    sums_ = own.reserve(points * strip_elements(tiles) * double(open_strips(blocks.block)),
-                        tools.real_bytes);
+    sums_ = own.reserve(points * sum_elements(blocks.block), tools.real_bytes);
     taps_ = own.reserve(tile_elements(window_of({}).count, filter_arrangement(tools.lanes)),
                         tools.real_bytes);
-    const double filter = points * strip_elements(stage);
     const auto norms = static_cast<double>(guard_->filter_norm_count());
     if (shares_filter) {
-      filter_ = shared.reserve(filter * double(filter_strips()), tools.real_bytes);
+      const double in_point =
+          goes_by_points ? Spectrum::most_elements(1, double(strips()) * double(stage * strip))
+                         : double(strips()) * strip_elements(stage);
+      filter_ = shared.reserve(points * in_point * double(blocks.size[group_axis] * stages()),
+                               tools.real_bytes);
       filter_norms_ = shared.reserve(norms * double(filter_strips()), tools.real_bytes);
       spectra_bytes_ = shared.bytes();
     } else {
-      filter_ = own.reserve(filter, tools.real_bytes);
+      filter_ = own.reserve(points * strip_elements(stage), tools.real_bytes);
       filter_norms_ = own.reserve(norms * double(stages() * sizes_.strips), tools.real_bytes);
     }
     row_table_ = own.reserve_table(double(tiles));
@@ -209,6 +225,16 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     return spectrum;
   }
 
+  Spectrum shared_spectrum(void* spectra, const Strip& one) const {
+    if (!goes_by_points) return strip_spectrum(filter_.in(spectra), stage, place_of(one));
+    Spectrum spectrum(filter_.in(spectra), 1, strips() * stage * strip);
+    spectrum.row_stride = strip;
+    spectrum.data = spectrum.data + ((one.bundle * stages() + one.stage) * transform.points *
+                                         spectrum.point_stride +
+                                     one.number * stage * strip);
+    return spectrum;
+  }
+
   void transform_strip(const Volume& filter, const Strip& one, const Spectrum& spectrum,
                        Pointer norms, void* scratch) const {
     const Volume taps = tools.packer.load(filter, window_of(one), filter_arrangement(tools.lanes),
@@ -221,10 +247,10 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     if (!shares_filter) return;
     const Volume filter = correlation.bind({.w = w}).filter;
     team_.for_each_task(filter_strips(), workspace, [&](Index number, void* scratch) {
-      transform_strip(
-          filter, {number / strips() / stages(), number / strips() % stages(), number % strips()},
-          strip_spectrum(filter_.in(spectra), stage, number),
-          filter_norms_.in(spectra) + number * guard_->filter_norm_count(), scratch);
+      const Strip one{number / strips() / stages(), number / strips() % stages(),
+                      number % strips()};
+      transform_strip(filter, one, shared_spectrum(spectra, one),
+                      filter_norms_.in(spectra) + number * guard_->filter_norm_count(), scratch);
     });
   }
 
@@ -295,14 +321,41 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
     };
     transform_image(parties.image, inputs, stage_number % depth_taps, image, std::cref(measure),
                     scratch);
+    if (goes_by_points) {
+      add_points(destination, task, stage_number, image, spectra);
+    } else {
+      add_strips(parties, destination, task, stage_number, image, spectra);
+    }
+  }
+
+  void add_points(const Destination& destination, const GuardedTask& task, Index stage_number,
+                  const Spectrum& image, void* spectra) const {
+    const Batch& results = task.results;
+    const Index count = ceil_div(results.channels, strip);
+    const Spectrum sums(sums_.in(task.scratch), results.tiles, count * strip);
+    point_products_.run(
+        {image,
+         shared_spectrum(spectra, {results.bundle, stage_number, results.first_channel / strip}),
+         sums, results.tiles, sizes_.inputs_of(results, stage_number).channels, count,
+         stage_number > 0},
+        task.scratch);
+    // The guard of such wide groups needs no sums.
+    if (stage_number + 1 == stages())
+      deliver_result(sums, results, destination, [](const Volume&, Index) {}, task.scratch);
+  }
+
+  void add_strips(const Parties& parties, const Destination& destination, const GuardedTask& task,
+                  Index stage_number, const Spectrum& image, void* spectra) const {
+    void* const scratch = task.scratch;
+    const Index tiles = task.results.tiles;
+    const Batch inputs = sizes_.inputs_of(task.results, stage_number);
     for (Index number = 0; number * strip < task.results.channels; ++number) {
       Batch results = task.results;
       results.first_channel += number * strip;
       results.channels = std::min(strip, results.channels - number * strip);
       const Strip one{results.bundle, stage_number, results.first_channel / strip};
-      const Spectrum filter = shares_filter
-                                  ? strip_spectrum(filter_.in(spectra), stage, place_of(one))
-                                  : strip_spectrum(filter_.in(scratch), stage, 0);
+      const Spectrum filter = shares_filter ? shared_spectrum(spectra, one)
+                                            : strip_spectrum(filter_.in(scratch), stage, 0);
       if (!shares_filter) {
         const Index place = stage_number * task.stage_stride + number * guard_->filter_norm_count();
         transform_strip(parties.filter, one, filter, task.filter_norms + place, scratch);
@@ -336,6 +389,7 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
   Team repair_team_;
   std::unique_ptr<const SweepGuard> guard_;
   SweepRepair repair_;
+  PointProducts point_products_;
   Fallback plain_;
   Index spectra_bytes_ = 0;
   // The tasks that run before their repair.
