@@ -137,7 +137,7 @@ HWY_INLINE void add_lanes(const Vector (&sums)[Count], float* totals) {
 
 // That it asks the cache for. A lone pixel reads each weight once, so those must keep coming.
 constexpr int lines_per_step(int rows, int columns) {
-  return rows == 1 ? ceil_div<int>(columns * lanes, line_floats) : 1;
+  return rows == 1 ? static_cast<int>(ceil_div(columns * lanes, line_floats)) : 1;
 }
 
 // Adds one chain for each pixel and column to `totals`. Rows past the last pixel repeat it.

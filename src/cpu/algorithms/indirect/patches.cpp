@@ -47,7 +47,8 @@ Patches::Patches(const Correlation& correlation, Index most_pixels, Ledger& own)
       offsets_.push_back(row * pitch_ + tap % taps * pixel_floats_ + channel % pixel_floats_);
     }
   }
-  rows_ = own.reserve(double(grid.taps / taps * planes_ * pitch_), sizeof(float));
+  const Index rows = grid.taps / taps * planes_;
+  rows_ = own.reserve(double(rows * pitch_), sizeof(float));
 }
 
 void Patches::gather(const PixelLister& lister, const Coordinates& place,
