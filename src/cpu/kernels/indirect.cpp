@@ -157,8 +157,9 @@ HWY_INLINE void dot_tile(const IndirectInput& input, Range pixels, const float* 
     }
     if (are_zeros(rows, input.zeros)) continue;
     const auto add = [&](Index channel, const auto part) HWY_ATTR __attribute__((always_inline)) {
+      constexpr int lines = lines_per_step(Rows, Columns);
 #pragma GCC unroll 8
-      for (int line = 0; line < lines_per_step(Rows, Columns); ++line) ahead.advance();
+      for (int line = 0; line < lines; ++line) ahead.advance();
       Vector weights[Columns];
 #pragma GCC unroll 4
       for (int column = 0; column < Columns; ++column)
