@@ -18,7 +18,7 @@ def test_find_ranks_and_its_names_pin():
     lines = []
     engine = faltung.Engine(select="exhaustive", strict=True, log=lines.append)
     found = engine.find(PROBLEM)
-    found, refused = found[:-14], found[-14:]
+    found, refused = found[:-15], found[-15:]
     assert {candidate.algorithm for candidate in found} == {"direct", "implicit_gemm", "simple"}
     assert {(one.algorithm, one.seconds) for one in refused} == {
         ("depthwise", None),

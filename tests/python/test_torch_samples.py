@@ -13,7 +13,9 @@ each_function = pytest.mark.parametrize(
 
 
 def info_of(name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import freezes torch.backends, whose flags later tests set.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(info for info in op_db if info.name == f"nn.functional.{name}")
 
