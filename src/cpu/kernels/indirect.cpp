@@ -27,12 +27,19 @@ HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) 
   return are;
 }
 
+// So few sums would wait on themselves, so every other channel goes into a second set.
+constexpr bool has_two_sets(Index sums) { return sums <= 6; }
+
 template <int Rows, int Vectors>
 HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead& ahead) {
   const IndirectInput& input = job.input;
   float* const* const outputs = &job.output.pixels[pixel];
   Vector sums[Rows * Vectors];
   begin_tile<Rows, Vectors>(sums, outputs, job.output.first_channel);
+  Vector others[Rows * Vectors];
+#pragma GCC unroll 32
+  for (Vector& sum : others) sum = hn::Zero(Floats());
+  constexpr Index width = Vectors * lanes;
   const float* filter = job.filter;
   const Index end = input.channels.first + input.channels.count;
   for (Index tap = 0; tap < input.taps; ++tap) {
@@ -40,15 +47,30 @@ HWY_INLINE void multiply_tile(const IndirectProduct& job, Index pixel, Lookahead
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) rows[row] = input.table[tap * input.pitch + pixel + row];
     if (are_zeros(rows, input.zeros)) {
-      filter += input.channels.count * Vectors * lanes;
+      filter += input.channels.count * width;
       continue;
     }
-#pragma GCC unroll 2
-    for (Index channel = input.channels.first; channel < end;
-         ++channel, filter += Vectors * lanes) {
-      ahead.advance();
+    Index channel = input.channels.first;
+    if constexpr (has_two_sets(Index{Rows} * Vectors)) {
+      for (; channel + 1 < end; channel += 2, filter += 2 * width) {
+        ahead.advance();
+        add_channel<Rows, Vectors>(rows, channel, filter, sums);
+        add_channel<Rows, Vectors>(rows, channel + 1, filter + width, others);
+      }
+      if (channel == end) continue;
       add_channel<Rows, Vectors>(rows, channel, filter, sums);
+      filter += width;
+    } else {
+#pragma GCC unroll 2
+      for (; channel < end; ++channel, filter += width) {
+        ahead.advance();
+        add_channel<Rows, Vectors>(rows, channel, filter, sums);
+      }
     }
+  }
+  if constexpr (has_two_sets(Index{Rows} * Vectors)) {
+#pragma GCC unroll 8
+    for (int at = 0; at < Rows * Vectors; ++at) sums[at] = hn::Add(sums[at], others[at]);
   }
   store_tile<Rows, Vectors>(sums, job.output, outputs, 0,
                             FirstLanes(job.output.channels - (Vectors - 1) * lanes));
@@ -85,8 +107,8 @@ void multiply(const IndirectProduct& job) {
   const Index vectors = ceil_div(job.output.channels, lanes);
   const TileKernel* const by_rows = &kernels[(vectors - 1) * most_rows];
   const Tiling tiling(std::ssize(job.output.pixels), static_cast<int>(vectors));
-  Lookahead ahead =
-      spread(job.next, job.input.taps * job.input.channels.count * tiling.tiles, job.filter);
+  const Index steps = job.input.channels.count / (has_two_sets(tiling.rows * vectors) ? 2 : 1);
+  Lookahead ahead = spread(job.next, job.input.taps * steps * tiling.tiles, job.filter);
   if (tiling.taller.count > 0) by_rows[tiling.rows](job, tiling.taller, ahead);
   by_rows[tiling.rows - 1](job, tiling.others, ahead);
 }

@@ -98,6 +98,50 @@ void slide(const IndirectSlide& job) {
   kernels[(job.input.run_taps / 2 - 1) * 6 + (job.input.result_step - 1) * 3 + width](job);
 }
 
+// The vectors from `place` on of the pixels from `result` on.
+template <int Vectors>
+HWY_INLINE void stream_tile(const IndirectSlide& job, Index result, Index place,
+                            const float* filter) {
+  const Index channel = job.output.first_channel + place;
+  Vector sums[stream_width * Vectors];
+#pragma GCC unroll 16
+  for (Vector& sum : sums) sum = hn::Zero(Floats());
+  for (const auto [inputs, offset] : job.input.single_taps) {
+    const float* pixels[stream_width];
+#pragma GCC unroll 4
+    for (int row = 0; row < stream_width; ++row) pixels[row] = inputs[result + row] + channel;
+#pragma GCC unroll 8
+    for (int column = 0; column < Vectors; ++column) {
+      const Vector weights =
+          in_register(AllLanes::load(filter + column * job.input.vector_stride + offset));
+#pragma GCC unroll 4
+      for (int row = 0; row < stream_width; ++row) {
+        Vector& sum = sums[row * Vectors + column];
+        sum = hn::MulAdd(AllLanes::load(pixels[row] + column * lanes), weights, sum);
+      }
+    }
+  }
+  store_tile<stream_width, Vectors>(sums, job.output, &job.output.pixels[result], place,
+                                    AllLanes());
+}
+
+void stream_row(const IndirectSlide& given) {
+  constexpr int vectors = 4;
+  const IndirectSlide job = given;
+  const Index channels = job.output.channels;
+  const Index stride = job.input.vector_stride;
+  for (Index result = 0; result < std::ssize(job.output.pixels); result += stream_width) {
+    const float* filter = job.filter;
+    Index done = 0;
+    for (; done + vectors * lanes <= channels; done += vectors * lanes, filter += vectors * stride)
+      stream_tile<vectors>(job, result, done, filter);
+    for (; done + 2 * lanes <= channels; done += 2 * lanes, filter += 2 * stride)
+      stream_tile<2>(job, result, done, filter);
+    for (; done < channels; done += lanes, filter += stride)
+      stream_tile<1>(job, result, std::min(done, channels - lanes), filter);
+  }
+}
+
 template <int Taps, int Step, int Width>
 HWY_INLINE void add_run_gradient(const float* const* inputs, Index channel,
                                  const Vector (&dy)[Width], float* totals) {
@@ -153,7 +197,7 @@ void add_gradient(const IndirectSlideGradient& job) {
 }  // namespace indirect
 
 IndirectSlideKernels describe_indirect_slides() {
-  return {indirect::slide, indirect::add_gradient};
+  return {indirect::slide, indirect::stream_row, indirect::add_gradient};
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE

@@ -48,11 +48,15 @@ struct IndirectSlideGradient {
 };
 
 inline constexpr std::array<Index, 3> slide_widths{8, 7, 4};
+inline constexpr int stream_width = 2;
 /// A gradient's sums grow once for this many results, and once for each that is left over.
 inline constexpr Index gradient_width = 7;
 
 struct IndirectSlideKernels {
   void (*slide)(const IndirectSlide&);
+  /// It has the stream_width, and takes no runs. It loads a pixel again for each tap, but goes
+  /// through memory in order.
+  void (*stream)(const IndirectSlide&);
   void (*add_gradient)(const IndirectSlideGradient&);
 };
 

@@ -116,6 +116,17 @@ void transpose_slab(Tag tag, const From* from, To* to, const Slab& slab,
   });
 }
 
+// Every other element. The second load starts one early, so that it ends on the last one.
+template <class Tag, class From, class To>
+void copy_even_elements(Tag tag, const From* from, To* to, const Slab& slab) {
+  const auto [outer, across, along] = slab;
+  for_each_block(from, to, {{{outer}, {across}, {along, lanes_of<Tag>}}},
+                 [&](const From* source, To* target) HWY_ATTR {
+                   const auto upper = Reverse2(tag, load_widened(tag, source + lanes_of<Tag> - 1));
+                   store_narrowed(ConcatEven(tag, upper, load_widened(tag, source)), tag, target);
+                 });
+}
+
 // False if the slab does not suit vectors.
 template <class Tag, class From, class To>
 bool move_vectors(Tag tag, const From* from, To* to, const Slab& slab, Index Loop::* tensor_side) {
@@ -129,6 +140,10 @@ bool move_vectors(Tag tag, const From* from, To* to, const Slab& slab, Index Loo
     }
     if (across.from == 1 && across.count >= block_lanes<Tag>) {
       transpose_slab(tag, from, to, slab, tensor_side);
+      return true;
+    }
+    if (along.from == 2) {
+      copy_even_elements(tag, from, to, slab);
       return true;
     }
   }

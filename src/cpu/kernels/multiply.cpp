@@ -37,10 +37,10 @@ struct NoLookahead {
 
 template <class Real, bool Lanewise, int Rows, int Vectors, class Ahead>
 HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const Real* right,
-                              Real* sums, const Offsets* rows, Ahead& ahead) {
+                              Real* sums, const Offsets* rows, const Offsets* columns,
+                              Ahead& ahead) {
   const hn::ScalableTag<Real> tag;
   using Vector = hn::Vec<decltype(tag)>;
-  const Offsets* const columns = job.columns.data();
   const Real* row_starts[Rows];
   const Real* column_starts[Vectors];
   Vector tile[Rows][Vectors];
@@ -80,15 +80,18 @@ HWY_INLINE void multiply_tile(const Multiplication& job, const Real* left, const
   }
 }
 
-// The job has exactly this many columns, and a multiple of this many rows.
+// The job has a multiple of this many rows, and of this many columns.
 template <class Real, bool Lanewise, int Rows, int Vectors, class Ahead>
 HWY_NOINLINE Ahead multiply_tiles(const Multiplication& job, Ahead ahead) {
   for (Index repeat = 0; repeat < job.repeats.count; ++repeat) {
     for (std::size_t row = 0; row < job.rows.size(); row += Rows) {
-      multiply_tile<Real, Lanewise, Rows, Vectors>(
-          job, job.left.as<Real>() + repeat * job.repeats.left,
-          job.right.as<Real>() + repeat * job.repeats.right,
-          job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row], ahead);
+      for (std::size_t column = 0; column < job.columns.size(); column += Vectors) {
+        multiply_tile<Real, Lanewise, Rows, Vectors>(
+            job, job.left.as<Real>() + repeat * job.repeats.left,
+            job.right.as<Real>() + repeat * job.repeats.right,
+            job.sums.as<Real>() + repeat * job.repeats.sums, &job.rows[row], &job.columns[column],
+            ahead);
+      }
     }
   }
   return ahead;
@@ -132,9 +135,10 @@ Index vectors_for(Index rows, Index columns) {
   return columns == 3 ? 3 : std::min(widest, columns);
 }
 
-void multiply_rows(Multiplication job, const StripKernel* by_rows, Lookahead& ahead) {
+void multiply_rows(Multiplication job, Index vectors, const StripKernel* by_rows,
+                   Lookahead& ahead) {
   const std::span rows = job.rows;
-  const std::size_t height = rows_beside(static_cast<int>(job.columns.size()));
+  const std::size_t height = rows_beside(static_cast<int>(vectors));
   const std::size_t whole = rows.size() / height * height;
   // One or two rows alone would wait on their own sums, so they share the last tile's.
   const std::size_t rest = rows.size() - whole;
@@ -180,8 +184,14 @@ void multiply(const Multiplication& whole) {
       job.steps = whole.steps.subspan(done, std::min(stage_depth, depth - done));
       job.accumulates = whole.accumulates || done > 0;
       for (Index column = 0; column < columns; column += std::ssize(job.columns)) {
-        job.columns = whole.columns.subspan(column, vectors_for<Lanewise>(rows, columns - column));
-        multiply_rows(job, &strips[(job.columns.size() - 1) * most_rows], ahead);
+        const Index vectors = vectors_for<Lanewise>(rows, columns - column);
+        // The last columns may make a tile of another width.
+        const Index tiles = whole.goes_by_rows
+                                ? std::max<Index>(1, (columns - column) / vectors -
+                                                         (columns - column) % vectors % 2)
+                                : 1;
+        job.columns = whole.columns.subspan(column, tiles * vectors);
+        multiply_rows(job, vectors, &strips[(vectors - 1) * most_rows], ahead);
       }
     }
   }

@@ -30,6 +30,9 @@ struct Multiplication {
   } repeats = {};
   /// `right` comes from main memory, so each repeat asks the cache for that of the next.
   bool streams_right = false;
+  /// A tile of rows meets all columns before the next one starts, which suits sums that lie row by
+  /// row outside the cache.
+  bool goes_by_rows = false;
 };
 
 struct MultiplyKernels {

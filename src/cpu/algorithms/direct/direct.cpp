@@ -11,6 +11,8 @@ namespace {
 
 // With more channels in a group than this, they fill the lanes well enough themselves.
 constexpr Index most_narrow_channels = 15;
+// Lanes along the pixels load each phase of the stride apart.
+constexpr Index most_pixel_step = 8;
 
 enum Parameter : std::uint8_t { lanes_at, is_wide_at, from_dy_at, room_at };
 
@@ -53,8 +55,8 @@ class Direct final : public EstimatedAlgorithm {
     }
     if (problem.pass() != Pass::backward_filter) {
       const bool is_planar = result.stride[x_axis] == 1;
-      if (correlation.along(x_axis).image_step == 1 &&
-          (is_planar || channels <= most_narrow_channels)) {
+      const Index step = correlation.along(x_axis).image_step;
+      if (is_planar ? step <= most_pixel_step : step == 1 && channels <= most_narrow_channels) {
         offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, from_dy));
       }
       return offer;

@@ -30,7 +30,8 @@ Bands::Bands(const std::vector<Problem>& problems, int threads) : team_{threads}
     const Correlation correlation(problem);
     const auto estimate =
         is_depthwise(correlation) ? estimate_indirect_slide : estimate_indirect_product;
-    auto plan = std::static_pointer_cast<const RowPlan>(estimate(correlation, 1).make());
+    auto plan =
+        std::static_pointer_cast<const RowPlan>(estimate(correlation, 1, Form::usual).make());
     scratch_bytes = std::max(scratch_bytes, plan->workspace_bytes() - plan->prepared_bytes());
     layers_.push_back({correlation, std::move(plan), problem.flops()});
   }

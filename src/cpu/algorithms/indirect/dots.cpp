@@ -39,7 +39,7 @@ struct Dots {
   Index tasks() const { return groups * pixel_parts * output_parts; }
 
   double cycles() const {
-    const double steps = double(all_taps) * grids[0].visible_share(correlation) *
+    const double steps = double(all_taps) * grids[0].tiled_share(correlation) *
                          double(padded_inputs) / double(kernels.lanes);
     const auto phases = static_cast<double>(grids.size());
     const auto columns = double(std::min(outputs, task_outputs));

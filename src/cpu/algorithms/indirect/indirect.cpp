@@ -4,6 +4,7 @@
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/indirect/patches.hpp"
+#include "cpu/algorithms/indirect/relayout.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -16,6 +17,9 @@ constexpr Index least_channels = 4;
 constexpr Index most_joined_channels = 24;
 // With more vectors of results, the lanes along them are well filled.
 constexpr Index most_dot_vectors = 3;
+// A tap that is added alone has to repay loading and storing its sums.
+constexpr Index least_tap_channels = 16;
+constexpr double most_visible = 0.88;
 // More pixels repay packing the filter.
 constexpr double most_unpacked_pixels = 24;
 
@@ -59,6 +63,33 @@ std::string refusal_to_multiply(const Correlation& correlation) {
   return "";
 }
 
+bool suits_dots(const Correlation& correlation) {
+  const Index lanes = std::max<Index>(indirect_kernels().lanes, 4);
+  const Coordinates& size = correlation.shapes.result.size;
+  const Index results = size[channel_axis];
+  const bool has_few_results =
+      results == lanes || (results < most_dot_vectors * lanes && results % lanes != 0);
+  const bool has_few_pixels =
+      pixels_in(size) <= most_unpacked_pixels && dots_read_filter_in_place(correlation);
+  return correlation.shapes.image.size[channel_axis] >= std::max(least_channels, lanes * 3 / 4) &&
+         (has_few_results || has_few_pixels);
+}
+
+bool suits_single_taps(const Correlation& correlation) {
+  const Index channels = correlation.shapes.image.size[channel_axis];
+  // Their sums are one chain.
+  const auto is_short = [&](const PhaseGrid& grid) {
+    return grid.taps * ceil_div(channels, most_chain) <= most_chain;
+  };
+  const auto has_padding = [&](const PhaseGrid& grid) {
+    return grid.taps > 0 &&
+           grid.tiled_share(correlation) * grid.visible_share(correlation, x_axis) < most_visible;
+  };
+  const std::vector<PhaseGrid> grids = list_phases(correlation);
+  return correlation.padding_mode == PaddingMode::zeros && channels >= least_tap_channels &&
+         std::ranges::all_of(grids, is_short) && std::ranges::any_of(grids, has_padding);
+}
+
 class Indirect final : public EstimatedAlgorithm {
  public:
   Indirect() : EstimatedAlgorithm(0) {}
@@ -69,33 +100,44 @@ class Indirect final : public EstimatedAlgorithm {
  private:
   BlockParts fusions() const override { return {.padding_mode = true}; }
 
+  // That of the copies, where it takes just those.
+  static std::optional<Problem> relaid(const Problem& problem) {
+    if (refusal_of_indirect(problem).empty()) return std::nullopt;
+    std::optional<Problem> inner = with_channels_last(problem);
+    const bool is_taken =
+        inner && !is_depthwise(Correlation(*inner)) && refusal_of_indirect(*inner).empty();
+    return is_taken ? inner : std::nullopt;
+  }
+
   Offer list_configs(const Problem& problem) const override {
+    if (const auto inner = relaid(problem)) return list_configs(*inner);
     if (std::string reason = refusal_of_indirect(problem); !reason.empty()) return refuse(reason);
     Offer offer{{Config{}}};
+    const auto add = [&](const char* name, Form form) {
+      offer.configs.push_back({name, {static_cast<std::int64_t>(form)}});
+    };
     const Correlation correlation(problem);
-    const Index lanes = indirect_kernels().lanes;
-    const Index results = correlation.shapes.result.size[channel_axis];
-    const bool has_few_results = results < most_dot_vectors * std::max<Index>(lanes, 4) &&
-                                 results % std::max<Index>(lanes, 4) != 0;
-    const Coordinates& size = correlation.shapes.result.size;
-    const bool has_few_pixels =
-        pixels_in(size) <= most_unpacked_pixels && dots_read_filter_in_place(correlation);
-    if (correlation.shapes.image.size[channel_axis] >= std::max(least_channels, lanes * 3 / 4) &&
-        (has_few_results || has_few_pixels)) {
-      offer.configs.push_back({"lanes=inputs", {1}});
+    if (is_depthwise(correlation)) {
+      if (problem.pass() != Pass::backward_filter) add("streaming", Form::streaming);
+      return offer;
     }
+    if (suits_dots(correlation)) add("lanes=inputs", Form::dots);
+    if (suits_single_taps(correlation)) add("by_tap", Form::by_tap);
     return offer;
   }
 
   PlanEstimate estimate(const Problem& problem, const Config& config) const override {
+    if (const auto inner = relaid(problem))
+      return estimate_relayout(problem, *inner, estimate(*inner, config));
     Correlation correlation(problem);
     correlation.merge_plain_axes();
     const int threads = threads_for(problem);
+    const Form form = config.parameters.empty() ? Form::usual : Form(config.parameters.front());
     if (problem.pass() == Pass::backward_filter)
       return estimate_indirect_gradient(correlation, threads);
-    if (is_depthwise(correlation)) return estimate_indirect_slide(correlation, threads);
-    return config.parameters.empty() ? estimate_indirect_product(correlation, threads)
-                                     : estimate_indirect_dots(correlation, threads);
+    if (is_depthwise(correlation)) return estimate_indirect_slide(correlation, threads, form);
+    return form == Form::dots ? estimate_indirect_dots(correlation, threads)
+                              : estimate_indirect_product(correlation, threads, form);
   }
 };
 
@@ -172,22 +214,18 @@ Index PhaseGrid::offset_in_filter(const Correlation& correlation, Index tap) con
   return offset;
 }
 
-double PhaseGrid::visible_share(const Correlation& correlation) const {
-  double share = 1;
-  for (const Axis axis : {z_axis, y_axis}) {
-    const CorrelationAxis& along = correlation.along(axis);
-    const Index size = correlation.shapes.image.size[axis];
-    double visible = 0;
-    for (Index tap = 0; tap < phases[axis].taps; ++tap) {
-      const Index start = phases[axis].start + tap * along.tap_step;
-      const auto results_before = [&](Index place) {
-        return std::clamp<Index>(ceil_div(place - start, along.image_step), 0, results[axis]);
-      };
-      visible += double(results_before(size) - results_before(0));
-    }
-    share *= visible / std::max(1.0, double(phases[axis].taps) * double(results[axis]));
+double PhaseGrid::visible_share(const Correlation& correlation, Axis axis) const {
+  const CorrelationAxis& along = correlation.along(axis);
+  const Index size = correlation.shapes.image.size[axis];
+  double visible = 0;
+  for (Index tap = 0; tap < phases[axis].taps; ++tap) {
+    const Index start = phases[axis].start + tap * along.tap_step;
+    const auto results_before = [&](Index place) {
+      return std::clamp<Index>(ceil_div(place - start, along.image_step), 0, results[axis]);
+    };
+    visible += double(results_before(size) - results_before(0));
   }
-  return share;
+  return visible / std::max(1.0, double(phases[axis].taps) * double(results[axis]));
 }
 
 std::vector<PhaseGrid> list_phases(const Correlation& correlation) {

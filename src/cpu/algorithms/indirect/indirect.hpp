@@ -22,8 +22,12 @@ struct PhaseGrid {
   Window filter_window(const Correlation& correlation) const;
   /// Of one of its taps, which count along x first.
   Index offset_in_filter(const Correlation& correlation, Index tap) const;
-  /// About the share of its taps that whole register tiles do not skip as padding.
-  double visible_share(const Correlation& correlation) const;
+  /// The share of its taps that are no padding on that axis.
+  double visible_share(const Correlation& correlation, Axis axis) const;
+  /// About the share that whole register tiles, which lie along x, do not skip.
+  double tiled_share(const Correlation& correlation) const {
+    return visible_share(correlation, z_axis) * visible_share(correlation, y_axis);
+  }
 
   Coordinates numbers;
   std::array<Phase, pixel_axes.size()> phases{};
@@ -90,9 +94,20 @@ bool dots_read_filter_in_place(const Correlation& correlation);
 /// Why the default config does not take the problem, or nothing.
 std::string refusal_of_indirect(const Problem& problem);
 
+/// Of a config.
+enum class Form : std::uint8_t {
+  usual,
+  /// The lanes run along the image's channels.
+  dots,
+  /// Each tap is added to just the results for which it is no padding.
+  by_tap,
+  /// A depthwise layer goes pixel by pixel.
+  streaming,
+};
+
 /// These two make a RowPlan.
-PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads);
-PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads);
+PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads, Form form);
+PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads, Form form);
 
 PlanEstimate estimate_indirect_dots(const Correlation& correlation, int threads);
 PlanEstimate estimate_indirect_gradient(const Correlation& correlation, int threads);

@@ -58,6 +58,7 @@ PixelTables::PixelTables(const Correlation& correlation, Index most_taps, Index 
   zeros_.resize(channels * (joins ? shapes.filter.size[x_axis] : 1));
   inputs_ = own.reserve(double(most_taps * most_pixels), sizeof(float*));
   outputs_ = own.reserve(double(most_pixels), sizeof(float*));
+  visible_outputs_ = own.reserve(double(most_pixels), sizeof(float*));
   bias_ = own.reserve(double(shapes.result.size[channel_axis]), sizeof(float));
   if (gathers_patches(correlation)) patches_.emplace(correlation, most_pixels, own);
   if (!joins || patches_) return;
@@ -106,6 +107,20 @@ PixelTables::Listed PixelTables::list(const PixelLister& lister, Range pixels,
     return {{inputs, most_pixels_, 1, {0, std::ssize(patches_->offsets())}, zeros()}, outputs};
   const Range channels{0, joined * lister.parties.image.size[channel_axis]};
   return {{inputs, most_pixels_, grid.taps / joined, channels, zeros()}, outputs};
+}
+
+std::span<float*> PixelTables::keep_visible(Index tap, std::span<float* const> outputs,
+                                            void* scratch) const {
+  const float** const inputs = inputs_.in(scratch).as<const float*>() + tap * most_pixels_;
+  float** const kept = visible_outputs_.in(scratch).as<float*>();
+  std::size_t count = 0;
+  for (std::size_t at = 0; at < outputs.size(); ++at) {
+    const float* const input = inputs[at];
+    inputs[count] = input;
+    kept[count] = outputs[at];
+    count += input == zeros() ? 0 : 1;
+  }
+  return {kept, count};
 }
 
 const float* PixelTables::gather_bias(const PixelLister& lister, Range channels,

@@ -22,6 +22,8 @@ class PixelTables {
   };
 
   Listed list(const PixelLister& lister, Range pixels, void* scratch) const;
+  /// Drops the pixels for which a tap is padding from its row of the table, and gives the others.
+  std::span<float*> keep_visible(Index tap, std::span<float* const> outputs, void* scratch) const;
   /// The group's bias without gaps, of which those channels are valid. Null if there is none.
   const float* gather_bias(const PixelLister& lister, Range channels, void* scratch) const;
   const float* zeros() const { return zeros_.data(); }
@@ -36,6 +38,7 @@ class PixelTables {
   std::vector<float> zeros_;
   Ledger::Entry inputs_;
   Ledger::Entry outputs_;
+  Ledger::Entry visible_outputs_;
   Ledger::Entry bias_;
   // Joined taps of which some are padding.
   Ledger::Entry copies_;

@@ -23,8 +23,9 @@ constexpr Arrangement strip_arrangement{
     {group_axis, z_axis, y_axis, x_axis, channel_axis, outer_axis}};
 
 struct IndirectProducts {
-  IndirectProducts(const Correlation& correlation, int threads)
+  IndirectProducts(const Correlation& correlation, int threads, bool by_tap)
       : correlation(correlation),
+        by_tap(by_tap),
         grids(list_phases(correlation)),
         team{threads},
         groups(correlation.shapes.result.size[group_axis]),
@@ -50,7 +51,7 @@ struct IndirectProducts {
       pixel_parts = round_up(pixel_parts, threads);
     const Index wanted =
         threads == 1 ? 1 : ceil_div(tasks_per_thread * threads, others * pixel_parts);
-    const bool has_stages = most_taps * inputs > most_chain;
+    const bool has_stages = by_tap || most_taps * inputs > most_chain;
     strip_parts = std::max(wanted, has_stages ? ceil_div(outputs, most_staged_channels) : 1);
     if (pixel_parts % threads != 0 && wanted > 1) strip_parts = round_up(strip_parts, threads);
     if (strip_parts > strips) {
@@ -75,13 +76,16 @@ struct IndirectProducts {
     const double depth = taps * double(inputs);
     const double columns = double(vectors) / double(strip_parts);
     const double filter_bytes = depth * columns * double(kernels.lanes * sizeof(float));
-    const double visible = depth * grids[0].visible_share(correlation);
+    const double share = grids[0].tiled_share(correlation);
+    const double seeing = double(task_pixels) * share * grids[0].visible_share(correlation, x_axis);
+    const double products =
+        by_tap ? taps * cycles_to_multiply(std::max(seeing, 1.0), columns, double(inputs))
+               : cycles_to_multiply(double(task_pixels), columns, depth * share);
     const double addresses =
         gathers_patches(correlation)
             ? 1 + depth / 12
             : taps / double(joins ? std::max<Index>(grids[0].phases[x_axis].taps, 1) : 1);
-    const double task = 0.9 * cycles_to_multiply(double(task_pixels), columns, visible) +
-                        cycles_to_stream(filter_bytes) +
+    const double task = 0.9 * products + cycles_to_stream(filter_bytes) +
                         double(task_pixels) * addresses * (2 + columns / 3) + 300;
     const Volume& filter = correlation.shapes.filter;
     return task * double(ceil_div<Index>(tasks(), team.threads)) +
@@ -89,9 +93,10 @@ struct IndirectProducts {
   }
 
   Correlation correlation;
+  bool by_tap;
   std::vector<PhaseGrid> grids;
   IndirectKernels kernels = indirect_kernels();
-  bool joins = joins_taps(correlation);
+  bool joins = !by_tap && joins_taps(correlation);
   Team team;
   Index groups;
   // In a group.
@@ -217,8 +222,27 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
                                 tables_.gather_bias(lister, channels, scratch),
                                 correlation.epilogue,
                                 task.to_old};
-    add_stages(lister, task, input, output);
+    if (by_tap) {
+      add_single_taps(lister, task, input, output, scratch);
+    } else {
+      add_stages(lister, task, input, output, scratch);
+    }
     kernels.activate(output);
+  }
+
+  // No tap reaches all results, so products without taps begin and end the epilogue.
+  void add_single_taps(const PixelLister& lister, const Task& task, const IndirectInput& all,
+                       IndirectOutput output, void* scratch) const {
+    IndirectInput none = all;
+    none.taps = 0;
+    const Activation activation = std::exchange(output.epilogue.activation, Activation::none);
+    add_stages(lister, task, none, output, scratch);
+    output.bias = nullptr;
+    output.to_old = 0;
+    output.epilogue.beta = 1;
+    add_stages(lister, task, all, output, scratch);
+    output.epilogue.activation = activation;
+    if (activation != Activation::none) add_stages(lister, task, none, output, scratch);
   }
 
   bool has_small_filter() const { return all_taps * inputs * padded_outputs_ <= most_kept_filter; }
@@ -226,18 +250,19 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
 
   // The bias of `whole` starts at the group's first channel.
   void add_stages(const PixelLister& lister, const Task& task, const IndirectInput& all,
-                  const IndirectOutput& whole) const {
+                  const IndirectOutput& whole, void* scratch) const {
     const Index phase = &lister.grid - grids.data();
     const Index depth = all.channels.count;
-    const Index stage_taps = std::max<Index>(1, most_chain / depth);
+    const Index stage_taps = by_tap ? 1 : std::max<Index>(1, most_chain / depth);
     const Index pieces = all.taps == 0 ? 1 : ceil_div(depth, most_chain);
     const Index stage_channels = ceil_div(depth, pieces);
     const Index stages = std::max<Index>(1, ceil_div(all.taps, stage_taps)) * pieces;
     const Index end = task.strips.first + task.strips.count;
+    const bool is_pointwise = is_pointwise_ && all.taps > 0;
     // With few terms, one strip after the other would each write a line of all pixels.
     const auto strips_from = [&](Index strip) {
       const Index even = width_of(end - 1) == width_of(0) ? end : end - 1;
-      return is_pointwise_ && has_small_filter() ? std::max<Index>(even - strip, 1) : 1;
+      return is_pointwise && has_small_filter() ? std::max<Index>(even - strip, 1) : 1;
     };
     const auto product_of = [&](Index stage, Index strip) {
       const Index tap = stage / pieces * stage_taps;
@@ -264,8 +289,12 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
     const Index image_share = task.next_image.count / (stages * task.strips.count);
     NextBytes image{task.next_image.address, 0};
     IndirectProduct next = product_of(0, task.strips.first);
+    std::span<float* const> pixels = whole.pixels;
     for (Index stage = 0, strip = task.strips.first; stage < stages;) {
       IndirectProduct product = next;
+      if (by_tap && all.taps > 0 && stage % pieces == 0 && strip == task.strips.first)
+        pixels = tables_.keep_visible(stage / pieces, whole.pixels, scratch);
+      product.output.pixels = pixels;
       const Index count = strips_from(strip);
       if (strip += count; strip == end) {
         strip = task.strips.first;
@@ -281,8 +310,9 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
             reinterpret_cast<std::uintptr_t>(next.filter),
             terms * round_up(next.output.channels, kernels.lanes) * Index{sizeof(float)}};
       }
-      if (is_pointwise_) {
-        multiply_pointwise_(product, {count, depth * width_of(0), tables_.offsets()});
+      if (pixels.empty()) continue;
+      if (is_pointwise) {
+        multiply_pointwise_(product, {count, all.taps * depth * width_of(0), tables_.offsets()});
       } else {
         kernels.multiply(product);
       }
@@ -298,7 +328,8 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
     };
     const bool has_one_tap =
         grids.size() == 1 && all_taps == 1 && std::ranges::all_of(spatial_axes, is_unpadded);
-    return (has_one_tap && has_plain_results(correlation)) || gathers_patches(correlation);
+    return ((has_one_tap || by_tap) && has_plain_results(correlation)) ||
+           gathers_patches(correlation);
   }
 
   PointwiseKernel multiply_pointwise_ = pointwise_kernel();
@@ -314,8 +345,8 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
 
 }  // namespace
 
-PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads) {
-  const IndirectProducts products(correlation, threads);
+PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads, Form form) {
+  const IndirectProducts products(correlation, threads, form == Form::by_tap);
   return {products.cycles(), double(products.most_taps * products.task_pixels) * sizeof(float*),
           [products] { return std::make_shared<IndirectProductPlan>(products); }};
 }

@@ -16,8 +16,9 @@ Index width_for(Index results) {
 }
 
 struct IndirectSlides {
-  IndirectSlides(const Correlation& correlation, int threads)
+  IndirectSlides(const Correlation& correlation, int threads, bool streams)
       : correlation(correlation),
+        streams(streams),
         grids(list_phases(correlation)),
         team{threads},
         channels(correlation.shapes.result.size[group_axis]),
@@ -43,6 +44,7 @@ struct IndirectSlides {
   }
 
   Correlation correlation;
+  bool streams;
   std::vector<PhaseGrid> grids;
   IndirectKernels kernels = indirect_kernels();
   Team team;
@@ -60,7 +62,7 @@ struct IndirectSlides {
 class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
  public:
   explicit IndirectSlidePlan(const IndirectSlides& slides)
-      : IndirectSlides(slides), tables_(correlation, piece + slide_widths[0], team.own) {
+      : IndirectSlides(slides), tables_(correlation, piece + slide_widths[0], team.own, !streams) {
     packed_ =
         team.shared.reserve(double(vectors) * double(all_taps * kernels.lanes), sizeof(float));
     output_table_ = team.own.reserve(double(piece + slide_widths[0]), sizeof(float*));
@@ -118,7 +120,7 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
   void slide(const PixelLister& lister, const Coordinates& place, Range own, const float* filter,
              void* scratch) const {
     const Index count = std::min(piece, lister.grid.results[x_axis] - place[x_axis]);
-    const Index width = width_for(count);
+    const Index width = streams ? stream_width : width_for(count);
     const std::span outputs(output_table_.in(scratch).as<float*>(), round_up(count, width));
     lister.list_outputs(place, outputs.first(count));
     std::ranges::fill(outputs.subspan(count), spare_.in(scratch).as<float>());
@@ -130,14 +132,15 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
                       filter,
                       {outputs, own.first, own.count,
                        bias ? bias->data.as<float>() + own.first : nullptr, correlation.epilogue}};
-    if (channel_parts == 1 && &lister.grid == grids.data())
+    if (!streams && channel_parts == 1 && &lister.grid == grids.data())
       tables_.list_next(lister, place, piece, job.input, scratch);
     slide_(job);
     job.output.pixels = outputs.first(count);
     kernels.activate(job.output);
   }
 
-  decltype(IndirectSlideKernels::slide) slide_ = indirect_slide_kernels().slide;
+  decltype(IndirectSlideKernels::slide) slide_ =
+      streams ? indirect_slide_kernels().stream : indirect_slide_kernels().slide;
   SlideTables tables_;
   Ledger::Entry packed_;
   Ledger::Entry output_table_;
@@ -147,8 +150,8 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
 
 }  // namespace
 
-PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads) {
-  const IndirectSlides slides(correlation, threads);
+PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads, Form form) {
+  const IndirectSlides slides(correlation, threads, form == Form::streaming);
   return {slides.cycles(), 0, [slides] { return std::make_shared<IndirectSlidePlan>(slides); }};
 }
 

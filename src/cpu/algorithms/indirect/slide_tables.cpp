@@ -22,8 +22,9 @@ Coordinates place_of_piece(const Coordinates& results, Index piece, Index number
   return place;
 }
 
-SlideTables::SlideTables(const Correlation& correlation, Index most_results, Ledger& own)
-    : zeros_(correlation.shapes.result.size[group_axis]) {
+SlideTables::SlideTables(const Correlation& correlation, Index most_results, Ledger& own,
+                         bool makes_runs)
+    : makes_runs_(makes_runs), zeros_(correlation.shapes.result.size[group_axis]) {
   const Coordinates& filter = correlation.shapes.filter.size;
   const Index taps = filter[z_axis] * filter[y_axis] * filter[x_axis];
   for (const PhaseGrid& grid : list_phases(correlation)) all_taps_ += grid.taps;
@@ -42,7 +43,7 @@ SlideInput SlideTables::list(const PixelLister& lister, const Coordinates& place
   SlideInput input{.run_taps = std::ranges::min({7, 5, 3}, {}, loads),
                    .result_step = std::min<Index>(along.image_step, 2),
                    .vector_stride = all_taps_ * lanes_};
-  const bool has_runs = along.tap_step == 1 && along.image_step <= 2;
+  const bool has_runs = makes_runs_ && along.tap_step == 1 && along.image_step <= 2;
   const Index in_runs = has_runs ? taps / input.run_taps * input.run_taps : 0;
   const Index first = grid.phases[x_axis].start + place[x_axis] * along.image_step;
   const float** table = inputs_.in(scratch).as<const float*>();

@@ -20,7 +20,8 @@ inline Index count_pieces(const Coordinates& results, Index piece) {
 
 class SlideTables {
  public:
-  SlideTables(const Correlation& correlation, Index most_results, Ledger& own);
+  SlideTables(const Correlation& correlation, Index most_results, Ledger& own,
+              bool makes_runs = true);
 
   /// For that many results from `place` on.
   SlideInput list(const PixelLister& lister, const Coordinates& place, Index count,
@@ -35,6 +36,7 @@ class SlideTables {
   static constexpr Index most_next_rows = 2;
 
   Index lanes_ = indirect_kernels().lanes;
+  bool makes_runs_;
   Index all_taps_ = 0;
   std::vector<float> zeros_;
   Ledger::Entry inputs_;
