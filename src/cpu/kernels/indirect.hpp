@@ -32,12 +32,6 @@ struct IndirectInput {
   const float* zeros;
 };
 
-/// What later work will read, to ask the cache for. It may end outside its tensor.
-struct NextBytes {
-  std::uintptr_t address = 0;
-  Index count = 0;
-};
-
 /// One chain of additions for some pixels and one strip of result channels.
 struct IndirectProduct {
   IndirectInput input;

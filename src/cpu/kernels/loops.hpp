@@ -64,6 +64,12 @@ inline constexpr Index most_chain = 256;
 
 inline constexpr Index line_bytes = 64;
 
+/// What later work will read, to ask the cache for. It may end outside its tensor.
+struct NextBytes {
+  std::uintptr_t address = 0;
+  Index count = 0;
+};
+
 /// Memory that a kernel asks the cache for, a little at each of its steps. A burst would stall it.
 struct Lookahead {
   void advance() {

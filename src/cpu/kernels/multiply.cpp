@@ -167,10 +167,11 @@ void multiply(const Multiplication& whole) {
   // With one tile of rows there is nothing to keep in the cache, and a call for each is too dear.
   const Index together = rows <= 6 && stages <= 1 ? whole.repeats.count : 1;
 
-  const Index repeat_bytes = whole.streams_right ? whole.repeats.right * Index{sizeof(Real)} : 0;
-  const Index all_steps = std::max<Index>(1, depth * ceil_div<Index>(rows, 6));
+  const Index all_steps = whole.repeats.count * depth * ceil_div<Index>(rows, 6) *
+                          ceil_div(columns, vectors_for<Lanewise>(rows, columns));
   const Index ahead_step =
-      repeat_bytes == 0 ? 0 : std::min(line_bytes, ceil_div(repeat_bytes, all_steps));
+      whole.next.count == 0 ? 0 : std::min(line_bytes, ceil_div(whole.next.count, all_steps));
+  Lookahead ahead{whole.next.address, std::uintptr_t(ahead_step)};
 
   Multiplication job = whole;
   job.repeats.count = together;
@@ -178,8 +179,6 @@ void multiply(const Multiplication& whole) {
     job.left = whole.left + repeat * whole.repeats.left;
     job.right = whole.right + repeat * whole.repeats.right;
     job.sums = whole.sums + repeat * whole.repeats.sums;
-    Lookahead ahead{reinterpret_cast<std::uintptr_t>(job.right.address) + repeat_bytes,
-                    std::uintptr_t(ahead_step)};
     for (Index done = 0; done < depth || done == 0; done += std::max<Index>(stage_depth, 1)) {
       job.steps = whole.steps.subspan(done, std::min(stage_depth, depth - done));
       job.accumulates = whole.accumulates || done > 0;

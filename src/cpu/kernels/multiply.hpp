@@ -28,8 +28,8 @@ struct Multiplication {
     Index right = 0;
     Index sums = 0;
   } repeats = {};
-  /// `right` comes from main memory, so each repeat asks the cache for that of the next.
-  bool streams_right = false;
+  /// What it asks the cache for meanwhile.
+  NextBytes next = {};
   /// A tile of rows meets all columns before the next one starts, which suits sums that lie row by
   /// row outside the cache.
   bool goes_by_rows = false;

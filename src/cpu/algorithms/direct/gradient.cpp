@@ -1,5 +1,6 @@
 // Backward-filter. Tiles of the image and the result are multiplied with pixels for steps, into
 // sums with a row for each channel and tap.
+#include <bit>
 #include <cmath>
 
 #include "cpu/algorithms/direct/direct.hpp"
@@ -14,6 +15,25 @@ namespace {
 constexpr Index most_slice_pixels = 1 << 15;
 // What the blocks of the filter leave room for in the cache.
 constexpr Index usual_tile_pixels = 128;
+
+// None if the window has gaps in memory.
+NextBytes bytes_of(const Volume& tensor, const Window& window) {
+  Index first = 0;
+  Index span = 1;
+  Index elements = 1;
+  for (int axis = 0; axis < axis_count; ++axis) {
+    const Index begin = std::max<Index>(window.first[axis], 0);
+    const Index count =
+        std::min(window.first[axis] + window.count[axis], tensor.size[axis]) - begin;
+    if (count <= 0 || window.step[axis] != 1) return {};
+    first += begin * tensor.stride[axis];
+    span += (count - 1) * tensor.stride[axis];
+    elements *= count;
+  }
+  if (span != elements) return {};
+  return {std::bit_cast<std::uintptr_t>((tensor.data + first).address),
+          elements * tensor.data.element_bytes};
+}
 
 struct GradientSizes : DirectRecipe {
   explicit GradientSizes(const DirectRecipe& recipe)
@@ -40,9 +60,13 @@ struct GradientSizes : DirectRecipe {
     });
     const auto slices =
         static_cast<int>(std::min<Index>(threads, ceil_div(size[x_axis], blocks.block[x_axis])));
-    tiles = choose_blocking(
-        all_pixels, {.bytes = tools.tile_bytes(), .threads = slices == 1 ? 1 : 2 * slices},
-        [&](const Coordinates& tile) { return appraise_tile(blocks.block, tile); });
+    BlockingLimits of_tiles{.bytes = tools.tile_bytes(), .threads = slices == 1 ? 1 : 2 * slices};
+    // A tile in one piece can be asked for ahead.
+    if (size[x_axis] / all_pixels[outer_axis] >= 4 * usual_tile_pixels)
+      of_tiles.most[outer_axis] = 1;
+    tiles = choose_blocking(all_pixels, of_tiles, [&](const Coordinates& tile) {
+      return appraise_tile(blocks.block, tile);
+    });
   }
 
   // `block` is of the filter, and `tile` of the result's pixels.
@@ -123,9 +147,19 @@ class DirectGradientPlan final : public GradientPlan {
       if (correlation.from_dy && !is_finite(result, scratch)) {
         multiply_by_tap(image, result, sums, tile, number > slice.begin, scratch);
       } else {
-        multiply(image, result, sums, number > slice.begin, scratch);
+        multiply(image, result, sums, number > slice.begin, scratch,
+                 number + 1 < slice.end ? bytes_of_tile(task, number + 1) : NextBytes());
       }
     }
+  }
+
+  // The larger of its two parts, among those that lie in one piece.
+  NextBytes bytes_of_tile(const Task& task, Index number) const {
+    if (task.block.count[group_axis] > 1) return {};
+    const Window tile = sizes_.tiles.window(number);
+    return std::max(bytes_of(task.parties.image, sizes_.image_window(task.block, tile)),
+                    bytes_of(task.parties.result, GradientSizes::result_window(task.block, tile)),
+                    [](NextBytes one, NextBytes other) { return one.count < other.count; });
   }
 
   // It may also say no for values whose squares overflow.
@@ -169,7 +203,7 @@ class DirectGradientPlan final : public GradientPlan {
   }
 
   void multiply(const Volume& image, const Volume& result, const Volume& sums, bool accumulates,
-                void* scratch) const {
+                void* scratch, NextBytes next = {}) const {
     const Halo& halo = sizes_.halo;
     const auto over_taps = [&](Axis axis) {
       return Loop{sums.size[axis], halo.per_tap(axis) * image.stride[axis], sums.stride[axis]};
@@ -199,7 +233,8 @@ class DirectGradientPlan final : public GradientPlan {
                        over_pixels(x_axis)}),
          accumulates,
          {sums.size[group_axis] / bundle, bundle * image.stride[group_axis],
-          bundle * result.stride[group_axis], bundle * sums.stride[group_axis]}});
+          bundle * result.stride[group_axis], bundle * sums.stride[group_axis]},
+         next});
   }
 
   GradientSizes sizes_;
