@@ -244,6 +244,59 @@ TEST_P(SimdTarget, ResultsInWholeStrips) {
   EXPECT_GT(all.runs_of("indirect"), count * 3 / 4);
 }
 
+TEST_P(SimdTarget, ChannelsFirstByWayOfCopies) {
+  Harness all(*backend, only("indirect"), Coverage::all);
+  const std::array layers{
+      "x=3x70x5x7 w=72x70x3x3 pad=2", "x=2x40x6x9 w=66x20x5x5 groups=2 stride=2 pad=4",
+      "x=1x16x300 w=9x16x9 pad=-1:40 dilation=2", "x=2x17x3x4x5 w=8x17x3x3x3 pad=1"};
+  const std::array epilogues{"", "bias=1 activation=relu",
+                             "alpha=-2 beta=3 activation=silu flip=1"};
+  for (const char* layer : layers) {
+    for (int turn = 0; turn < 6; ++turn) {
+      const int before = all.runs_of("indirect");
+      const std::string text = fmt::format("{} {} {}", turn % 2 == 0 ? "forward" : "backward_data",
+                                           layer, epilogues[turn / 2]);
+      all.check(Problem::parse(text), turn);
+      EXPECT_GT(all.runs_of("indirect"), before) << text;
+    }
+  }
+}
+
+TEST(CpuConformance, CopiesOfAFewSamplesAtATime) {
+  const auto backend = cpu::make_backend();
+  const Problem problem = Problem::parse("x=6x128x50x50 w=96x128x1x1 beta=1");
+  const Registry registry = only("indirect");
+  const Config config = registry[0]->offer(problem).configs.at(0);
+  EXPECT_LT(registry[0]->plan(problem, config, {})->workspace_bytes(), 4 << 20);
+  Harness harness(*backend, only("indirect"));
+  harness.check(problem, 0);
+  EXPECT_EQ(harness.runs_of("indirect"), 1);
+}
+
+TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
+  for (const auto& [algorithm, config, text] : std::vector<std::array<std::string, 3>>{
+           {"indirect", "by_tap", "x=2x270x3x4 w=32x270x3x5 pad=2 layout=nhwc"},
+           {"indirect", "by_tap", "backward_data x=3x19x9x9 w=16x19x5x5 stride=2 layout=nhwc"},
+           {"indirect", "by_tap", "x=1x16x4 w=48x16x3 pad=9 dilation=2 layout=nhwc"},
+           {"indirect", "streaming", "x=1x112x4x7 w=112x1x2x2 groups=112 pad=1 layout=nhwc"},
+           {"direct", "lanes=pixels", "x=2x3x7x75 w=8x3x3x7 stride=2 pad=3"},
+           {"direct", "lanes=pixels", "x=1x2x170 w=7x2x4 stride=4 dilation=6 pad=30:-2"},
+           {"overlap_add", "planes", "backward_data x=2x3x9x8 w=20x3x3x3 stride=2 pad=1"},
+           {"overlap_add", "planes",
+            "backward_data x=1x4x5x4x6 w=32x2x2x2x3 groups=2 dilation=2 layout=nhwc"},
+           {"overlap_add", "planes", "backward_data x=1x1x2100 w=4x1x5 pad=7:-3"}}) {
+    Registry registry = only(algorithm);
+    const auto offered = registry[0]->offer(Problem::parse(text)).configs;
+    EXPECT_EQ(std::ranges::count(offered, config, &Config::name), 1) << text;
+    registry.push_back(cpu::make_implicit_gemm());
+    Harness all(*backend, std::move(registry), Coverage::all);
+    for (const char* epilogue :
+         {"", " bias=1 beta=1 activation=relu6", " alpha=-2 beta=3 activation=silu flip=1"})
+      all.check(Problem::parse(text + epilogue), 0);
+    EXPECT_GE(all.runs_of(algorithm), 3) << text;
+  }
+}
+
 TEST_P(SimdTarget, OneTransformOfAWholeSignal) {
   Registry registry;
   registry.push_back(cpu::make_whole_fft(cpu::task_cache_bytes(), 1));

@@ -1,13 +1,16 @@
-// Backward-data under a large stride, as in an inverse STFT or a resampler, or from a few pixels.
-// Each pixel of dy gives a whole patch, all in one matrix product. The patches are then added where
-// they overlap.
+// Backward-data under a large stride, as in an inverse STFT or a resampler, from a few pixels, or
+// into a few channels. Each pixel of dy gives a whole patch, all in one matrix product. The patches
+// are then added where they overlap.
 #include <fmt/core.h>
+
+#include <optional>
 
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/lowering.hpp"
 #include "cpu/tiling/correlation.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/tasks.hpp"
+#include "problem/layout.hpp"
 #include "problem/operands.hpp"
 #include "runtime/backend.hpp"
 
@@ -41,11 +44,43 @@ Problem without_overlap(const Problem& problem) {
           options};
 }
 
+// Each element of a patch is a channel, in the order of the filter's memory.
+Problem with_planes(const Problem& problem) {
+  Dims filter = problem.w().shape;
+  Dims shape = problem.y().shape;
+  filter[1] = problem.w().element_count() / filter[0];
+  for (int axis = 2; axis < filter.size(); ++axis) filter[axis] = 1;
+  shape[1] = checked_mul(filter[1], problem.options().groups);
+  TensorDesc w = TensorDesc::packed(problem.dtype(), filter);
+  w.alignment = problem.w().alignment;
+  return {Pass::backward_data,
+          {TensorDesc::packed(problem.dtype(), shape), w, problem.y()},
+          {.groups = problem.options().groups, .math = problem.options().math}};
+}
+
+// A few channels would leave the lanes of other algorithms empty.
+bool suits_planes(const Problem& problem) {
+  constexpr Index most_channels = 12;
+  // They are written and read once more than dy is.
+  constexpr double most_planes_per_channel = 1.5;
+  constexpr double most_bytes = 16 << 20;
+  const Geometry geometry = geometry_of(problem);
+  const Index planes = problem.w().element_count() / problem.w().shape[0];
+  const double share = double(planes) / double(geometry.out_channels);
+  return geometry.in_channels <= most_channels && planes > geometry.in_channels &&
+         !scatters_patches(problem) && share <= most_planes_per_channel &&
+         share * double(problem.y().element_count()) * double(size_of(problem.dtype())) <=
+             most_bytes &&
+         (is_packed(problem.w(), Layout::nchw) || is_packed(problem.w(), Layout::nhwc));
+}
+
 template <class Real>
 class OverlapAddPlan final : public Executable {
  public:
-  OverlapAddPlan(const Problem& problem, const Problem& inner, ExecutablePtr product)
-      : geometry_(geometry_of(problem)),
+  OverlapAddPlan(const Problem& problem, const Problem& inner, ExecutablePtr product,
+                 bool has_planes)
+      : has_planes_(has_planes),
+        geometry_(geometry_of(problem)),
         patches_(geometry_of(inner).x),
         epilogue_(epilogue_of(problem)),
         product_(std::move(product)),
@@ -74,7 +109,7 @@ class OverlapAddPlan final : public Executable {
           const Range row{first, std::min(overlap_piece, geometry_.axes[2].in - first)};
           std::array<double, overlap_piece> sums;
           std::fill_n(sums.begin(), row.count, 0);
-          add_patches(patches + number * patches_.outer + channel * patches_.channel, z, y, row,
+          add_patches(patches + number * patches_.outer + start_of(channel), z, y, row,
                       sums.data());
           const Strides& to = geometry_.x;
           const Real bias =
@@ -89,27 +124,58 @@ class OverlapAddPlan final : public Executable {
   }
 
  private:
+  Index start_of(Index channel) const {
+    if (!has_planes_) return channel * patches_.channel;
+    const auto& [depth, height, width] = geometry_.axes;
+    const Index own = channel % geometry_.in_channels;
+    const Index before = (channel - own) * depth.taps * height.taps * width.taps;
+    return (before + geometry_.w_origin + own * geometry_.w.channel) * patches_.channel;
+  }
+
+  // None if the position lies between the patch's taps.
+  std::optional<Index> offset_of(int axis, Index patch, Index position) const {
+    const SpatialAxis& along = geometry_.axes[axis];
+    Index tap = position + along.pad - patch * along.stride;
+    if (along.dilation > 1) {
+      if (tap % along.dilation != 0) return std::nullopt;
+      tap /= along.dilation;
+    }
+    if (!has_planes_) return (patch * along.taps + tap) * patches_.space[axis];
+    return patch * patches_.space[axis] + tap * geometry_.w.space[axis] * patches_.channel;
+  }
+
   void add_patches(const Real* patches, Index z, Index y, Range row, double* sums) const {
     const auto& [depth, height, width] = geometry_.axes;
-    // Negative if the position lies between the patch's taps.
-    const auto place_in = [](const SpatialAxis& axis, Index patch, Index position) {
-      const Index distance = position + axis.pad - patch * axis.stride;
-      if (axis.dilation == 1) return patch * axis.taps + distance;
-      return distance % axis.dilation == 0 ? patch * axis.taps + distance / axis.dilation : -1;
-    };
     const Range planes = patches_over(depth, z, z);
     const Range rows = patches_over(height, y, y);
     const Range columns = patches_over(width, row.first, row.first + row.count - 1);
     for (Index i = planes.first; i < planes.first + planes.count; ++i) {
-      for (Index j = rows.first; j < rows.first + rows.count; ++j) {
-        const Index plane = place_in(depth, i, z);
-        const Index line = place_in(height, j, y);
-        if (plane < 0 || line < 0) continue;
-        const Real* const first = patches + plane * patches_.space[0] + line * patches_.space[1];
+      const std::optional<Index> plane = offset_of(0, i, z);
+      for (Index j = rows.first; plane && j < rows.first + rows.count; ++j) {
+        const std::optional<Index> line = offset_of(1, j, y);
+        if (!line) continue;
+        const Real* const first = patches + (*plane + *line);
+        if (has_planes_) {
+          add_planes(first, row, sums);
+          continue;
+        }
         for (Index k = columns.first; k < columns.first + columns.count; ++k)
           add_taps(first + k * width.taps, k * width.stride - width.pad - row.first, row.count,
                    sums);
       }
+    }
+  }
+
+  // One row of each tap's plane.
+  void add_planes(const Real* first, Range row, double* sums) const {
+    const SpatialAxis& axis = geometry_.axes[2];
+    const Index step = axis.stride;
+    for (Index tap = 0; tap < axis.taps; ++tap) {
+      const Real* const terms = first + tap * geometry_.w.space[2] * patches_.channel;
+      const Index start = tap * axis.dilation - axis.pad - row.first;
+      const Index begin = start >= 0 ? 0 : ceil_div(-start, step);
+      const Index end = std::min(axis.out, ceil_div(row.count - start, step));
+      for (Index at = begin; at < end; ++at) sums[start + at * step] += terms[at];
     }
   }
 
@@ -123,6 +189,7 @@ class OverlapAddPlan final : public Executable {
     for (Index tap = begin; tap < end; ++tap) sums[start + tap * step] += taps[tap];
   }
 
+  bool has_planes_;
   Geometry geometry_;
   Strides patches_;
   Epilogue epilogue_;
@@ -146,18 +213,26 @@ class OverlapAdd final : public Algorithm {
     if (problem.pass() != Pass::backward_data) return refuse("it has only the backward-data pass");
     if (size_of(problem.dtype()) < sizeof(float))
       return refuse("a half type would be rounded twice");
-    if (const std::string reason = refusal_by_size(problem); !reason.empty()) return refuse(reason);
-    const Problem inner = without_overlap(problem);
-    const double elements =
-        double(inner.x().element_count()) + 2 * double(problem.x().element_count());
-    return {{estimated({.parts = {inner}}, elements / threads_for(problem))}};
+    Offer offer;
+    const auto add = [&](const char* name, const Problem& inner) {
+      const double elements =
+          double(inner.x().element_count()) + 2 * double(problem.x().element_count());
+      offer.configs.push_back(
+          estimated({.name = name, .parts = {inner}}, elements / threads_for(problem)));
+    };
+    const std::string reason = refusal_by_size(problem);
+    if (reason.empty()) add("", without_overlap(problem));
+    if (suits_planes(problem)) add("planes", with_planes(problem));
+    return offer.configs.empty() ? refuse(reason) : offer;
   }
 
   ExecutablePtr plan(const Problem& problem, const Config& config,
                      const std::vector<ExecutablePtr>& parts) const override {
+    const Problem& inner = config.parts.front();
+    const bool has_planes = !config.name.empty();
     if (problem.dtype() == DType::f64)
-      return std::make_shared<OverlapAddPlan<double>>(problem, config.parts.front(), parts.front());
-    return std::make_shared<OverlapAddPlan<float>>(problem, config.parts.front(), parts.front());
+      return std::make_shared<OverlapAddPlan<double>>(problem, inner, parts.front(), has_planes);
+    return std::make_shared<OverlapAddPlan<float>>(problem, inner, parts.front(), has_planes);
   }
 
  private:

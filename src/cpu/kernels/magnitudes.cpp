@@ -245,21 +245,36 @@ struct Magnitudes {
     }
   }
 
-  static HWY_INLINE Vector own_bound(const PixelNorms& pixels, Index pixel,
-                                     const FilterNorms& filter, Index first) {
+  // They share the loads of the filter, and hide the latency of each other's sums.
+  static constexpr int pixels_at_once = 6;
+
+  static HWY_INLINE void own_bounds(const PixelNorms& pixels, std::span<const DoubtfulPixel> some,
+                                    const FilterNorms& filter, Index first,
+                                    Vector (&bounds)[pixels_at_once]) {
     const Index row_stride = filter.row_stride;
-    Vector bound = all(0);
-    for (Index stage = 0; stage < filter.stages.count; ++stage, pixel += pixels.stage_stride) {
+    Index places[pixels_at_once];
+#pragma GCC unroll 8
+    for (int at = 0; at < pixels_at_once; ++at) {
+      places[at] = some[std::min<std::size_t>(at, some.size() - 1)].pixel;
+      bounds[at] = all(0);
+    }
+    for (Index stage = 0; stage < filter.stages.count; ++stage) {
       const Real* row =
           filter.data.as<Real>() + first + stage * filter.stages.from + tap_rows * row_stride;
       for (const Offsets tap : pixels.taps) {
-        bound = hn::Add(bound, bound_of(load(row), load(row + row_stride),
-                                        hn::Set(Tag(), pixels.ones.as<Real>()[pixel + tap.from]),
-                                        hn::Set(Tag(), pixels.twos.as<Real>()[pixel + tap.from])));
+        const Real* const ones = pixels.ones.as<Real>() + stage * pixels.stage_stride + tap.from;
+        const Real* const twos = pixels.twos.as<Real>() + stage * pixels.stage_stride + tap.from;
+        const Vector floor = load(row);
+        const Vector deficit = load(row + row_stride);
+#pragma GCC unroll 8
+        for (int at = 0; at < pixels_at_once; ++at) {
+          bounds[at] =
+              hn::Add(bounds[at], bound_of(floor, deficit, hn::Set(Tag(), ones[places[at]]),
+                                           hn::Set(Tag(), twos[places[at]])));
+        }
         row += 2 * row_stride;
       }
     }
-    return bound;
   }
 
   static void mark_weak_pixels(const PixelNorms& pixels, const FilterNorms& filter,
@@ -281,11 +296,17 @@ struct Magnitudes {
       }
       const Vector typical = hn::Sqrt(variance);
       coherent = hn::Mul(coherent, all(coherent_limit));
-      for (const auto [pixel, limit, is_weak] : doubtful) {
-        if (*is_weak != 0) continue;
-        const Vector left =
-            hn::Mul(hn::Sub(own_bound(pixels, pixel, filter, first), coherent), scale);
-        *is_weak = hn::AllTrue(Tag(), hn::Ge(left, hn::Mul(typical, all(limit)))) ? 0 : 1;
+      for (std::size_t done = 0; done < doubtful.size(); done += pixels_at_once) {
+        const auto some =
+            doubtful.subspan(done, std::min<std::size_t>(pixels_at_once, doubtful.size() - done));
+        if (std::ranges::all_of(some, [](const DoubtfulPixel& one) { return *one.is_weak != 0; }))
+          continue;
+        Vector bounds[pixels_at_once];
+        own_bounds(pixels, some, filter, first, bounds);
+        for (const Vector* bound = bounds; const auto [pixel, limit, is_weak] : some) {
+          const Vector left = hn::Mul(hn::Sub(*bound++, coherent), scale);
+          if (!hn::AllTrue(Tag(), hn::Ge(left, hn::Mul(typical, all(limit))))) *is_weak = 1;
+        }
       }
     }
   }
