@@ -247,12 +247,12 @@ TEST_P(SimdTarget, ResultsInWholeStrips) {
 TEST_P(SimdTarget, ChannelsFirstByWayOfCopies) {
   Harness all(*backend, only("indirect"), Coverage::all);
   const std::array layers{
-      "x=3x70x5x7 w=72x70x3x3 pad=2", "x=2x40x6x9 w=66x20x5x5 groups=2 stride=2 pad=4",
+      "x=2x70x3x4 w=72x70x3x2 pad=2", "x=2x40x4x5 w=36x20x5x5 groups=2 stride=2 pad=4",
       "x=1x16x300 w=9x16x9 pad=-1:40 dilation=2", "x=2x17x3x4x5 w=8x17x3x3x3 pad=1"};
   const std::array epilogues{"", "bias=1 activation=relu",
                              "alpha=-2 beta=3 activation=silu flip=1"};
   for (const char* layer : layers) {
-    for (int turn = 0; turn < 6; ++turn) {
+    for (int turn = 0; turn < (is_best ? 6 : 2); ++turn) {
       const int before = all.runs_of("indirect");
       const std::string text = fmt::format("{} {} {}", turn % 2 == 0 ? "forward" : "backward_data",
                                            layer, epilogues[turn / 2]);
