@@ -302,20 +302,24 @@ class IndirectProductPlan final : public RowPlan, private IndirectProducts {
       }
       // The thread is likely to go on with the strips after these, or with the first.
       next = stage < stages ? product_of(stage, strip) : product_of(0, end % strips);
-      if (image_share > 0) {
-        product.next = image = {image.address + image.count, count * image_share};
-      } else {
-        const Index terms = next.input.taps * next.input.channels.count;
-        product.next = {
-            reinterpret_cast<std::uintptr_t>(next.filter),
-            terms * round_up(next.output.channels, kernels.lanes) * Index{sizeof(float)}};
-      }
-      if (pixels.empty()) continue;
-      if (is_pointwise) {
-        multiply_pointwise_(product, {count, all.taps * depth * width_of(0), tables_.offsets()});
-      } else {
-        kernels.multiply(product);
-      }
+      image = {image.address + image.count, count * image_share};
+      product.next = image_share > 0 ? image : filter_of(next);
+      if (!pixels.empty())
+        multiply(product, {count, all.taps * depth * width_of(0), tables_.offsets()});
+    }
+  }
+
+  NextBytes filter_of(const IndirectProduct& product) const {
+    const Index terms = product.input.taps * product.input.channels.count;
+    return {reinterpret_cast<std::uintptr_t>(product.filter),
+            terms * round_up(product.output.channels, kernels.lanes) * Index{sizeof(float)}};
+  }
+
+  void multiply(const IndirectProduct& product, const Strips& some) const {
+    if (is_pointwise_ && product.input.taps > 0) {
+      multiply_pointwise_(product, some);
+    } else {
+      kernels.multiply(product);
     }
   }
 

@@ -361,6 +361,9 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
         transform_strip(parties.filter, one, filter, task.filter_norms + place, scratch);
       }
       const Spectrum sums = strip_spectrum(sums_.in(scratch), tiles, stages() == 1 ? 0 : number);
+      // Where the filter comes from main memory, each point asks the cache for that of the next.
+      const bool streams = double(spectra_bytes_) > 4 * tools.cache_bytes;
+      const Index point_bytes = filter.point_stride * tools.real_bytes;
       tools.multiply(
           {image.data,
            filter.data,
@@ -374,7 +377,9 @@ class TransformedSweepPlan final : public Executable, private TransformedSweep {
                         {{inputs.channels, tools.bundle(), filter.row_stride}}),
            stage_number > 0,
            {transform.points, image.point_stride, filter.point_stride, sums.point_stride},
-           double(spectra_bytes_) > 4 * tools.cache_bytes});
+           streams ? NextBytes{reinterpret_cast<std::uintptr_t>(filter.data.address) + point_bytes,
+                               transform.points * point_bytes}
+                   : NextBytes{}});
       if (stage_number + 1 < stages()) continue;
       const auto screen = [&](const Volume& tile, Index row) {
         guard_->screen_sums(task, number, tile, row);
