@@ -20,6 +20,7 @@ std::string refusal_of(const Problem& layer, bool is_first, const Problem* next)
       block_parts(layer) != BlockParts())
     return "expected a forward pass on two axes, without a prologue, scale, addend, norm or "
            "statistics";
+  if (layer.dtype() != DType::f32) return "expected f32";
   const bool has_planes = is_first && is_packed(layer.x(), Layout::nchw);
   if (layer.x().element_count() == 0 || layer.y().element_count() == 0 ||
       !(has_planes || is_packed(layer.x(), Layout::nhwc)) || !is_packed(layer.y(), Layout::nhwc))

@@ -7,13 +7,11 @@
 #include <random>
 
 #include "algorithm/rewrites/rewrites.hpp"
-#include "conformance/harness.hpp"
+#include "conformance/cpu_fixture.hpp"
 #include "cpu/algorithms/algorithms.hpp"
 #include "faltung/layers.hpp"
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
-#include "support/simd_target.hpp"
-#include "support/tier.hpp"
 
 namespace faltung::test {
 namespace {
@@ -54,79 +52,6 @@ Problem foldable_problem(std::uint64_t seed) {
   return {pass, operands, options};
 }
 
-// f32 with channels last, and enough of them for whole vectors, for edges and for several chains.
-Problem channels_last_problem(std::uint64_t seed) {
-  std::mt19937_64 random(seed);
-  const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
-    return *(values.begin() + random() % values.size());
-  };
-  const bool is_depthwise = seed % 3 == 0;
-  const std::int64_t groups = is_depthwise ? one_of({16, 16, 21, 48, 139}) : one_of({1, 1, 1, 2});
-  const auto fan = [&] { return is_depthwise ? 1 : one_of({1, 3, 4, 5, 16, 24, 33, 48, 80}); };
-  const std::int64_t fan_in = seed % 9 == 1 ? 270 : fan();
-  Dims x{one_of({1, 2}), groups * fan_in};
-  Dims w{groups * fan(), fan_in};
-  Options options{.stride = Dims(), .padding = Dims(), .dilation = Dims(), .groups = groups};
-  const int axes = one_of({1, 1, 2, 2, 2, 3});
-  for (int axis = axes; axis > 0; --axis) {
-    const bool is_long = axis == 1 && (is_depthwise || axes == 1);
-    w.push_back(is_long ? one_of({1, 2, 3, 3, 4, 5, 7, 11}) : one_of({1, 1, 2, 3}));
-    options.stride.push_back(one_of({1, 1, 1, 2, 2, 3}));
-    options.dilation.push_back(one_of({1, 1, 1, 2}));
-    options.padding.before.push_back(one_of({0, 0, 1, 3, -1}));
-    options.padding.after.push_back(one_of({0, 0, 1, 2}));
-    const std::int64_t span = (w[w.size() - 1] - 1) * options.dilation[axes - axis] + 1;
-    x.push_back(span + (axes == 1 ? one_of({1, 13, 40, 190}) : one_of({1, 2, axis == 1 ? 14 : 3})));
-  }
-  const Pass pass =
-      seed % 6 == 3 ? Pass::backward_filter : one_of({Pass::forward, Pass::backward_data});
-  Operands operands{TensorDesc::packed(DType::f32, x, Layout::nhwc),
-                    TensorDesc::packed(DType::f32, w, one_of({Layout::nchw, Layout::nhwc}))};
-  if (pass != Pass::backward_filter && one_of({true, false}))
-    operands.bias = TensorDesc::packed(DType::f32, pass == Pass::forward ? w[0] : x[1]);
-  options.flip = one_of({false, false, true});
-  options.alpha = one_of({1.0, 1.0, -2.0});
-  options.beta = one_of({0.0, 0.0, 1.0});
-  if (pass == Pass::backward_filter) return {pass, operands, options};
-  options.activation =
-      one_of({Activation::none, Activation::relu, Activation::silu, Activation::leaky_relu});
-  options.slope = 0.2;
-  return {pass, operands, options};
-}
-
-// Results that fill whole vectors, of pointwise layers and of images with a few channels.
-Problem whole_strips_problem(std::uint64_t seed) {
-  std::mt19937_64 random(seed);
-  const auto one_of = [&]<class Value>(std::initializer_list<Value> values) {
-    return *(values.begin() + random() % values.size());
-  };
-  const bool is_thin = seed % 2 == 0;
-  const std::int64_t groups = one_of({1, 1, 1, 2});
-  const std::int64_t fan_in = is_thin ? one_of({1, 2, 3, 4}) : one_of({16, 19, 48, 300});
-  Dims x{one_of({1, 1, 3}), groups * fan_in};
-  Dims w{groups * one_of({16, 48, 80, 112}), fan_in};
-  Options options{.stride = Dims(), .padding = Dims(), .dilation = Dims(), .groups = groups};
-  for (int axis = one_of({1, 2, 2, 3}); axis > 0; --axis) {
-    const std::int64_t taps = !is_thin ? 1 : axis == 1 ? one_of({2, 3, 7}) : one_of({1, 2, 3});
-    options.stride.push_back(one_of({1, 1, 2}));
-    options.dilation.push_back(axis == 1 ? 1 : one_of({1, 2}));
-    options.padding.before.push_back(is_thin ? one_of({0, 1, 8, -1}) / (axis == 1 ? 1 : 4) : 0);
-    options.padding.after.push_back(is_thin ? one_of({0, 1}) : 0);
-    w.push_back(taps);
-    x.push_back(2 * taps - 1 + (is_thin ? 1 : 0) + one_of({0, 0, 1, axis == 1 ? 30 : 3}));
-  }
-  const auto layout = [&] { return one_of({Layout::nchw, Layout::nhwc}); };
-  Operands operands{TensorDesc::packed(DType::f32, x, is_thin ? layout() : Layout::nhwc),
-                    TensorDesc::packed(DType::f32, w, layout())};
-  if (one_of({true, false})) operands.bias = TensorDesc::packed(DType::f32, w[0]);
-  options.flip = one_of({false, true});
-  options.beta = one_of({0.0, 1.0});
-  options.activation = one_of({Activation::none, Activation::relu6, Activation::silu});
-  const Dims y = Problem(Pass::forward, operands, options).y().shape;
-  operands.y = TensorDesc::packed(DType::f32, y, Layout::nhwc);
-  return {Pass::forward, operands, options};
-}
-
 // Signals of one to three axes, with any padding and from one value to several panels.
 Problem one_channel_problem(std::uint64_t seed) {
   std::mt19937_64 random(seed);
@@ -154,19 +79,6 @@ Problem one_channel_problem(std::uint64_t seed) {
   return {up_to(3) == 1 ? Pass::backward_data : Pass::forward, operands, options};
 }
 
-Registry only(std::string_view algorithm) {
-  Registry registry = cpu::make_registry();
-  std::erase_if(registry, [&](const auto& one) { return one->name() != algorithm; });
-  return registry;
-}
-
-void check_channels_last(Backend& backend, std::uint64_t first_seed, int count) {
-  Harness harness(backend, only("indirect"), Coverage::all);
-  for (std::uint64_t seed = first_seed; seed < first_seed + count; ++seed)
-    harness.check(channels_last_problem(seed), seed);
-  EXPECT_GT(harness.runs_of("indirect"), count / 2);
-}
-
 // Few of the random problems reach some of the algorithms, so it adds such problems.
 void expect_all_ran(Harness& harness) {
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
@@ -191,18 +103,6 @@ void expect_all_ran(Harness& harness) {
   }
 }
 
-class SimdTarget : public OnSimdTarget {
- protected:
-  // The targets share their source, so the machine's best takes the most problems.
-  int share_of(int problems) const {
-    return is_huge_tier() ? problems : std::max(9, problems / (is_best ? 5 : 16));
-  }
-
-  const bool is_best = GetParam() == hwy::SupportedAndGeneratedTargets().front();
-  std::unique_ptr<Backend> backend = cpu::make_backend();
-  Harness harness{*backend, cpu::make_registry()};
-};
-
 TEST_P(SimdTarget, SmallProblemsOfEveryKind) {
   check_problems(harness, Flavour::anything, 0, share_of(800));
   check_problems(harness, Flavour::depthwise, 0, share_of(120));
@@ -223,54 +123,6 @@ TEST_P(SimdTarget, Sigmoids) {
                     0);
   }
   EXPECT_GE(harness.runs_of("simple"), 8);
-}
-
-TEST_P(SimdTarget, ChannelsLastInPlace) {
-  check_channels_last(*backend, 0, share_of(600));
-  // Sums of several chains, with the lanes along the image's channels and in a filter's gradient.
-  Harness all(*backend, only("indirect"), Coverage::all);
-  for (const char* text : {"x=1x4200x3 w=2x4200x2", "x=1x100x50 w=3x100x45",
-                           "backward_filter x=2x19x1500 w=19x1x3 groups=19"}) {
-    all.check(Problem::parse(fmt::format("{} layout=nhwc", text)), 0);
-  }
-  EXPECT_EQ(all.runs_of("indirect"), 5);
-}
-
-TEST_P(SimdTarget, ResultsInWholeStrips) {
-  Harness all(*backend, only("indirect"), Coverage::all);
-  const int count = share_of(300);
-  for (int seed = 0; seed < count; ++seed) all.check(whole_strips_problem(seed), seed);
-  all.check(Problem::parse("backward_data x=2x16x5x9 w=3x16x3x3 pad=1 layout=nhwc"), 0);
-  EXPECT_GT(all.runs_of("indirect"), count * 3 / 4);
-}
-
-TEST_P(SimdTarget, ChannelsFirstByWayOfCopies) {
-  Harness all(*backend, only("indirect"), Coverage::all);
-  const std::array layers{
-      "x=2x70x3x4 w=72x70x3x2 pad=2", "x=2x40x4x5 w=36x20x5x5 groups=2 stride=2 pad=4",
-      "x=1x16x300 w=9x16x9 pad=-1:40 dilation=2", "x=2x17x3x4x5 w=8x17x3x3x3 pad=1"};
-  const std::array epilogues{"", "bias=1 activation=relu",
-                             "alpha=-2 beta=3 activation=silu flip=1"};
-  for (const char* layer : layers) {
-    for (int turn = 0; turn < (is_best ? 6 : 2); ++turn) {
-      const int before = all.runs_of("indirect");
-      const std::string text = fmt::format("{} {} {}", turn % 2 == 0 ? "forward" : "backward_data",
-                                           layer, epilogues[turn / 2]);
-      all.check(Problem::parse(text), turn);
-      EXPECT_GT(all.runs_of("indirect"), before) << text;
-    }
-  }
-}
-
-TEST(CpuConformance, CopiesOfAFewSamplesAtATime) {
-  const auto backend = cpu::make_backend();
-  const Problem problem = Problem::parse("x=6x128x50x50 w=96x128x1x1 beta=1");
-  const Registry registry = only("indirect");
-  const Config config = registry[0]->offer(problem).configs.at(0);
-  EXPECT_LT(registry[0]->plan(problem, config, {})->workspace_bytes(), 4 << 20);
-  Harness harness(*backend, only("indirect"));
-  harness.check(problem, 0);
-  EXPECT_EQ(harness.runs_of("indirect"), 1);
 }
 
 TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
@@ -328,7 +180,6 @@ TEST(CpuConformance, AFewProblemsOfEachKind) {
     check_problems(harness, flavour, 3000, 3);
   }
   EXPECT_GE(harness.runs_of("simple"), 12);
-  check_channels_last(*backend, 3002, 6);
 }
 
 TEST(CpuConformance, AnyNumberOfThreads) {
@@ -340,7 +191,6 @@ TEST(CpuConformance, AnyNumberOfThreads) {
     check_problems(harness, Flavour::large, std::uint64_t{100} * threads, 10);
     check_problems(harness, Flavour::transformable, std::uint64_t{100} * threads, 10);
     check_problems(harness, Flavour::depthwise, std::uint64_t{100} * threads, 10);
-    check_channels_last(*backend, std::uint64_t{1000} * threads, 30);
   }
   omp_set_num_threads(usual);
   expect_all_ran(harness);

@@ -260,6 +260,21 @@ TEST_P(WholeBlocks, PaddingModesNeedNoCopy) {
   EXPECT_EQ(harness.runs_of("indirect"), count);
 }
 
+TEST_P(WholeBlocks, Bf16TakesAScaleAndAPaddingMode) {
+  BlockHarness harness(cpu::make_backend(), cpu::make_registry());
+  int count = 0;
+  for (const char* layer : {"x=2x16x5x6 w=164x8x3x3 groups=2 pad=2 pad_mode=reflect",
+                            "x=1x300x6x9 w=300x1x3x3 groups=300 pad=1",
+                            "backward_data x=1x22x9 w=16x22x3 stride=2 beta=1"}) {
+    for (const char* epilogue : {"", "bias=1 alpha=-2 activation=relu"}) {
+      harness.check(Problem::parse(fmt::format(
+                        "{} {} layout=nhwc dtype=bf16 scale=1 scale_dtype=f32", layer, epilogue)),
+                    count++);
+    }
+  }
+  EXPECT_EQ(harness.runs_of("indirect"), count);
+}
+
 INSTANTIATE_TEST_SUITE_P(CpuConformance, WholeBlocks, OnSimdTarget::all(), OnSimdTarget::name_of);
 INSTANTIATE_TEST_SUITE_P(Huge, WholeBlocks, OnSimdTarget::all(), OnSimdTarget::name_of);
 

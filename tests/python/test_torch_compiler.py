@@ -225,7 +225,9 @@ def test_what_is_not_fused_still_runs_on_faltung_and_the_summary_says_why():
     model.eval().double()
     expect_right(compiled(model), model, x.double())
     (reason,) = faltung.torch.summary().unfused
-    assert reason.startswith("Not fused: it is torch.float64 on cpu, and blocks are float32")
+    assert reason.startswith(
+        "Not fused: it is torch.float64 on cpu, where these blocks are torch.float32"
+    )
     assert reason.endswith("(0, 3)")
     assert not blocks()
 

@@ -35,6 +35,10 @@ def memory_format_of(first: Tensor, second: Tensor, backend: Any) -> Any:
     return torch._C._conv_determine_backend_memory_format(first, second, backend)
 
 
+def has_avx512_bf16_without_amx() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     from torch._inductor import config, list_mode_options
 

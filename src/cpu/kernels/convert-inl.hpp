@@ -27,6 +27,23 @@ constexpr bool converts_f16_in_hardware =
 // Highway's emulation turns an infinite double into the largest float.
 constexpr bool converts_f64_in_hardware = HWY_TARGET < HWY_EMU128;
 
+template <class Tag, class Bits>
+HWY_INLINE hn::Vec<Tag> widen_bf16(Tag tag, Bits bits) {
+  return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>(), bits)));
+}
+
+template <class Tag>
+HWY_INLINE auto round_to_bf16(Tag /*tag*/, hn::Vec<Tag> values) {
+  const hn::RebindToUnsigned<Tag> words;
+  const auto wide = hn::BitCast(words, values);
+  const auto is_odd = hn::And(hn::ShiftRight<16>(wide), hn::Set(words, 1));
+  const auto rounded = hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)),
+                                      hn::Or(wide, hn::Set(words, 0x400000)),
+                                      hn::Add(wide, hn::Add(is_odd, hn::Set(words, 0x7fff))));
+  const auto upper = hn::BitCast(hn::RebindToSigned<Tag>(), hn::ShiftRight<16>(rounded));
+  return hn::DemoteTo(hn::Rebind<std::uint16_t, Tag>(), upper);
+}
+
 template <class Tag, class Element>
 HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const Element* from) {
   if constexpr (std::is_same_v<Element, hn::TFromD<Tag>>) {
@@ -34,8 +51,7 @@ HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const Element* from) {
   } else if constexpr (std::is_same_v<Element, float>) {
     return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<float, Tag>(), from));
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
-    const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits);
-    return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag>(), bits)));
+    return widen_bf16(tag, hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits));
   } else if constexpr (converts_f16_in_hardware) {
     const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag>(), &from->bits);
     return hn::PromoteTo(tag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits));
@@ -54,15 +70,7 @@ HWY_INLINE void store_narrowed(hn::Vec<Tag> values, Tag tag, Element* to) {
     const hn::Rebind<float, Tag> floats;
     hn::StoreU(hn::DemoteTo(floats, values), floats, to);
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
-    const hn::RebindToUnsigned<Tag> words;
-    const hn::Rebind<std::uint16_t, Tag> halves;
-    const auto wide = hn::BitCast(words, values);
-    const auto is_odd = hn::And(hn::ShiftRight<16>(wide), hn::Set(words, 1));
-    const auto rounded = hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)),
-                                        hn::Or(wide, hn::Set(words, 0x400000)),
-                                        hn::Add(wide, hn::Add(is_odd, hn::Set(words, 0x7fff))));
-    const auto upper = hn::BitCast(hn::RebindToSigned<Tag>(), hn::ShiftRight<16>(rounded));
-    hn::StoreU(hn::DemoteTo(halves, upper), halves, &to->bits);
+    hn::StoreU(round_to_bf16(tag, values), hn::Rebind<std::uint16_t, Tag>(), &to->bits);
   } else if constexpr (std::is_same_v<Element, Float16> && converts_f16_in_hardware) {
     const hn::Rebind<std::uint16_t, Tag> halves;
     const auto narrow = hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag>(), values);

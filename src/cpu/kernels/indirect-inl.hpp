@@ -10,19 +10,14 @@
 #include <hwy/highway.h>
 
 #include <bit>
-#include <cstring>
 
 #include "cpu/kernels/activation-inl.hpp"
 #include "cpu/kernels/indirect.hpp"
+#include "cpu/kernels/lanes-inl.hpp"
 #include "problem/checked.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace faltung::cpu::HWY_NAMESPACE::indirect {
-
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-
-inline constexpr auto lanes = static_cast<Index>(hn::MaxLanes(Floats()));
 
 /// For 16 registers or for 32. The emulated target has the latter, so that any machine tests both.
 inline constexpr int strip_vectors =
@@ -56,49 +51,12 @@ inline Lookahead spread(NextBytes next, Index steps, const float* cached) {
   return {next.address, std::uintptr_t(ceil_div(bytes, turns))};
 }
 
-struct AllLanes {
-  static HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
-  static HWY_INLINE void store(Vector values, float* to) { hn::StoreU(values, Floats(), to); }
-};
-
-/// It touches no memory after them, and loads zeros there.
-class FirstLanes {
- public:
-  HWY_INLINE explicit FirstLanes(Index count) : count_(count) {}
-
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-  HWY_INLINE Vector load(const float* from) const {
-    return hn::MaskedLoad(hn::FirstN(Floats(), count_), Floats(), from);
-  }
-  HWY_INLINE void store(Vector values, float* to) const {
-    // Some processors take many cycles for a masked store of AVX2.
-    if (HWY_TARGET == HWY_AVX2 && count_ == lanes) return AllLanes::store(values, to);
-    hn::BlendedStore(values, hn::FirstN(Floats(), count_), Floats(), to);
-  }
-#else
-  HWY_INLINE Vector load(const float* from) const {
-    return count_ == lanes ? AllLanes::load(from) : load_part(from, count_);
-  }
-  HWY_INLINE void store(Vector values, float* to) const {
-    count_ == lanes ? AllLanes::store(values, to) : store_part(values, to, count_);
-  }
-
- private:
-  static HWY_NOINLINE Vector load_part(const float* from, Index count) {
-    float room[lanes] = {};
-    std::memcpy(room, from, count * sizeof(float));
-    return AllLanes::load(room);
-  }
-  static HWY_NOINLINE void store_part(Vector values, float* to, Index count) {
-    float room[lanes];
-    AllLanes::store(values, room);
-    std::memcpy(to, room, count * sizeof(float));
-  }
-#endif
-
- private:
-  Index count_;
-};
+/// In bf16, an address in a table or of a bias is that of such elements.
+template <class Element, class Float>
+HWY_INLINE auto* elements_of(Float* address) {
+  return reinterpret_cast<std::conditional_t<std::is_const_v<Float>, const Element, Element>*>(
+      address);
+}
 
 /// GCC would otherwise load it again for each use.
 HWY_INLINE Vector in_register(Vector values) {
@@ -108,14 +66,24 @@ HWY_INLINE Vector in_register(Vector values) {
   return values;
 }
 
+template <int Rows>
+HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) {
+  if (rows[0] != zeros) return false;
+  bool are = true;
+#pragma GCC unroll 8
+  for (int row = 1; row < Rows; ++row) are &= rows[row] == zeros;
+  return are;
+}
+
 /// `sums` has the vectors of one pixel after those of another, here and below.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Element = float>
 HWY_INLINE void begin_tile(Vector (&sums)[Rows * Vectors], float* const* results, Index channel) {
 #pragma GCC unroll 32
   for (int at = 0; at < Rows * Vectors; ++at) {
     sums[at] = hn::Zero(Floats());
-    if (at % Vectors * lanes % line_floats == 0)
-      prefetch_to_write(results[at / Vectors] + channel + at % Vectors * lanes);
+    if (at % Vectors * lanes * sizeof(Element) % line_bytes == 0)
+      prefetch_to_write(elements_of<Element>(results[at / Vectors]) + channel +
+                        at % Vectors * lanes);
   }
 }
 
@@ -131,41 +99,47 @@ HWY_INLINE void add_channel(const float* const (&pixels)[Rows], Index channel, c
   }
 }
 
-HWY_INLINE const float* old_of(const IndirectOutput& output, const float* result) {
-  return std::bit_cast<const float*>(std::bit_cast<std::uintptr_t>(result) + output.to_old);
+template <class Element>
+HWY_INLINE const Element* old_of(const IndirectOutput& output, const Element* result) {
+  return std::bit_cast<const Element*>(std::bit_cast<std::uintptr_t>(result) + output.to_old);
 }
 
 /// `last` is for each pixel's last vector. They start `skipped` channels after the output's first.
-template <int Rows, int Vectors, class Last>
+template <int Rows, int Vectors, class Element = float, class Last>
 HWY_INLINE void store_tile(Vector (&sums)[Rows * Vectors], const IndirectOutput& output,
                            float* const* pixels, Index skipped, const Last last) {
   const Floats tag;
-  const auto load = [&](const float* first, int column) HWY_ATTR {
-    const float* const from = first + column * lanes;
+  const auto load = [&](const auto* first, int column) HWY_ATTR {
+    const auto* const from = first + column * lanes;
     return column + 1 < Vectors ? AllLanes::load(from) : last.load(from);
   };
   const Index channel = output.first_channel + skipped;
   const Vector alpha = hn::Set(tag, float(output.epilogue.alpha));
 #pragma GCC unroll 4
   for (int column = 0; column < Vectors; ++column) {
-    const Vector bias =
-        output.bias == nullptr ? hn::Zero(tag) : load(output.bias + skipped, column);
+    const Vector bias = output.bias == nullptr
+                            ? hn::Zero(tag)
+                            : load(elements_of<Element>(output.bias) + skipped, column);
+    Vector gain = alpha;
+    if (std::is_same_v<Element, BFloat16> && output.scale != nullptr)
+      gain = hn::Mul(alpha, load(output.scale + skipped, column));
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row)
-      sums[row * Vectors + column] = hn::MulAdd(alpha, sums[row * Vectors + column], bias);
+      sums[row * Vectors + column] = hn::MulAdd(gain, sums[row * Vectors + column], bias);
   }
   if (output.epilogue.beta != 0) {
     const Vector beta = hn::Set(tag, float(output.epilogue.beta));
 #pragma GCC unroll 32
     for (int at = 0; at < Rows * Vectors; ++at) {
-      const float* const old = old_of(output, pixels[at / Vectors] + channel);
+      const Element* const old =
+          old_of(output, elements_of<Element>(pixels[at / Vectors]) + channel);
       sums[at] = hn::MulAdd(beta, load(old, at % Vectors), sums[at]);
     }
   }
   apply_short_activation(tag, output.epilogue.activation, sums);
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
-    float* const to = pixels[row] + channel;
+    Element* const to = elements_of<Element>(pixels[row]) + channel;
 #pragma GCC unroll 4
     for (int column = 0; column + 1 < Vectors; ++column)
       AllLanes::store(sums[row * Vectors + column], to + column * lanes);

@@ -18,15 +18,6 @@ namespace faltung::cpu::HWY_NAMESPACE {
 namespace indirect {
 namespace {
 
-template <int Rows>
-HWY_INLINE bool are_zeros(const float* const (&rows)[Rows], const float* zeros) {
-  if (rows[0] != zeros) return false;
-  bool are = true;
-#pragma GCC unroll 8
-  for (int row = 1; row < Rows; ++row) are &= rows[row] == zeros;
-  return are;
-}
-
 // So few sums would wait on themselves, so every other channel goes into a second set.
 constexpr bool has_two_sets(Index sums) { return sums <= 6; }
 
@@ -113,6 +104,7 @@ void multiply(const IndirectProduct& job) {
   by_rows[tiling.rows - 1](job, tiling.others, ahead);
 }
 
+template <class Element>
 void activate_all(const IndirectOutput& output) {
   visit_activation(Floats(), output.epilogue, [&](const auto& function) HWY_ATTR {
     const Index whole = output.channels / lanes * lanes;
@@ -120,7 +112,7 @@ void activate_all(const IndirectOutput& output) {
     const Index first = output.first_channel;
     const FirstLanes rest(left);
     for (float* const pixel : output.pixels) {
-      float* const values = pixel + first;
+      Element* const values = elements_of<Element>(pixel) + first;
 #pragma GCC unroll 2
       for (Index at = 0; at < whole; at += lanes)
         AllLanes::store(function(AllLanes::load(values + at)), values + at);
@@ -285,19 +277,21 @@ void dot_pixels(const IndirectDots& job) {
 
 void dot(const IndirectDots& job) {
   job.output.pixels.size() == 1 ? dot_one_pixel(job) : dot_pixels(job);
-  if (job.output.epilogue.activation != Activation::none) activate_all(job.output);
+  if (job.output.epilogue.activation != Activation::none) activate_all<float>(job.output);
 }
 
+template <class Element>
 void activate_pixels(const IndirectOutput& output) {
-  if (!is_short(output.epilogue.activation)) activate_all(output);
+  if (!is_short(output.epilogue.activation)) activate_all<Element>(output);
 }
 
 }  // namespace
 }  // namespace indirect
 
-IndirectKernels describe_indirect() {
+IndirectKernels describe_indirect(DType dtype) {
   return {indirect::lanes, indirect::strip_vectors, indirect::multiply, indirect::dot,
-          indirect::activate_pixels};
+          dtype == DType::bf16 ? indirect::activate_pixels<BFloat16>
+                               : indirect::activate_pixels<float>};
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE
@@ -308,7 +302,9 @@ namespace faltung::cpu {
 
 HWY_EXPORT(describe_indirect);
 
-IndirectKernels indirect_kernels() { return HWY_DYNAMIC_DISPATCH(describe_indirect)(); }
+IndirectKernels indirect_kernels(DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(describe_indirect)(dtype);
+}
 
 }  // namespace faltung::cpu
 #endif

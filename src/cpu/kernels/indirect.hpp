@@ -1,11 +1,13 @@
 // Kernels for f32 images with channels last. They reach each pixel through a table of addresses, in
-// which padding is a pixel of zeros, so no tile is copied. The epilogue runs in registers.
+// which padding is a pixel of zeros, so no tile is copied. The epilogue runs in registers. For
+// bf16, the tables are the same, with a pair of channels in the place of each float.
 #pragma once
 
 #include <span>
 
 #include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/loops.hpp"
+#include "faltung/tensor.hpp"
 
 namespace faltung::cpu {
 
@@ -20,6 +22,8 @@ struct IndirectOutput {
   Epilogue epilogue;
   /// The bytes from an output to what beta multiplies. They wrap around.
   std::uintptr_t to_old = 0;
+  /// For bf16 alone. It is f32, starts as the bias does, and may be null.
+  const float* scale = nullptr;
 };
 
 /// What the taps of some pixels read. A tap that is padding for a whole register tile is skipped.
@@ -63,6 +67,7 @@ struct IndirectKernels {
   void (*activate)(const IndirectOutput&);
 };
 
-IndirectKernels indirect_kernels();
+/// The type is that of `activate`'s results.
+IndirectKernels indirect_kernels(DType dtype = DType::f32);
 
 }  // namespace faltung::cpu

@@ -18,13 +18,14 @@ namespace indirect {
 namespace {
 
 // Calls `meet(pixel, tap, result)` for all terms of a run.
-template <int Taps, int Step, int Width, class Meet>
+template <int Taps, int Step, int Width, class Element = float, class Meet>
 HWY_INLINE void for_each_term(const float* const* inputs, Index channel, const Meet& meet) {
   // GCC would otherwise keep each column's offset in a register of its own.
   asm("" : "+r"(inputs));
 #pragma GCC unroll 21
   for (int column = 0; column < (Width - 1) * Step + Taps; ++column) {
-    const Vector pixel = in_register(AllLanes::load(inputs[column] + channel));
+    const Vector pixel =
+        in_register(AllLanes::load(elements_of<Element>(inputs[column]) + channel));
 #pragma GCC unroll 7
     for (int tap = 0; tap < Taps; ++tap) {
       const int result = (column - tap) / Step;
@@ -34,9 +35,9 @@ HWY_INLINE void for_each_term(const float* const* inputs, Index channel, const M
 }
 
 // Asks for as much of a row as one vector of each of that many pixels takes.
-template <int Pixels, bool Writes = false>
+template <class Element, int Pixels, bool Writes = false>
 HWY_INLINE void ask_for(std::uintptr_t row, Index vectors_done) {
-  constexpr Index bytes = Index{Pixels} * lanes * sizeof(float);
+  constexpr Index bytes = Index{Pixels} * lanes * sizeof(Element);
   const auto* const first = std::bit_cast<const char*>(row + vectors_done * bytes);
   // Into the first level, which streams from main memory a tenth faster on Zen 5.
 #pragma GCC unroll 16
@@ -44,25 +45,26 @@ HWY_INLINE void ask_for(std::uintptr_t row, Index vectors_done) {
     Writes ? prefetch_to_write(first + at) : __builtin_prefetch(first + at);
 }
 
-template <int Step, int Width, bool Writes>
+template <int Step, int Width, bool Writes, class Element = float>
 HWY_INLINE void ask_for_next(const SlideInput& input, Index vectors_done) {
-  for (const std::uintptr_t row : input.next_rows) ask_for<Step * Width>(row, vectors_done);
-  if (input.next_results != 0) ask_for<Width, Writes>(input.next_results, vectors_done);
+  for (const std::uintptr_t row : input.next_rows)
+    ask_for<Element, Step * Width>(row, vectors_done);
+  if (input.next_results != 0) ask_for<Element, Width, Writes>(input.next_results, vectors_done);
 }
 
-template <int Taps, int Step, int Width>
+template <class Element, int Taps, int Step, int Width>
 HWY_INLINE void add_run(const float* const* inputs, Index channel, const float* filter,
                         Vector (&sums)[Width]) {
   Vector weights[Taps];
 #pragma GCC unroll 7
   for (int tap = 0; tap < Taps; ++tap) weights[tap] = AllLanes::load(filter + tap * lanes);
-  for_each_term<Taps, Step, Width>(inputs, channel,
-                                   [&](Vector pixel, int tap, int result) HWY_ATTR {
-                                     sums[result] = hn::MulAdd(pixel, weights[tap], sums[result]);
-                                   });
+  for_each_term<Taps, Step, Width, Element>(
+      inputs, channel, [&](Vector pixel, int tap, int result) HWY_ATTR {
+        sums[result] = hn::MulAdd(pixel, weights[tap], sums[result]);
+      });
 }
 
-template <int Taps, int Step, int Width>
+template <class Element, int Taps, int Step, int Width>
 void slide_row(const IndirectSlide& given) {
   // A copy, which no store can change.
   const IndirectSlide job = given;
@@ -72,28 +74,30 @@ void slide_row(const IndirectSlide& given) {
   for (Index result = 0; result < std::ssize(output.pixels); result += Width) {
     const float* filter = job.filter;
     for (Index done = 0; done < output.channels; done += lanes, filter += input.vector_stride) {
-      ask_for_next<Step, Width, true>(input, turn++);
+      ask_for_next<Step, Width, true, Element>(input, turn++);
       const Index place = std::min(done, output.channels - lanes);
       const Index channel = output.first_channel + place;
       Vector sums[Width];
 #pragma GCC unroll 8
       for (Vector& sum : sums) sum = hn::Zero(Floats());
       for (const auto [inputs, offset] : input.runs)
-        add_run<Taps, Step>(inputs + result * Step, channel, filter + offset, sums);
+        add_run<Element, Taps, Step>(inputs + result * Step, channel, filter + offset, sums);
       for (const auto [inputs, offset] : input.single_taps)
-        add_run<1, 1>(inputs + result, channel, filter + offset, sums);
-      store_tile<Width, 1>(sums, output, &output.pixels[result], place, AllLanes());
+        add_run<Element, 1, 1>(inputs + result, channel, filter + offset, sums);
+      store_tile<Width, 1, Element>(sums, output, &output.pixels[result], place, AllLanes());
     }
   }
 }
 
-template <int... Shapes>
+template <class Element, int... Shapes>
 constexpr auto slide_table(std::integer_sequence<int, Shapes...> /*shapes*/) {
-  return std::array{slide_row<Shapes / 6 * 2 + 3, Shapes / 3 % 2 + 1, slide_widths[Shapes % 3]>...};
+  return std::array{
+      slide_row<Element, Shapes / 6 * 2 + 3, Shapes / 3 % 2 + 1, slide_widths[Shapes % 3]>...};
 }
 
+template <class Element>
 void slide(const IndirectSlide& job) {
-  static constexpr auto kernels = slide_table(std::make_integer_sequence<int, 18>());
+  static constexpr auto kernels = slide_table<Element>(std::make_integer_sequence<int, 18>());
   const Index width = std::ranges::find(slide_widths, job.width) - slide_widths.begin();
   kernels[(job.input.run_taps / 2 - 1) * 6 + (job.input.result_step - 1) * 3 + width](job);
 }
@@ -196,8 +200,9 @@ void add_gradient(const IndirectSlideGradient& job) {
 }  // namespace
 }  // namespace indirect
 
-IndirectSlideKernels describe_indirect_slides() {
-  return {indirect::slide, indirect::stream_row, indirect::add_gradient};
+IndirectSlideKernels describe_indirect_slides(DType dtype) {
+  if (dtype == DType::bf16) return {indirect::slide<BFloat16>, nullptr, nullptr};
+  return {indirect::slide<float>, indirect::stream_row, indirect::add_gradient};
 }
 
 }  // namespace faltung::cpu::HWY_NAMESPACE
@@ -208,8 +213,8 @@ namespace faltung::cpu {
 
 HWY_EXPORT(describe_indirect_slides);
 
-IndirectSlideKernels indirect_slide_kernels() {
-  return HWY_DYNAMIC_DISPATCH(describe_indirect_slides)();
+IndirectSlideKernels indirect_slide_kernels(DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(describe_indirect_slides)(dtype);
 }
 
 }  // namespace faltung::cpu

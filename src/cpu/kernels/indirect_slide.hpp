@@ -60,6 +60,7 @@ struct IndirectSlideKernels {
   void (*add_gradient)(const IndirectSlideGradient&);
 };
 
-IndirectSlideKernels indirect_slide_kernels();
+/// bf16 has `slide` alone, whose filter is f32.
+IndirectSlideKernels indirect_slide_kernels(DType dtype = DType::f32);
 
 }  // namespace faltung::cpu

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "problem/checked.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -48,7 +49,8 @@ Correlation::Correlation(const Problem& problem, bool from_dy)
       dtype(problem.dtype()),
       from_dy(from_dy),
       epilogue(epilogue_of(problem)),
-      padding_mode(problem.options().prologue.padding_mode) {
+      padding_mode(problem.options().prologue.padding_mode),
+      has_scale(find_operand(problem, Operand::scale) != nullptr) {
   const Geometry g = geometry_of(problem);
   auto& [image, filter, result, bias] = shapes;
   image = volume_of(g, g.x, g.batch, g.in_channels, &SpatialAxis::in);

@@ -55,8 +55,9 @@ struct Correlation {
   DType dtype;
   bool from_dy;
   Epilogue epilogue;
-  /// Other than zeros only for an algorithm that says it takes them.
+  /// These two are for an algorithm that says it takes them.
   PaddingMode padding_mode;
+  bool has_scale;
   /// Without addresses.
   Parties shapes;
   Index filter_origin = 0;

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from faltung.torch import _pytorch
+from faltung.torch._compiler import devices
 from faltung.torch._compiler.blocks import find_blocks, remove_expansions, remove_view_pairs
 from faltung.torch._compiler.chains import is_argument, replace_blocks
 from faltung.torch._compiler.frames import remove_whole_copies
@@ -26,6 +27,7 @@ from faltung.torch._dispatch import on_faltung
 from faltung.torch._engine import engine
 
 
+@devices.for_inference()
 def _fuse(module: GraphModule, is_frozen: bool) -> FrozenFilters:
     graph = module.graph
     graph.eliminate_dead_code()

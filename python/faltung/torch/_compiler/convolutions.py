@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
-from faltung.torch._compiler.devices import TRAITS
+from faltung.torch._compiler.devices import TRAITS, types_on
 from faltung.torch._compiler.nodes import (
     are_equal,
     arguments_of,
@@ -51,10 +51,8 @@ def refusal_of(node: Node) -> str | None:
 def refusal_of_layer(tensors: list[Node], geometry: list[Any]) -> str | None:
     device, dtype = type_of(tensors[0])
     if not all(map(is_taken, tensors)):
-        return (
-            f"it is {dtype} on {device}, and blocks are float32, "
-            "or on an NVIDIA GPU also float16 or bfloat16"
-        )
+        types = " or ".join(map(str, types_on(device))) or "of no type"
+        return f"it is {dtype} on {device}, where these blocks are {types}"
     if len(set(map(type_of, tensors))) > 1:
         return "the tensors differ in type or device"
     if any(map(is_empty, tensors)):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.torch._compiler.folding import needs_folding
+from faltung.torch._compiler.folding import needs_folding, scales_results
 from faltung.torch._compiler.memory import Place, aligned
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._geometry import Operand
@@ -44,8 +44,10 @@ class _Folded(NamedTuple):
         return self.filter_bytes + self.bias_bytes
 
 
-def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_weight: int) -> Filters:
-    """The runner's addresses follow the weights': each step's folded bias, and then its filter."""
+def kept_filters(
+    recipe: Recipe, weights: Sequence[Tensor], dtype: torch.dtype, first_weight: int
+) -> Filters:
+    """The runner's addresses follow the weights': each step's folded bias, filter and scale."""
     shapes, by_step, first_bias = [one.shape for one in weights], {}, first_weight + len(weights)
     for at, step in enumerate(recipe.steps):
         if step.kind != "convolution":
@@ -55,8 +57,11 @@ def kept_filters(recipe: Recipe, weights: Sequence[Tensor], first_weight: int) -
             place, *bias = (Place(first_weight + number) for number in step.weights())
             by_step[at] = Filter(w, place, next(iter(bias), None))
         else:
+            shift, place, scale = (
+                Place(first_bias + one * len(recipe.steps) + at) for one in range(3)
+            )
             by_step[at] = Filter(
-                w, Place(first_bias + len(recipe.steps) + at), Place(first_bias + at)
+                w, place, shift, scale if scales_results(step, weights, dtype) else None
             )
     return Filters(by_step, {}, 0)
 

@@ -29,6 +29,12 @@ def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> 
     return step.kind == "convolution" and bool(step.terms or step.upsample or has_casts)
 
 
+def scales_results(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    """On a CPU, where a fold would round the filter a second time."""
+    is_rounded = weights[step.weights()[0]].dtype == dtype != torch.float32
+    return is_rounded and step.has_factors() and not step.upsample
+
+
 def folding_of(
     step: Step, weights: Sequence[Tensor], folded: Operand | None, dtype: torch.dtype
 ) -> tuple[Any, list[int]]:
@@ -50,20 +56,27 @@ def folding_of(
 
 
 def fold_into(step: Step, weights: Sequence[Tensor], w: Tensor, bias: Tensor) -> None:
+    """A `w` with one axis takes the scale of the results."""
     given = list(weights)
     for number in step.weights():
         given[number] = readable(weights[number], number not in step.weights()[1:])
-    folding, numbers = folding_of(step, given, Operand.of(0, w), w.dtype)
+    folding, numbers = folding_of(step, given, Operand.of(0, w) if w.dim() > 1 else None, w.dtype)
     addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
     plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
     fold = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
     _native.Chain(EXCHANGE, str(w.device), [fold], 0, 0, 1, []).run(addresses, 0)
 
 
-def fold_on_cpu(step: Step, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """A contiguous filter and a bias of their own."""
-    shapes = [one.shape for one in weights]
-    w = weights[step.weights()[0]].new_empty(step.filter_shape(shapes))
+def fold_on_cpu(
+    step: Step, weights: Sequence[Tensor], dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A contiguous filter, a bias and any scale of the results, in memory of their own."""
+    shapes, given = [one.shape for one in weights], weights[step.weights()[0]]
+    w = given.new_empty(step.filter_shape(shapes), dtype=dtype)
     bias = w.new_empty(step.channels(shapes))
-    fold_into(step, weights, w, bias)
-    return w, bias
+    if not scales_results(step, weights, dtype):
+        fold_into(step, weights, w, bias)
+        return w, bias, None
+    scale = torch.empty_like(bias, dtype=torch.float32)
+    fold_into(step, weights, scale, bias)
+    return w.copy_(given.detach()), bias, scale

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from faltung.torch._compiler.devices import TRAITS
+from faltung.torch._compiler.devices import types_on
 from faltung.torch._compiler.steps import Function
 
 aten = torch.ops.aten
@@ -60,9 +60,7 @@ def is_empty(node: Node) -> bool:
 def is_taken(node: Any) -> bool:
     """Whether it is a tensor of a type that blocks have on its device."""
     value = node.meta.get("val") if isinstance(node, Node) else None
-    if not isinstance(value, torch.Tensor) or value.device.type not in TRAITS:
-        return False
-    return value.dtype in TRAITS[value.device.type].types
+    return isinstance(value, torch.Tensor) and value.dtype in types_on(value.device)
 
 
 def is_weight_for(node: Any, image: Node) -> bool:

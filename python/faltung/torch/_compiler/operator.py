@@ -17,7 +17,7 @@ from faltung.torch._dispatch import after_waits
 from faltung.torch._geometry import Operand
 
 # One compiled graph serves all models of a class, so these go by the memory of a parameter.
-_runners: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], PreparingRunner]] = (
+_runners: weakref.WeakKeyDictionary[Any, dict[tuple[int, str, torch.dtype], PreparingRunner]] = (
     weakref.WeakKeyDictionary()
 )
 _stateless: weakref.WeakSet[StatelessRunner] = weakref.WeakSet()
@@ -66,8 +66,9 @@ def _run(
     owner = weights[0] if recipe.arguments else owner
     # Without an owner, the graph makes all its filters from constants.
     runners = _runners.setdefault(_library if owner is None else owner.untyped_storage(), {})
-    key = 0 if owner is None else owner.storage_offset(), text
-    runner = runners.get(key) or runners.setdefault(key, PreparingRunner(recipe))
+    dtype = inputs[0].dtype
+    key = 0 if owner is None else owner.storage_offset(), text, dtype
+    runner = runners.get(key) or runners.setdefault(key, PreparingRunner(recipe, dtype))
     return runner.run(inputs, weights)
 
 

@@ -25,6 +25,7 @@ class _Folded(NamedTuple):
     biases: list[Tensor | None]
     filters: list[Tensor | None]
     """They are kept only once a program has run on them unprepared."""
+    scales: list[Tensor | None]
     addresses: list[int]
 
 
@@ -41,10 +42,10 @@ def _checksums_of(numbers: Sequence[int], checksums: bytes) -> bytes:
 class PreparingRunner:
     """Threads may share it, since each call replaces whole records and changes none."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
+        self._recipe, self._dtype = recipe, dtype
         nothing: list[Tensor | None] = [None] * len(recipe.steps)
-        self._folded = _Folded(b"", [], [b""] * len(nothing), nothing, nothing, [])
+        self._folded = _Folded(b"", [], [b""] * len(nothing), nothing, nothing, nothing, [])
         self._read_weights = {number for step in recipe.steps for number in step.read_weights()}
         self._folded_steps = {
             at: step
@@ -95,17 +96,18 @@ class PreparingRunner:
         self, old: _Folded, weights: list[Tensor], checksums: bytes, needs_filters: bool
     ) -> _Folded:
         keys, biases, filters = list(old.filter_keys), list(old.biases), list(old.filters)
+        scales = list(old.scales)
         for at, step in self._folded_steps.items():
             numbers = step.weights()
             has_changed = _checksums_of(numbers, checksums) != _checksums_of(numbers, old.checksums)
             if has_changed or (needs_filters and filters[at] is None):
-                w, biases[at] = fold_on_cpu(step, weights)
+                w, biases[at], scales[at] = fold_on_cpu(step, weights, self._dtype)
                 keys[at] = _checksums_of(step.weights_of_filter(), checksums)
                 if needs_filters or keys[at] != old.filter_keys[at]:
                     filters[at] = w if needs_filters else None
-        addresses = [0 if one is None else one.data_ptr() for one in (*biases, *filters)]
+        addresses = [0 if one is None else one.data_ptr() for one in (*biases, *filters, *scales)]
         shapes = [weights[step.weights()[0]].shape for step in self._recipe.steps if step.weights()]
-        self._folded = folded = _Folded(checksums, shapes, keys, biases, filters, addresses)
+        self._folded = folded = _Folded(checksums, shapes, keys, biases, filters, scales, addresses)
         return folded
 
     def _with_picks(self, planned: _Planned, folded: _Folded, weights: list[Tensor]) -> _Planned:
@@ -118,7 +120,7 @@ class PreparingRunner:
             if not program.prepares or step.reads_filter:
                 chain = chain.with_pick(at, pick, 0)
                 continue
-            w = fold_on_cpu(step, weights)[0] if w is None else w
+            w = fold_on_cpu(step, weights, self._dtype)[0] if w is None else w
             chain = chain.with_pick(at, pick, w.data_ptr())
         is_same = chain is planned.chain and keys is folded.filter_keys
         return planned if is_same else _Planned(program, chain, folded.filter_keys)

@@ -59,7 +59,7 @@ class Program:
             slicing = Slicing(range(0), 1)
         else:
             slicing = choose_slicing(recipe, shapes, size, torch.get_num_threads())
-            filters = kept_filters(recipe, weights, self._first_weight)
+            filters = kept_filters(recipe, weights, self._dtype, self._first_weight)
         if self.prepares and not engine._settings.get("algorithm"):
             sequences = find_sequences(
                 recipe, len(inputs), lambda steps: self._gains(steps, slicing, filters.by_step)
@@ -140,7 +140,7 @@ class Program:
         if step.join:
             fields.append(f"join={step.join} {tensors[1][0].fields('x2')}")
             places.append(tensors[1][1])
-        if filter.scale and any(term.kind not in ("add", "sub") for term in step.terms):
+        if filter.scale and step.has_factors():
             fields.append("scale=1 scale_dtype=f32")
             places.append(filter.scale)
         if len(step.betas) > 1:

@@ -97,6 +97,9 @@ class Step(NamedTuple):
         is_read = self.kind == "norm" or self.reads_filter
         return [*(self.weights() if is_read else ()), *self.norm.weights()]
 
+    def has_factors(self) -> bool:
+        return any(term.kind not in ("add", "sub") for term in self.terms)
+
     def all_terms(self) -> list[Term]:
         return [*[Term("add", self.bias, 0.0)] * (self.bias is not None), *self.terms]
 

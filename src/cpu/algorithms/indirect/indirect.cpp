@@ -5,6 +5,8 @@
 #include "cpu/algorithms/algorithms.hpp"
 #include "cpu/algorithms/indirect/patches.hpp"
 #include "cpu/algorithms/indirect/relayout.hpp"
+#include "cpu/kernels/pairs.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -58,7 +60,9 @@ std::string refusal_to_multiply(const Correlation& correlation) {
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
   // Its chains are half full at least, and their sums are one more chain.
-  if (taps > most_taps || taps * channels > most_chain * most_chain / 2)
+  const bool is_paired = correlation.dtype == DType::bf16;
+  if (taps > most_taps ||
+      taps * channels > (is_paired ? most_paired_terms : most_chain * most_chain / 2))
     return "a result sums too many terms";
   return "";
 }
@@ -98,7 +102,7 @@ class Indirect final : public EstimatedAlgorithm {
   std::string version() const override { return version_with({"cpu/algorithms/indirect/"}); }
 
  private:
-  BlockParts fusions() const override { return {.padding_mode = true}; }
+  BlockParts fusions() const override { return {.padding_mode = true, .scale = true}; }
 
   // That of the copies, where it takes just those.
   static std::optional<Problem> relaid(const Problem& problem) {
@@ -117,6 +121,7 @@ class Indirect final : public EstimatedAlgorithm {
       offer.configs.push_back({name, {static_cast<std::int64_t>(form)}});
     };
     const Correlation correlation(problem);
+    if (problem.dtype() == DType::bf16) return offer;
     if (is_depthwise(correlation)) {
       if (problem.pass() != Pass::backward_filter) add("streaming", Form::streaming);
       return offer;
@@ -136,6 +141,7 @@ class Indirect final : public EstimatedAlgorithm {
     if (problem.pass() == Pass::backward_filter)
       return estimate_indirect_gradient(correlation, threads);
     if (is_depthwise(correlation)) return estimate_indirect_slide(correlation, threads, form);
+    if (problem.dtype() == DType::bf16) return estimate_indirect_pairs(correlation, threads);
     return form == Form::dots ? estimate_indirect_dots(correlation, threads)
                               : estimate_indirect_product(correlation, threads, form);
   }
@@ -165,9 +171,40 @@ bool has_plain_results(const Correlation& correlation) {
          epilogue.alpha == 1 && (epilogue.beta == 0 || epilogue.beta == 1);
 }
 
+std::optional<Correlation> in_pairs(Correlation correlation) {
+  auto& [image, filter, result, bias] = correlation.shapes;
+  const Axis paired = is_depthwise(correlation) ? group_axis : channel_axis;
+  const auto lies_at = [](const Volume& tensor, Axis axis, Index stride) {
+    return tensor.size[axis] == 1 || tensor.stride[axis] == stride;
+  };
+  if (image.size[paired] % 2 != 0 ||
+      (bias &&
+       !(lies_at(*bias, channel_axis, 1) && lies_at(*bias, group_axis, result.size[channel_axis]))))
+    return std::nullopt;
+  image.size[paired] /= 2;
+  if (paired == group_axis) result.size[paired] /= 2;
+  for (Volume* const tensor : {&image, &result}) {
+    for (const Axis axis : {outer_axis, z_axis, y_axis, x_axis, group_axis}) {
+      if (axis == paired) continue;
+      if (tensor->size[axis] > 1 && tensor->stride[axis] % 2 != 0) return std::nullopt;
+      tensor->stride[axis] /= 2;
+    }
+  }
+  return correlation;
+}
+
 std::string refusal_of_indirect(const Problem& problem) {
-  if (problem.dtype() != DType::f32) return "it takes f32 only";
+  if (problem.dtype() != DType::f32 && problem.dtype() != DType::bf16)
+    return "it takes f32 and bf16 only";
   const Correlation correlation(problem);
+  if (const TensorDesc* scale = find_operand(problem, Operand::scale)) {
+    if (problem.dtype() != DType::bf16 || *scale != TensorDesc::packed(DType::f32, scale->shape))
+      return "it takes a scale only in bf16, and that packed in f32";
+  }
+  if (problem.dtype() == DType::bf16) {
+    if (problem.pass() == Pass::backward_filter) return "it has backward-filter only in f32";
+    if (!in_pairs(correlation)) return "in bf16, the channels must lie in whole pairs";
+  }
   return is_depthwise(correlation) ? refusal_to_slide(correlation)
                                    : refusal_to_multiply(correlation);
 }

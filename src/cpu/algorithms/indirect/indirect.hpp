@@ -1,4 +1,4 @@
-// Passes on f32 images with channels last, which are read and written where they lie.
+// Passes on f32 and bf16 images with channels last, which are read and written where they lie.
 #pragma once
 
 #include <vector>
@@ -91,6 +91,9 @@ bool joins_taps(const Correlation& correlation);
 /// Whether the pointwise kernel can store them.
 bool has_plain_results(const Correlation& correlation);
 bool dots_read_filter_in_place(const Correlation& correlation);
+/// For bf16: with the image's channels and the strides of image and result counted in pairs, if
+/// they can be.
+std::optional<Correlation> in_pairs(Correlation correlation);
 /// Why the default config does not take the problem, or nothing.
 std::string refusal_of_indirect(const Problem& problem);
 
@@ -109,6 +112,7 @@ enum class Form : std::uint8_t {
 PlanEstimate estimate_indirect_product(const Correlation& correlation, int threads, Form form);
 PlanEstimate estimate_indirect_slide(const Correlation& correlation, int threads, Form form);
 
+PlanEstimate estimate_indirect_pairs(const Correlation& correlation, int threads);
 PlanEstimate estimate_indirect_dots(const Correlation& correlation, int threads);
 PlanEstimate estimate_indirect_gradient(const Correlation& correlation, int threads);
 

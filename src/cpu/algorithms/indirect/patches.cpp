@@ -23,9 +23,10 @@ bool gathers_patches(const Correlation& correlation) {
       double(filter.size[z_axis]) * double(filter.size[y_axis]) * double(taps) * double(channels);
   // A larger step would copy pixels that no tap meets.
   const bool is_dense = taps > 1 && along.tap_step == 1 && along.image_step <= taps;
-  return correlation.pass != Pass::backward_filter && correlation.phase_count() == 1 &&
-         correlation.padding_mode == PaddingMode::zeros && is_dense && terms <= most_chain &&
-         channels <= most_gathered_channels && result.size[channel_axis] >= least_results &&
+  return correlation.dtype == DType::f32 && correlation.pass != Pass::backward_filter &&
+         correlation.phase_count() == 1 && correlation.padding_mode == PaddingMode::zeros &&
+         is_dense && terms <= most_chain && channels <= most_gathered_channels &&
+         result.size[channel_axis] >= least_results &&
          (has_channels_last(image) || image.stride[x_axis] == 1) && has_plain_results(correlation);
 }
 

@@ -2,6 +2,7 @@
 #include "cpu/algorithms/indirect/slide_tables.hpp"
 #include "cpu/tiling/costs.hpp"
 #include "cpu/tiling/tasks.hpp"
+#include "problem/element.hpp"
 
 namespace faltung::cpu {
 namespace {
@@ -17,7 +18,7 @@ Index width_for(Index results) {
 
 struct IndirectSlides {
   IndirectSlides(const Correlation& correlation, int threads, bool streams)
-      : correlation(correlation),
+      : correlation(correlation.dtype == DType::bf16 ? *in_pairs(correlation) : correlation),
         streams(streams),
         grids(list_phases(correlation)),
         team{threads},
@@ -46,7 +47,7 @@ struct IndirectSlides {
   Correlation correlation;
   bool streams;
   std::vector<PhaseGrid> grids;
-  IndirectKernels kernels = indirect_kernels();
+  IndirectKernels kernels = indirect_kernels(correlation.dtype);
   Team team;
   Index channels;
   Index vectors;
@@ -75,19 +76,8 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
   void prepare(const void* w, void* prepared, void* /*workspace*/,
                Stream /*stream*/) const override {
     const Volume filter = correlation.bind({.w = w}).filter;
-    const Index lanes = kernels.lanes;
-    const Index stride = filter.stride[group_axis];
-    auto* to = packed_.in(prepared).as<float>();
-    for (const PhaseGrid& grid : grids) {
-      for (Index tap = 0; tap < grid.taps; ++tap, to += lanes) {
-        const float* const from = filter.data.as<float>() + grid.offset_in_filter(correlation, tap);
-        for (Index vector = 0; vector < vectors; ++vector) {
-          const Index first = std::min(vector * lanes, channels - lanes);
-          for (Index lane = 0; lane < lanes; ++lane)
-            to[vector * all_taps * lanes + lane] = from[(first + lane) * stride];
-        }
-      }
-    }
+    correlation.dtype == DType::bf16 ? pack<BFloat16>(filter, prepared)
+                                     : pack<float>(filter, prepared);
   }
 
   void run_prepared(const Tensors& tensors, void* workspace, Stream /*stream*/) const override {
@@ -102,7 +92,8 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
       for (const PhaseGrid& grid : grids) {
         const auto is_inside = [&](Axis axis) { return place[axis] < grid.results[axis]; };
         if (std::ranges::all_of(spatial_axes, is_inside))
-          slide({correlation, grid, parties, 0, tables_.zeros()}, place, own, filter, scratch);
+          slide({correlation, grid, parties, 0, tables_.zeros()}, place, own, filter, scratch,
+                correlation.has_scale ? static_cast<const float*>(tensors.scale) + first : nullptr);
         filter += grid.taps * kernels.lanes;
       }
     });
@@ -117,8 +108,26 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
   }
 
  private:
+  template <class Element>
+  void pack(const Volume& filter, void* prepared) const {
+    const Index lanes = kernels.lanes;
+    const Index stride = filter.stride[group_axis];
+    auto* to = packed_.in(prepared).as<float>();
+    for (const PhaseGrid& grid : grids) {
+      for (Index tap = 0; tap < grid.taps; ++tap, to += lanes) {
+        const Element* const from =
+            filter.data.as<Element>() + grid.offset_in_filter(correlation, tap);
+        for (Index vector = 0; vector < vectors; ++vector) {
+          const Index first = std::min(vector * lanes, channels - lanes);
+          for (Index lane = 0; lane < lanes; ++lane)
+            to[vector * all_taps * lanes + lane] = from[(first + lane) * stride];
+        }
+      }
+    }
+  }
+
   void slide(const PixelLister& lister, const Coordinates& place, Range own, const float* filter,
-             void* scratch) const {
+             void* scratch, const float* scale = nullptr) const {
     const Index count = std::min(piece, lister.grid.results[x_axis] - place[x_axis]);
     const Index width = streams ? stream_width : width_for(count);
     const std::span outputs(output_table_.in(scratch).as<float*>(), round_up(count, width));
@@ -127,11 +136,13 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
     // What the workspace held could be subnormal, and slow.
     if (correlation.epilogue.beta != 0) std::fill_n(spare_.in(scratch).as<float>(), channels, 0.0F);
     const std::optional<Volume>& bias = lister.parties.bias;
-    IndirectSlide job{tables_.list(lister, place, std::ssize(outputs), scratch),
-                      width,
-                      filter,
-                      {outputs, own.first, own.count,
-                       bias ? bias->data.as<float>() + own.first : nullptr, correlation.epilogue}};
+    IndirectSlide job{
+        tables_.list(lister, place, std::ssize(outputs), scratch),
+        width,
+        filter,
+        {outputs, own.first, own.count, bias ? (bias->data + own.first).as<float>() : nullptr,
+         correlation.epilogue}};
+    job.output.scale = scale;
     if (!streams && channel_parts == 1 && &lister.grid == grids.data())
       tables_.list_next(lister, place, piece, job.input, scratch);
     slide_(job);
@@ -140,7 +151,7 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
   }
 
   decltype(IndirectSlideKernels::slide) slide_ =
-      streams ? indirect_slide_kernels().stream : indirect_slide_kernels().slide;
+      streams ? indirect_slide_kernels().stream : indirect_slide_kernels(correlation.dtype).slide;
   SlideTables tables_;
   Ledger::Entry packed_;
   Ledger::Entry output_table_;
