@@ -232,7 +232,9 @@ def main() -> None:
         rows = compare_blocks(arguments, settings)
     elif arguments.mode == "serving":
         machine += "".join(f", {one} {version(one)}" for one in ("onnxruntime", "openvino"))
-        rows = printed(serving.measure(text, arguments.seconds) for text in arguments.model)
+        if len(types) > 1:
+            raise ValueError(f"got {len(types)} types, expected one for each run of serving")
+        rows = printed(serving.measure(one, types[0], arguments.seconds) for one in arguments.model)
     elif arguments.mode == "signals":
         machine += f", SciPy {version('scipy')}"
         cases = itertools.product(("f32", "f64"), arguments.shapes)

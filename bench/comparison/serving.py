@@ -1,4 +1,4 @@
-"""Inference on a CPU in f32: backend="faltung" beside PyTorch, ONNX Runtime and OpenVINO."""
+"""Inference on a CPU: backend="faltung" beside PyTorch, ONNX Runtime and OpenVINO."""
 
 import statistics
 import tempfile
@@ -12,6 +12,7 @@ import faltung.torch
 import torch
 from torch import Tensor
 
+from comparison.settings import TYPES
 from comparison.timing import Timer, medians, wall_timer
 from comparison.workload import build
 
@@ -23,7 +24,6 @@ SUITE = [
     "hifigan:1x100x80",
     "dynunet:1x1x64x64x64",
 ]
-PEERS = ("ONNX Runtime", "OpenVINO")
 
 _Run = Callable[[], Any]
 
@@ -48,7 +48,8 @@ def _calibrate(module: torch.nn.Module, shape: list[int]) -> None:
     module.eval()
 
 
-def _peers(module: torch.nn.Module, x: Tensor, folder: str) -> dict[str, _Run]:
+def _peers(module: torch.nn.Module, x: Tensor, folder: str, type_name: str) -> dict[str, _Run]:
+    """From the model in f32. ONNX Runtime has no convolution in bf16."""
     import onnxruntime
     import openvino
 
@@ -57,13 +58,13 @@ def _peers(module: torch.nn.Module, x: Tensor, folder: str) -> dict[str, _Run]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": type_name}
     request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    runs = (
-        lambda: session.run(None, {"x": array})[0],
-        lambda: request.infer([array], share_inputs=True, share_outputs=True)[0],
+    runs: dict[str, _Run] = (
+        {"ONNX Runtime": lambda: session.run(None, {"x": array})[0]} if type_name == "f32" else {}
     )
-    return dict(zip(PEERS, runs, strict=True))
+    runs["OpenVINO"] = lambda: request.infer([array], share_inputs=True, share_outputs=True)[0]
+    return runs
 
 
 def _compiled(module: torch.nn.Module, x: Tensor, **settings: Any) -> _Run:
@@ -92,8 +93,10 @@ def _in_bursts(run: _Run) -> Timer:
     return burst
 
 
-def measure(text: str, seconds: float) -> Row:
+def measure(text: str, type_name: str, seconds: float) -> Row:
     """`text` is a model's name, and after a colon its batch or the input's whole shape."""
+    if type_name not in ("f32", "bf16"):
+        raise ValueError(f"the type is {type_name}, expected f32 or bf16")
     name, _, sizes = text.partition(":")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -103,20 +106,29 @@ def measure(text: str, seconds: float) -> Row:
     _calibrate(model.module, shape)
     module, x = model.module, torch.randn(shape)
     with tempfile.TemporaryDirectory() as folder:
+        peers = _peers(module, x, folder, type_name)
+        expected = module(x)
+        module, x = module.to(TYPES[type_name][0]), x.to(TYPES[type_name][0])
         runs = {
             "PyTorch": lambda: module(x),
             "torch.compile, frozen": _compiled(module, x, options={"freezing": True}),
-            **_peers(module, x, folder),
+            **peers,
             "Faltung": _compiled(module, x, backend="faltung"),
             "Faltung, frozen": _compiled(module, x, backend="faltung", options={"freezing": True}),
         }
-        expected = module(x)
-        for way, run in runs.items():
-            error = float((torch.as_tensor(run()) - expected).norm() / expected.norm())
-            if not error <= 1e-3:
-                raise ArithmeticError(f"{name} by {way} is off by {error:.2g}, expected 0.001")
+        errors = {
+            way: float((torch.as_tensor(run()) - expected).norm() / expected.norm())
+            for way, run in runs.items()
+        }
+        # Random weights magnify the rounding of bf16, by a factor that depends on the model.
+        bound = 1e-3 if type_name == "f32" else 2 * errors["PyTorch"]
+        for way, error in errors.items():
+            if not error <= bound:
+                raise ArithmeticError(
+                    f"{name} by {way} is off by {error:.2g}, expected {bound:.2g}"
+                )
         faltung.torch.wait()
         times = medians([_in_bursts(run) for run in runs.values()], seconds, 1000)
     return Row(
-        f"{name}, {'x'.join(map(str, shape))}", dict(zip(runs, times, strict=True)), list(PEERS)
+        f"{name}, {'x'.join(map(str, shape))}", dict(zip(runs, times, strict=True)), list(peers)
     )
