@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from faltung.torch._compiler.block import Block, Claims
@@ -80,12 +81,9 @@ def convolution_block(node: Node, claims: Claims) -> Block:
             break
     claims.take_activation(block)
     is_folded = block.terms or block.step.upsample or geometry.transposed
-    has_casts = any(type_of(one) != type_of(node) for one in block.weights())
-    if (
-        has_few_rows(node, [shape_of(node)[0], *shape_of(node)[2:]])
-        and not is_folded
-        and not has_casts
-    ):
+    # The kernel that needs no packed filter is for f32.
+    is_single = all(type_of(one)[1] == torch.float32 for one in (node, *block.weights()))
+    if has_few_rows(node, [shape_of(node)[0], *shape_of(node)[2:]]) and not is_folded and is_single:
         block.step = block.step._replace(
             reads_filter=are_equal(shape_of(w)[2:], [1] * len(geometry.stride))
         )
