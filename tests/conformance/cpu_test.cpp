@@ -9,6 +9,7 @@
 #include "algorithm/rewrites/rewrites.hpp"
 #include "conformance/cpu_fixture.hpp"
 #include "cpu/algorithms/algorithms.hpp"
+#include "cpu/algorithms/lowering.hpp"
 #include "faltung/layers.hpp"
 #include "support/host_copy.hpp"
 #include "support/random_problem.hpp"
@@ -130,6 +131,7 @@ TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
            {"indirect", "by_tap", "x=2x270x3x4 w=32x270x3x5 pad=2 layout=nhwc"},
            {"indirect", "by_tap", "backward_data x=3x19x9x9 w=16x19x5x5 stride=2 layout=nhwc"},
            {"indirect", "by_tap", "x=1x16x4 w=48x16x3 pad=9 dilation=2 layout=nhwc"},
+           {"overlap_add", "", "backward_data x=2x3x9x4 w=8x3x8x2 layout=nhwc"},
            {"indirect", "streaming", "x=1x112x4x7 w=112x1x2x2 groups=112 pad=1 layout=nhwc"},
            {"direct", "lanes=pixels", "x=2x3x7x75 w=8x3x3x7 stride=2 pad=3"},
            {"direct", "lanes=pixels", "x=1x2x170 w=7x2x4 stride=4 dilation=6 pad=30:-2"},
@@ -205,6 +207,21 @@ TEST(CpuConformance, FoldingTapsIntoChannels) {
   Harness harness(*backend, std::move(registry));
   for (std::uint64_t seed = 0; seed < 400; ++seed) harness.check(foldable_problem(seed), seed);
   EXPECT_GT(harness.runs_of("fold"), 80);
+}
+
+TEST(CpuConformance, AFilterThatSpansAnAxisScattersOneProduct) {
+  const auto backend = cpu::make_backend();
+  Harness harness(*backend, only("implicit_gemm"));
+  for (const char* layer :
+       {"x=3x5x9x4 w=7x5x9x1 dilation=1x3", "x=2x4x6x7 w=6x2x3x7 stride=3x2 groups=2 flip=1",
+        "x=2x3x8 w=5x3x8 pad=0:2 stride=3 beta=2"}) {
+    for (const char* layout : {"nchw", "nhwc"}) {
+      const Problem problem =
+          Problem::parse(fmt::format("backward_data {} layout={}", layer, layout));
+      EXPECT_TRUE(cpu::scatters_patches(problem)) << layer;
+      harness.check(problem, 0);
+    }
+  }
 }
 
 TEST(CpuConformance, PartitionsAndOverlappingPatches) {

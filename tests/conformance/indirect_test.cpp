@@ -6,6 +6,7 @@
 #include <random>
 
 #include "conformance/cpu_fixture.hpp"
+#include "cpu/kernels/indirect.hpp"
 #include "problem/element.hpp"
 
 namespace faltung::test {
@@ -107,6 +108,15 @@ TEST_P(SimdTarget, ChannelsLastInPlace) {
     all.check(Problem::parse(fmt::format("{} layout=nhwc", text)), 0);
   }
   EXPECT_EQ(all.runs_of("indirect"), 5);
+}
+
+TEST_P(SimdTarget, SumsThatNeedAllLanes) {
+  const Index terms = 16384 * cpu::indirect_kernels().lanes;
+  Harness all(*backend, only("indirect"), Coverage::all);
+  for (const Index taps : {1, 512})
+    all.check(
+        Problem::parse(fmt::format("x=1x{0}x{1} w=2x{0}x{1} layout=nhwc", terms / taps, taps)), 1);
+  EXPECT_GE(all.runs_of("indirect"), 2);
 }
 
 TEST_P(SimdTarget, ResultsInWholeStrips) {

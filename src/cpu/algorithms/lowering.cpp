@@ -111,8 +111,9 @@ bool scatters_patches(const Problem& problem) {
   // A bias goes with one side of a product, and here the channels share theirs with the taps.
   if (problem.pass() != Pass::backward_data || problem.bias()) return false;
   return std::ranges::all_of(geometry_of(problem).axes, [](const SpatialAxis& axis) {
-    return axis.pad == 0 && axis.dilation == 1 && axis.stride == axis.taps &&
-           axis.in % axis.taps == 0 && axis.in / axis.taps == axis.out;
+    return axis.pad == 0 && (axis.dilation == 1 || axis.taps == 1) &&
+           (axis.stride == axis.taps || axis.out == 1) && axis.in % axis.taps == 0 &&
+           axis.in / axis.taps == axis.out;
   });
 }
 

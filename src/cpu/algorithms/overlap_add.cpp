@@ -60,7 +60,7 @@ Problem with_planes(const Problem& problem) {
 
 // A few channels would leave the lanes of other algorithms empty.
 bool suits_planes(const Problem& problem) {
-  constexpr Index most_channels = 12;
+  constexpr Index most_channels = 15;
   // They are written and read once more than dy is.
   constexpr double most_planes_per_channel = 1.5;
   constexpr double most_bytes = 16 << 20;
@@ -240,18 +240,23 @@ class OverlapAdd final : public Algorithm {
     // The patches take that many times the memory of the result, or else of the filter.
     constexpr double most_overlap = 32;
     constexpr double most_filters = 2;
+    constexpr double most_useful_share = 0.5;
     const Geometry geometry = geometry_of(problem);
     double overlap = 1;
     auto pixels = static_cast<double>(geometry.batch);
     bool has_phases = false;
+    double useful_share = 1;
     for (const SpatialAxis& axis : geometry.axes) {
       overlap *= double(ceil_div(axis.taps, axis.stride));
       pixels *= double(axis.out);
       has_phases |= axis.taps > 1 && axis.stride > 1;
+      useful_share *= std::min(1.0, double(axis.out) * double(axis.stride) / double(axis.in));
     }
     if (scatters_patches(problem)) return "the patches tile the image";
-    // Other algorithms would spend their time on sorting the filter's taps by phase.
-    if (has_phases && pixels <= most_filters * double(geometry.out_channels)) return "";
+    // Other algorithms would spend their time on sorting the filter's taps by phase, or on padding.
+    if ((has_phases || useful_share <= most_useful_share) &&
+        pixels <= most_filters * double(geometry.out_channels))
+      return "";
     if (geometry.axes[2].stride < least_stride_)
       return fmt::format("the stride along the last axis is below {}", least_stride_);
     if (overlap == 1) return "the patches do not overlap";

@@ -46,7 +46,11 @@ std::string refusal_to_slide(const Correlation& correlation) {
   return "";
 }
 
-std::string refusal_to_multiply(const Correlation& correlation) {
+// Chains are half full at least, and their sums are one more chain.
+constexpr Index most_terms = most_chain * most_chain / 2;
+
+// A sum may be spread over that many lanes.
+std::string refusal_to_multiply(const Correlation& correlation, Index lanes = 1) {
   if (correlation.pass == Pass::backward_filter)
     return "it has backward-filter only for depthwise layers";
   const Index taps = taps_of(correlation);
@@ -59,10 +63,8 @@ std::string refusal_to_multiply(const Correlation& correlation) {
   if ((!gathers && channels > 1 && shapes.image.stride[channel_axis] != 1) ||
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
-  // Its chains are half full at least, and their sums are one more chain.
   const bool is_paired = correlation.dtype == DType::bf16;
-  if (taps > most_taps ||
-      taps * channels > (is_paired ? most_paired_terms : most_chain * most_chain / 2))
+  if (taps > most_taps || taps * channels > (is_paired ? most_paired_terms : most_terms * lanes))
     return "a result sums too many terms";
   return "";
 }
@@ -77,6 +79,17 @@ bool suits_dots(const Correlation& correlation) {
       pixels_in(size) <= most_unpacked_pixels && dots_read_filter_in_place(correlation);
   return correlation.shapes.image.size[channel_axis] >= std::max(least_channels, lanes * 3 / 4) &&
          (has_few_results || has_few_pixels);
+}
+
+// Whether its sums are too long for the other configs.
+bool needs_dots(const Problem& problem) {
+  if (problem.dtype() != DType::f32 || block_parts(problem).scale) return false;
+  const Correlation correlation(problem);
+  const Index lanes =
+      std::min(indirect_kernels().lanes, correlation.shapes.image.size[channel_axis]);
+  return !refusal_to_multiply(correlation).empty() &&
+         refusal_to_multiply(correlation, ceil_div<Index>(lanes, 2)).empty() &&
+         suits_dots(correlation);
 }
 
 bool suits_single_taps(const Correlation& correlation) {
@@ -115,6 +128,7 @@ class Indirect final : public EstimatedAlgorithm {
 
   Offer list_configs(const Problem& problem) const override {
     if (const auto inner = relaid(problem)) return list_configs(*inner);
+    if (needs_dots(problem)) return {{{"lanes=inputs", {static_cast<std::int64_t>(Form::dots)}}}};
     if (std::string reason = refusal_of_indirect(problem); !reason.empty()) return refuse(reason);
     Offer offer{{Config{}}};
     const auto add = [&](const char* name, Form form) {
