@@ -224,6 +224,18 @@ TEST(CpuConformance, AFilterThatSpansAnAxisScattersOneProduct) {
   }
 }
 
+TEST(CpuConformance, AFilterGradientThatSkipsPadding) {
+  const auto backend = cpu::make_backend();
+  Harness harness(*backend, only("direct"), Coverage::all);
+  for (const char* layer :
+       {"x=3x17x4x5 w=19x17x3x3 pad=1", "x=2x32x7x6 w=8x16x5x3 pad=9:2x3 stride=2x3 groups=2",
+        "x=1x16x3x4x9 w=16x16x2x3x3 pad=1x4x6 dilation=1x4x6 stride=1x1x2 flip=1"}) {
+    for (const char* rest : {"", "layout=nhwc beta=2", "dtype=bf16"})
+      harness.check(Problem::parse(fmt::format("backward_filter {} {}", layer, rest)), 1);
+  }
+  EXPECT_GE(harness.runs_of("direct"), 9);
+}
+
 TEST(CpuConformance, PartitionsAndOverlappingPatches) {
   const auto backend = cpu::make_backend();
   Registry registry;

@@ -110,6 +110,21 @@ Window Correlation::all_phases(Window block) const {
   return block;
 }
 
+double Correlation::visible_share(Axis axis, Index phase) const {
+  const CorrelationAxis& a = along(axis);
+  const Index results = ceil_div(shapes.result.size[axis] - phase, a.period);
+  const Index taps = a.phases[phase].taps;
+  double visible = 0;
+  for (Index tap = 0; tap < taps; ++tap) {
+    const Index start = a.phases[phase].start + tap * a.tap_step;
+    const auto results_before = [&](Index place) {
+      return std::clamp<Index>(ceil_div(place - start, a.image_step), 0, results);
+    };
+    visible += double(results_before(shapes.image.size[axis]) - results_before(0));
+  }
+  return visible / std::max(1.0, double(taps) * double(results));
+}
+
 void Correlation::merge_plain_axes() {
   const auto is_plain = [&](Axis axis) {
     const CorrelationAxis& a = along(axis);

@@ -46,6 +46,8 @@ struct Correlation {
   Index phase_count() const;
   /// The phase on each spatial axis, with that of x varying fastest.
   Coordinates phase_numbers(Index number) const;
+  /// The share of a phase's taps on that axis that are no padding.
+  double visible_share(Axis axis, Index phase) const;
   /// From a window that counts the results of one phase.
   Window all_phases(Window block) const;
   /// Where pixels that follow each other in memory are all treated alike, makes them one axis.

@@ -16,6 +16,10 @@ constexpr Index most_slice_pixels = 1 << 15;
 // What the blocks of the filter leave room for in the cache.
 constexpr Index usual_tile_pixels = 128;
 
+// A product for each tap has a row for each channel alone, and has to repay that.
+constexpr double most_visible = 0.85;
+constexpr Index least_tap_channels = 16;
+
 // None if the window has gaps in memory.
 NextBytes bytes_of(const Volume& tensor, const Window& window) {
   Index first = 0;
@@ -67,6 +71,9 @@ struct GradientSizes : DirectRecipe {
     tiles = choose_blocking(all_pixels, of_tiles, [&](const Coordinates& tile) {
       return appraise_tile(blocks.block, tile);
     });
+    for (const Axis axis : spatial_axes) visible_share *= correlation.visible_share(axis, 0);
+    skips_padding = visible_share <= most_visible && tools.lanes == Lanes::channels &&
+                    blocks.block[channel_axis] >= least_tap_channels;
   }
 
   // `block` is of the filter, and `tile` of the result's pixels.
@@ -104,6 +111,8 @@ struct GradientSizes : DirectRecipe {
 
   Halo halo;
   Index taps = 1;
+  double visible_share = 1;
+  bool skips_padding = false;
   Blocking blocks{};
   Blocking tiles{};
 };
@@ -144,7 +153,7 @@ class DirectGradientPlan final : public GradientPlan {
       const bool may_stay = tools.lanes == Lanes::channels && !correlation.from_dy;
       const Volume result = may_stay ? tools.packer.fetch(parties.result, window, arrangement, room)
                                      : tools.packer.load(parties.result, window, arrangement, room);
-      if (correlation.from_dy && !is_finite(result, scratch)) {
+      if (sizes_.skips_padding || (correlation.from_dy && !is_finite(result, scratch))) {
         multiply_by_tap(image, result, sums, tile, number > slice.begin, scratch);
       } else {
         multiply(image, result, sums, number > slice.begin, scratch,
@@ -176,8 +185,8 @@ class DirectGradientPlan final : public GradientPlan {
     return std::isfinite(energy);
   }
 
-  // Where dy is the image, the zeros around it are no terms of the sums, and must not meet a NaN or
-  // an infinity in x. So each tap takes only the pixels at which it meets dy.
+  // Each tap takes only the pixels at which it meets the image. Where dy is that, the zeros around
+  // it are no terms of the sums, and must not meet a NaN or an infinity in x.
   void multiply_by_tap(const Volume& image, const Volume& result, const Volume& sums,
                        const Window& tile, bool accumulates, void* scratch) const {
     const Halo& halo = sizes_.halo;
@@ -190,11 +199,13 @@ class DirectGradientPlan final : public GradientPlan {
         const Index tap = rest % sums.size[axis];
         rest /= sums.size[axis];
         const Index start = tile.first[axis] + along.phases[0].start + tap * along.tap_step;
-        const Index begin = std::clamp<Index>(-start, 0, tile.count[axis]);
-        const Index end = correlation.shapes.image.size[axis] - start;
+        const Index begin =
+            std::clamp<Index>(ceil_div(-start, along.image_step), 0, tile.count[axis]);
+        const Index end = ceil_div(correlation.shapes.image.size[axis] - start, along.image_step);
         pixels.size[axis] = std::clamp(end, begin, tile.count[axis]) - begin;
         pixels.data = pixels.data + begin * result.stride[axis];
-        under.data = under.data + (begin + tap * halo.per_tap(axis)) * image.stride[axis];
+        under.data = under.data + (begin * halo.per_result(axis) + tap * halo.per_tap(axis)) *
+                                      image.stride[axis];
         own.data = own.data + tap * sums.stride[axis];
         own.size[axis] = 1;
       }
@@ -257,7 +268,8 @@ PlanEstimate estimate_direct_gradient(const DirectRecipe& recipe) {
   const double cycles =
       std::min(blocks.cycles(recipe.threads),
                1.1 * in_blocks * sizes.tiles.cycles(1) / recipe.threads + blocks.task.cycles / 4);
-  return {cycles, sizes.tiles.task.bytes + sizes.sum_bytes(blocks.block),
+  return {cycles * (sizes.skips_padding ? sizes.visible_share : 1),
+          sizes.tiles.task.bytes + sizes.sum_bytes(blocks.block),
           [sizes] { return std::make_shared<DirectGradientPlan>(sizes); }};
 }
 

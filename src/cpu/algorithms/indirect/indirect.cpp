@@ -265,20 +265,6 @@ Index PhaseGrid::offset_in_filter(const Correlation& correlation, Index tap) con
   return offset;
 }
 
-double PhaseGrid::visible_share(const Correlation& correlation, Axis axis) const {
-  const CorrelationAxis& along = correlation.along(axis);
-  const Index size = correlation.shapes.image.size[axis];
-  double visible = 0;
-  for (Index tap = 0; tap < phases[axis].taps; ++tap) {
-    const Index start = phases[axis].start + tap * along.tap_step;
-    const auto results_before = [&](Index place) {
-      return std::clamp<Index>(ceil_div(place - start, along.image_step), 0, results[axis]);
-    };
-    visible += double(results_before(size) - results_before(0));
-  }
-  return visible / std::max(1.0, double(phases[axis].taps) * double(results[axis]));
-}
-
 std::vector<PhaseGrid> list_phases(const Correlation& correlation) {
   std::vector<PhaseGrid> grids;
   grids.reserve(correlation.phase_count());

@@ -22,8 +22,9 @@ struct PhaseGrid {
   Window filter_window(const Correlation& correlation) const;
   /// Of one of its taps, which count along x first.
   Index offset_in_filter(const Correlation& correlation, Index tap) const;
-  /// The share of its taps that are no padding on that axis.
-  double visible_share(const Correlation& correlation, Axis axis) const;
+  double visible_share(const Correlation& correlation, Axis axis) const {
+    return correlation.visible_share(axis, numbers[axis]);
+  }
   /// About the share that whole register tiles, which lie along x, do not skip.
   double tiled_share(const Correlation& correlation) const {
     return visible_share(correlation, z_axis) * visible_share(correlation, y_axis);
