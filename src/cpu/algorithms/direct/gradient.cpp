@@ -17,8 +17,8 @@ constexpr Index most_slice_pixels = 1 << 15;
 constexpr Index usual_tile_pixels = 128;
 
 // A product for each tap has a row for each channel alone, and has to repay that.
-constexpr double most_visible = 0.85;
-constexpr Index least_tap_channels = 16;
+constexpr double most_skipping_share = 0.85;
+constexpr Index least_skipping_channels = 16;
 
 // None if the window has gaps in memory.
 NextBytes bytes_of(const Volume& tensor, const Window& window) {
@@ -72,8 +72,8 @@ struct GradientSizes : DirectRecipe {
       return appraise_tile(blocks.block, tile);
     });
     for (const Axis axis : spatial_axes) visible_share *= correlation.visible_share(axis, 0);
-    skips_padding = visible_share <= most_visible && tools.lanes == Lanes::channels &&
-                    blocks.block[channel_axis] >= least_tap_channels;
+    skips_padding = visible_share <= most_skipping_share && tools.lanes == Lanes::channels &&
+                    blocks.block[channel_axis] >= least_skipping_channels;
   }
 
   // `block` is of the filter, and `tile` of the result's pixels.

@@ -30,6 +30,29 @@ Index taps_of(const Correlation& correlation) {
   return filter[z_axis] * filter[y_axis] * filter[x_axis];
 }
 
+constexpr std::array outside_channels{outer_axis, z_axis, y_axis, x_axis, group_axis};
+
+Axis paired_axis(const Correlation& correlation) {
+  return is_depthwise(correlation) ? group_axis : channel_axis;
+}
+
+bool has_whole_pairs(const Correlation& correlation) {
+  const Parties& shapes = correlation.shapes;
+  const Axis paired = paired_axis(correlation);
+  const auto is_even = [&](Axis axis) {
+    const auto in = [&](const Volume& tensor) {
+      return tensor.size[axis] == 1 || tensor.stride[axis] % 2 == 0;
+    };
+    return axis == paired || (in(shapes.image) && in(shapes.result));
+  };
+  const auto bias_lies_at = [&](Axis axis, Index stride) {
+    return !shapes.bias || shapes.bias->size[axis] == 1 || shapes.bias->stride[axis] == stride;
+  };
+  return shapes.image.size[paired] % 2 == 0 && std::ranges::all_of(outside_channels, is_even) &&
+         bias_lies_at(channel_axis, 1) &&
+         bias_lies_at(group_axis, shapes.result.size[channel_axis]);
+}
+
 std::string refusal_to_slide(const Correlation& correlation) {
   const Parties& shapes = correlation.shapes;
   const Index lanes = indirect_kernels().lanes;
@@ -47,7 +70,7 @@ std::string refusal_to_slide(const Correlation& correlation) {
 }
 
 // Chains are half full at least, and their sums are one more chain.
-constexpr Index most_terms = most_chain * most_chain / 2;
+constexpr Index most_staged_terms = most_chain * most_chain / 2;
 
 // A sum may be spread over that many lanes.
 std::string refusal_to_multiply(const Correlation& correlation, Index lanes = 1) {
@@ -64,7 +87,8 @@ std::string refusal_to_multiply(const Correlation& correlation, Index lanes = 1)
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
   const bool is_paired = correlation.dtype == DType::bf16;
-  if (taps > most_taps || taps * channels > (is_paired ? most_paired_terms : most_terms * lanes))
+  if (taps > most_taps ||
+      taps * channels > (is_paired ? most_paired_terms : most_staged_terms * lanes))
     return "a result sums too many terms";
   return "";
 }
@@ -185,24 +209,15 @@ bool has_plain_results(const Correlation& correlation) {
          epilogue.alpha == 1 && (epilogue.beta == 0 || epilogue.beta == 1);
 }
 
-std::optional<Correlation> in_pairs(Correlation correlation) {
+Correlation in_pairs(Correlation correlation) {
   auto& [image, filter, result, bias] = correlation.shapes;
-  const Axis paired = is_depthwise(correlation) ? group_axis : channel_axis;
-  const auto lies_at = [](const Volume& tensor, Axis axis, Index stride) {
-    return tensor.size[axis] == 1 || tensor.stride[axis] == stride;
-  };
-  if (image.size[paired] % 2 != 0 ||
-      (bias &&
-       !(lies_at(*bias, channel_axis, 1) && lies_at(*bias, group_axis, result.size[channel_axis]))))
-    return std::nullopt;
+  const Axis paired = paired_axis(correlation);
   image.size[paired] /= 2;
   if (paired == group_axis) result.size[paired] /= 2;
-  for (Volume* const tensor : {&image, &result}) {
-    for (const Axis axis : {outer_axis, z_axis, y_axis, x_axis, group_axis}) {
-      if (axis == paired) continue;
-      if (tensor->size[axis] > 1 && tensor->stride[axis] % 2 != 0) return std::nullopt;
-      tensor->stride[axis] /= 2;
-    }
+  for (const Axis axis : outside_channels) {
+    if (axis == paired) continue;
+    image.stride[axis] /= 2;
+    result.stride[axis] /= 2;
   }
   return correlation;
 }
@@ -217,7 +232,8 @@ std::string refusal_of_indirect(const Problem& problem) {
   }
   if (problem.dtype() == DType::bf16) {
     if (problem.pass() == Pass::backward_filter) return "it has backward-filter only in f32";
-    if (!in_pairs(correlation)) return "in bf16, the channels must lie in whole pairs";
+    if (!has_whole_pairs(correlation))
+      return "in bf16, the channels must lie in whole pairs, and a bias be packed";
   }
   return is_depthwise(correlation) ? refusal_to_slide(correlation)
                                    : refusal_to_multiply(correlation);

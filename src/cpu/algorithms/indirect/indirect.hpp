@@ -92,9 +92,8 @@ bool joins_taps(const Correlation& correlation);
 /// Whether the pointwise kernel can store them.
 bool has_plain_results(const Correlation& correlation);
 bool dots_read_filter_in_place(const Correlation& correlation);
-/// For bf16: with the image's channels and the strides of image and result counted in pairs, if
-/// they can be.
-std::optional<Correlation> in_pairs(Correlation correlation);
+/// For bf16: with the image's channels and the strides of image and result counted in pairs.
+Correlation in_pairs(Correlation correlation);
 /// Why the default config does not take the problem, or nothing.
 std::string refusal_of_indirect(const Problem& problem);
 

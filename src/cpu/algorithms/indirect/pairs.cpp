@@ -122,7 +122,7 @@ class IndirectPairPlan final : public PreparingPlan, private StripLayout {
 }  // namespace
 
 PlanEstimate estimate_indirect_pairs(const Correlation& correlation, int threads) {
-  const StripLayout layout(*in_pairs(correlation), threads, false);
+  const StripLayout layout(in_pairs(correlation), threads, false);
   const double cost = pair_kernels().multiply_natively == nullptr ? emulation_cost : 1;
   return {cost * layout.cycles(), layout.table_bytes(),
           [layout] { return std::make_shared<IndirectPairPlan>(layout); }};

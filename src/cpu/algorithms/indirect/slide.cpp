@@ -18,7 +18,7 @@ Index width_for(Index results) {
 
 struct IndirectSlides {
   IndirectSlides(const Correlation& correlation, int threads, bool streams)
-      : correlation(correlation.dtype == DType::bf16 ? *in_pairs(correlation) : correlation),
+      : correlation(correlation.dtype == DType::bf16 ? in_pairs(correlation) : correlation),
         streams(streams),
         grids(list_phases(correlation)),
         team{threads},
