@@ -193,6 +193,16 @@ TEST_P(SimdTarget, SubnormalFactorsAndProductsOfBf16Count) {
   }
 }
 
+TEST_P(SimdTarget, ALoneSubnormalNumberOfBf16CountsAnywhere) {
+  constexpr std::size_t inputs = 22;
+  const std::vector w(2 * inputs, BFloat16(0x1p20F));
+  for (std::size_t place = 0; place < 7 * inputs; ++place) {
+    std::vector x(7 * inputs, BFloat16(0.0F));
+    x[place] = BFloat16(-0x1p-130F);
+    EXPECT_EQ(float(multiply_in_bf16(x, w)[place / inputs * 2]), -0x1p-110F) << place;
+  }
+}
+
 TEST_P(SimdTarget, ASubnormalPixelOfBf16ChangesNoOther) {
   constexpr std::size_t inputs = 512;
   std::mt19937 random(0);

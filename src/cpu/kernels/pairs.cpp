@@ -74,6 +74,10 @@ HWY_INLINE void sum_pairs(const IndirectProduct& job, Index pixel, Lookahead& ah
   float* const* const outputs = &job.output.pixels[pixel];
   Vector sums[Rows * Vectors];
   begin_tile<Rows, Vectors, BFloat16>(sums, outputs, job.output.first_channel);
+  // A strip of one vector would wait on its own sums, so every other pair goes into a second set.
+  Vector others[Rows * Vectors];
+#pragma GCC unroll 32
+  for (Vector& sum : others) sum = hn::Zero(Floats());
   const float* filter = job.filter;
   for (Index tap = 0; tap < input.taps; ++tap) {
     const float* rows[Rows];
@@ -83,10 +87,20 @@ HWY_INLINE void sum_pairs(const IndirectProduct& job, Index pixel, Lookahead& ah
       filter += pairs * width;
       continue;
     }
-    for (Index pair = 0; pair < pairs; ++pair, filter += width) {
+    Index pair = 0;
+    for (; Vectors == 1 && pair + 1 < pairs; pair += 2, filter += 2 * width) {
+      ahead.advance();
+      add_pair<Native, Rows, Vectors>(rows, pair, filter, sums);
+      add_pair<Native, Rows, Vectors>(rows, pair + 1, filter + width, others);
+    }
+    for (; pair < pairs; ++pair, filter += width) {
       ahead.advance();
       add_pair<Native, Rows, Vectors>(rows, pair, filter, sums);
     }
+  }
+  if constexpr (Vectors == 1) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) sums[row] = hn::Add(sums[row], others[row]);
   }
   store_tile<Rows, Vectors, BFloat16>(sums, job.output, outputs, 0,
                                       FirstLanes(job.output.channels - (Vectors - 1) * lanes));
@@ -161,18 +175,29 @@ int least_exponent(const IndirectInput& input, Index pixels) {
   const auto lower = [&](auto least, auto bits) HWY_ATTR {
     return hn::Min(least, hn::Sub(hn::Add(bits, bits), hn::Set(tag, 1)));
   };
-  const Index count = 2 * input.channels.count;
   auto least = hn::Set(tag, 0xffff);
+  // Pixels that adjoin or overlap in memory are read as one run.
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+  const auto read_run = [&]() HWY_ATTR __attribute__((always_inline)) {
+    const auto* const from = std::bit_cast<const std::uint16_t*>(begin);
+    const auto count = static_cast<Index>((end - begin) / sizeof(*from));
+    Index done = 0;
+    for (; done + width <= count; done += width) least = lower(least, hn::LoadU(tag, from + done));
+    if (done < count) least = lower(least, load_first(tag, from + done, count - done));
+  };
+  const std::uintptr_t bytes = input.channels.count * sizeof(float);
   for (Index tap = 0; tap < input.taps; ++tap) {
     for (const float* const pixel : std::span(input.table + tap * input.pitch, pixels)) {
-      const auto* const from = reinterpret_cast<const std::uint16_t*>(pixel);
-      auto own = hn::Set(tag, 0xffff);
-      Index done = 0;
-      for (; done + width <= count; done += width) own = lower(own, hn::LoadU(tag, from + done));
-      if (done < count) own = lower(own, load_first(tag, from + done, count - done));
-      least = hn::Min(least, own);
+      const auto address = std::bit_cast<std::uintptr_t>(pixel);
+      if (address - begin > end - begin) {
+        read_run();
+        begin = end = address;
+      }
+      end = std::max(end, address + bytes);
     }
   }
+  read_run();
   std::uint16_t room[width];
   hn::StoreU(least, tag, room);
   return (std::ranges::min(room) + 1) >> 8;
