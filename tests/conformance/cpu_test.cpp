@@ -234,6 +234,14 @@ TEST(CpuConformance, AFilterGradientThatSkipsPadding) {
       harness.check(Problem::parse(fmt::format("backward_filter {} {}", layer, rest)), 1);
   }
   EXPECT_GE(harness.runs_of("direct"), 9);
+  // These have several tiles along an axis with a stride.
+  Registry cramped;
+  cramped.push_back(cpu::make_direct(32768));
+  Harness tiled(*backend, std::move(cramped));
+  for (const char* layer : {"x=1x16x2x700 w=16x16x3x2 pad=1x600 stride=1x3",
+                            "x=1x16x200x3 w=16x16x2x3 pad=150x2 stride=2x1"})
+    tiled.check(Problem::parse(fmt::format("backward_filter {} layout=nhwc", layer)), 1);
+  EXPECT_GE(tiled.runs_of("direct"), 2);
 }
 
 TEST(CpuConformance, PartitionsAndOverlappingPatches) {

@@ -198,7 +198,8 @@ class DirectGradientPlan final : public GradientPlan {
         const CorrelationAxis& along = correlation.along(axis);
         const Index tap = rest % sums.size[axis];
         rest /= sums.size[axis];
-        const Index start = tile.first[axis] + along.phases[0].start + tap * along.tap_step;
+        const Index start =
+            tile.first[axis] * along.image_step + along.phases[0].start + tap * along.tap_step;
         const Index begin =
             std::clamp<Index>(ceil_div(-start, along.image_step), 0, tile.count[axis]);
         const Index end = ceil_div(correlation.shapes.image.size[axis] - start, along.image_step);
