@@ -253,11 +253,12 @@ TEST_P(WholeBlocks, PaddingModesNeedNoCopy) {
          {"x=2x8x9x12 w=24x8x3x5 pad=1x2", "x=1x16x3x4x5 w=3x16x3x3x3 pad=2:0x1x3:4 stride=1x2x1",
           "x=1x32x6x40 w=32x1x5x7 groups=32 pad=2x3", "x=2x12x50 w=8x12x3 dilation=9 pad=9",
           "backward_filter x=2x32x6x9 w=32x1x3x3 groups=32 pad=1"}) {
+      const int before = harness.runs_of("indirect");
       harness.check(Problem::parse(fmt::format("{} layout=nhwc pad_mode={}", layer, mode)),
                     count++);
+      EXPECT_GT(harness.runs_of("indirect"), before) << layer;
     }
   }
-  EXPECT_EQ(harness.runs_of("indirect"), count);
 }
 
 TEST_P(WholeBlocks, Bf16TakesAScaleAndAPaddingMode) {
