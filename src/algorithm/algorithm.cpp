@@ -17,7 +17,8 @@ std::string_view Algorithm::refusal_to_fuse(const Problem& problem) const {
        {&BlockParts::statistics, "it gives no statistics"},
        {&BlockParts::activation_gradient, "it takes no activation's gradient"},
        {&BlockParts::bias_gradient, "it has no side outputs"},
-       {&BlockParts::mixed_types, "it takes one type for all operands"}});
+       {&BlockParts::mixed_types, "it takes one type for all operands"},
+       {&BlockParts::wide_bias, "it takes a bias only in the type of the factors"}});
   const BlockParts wanted = block_parts(problem);
   const BlockParts taken = fusions();
   for (const auto& [part, refusal] : refusals) {

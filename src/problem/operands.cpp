@@ -23,6 +23,7 @@ constexpr auto member_of(Operand operand) {
 BlockParts block_parts(const Problem& problem) {
   const Options& options = problem.options();
   const OperandEntry* bias = problem.find(Operand::bias);
+  const bool is_mixed = bias != nullptr && bias->desc.dtype != problem.dtype();
   return {.input_activation = options.prologue.activation != Activation::none,
           .padding_mode = options.prologue.padding_mode != PaddingMode::zeros,
           .gather = has(problem, Operand::x2) || options.prologue.upsample != Dims(1),
@@ -33,7 +34,8 @@ BlockParts block_parts(const Problem& problem) {
           .statistics = has(problem, Operand::mean),
           .activation_gradient = has(problem, Operand::saved),
           .bias_gradient = bias != nullptr && bias->role == Role::side_output,
-          .mixed_types = bias != nullptr && bias->desc.dtype != problem.dtype()};
+          .mixed_types = is_mixed && bias->is_written(),
+          .wide_bias = is_mixed && !bias->is_written()};
 }
 
 Operands operands_of(const Problem& problem) {

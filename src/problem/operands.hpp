@@ -68,12 +68,16 @@ struct BlockParts {
   bool bias_gradient = false;
   /// A bias gradient of another type than the factors.
   bool mixed_types = false;
+  /// A bias to add that is f32, where the factors have a half type.
+  bool wide_bias = false;
 
   /// Whether a pixel of the image is more than a function of the same one in x.
   bool reshapes_image() const { return padding_mode || gather || input_affine; }
   bool has_prologue() const { return input_activation || reshapes_image(); }
   /// Those after which a half type may have rounded a sum twice.
-  bool extends_epilogue() const { return scale || addend || norm || activation_gradient; }
+  bool extends_epilogue() const {
+    return scale || wide_bias || addend || norm || activation_gradient;
+  }
   bool operator==(const BlockParts&) const = default;
 };
 

@@ -100,11 +100,7 @@ Problem::Problem(Pass pass, const Operands& operands, const Options& options)
     const bool is_summed = pass == Pass::backward_filter;
     TensorDesc bias = *operands.bias;
     check_tensor(name(Operand::bias), bias, 1, 1);
-    if (is_summed) {
-      expect_channel_sums(name(Operand::bias), bias, y());
-    } else {
-      expect_tensor(name(Operand::bias), bias, dtype(), output().shape[1]);
-    }
+    expect_bias(name(Operand::bias), bias, is_summed ? y() : output());
     add(Operand::bias, is_summed ? Role::side_output : Role::epilogue_input, bias);
   }
   add_block_operands(operands);
@@ -155,7 +151,7 @@ Problem Problem::backward_bias(const TensorDesc& dy, const TensorDesc& db, const
   problem.add(Operand::bias, Role::output, db);
   check_tensor("dy", problem.table_[2].desc, 3, Dims::capacity);
   check_tensor("db", problem.table_[3].desc, 1, 1);
-  expect_channel_sums("db", db, dy);
+  expect_bias("db", db, dy);
   problem.options_ = {.alpha = options.alpha, .beta = options.beta, .math = options.math};
   check_outputs(problem);
   return problem;
@@ -209,7 +205,8 @@ Problem Problem::gradient(Operand input) const {
     reject("the problem has activation {}, expected none: differentiate the activation separately",
            to_string(activation));
   }
-  const BlockParts parts = block_parts(*this);
+  BlockParts parts = block_parts(*this);
+  parts.wide_bias = false;
   if (parts.bias_gradient || parts.statistics)
     reject("the problem has a side output, expected one output");
   if (parts.reshapes_image() || parts.extends_epilogue())

@@ -110,9 +110,9 @@ void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, c
   }
 }
 
-void expect_channel_sums(std::string_view name, const TensorDesc& sums, const TensorDesc& terms) {
-  const bool is_widened = sums.dtype == DType::f32 && size_of(terms.dtype) == 2;
-  expect_tensor(name, sums, is_widened ? DType::f32 : terms.dtype, terms.shape[1]);
+void expect_bias(std::string_view name, const TensorDesc& bias, const TensorDesc& image) {
+  const bool is_widened = bias.dtype == DType::f32 && size_of(image.dtype) == 2;
+  expect_tensor(name, bias, is_widened ? DType::f32 : image.dtype, image.shape[1]);
 }
 
 void expect_filter(std::string_view name, const TensorDesc& filter, std::string_view image_name,

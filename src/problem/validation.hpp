@@ -17,8 +17,8 @@ void check_tensor(std::string_view name, TensorDesc& desc, int least_rank, int m
 /// Checks that `desc` has the type and shape that the other operands call for.
 void expect_tensor(std::string_view name, const TensorDesc& desc, DType dtype, const Dims& shape);
 
-/// Checks a sum for each channel of `terms`. Sums of a half type may be kept in f32.
-void expect_channel_sums(std::string_view name, const TensorDesc& sums, const TensorDesc& terms);
+/// Checks a bias or its gradient, for the channels of `image`. Beside a half type it may be f32.
+void expect_bias(std::string_view name, const TensorDesc& bias, const TensorDesc& image);
 
 /// Checks that a filter has the type and rank of the image, and at least one tap on each axis.
 void expect_filter(std::string_view name, const TensorDesc& filter, std::string_view image_name,

@@ -261,19 +261,37 @@ TEST_P(WholeBlocks, PaddingModesNeedNoCopy) {
   }
 }
 
-TEST_P(WholeBlocks, Bf16TakesAScaleAndAPaddingMode) {
+TEST_P(WholeBlocks, Bf16TakesAScaleAWideBiasAndAPaddingMode) {
   BlockHarness harness(cpu::make_backend(), cpu::make_registry());
   int count = 0;
   for (const char* layer : {"x=2x16x5x6 w=164x8x3x3 groups=2 pad=2 pad_mode=reflect",
                             "x=1x300x6x9 w=300x1x3x3 groups=300 pad=1",
                             "backward_data x=1x22x9 w=16x22x3 stride=2 beta=1"}) {
-    for (const char* epilogue : {"", "bias=1 alpha=-2 activation=relu"}) {
+    for (const char* epilogue : {"", "bias=1 alpha=-2 activation=relu", "bias=1 bias_dtype=f32"}) {
       harness.check(Problem::parse(fmt::format(
                         "{} {} layout=nhwc dtype=bf16 scale=1 scale_dtype=f32", layer, epilogue)),
                     count++);
     }
   }
   EXPECT_EQ(harness.runs_of("indirect"), count);
+}
+
+TEST_P(WholeBlocks, AWideBiasGoesWithEveryOtherPart) {
+  BlockHarness harness(cpu::make_backend(), cpu::make_registry());
+  int count = 0;
+  for (const char* text :
+       {"x=2x3x9x8 w=20x3x3x3 stride=2 beta=0.5 bias_strides=-2", "x=2x0x5 w=3x0x2",
+        "transposed x=1x8x5x4 w=8x6x3x3 stride=2 groups=2 addend=1 activation=silu",
+        "x=1x32x6x9 w=32x1x3x3 groups=32 pad=1 activation=relu6",
+        "x=2x8x11 w=12x8x3 norm=layer input_activation=relu statistics=channel",
+        "backward_data x=2x8x5x6 w=4x8x3x3 saved=1 sums=channel activation=relu"}) {
+    for (const char* type : {"f16", "bf16"}) {
+      harness.check(
+          Problem::parse(fmt::format("{} layout=nhwc dtype={} bias=1 bias_dtype=f32", text, type)),
+          count++);
+    }
+  }
+  EXPECT_GT(harness.runs_of("split_scale"), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(CpuConformance, WholeBlocks, OnSimdTarget::all(), OnSimdTarget::name_of);

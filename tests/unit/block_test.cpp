@@ -6,6 +6,7 @@
 #include "cpu/cpu.hpp"
 #include "faltung/faltung.hpp"
 #include "planner/select/layer.hpp"
+#include "problem/element.hpp"
 #include "support/devices.hpp"
 #include "support/expectations.hpp"
 #include "support/workbench.hpp"
@@ -169,9 +170,25 @@ TEST(Block, AnF32BiasGradientKeepsWhatItsTermsTypeWouldRound) {
   EXPECT_EQ(db, 257);
 }
 
+TEST(Block, ABiasInF32IsNotRounded) {
+  // In bf16 the bias would be -256, and cancel the product.
+  const std::vector<BFloat16> x(2, BFloat16(128.0F));
+  const std::vector<BFloat16> w(2, BFloat16(1.0F));
+  const float bias = -255.75F;
+  BFloat16 y{};
+  const TensorDesc pair = TensorDesc::packed(DType::bf16, {1, 2, 1});
+  Engine({.store = {.folder = ""}})
+      .forward({x.data(), pair}, {w.data(), pair}, {&bias, TensorDesc::packed(DType::f32, 1)},
+               {&y, TensorDesc::packed(DType::bf16, {1, 1, 1})});
+  EXPECT_EQ(float(y), 0.25F);
+  EXPECT_EQ(
+      Problem::parse("x=1x2x5 w=3x2x3 dtype=f16 bias=1 bias_dtype=f32").gradient(Operand::bias),
+      Problem::parse("backward_bias y=1x3x3 dtype=f16 bias_dtype=f32"));
+}
+
 TEST(Block, OtherMixesOfTypesAreRefused) {
-  EXPECT_THAT([] { Problem::parse("x=1x2x5 w=3x2x3 dtype=f16 bias=1 bias_dtype=f32"); },
-              is_rejected_with("bias has type f32, expected f16"));
+  EXPECT_THAT([] { Problem::parse("x=1x2x5 w=3x2x3 dtype=f16 bias=1 bias_dtype=bf16"); },
+              is_rejected_with("bias has type bf16, expected f16"));
   EXPECT_THAT([] { Problem::parse("backward_bias y=1x2x5 dtype=f64 bias_dtype=f32"); },
               is_rejected_with("db has type f32, expected f64"));
 }

@@ -57,7 +57,7 @@ class SplitStatistics final : public SplitForm {
  private:
   BlockParts fusions() const override {
     BlockParts parts = prologue_parts;
-    parts.scale = parts.addend = parts.norm = parts.statistics = true;
+    parts.scale = parts.wide_bias = parts.addend = parts.norm = parts.statistics = true;
     return parts;
   }
 
@@ -106,7 +106,7 @@ class SplitGradient final : public SplitForm {
 
   BlockParts fusions() const override {
     BlockParts parts = prologue_parts;
-    parts.scale = parts.addend = parts.activation_gradient = true;
+    parts.scale = parts.wide_bias = parts.addend = parts.activation_gradient = true;
     return parts;
   }
 
@@ -151,7 +151,7 @@ class SplitNorm final : public SplitForm {
  private:
   BlockParts fusions() const override {
     BlockParts parts = prologue_parts;
-    parts.scale = parts.addend = parts.norm = true;
+    parts.scale = parts.wide_bias = parts.addend = parts.norm = true;
     return parts;
   }
 
@@ -197,17 +197,19 @@ class SplitScale final : public SplitForm {
  private:
   BlockParts fusions() const override {
     BlockParts parts = prologue_parts;
-    parts.scale = parts.addend = true;
+    parts.scale = parts.wide_bias = parts.addend = true;
     return parts;
   }
 
   static bool moves_addend(const Problem& problem) {
-    return !has(problem, Operand::scale) && problem.options().beta == 0 &&
+    const BlockParts parts = block_parts(problem);
+    return !parts.scale && !parts.wide_bias && problem.options().beta == 0 &&
            problem.options().gamma != 0;
   }
 
   Offer make_offer(const Problem& problem) const override {
-    if (!block_parts(problem).extends_epilogue()) return refuse("there is no scale or addend");
+    if (!block_parts(problem).extends_epilogue())
+      return refuse("there is no scale, addend or bias in f32");
     const TensorDesc& out = problem.output();
     if (!is_streamable(out.shape)) return refuse(std::string(too_large_to_stream));
     Operands operands = operands_of(problem);

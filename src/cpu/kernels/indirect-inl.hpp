@@ -51,7 +51,7 @@ inline Lookahead spread(NextBytes next, Index steps, const float* cached) {
   return {next.address, std::uintptr_t(ceil_div(bytes, turns))};
 }
 
-/// In bf16, an address in a table or of a bias is that of such elements.
+/// In bf16, an address in a table or of a bias that is not wide is that of such elements.
 template <class Element, class Float>
 HWY_INLINE auto* elements_of(Float* address) {
   return reinterpret_cast<std::conditional_t<std::is_const_v<Float>, const Element, Element>*>(
@@ -117,9 +117,12 @@ HWY_INLINE void store_tile(Vector (&sums)[Rows * Vectors], const IndirectOutput&
   const Vector alpha = hn::Set(tag, float(output.epilogue.alpha));
 #pragma GCC unroll 4
   for (int column = 0; column < Vectors; ++column) {
-    const Vector bias = output.bias == nullptr
-                            ? hn::Zero(tag)
-                            : load(elements_of<Element>(output.bias) + skipped, column);
+    Vector bias = hn::Zero(tag);
+    if (std::is_same_v<Element, BFloat16> && output.has_wide_bias) {
+      bias = load(output.bias + skipped, column);
+    } else if (output.bias != nullptr) {
+      bias = load(elements_of<Element>(output.bias) + skipped, column);
+    }
     Vector gain = alpha;
     if (std::is_same_v<Element, BFloat16> && output.scale != nullptr)
       gain = hn::Mul(alpha, load(output.scale + skipped, column));

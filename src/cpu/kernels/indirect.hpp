@@ -24,6 +24,8 @@ struct IndirectOutput {
   std::uintptr_t to_old = 0;
   /// For bf16 alone. It is f32, starts as the bias does, and may be null.
   const float* scale = nullptr;
+  /// For bf16 alone: the bias is f32.
+  bool has_wide_bias = false;
 };
 
 /// What the taps of some pixels read. A tap that is padding for a whole register tile is skipped.

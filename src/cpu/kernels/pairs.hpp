@@ -10,7 +10,7 @@ namespace faltung::cpu {
 inline constexpr Index most_paired_terms = 16384;
 
 struct PairKernels {
-  /// Whole sums. The output's pixels and its bias hold bf16.
+  /// Whole sums. The output's pixels hold bf16.
   void (*multiply)(const IndirectProduct&);
   /// The same by that instruction, or null without it. It takes subnormal numbers for 0.
   void (*multiply_natively)(const IndirectProduct&);

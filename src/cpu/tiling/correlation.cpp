@@ -50,7 +50,8 @@ Correlation::Correlation(const Problem& problem, bool from_dy)
       from_dy(from_dy),
       epilogue(epilogue_of(problem)),
       padding_mode(problem.options().prologue.padding_mode),
-      has_scale(find_operand(problem, Operand::scale) != nullptr) {
+      has_scale(has(problem, Operand::scale)),
+      has_wide_bias(block_parts(problem).wide_bias) {
   const Geometry g = geometry_of(problem);
   auto& [image, filter, result, bias] = shapes;
   image = volume_of(g, g.x, g.batch, g.in_channels, &SpatialAxis::in);
@@ -65,11 +66,12 @@ Correlation::Correlation(const Problem& problem, bool from_dy)
     std::swap(filter.size[outer_axis], filter.size[channel_axis]);
     std::swap(filter.stride[outer_axis], filter.stride[channel_axis]);
   }
-  if (problem.bias()) {
+  if (const std::optional<TensorDesc> given = problem.bias()) {
     const Index channels = result.size[channel_axis];
     bias = {result.data,
             {1, 1, 1, 1, g.groups, channels},
             {0, 0, 0, 0, g.groups > 1 ? channels * g.bias_stride : 0, g.bias_stride}};
+    bias->data.element_bytes = static_cast<Index>(size_of(given->dtype));
   }
   for (int axis = 0; axis < 3; ++axis) {
     const SpatialAxis& a = g.axes[axis];

@@ -57,9 +57,10 @@ struct Correlation {
   DType dtype;
   bool from_dy;
   Epilogue epilogue;
-  /// These two are for an algorithm that says it takes them.
+  /// These three are for an algorithm that says it takes them.
   PaddingMode padding_mode;
   bool has_scale;
+  bool has_wide_bias;
   /// Without addresses.
   Parties shapes;
   Index filter_origin = 0;

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.torch._compiler.folding import needs_folding, scales_results
+from faltung.torch._compiler.folding import has_wide_bias, needs_folding, scales_results
 from faltung.torch._compiler.memory import Place, aligned
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._geometry import Operand
@@ -24,6 +24,7 @@ class Filter(NamedTuple):
     bias: Place | None
     scale: Place | None = None
     """Where the fold leaves the filter as it is."""
+    has_wide_bias: bool = False
 
 
 class Filters(NamedTuple):
@@ -60,9 +61,8 @@ def kept_filters(
             shift, place, scale = (
                 Place(first_bias + one * len(recipe.steps) + at) for one in range(3)
             )
-            by_step[at] = Filter(
-                w, place, shift, scale if scales_results(step, weights, dtype) else None
-            )
+            scaled = scale if scales_results(step, dtype) else None
+            by_step[at] = Filter(w, place, shift, scaled, has_wide_bias(step, dtype))
     return Filters(by_step, {}, 0)
 
 

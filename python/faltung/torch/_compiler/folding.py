@@ -29,10 +29,14 @@ def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> 
     return step.kind == "convolution" and bool(step.terms or step.upsample or has_casts)
 
 
-def scales_results(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    """On a CPU, where a fold would round the filter a second time."""
-    is_rounded = weights[step.weights()[0]].dtype == dtype != torch.float32
-    return is_rounded and step.has_factors() and not step.upsample
+def scales_results(step: Step, dtype: torch.dtype) -> bool:
+    """On a CPU, so that a filter in a half type has the values that it has in PyTorch."""
+    return dtype != torch.float32 and step.has_factors() and not step.upsample
+
+
+def has_wide_bias(step: Step, dtype: torch.dtype) -> bool:
+    """On a CPU. A rounded bias is wrong by the same amount in all pixels, which no mean evens out."""
+    return dtype != torch.float32 and bool(step.terms)
 
 
 def folding_of(
@@ -71,12 +75,15 @@ def fold_on_cpu(
     step: Step, weights: Sequence[Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """A contiguous filter, a bias and any scale of the results, in memory of their own."""
-    shapes, given = [one.shape for one in weights], weights[step.weights()[0]]
-    w = given.new_empty(step.filter_shape(shapes), dtype=dtype)
+    shapes, number = [one.shape for one in weights], step.weights()[0]
+    # The engine gives a bias the type of its filter.
+    folded_type = torch.float32 if has_wide_bias(step, dtype) else dtype
+    given = weights[number].detach()
+    w = given.new_empty(step.filter_shape(shapes), dtype=folded_type)
     bias = w.new_empty(step.channels(shapes))
-    if not scales_results(step, weights, dtype):
+    if not scales_results(step, dtype):
         fold_into(step, weights, w, bias)
-        return w, bias, None
-    scale = torch.empty_like(bias, dtype=torch.float32)
-    fold_into(step, weights, scale, bias)
-    return w.copy_(given.detach()), bias, scale
+        return w.to(dtype), bias, None
+    scale = torch.empty_like(bias)
+    fold_into(step, [*weights[:number], w.copy_(given), *weights[number + 1 :]], scale, bias)
+    return w.to(dtype), bias, scale

@@ -137,6 +137,7 @@ class Program:
         fields += [
             f"{name}={one!r}" for name, one in zip(("beta", "gamma"), step.betas, strict=False)
         ]
+        fields += ["bias_dtype=f32"] * filter.has_wide_bias
         if step.join:
             fields.append(f"join={step.join} {tensors[1][0].fields('x2')}")
             places.append(tensors[1][1])

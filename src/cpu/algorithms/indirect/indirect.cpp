@@ -139,7 +139,9 @@ class Indirect final : public EstimatedAlgorithm {
   std::string version() const override { return version_with({"cpu/algorithms/indirect/"}); }
 
  private:
-  BlockParts fusions() const override { return {.padding_mode = true, .scale = true}; }
+  BlockParts fusions() const override {
+    return {.padding_mode = true, .scale = true, .wide_bias = true};
+  }
 
   // That of the copies, where it takes just those.
   static std::optional<Problem> relaid(const Problem& problem) {

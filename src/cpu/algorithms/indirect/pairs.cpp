@@ -99,6 +99,7 @@ class IndirectPairPlan final : public PreparingPlan, private StripLayout {
       IndirectOutput output{pixels, first, count, nullptr, correlation.epilogue};
       const Index channel = share.group * outputs + first;
       if (parties.bias) output.bias = (parties.bias->data + channel).as<float>();
+      output.has_wide_bias = correlation.has_wide_bias;
       if (correlation.has_scale) output.scale = static_cast<const float*>(tensors.scale) + channel;
       const auto multiply =
           stay_normal(least, exponents[strip]) ? pairs_.multiply_natively : pairs_.multiply;

@@ -143,6 +143,7 @@ class IndirectSlidePlan final : public RowPlan, private IndirectSlides {
         {outputs, own.first, own.count, bias ? (bias->data + own.first).as<float>() : nullptr,
          correlation.epilogue}};
     job.output.scale = scale;
+    job.output.has_wide_bias = correlation.has_wide_bias;
     if (!streams && channel_parts == 1 && &lister.grid == grids.data())
       tables_.list_next(lister, place, piece, job.input, scratch);
     slide_(job);
