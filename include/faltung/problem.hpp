@@ -69,7 +69,7 @@ struct Operands {
   std::optional<TensorDesc> y = {};
   /// The forward and backward-data passes add one value to each channel of their output.
   /// Backward-filter writes the bias gradient, as a side output with the same alpha and beta.
-  /// That gradient may be f32 where the factors have a half type.
+  /// Either may be f32 where the factors have a half type.
   std::optional<TensorDesc> bias = {};
 
   /// The second part of the image, which follows x on the axis of Prologue::join.

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import faltung.torch
 import pytest
 import torch
+from faltung.torch import _describe
 from strategies import calls_on, whole_tensor
 from torch import nn
 
@@ -146,6 +147,30 @@ def test_a_stream_of_sizes_shares_a_row():
     for length in range(2, 50):
         faltung.torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 2))
     assert [row.calls for row in faltung.torch.summary().rows] == [1] * 8 + [40]
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("filter_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("channels", "taps", "groups"), [(1, 3, 1), (4, 1, 1), (4, 3, 4)])
+def test_other_sizes_need_no_python(monkeypatch, batch, filter_format, channels, taps, groups):
+    faltung.torch.configure(select="heuristic")
+    layer = nn.Conv2d(channels, 4, taps, (2, 1), groups=groups).to(memory_format=filter_format)
+    described, forward = [], _describe._Call.forward
+    monkeypatch.setattr(
+        _describe._Call, "forward", lambda *all: described.append(1) or forward(*all)
+    )
+    # PyTorch has other kernels for small images.
+    for size in [*((3, 3 + more) for more in range(12)), (4, 3), (150, 149)]:
+        for memory_format in (torch.contiguous_format, torch.channels_last):
+            x = torch.rand(batch, channels, *size).to(memory_format=memory_format)
+            expected = layer(x)
+            with faltung.torch.enable():
+                result = layer(x)
+            torch.testing.assert_close(result, expected, check_stride=True)
+    assert len(described) <= 2 * 9
+    if taps > 2:
+        with faltung.torch.enable(), pytest.raises(RuntimeError, match="Kernel size can't be"):
+            layer(torch.rand(batch, channels, 2, 9))
 
 
 def test_the_summary_says_why_pytorch_ran_a_layer():

@@ -112,7 +112,11 @@ class _Call:
                 for one in (self.x, self.w, bias)
             ]
             self._compile([*passes, *gradient_passes(self.geometry, (y, x, w), gradients)])
-        return self._call_of(passes)
+        call = self._call_of(passes)
+        # A rehearsal has to note each size.
+        if self.layer.has_other_sizes and self.rehearsal is None and not self.geometry.transposed:
+            call.serve_other_sizes(is_last)
+        return call
 
     def backward(self, dy: Tensor, mask: Sequence[bool]) -> _native.EagerCall:
         formats = Formats(self.x, self.w, None, self.geometry)

@@ -126,8 +126,9 @@ class Summary:
 
 
 class Layer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, has_other_sizes: bool) -> None:
         self.name = name
+        self.has_other_sizes = has_other_sizes
         self.fused = ""
         # For a layer that runs without a plan.
         self.pick = ""
@@ -189,7 +190,7 @@ class Layers:
             key = "others", text, kind
         if key not in self._layers:
             self._sizes[text, kind] += 1
-            self._layers.setdefault(key, Layer(name()))
+            self._layers.setdefault(key, Layer(name(), key[0] == "others"))
         return self._layers[key]
 
     def note_unfused(self, reason: str, names: Sequence[str]) -> None:

@@ -63,7 +63,10 @@ void bind_torch(nb::module_& module) {
       .def_prop_ro("problem", [](const EagerPass& self) { return to_string(self.problem); });
   nb::class_<EagerCall>(module, "EagerCall")
       .def("__init__", make_call)
-      .def(nb::init<std::shared_ptr<Tally>>());
+      .def(nb::init<std::shared_ptr<Tally>>())
+      .def("serve_other_sizes", [](EagerCall& self, bool has_channels_last) {
+        self.serve_other_sizes(has_channels_last ? Layout::nhwc : Layout::nchw);
+      });
   nb::class_<Kernels>(module, "Kernels")
       .def_static("start", &Kernels::start, nb::rv_policy::reference)
       .def_prop_rw(

@@ -27,7 +27,23 @@ void add_results_of(const EagerPass& pass, libtorch::Mask& mask) {
     mask.at(*place++) |= entry.is_written();
 }
 
+TensorDesc resized_to(TensorDesc desc, const libtorch::TensorInfo& x) {
+  desc.shape = dims_from("x", {x.shape.begin(), x.shape.end()});
+  desc.strides = dims_from("x", {x.strides.begin(), x.strides.end()});
+  return desc;
+}
+
 }  // namespace
+
+std::optional<Layout> layout_of_resizable(const libtorch::TensorInfo& x) {
+  const std::size_t rank = x.shape.size();
+  if (rank < 3 || rank > 4 || std::ranges::min(x.shape.subspan(2)) < 2) return std::nullopt;
+  const TensorDesc desc = resized_to({}, x);
+  for (const Layout layout : {Layout::nchw, Layout::nhwc}) {
+    if (desc.strides == TensorDesc::packed(desc.dtype, desc.shape, layout).strides) return layout;
+  }
+  return std::nullopt;
+}
 
 libtorch::Results EagerCall::run(const Exchange& exchange, const Interpreter& interpreter,
                                  libtorch::Arguments& arguments, const Inputs& inputs) {
@@ -67,6 +83,20 @@ libtorch::Results EagerCall::run(const Exchange& exchange, const Interpreter& in
     if (left.at(at)) results.at(at) = std::move(rest.at(at));
   }
   return results;
+}
+
+std::shared_ptr<EagerCall> EagerCall::resized(const libtorch::TensorInfo& x) const {
+  std::vector<EagerPass> passes = passes_;
+  Problem& problem = passes.front().problem;
+  Operands operands{.x = resized_to(problem.x(), x), .w = problem.w(), .bias = problem.bias()};
+  try {
+    const Dims shape = Problem(Pass::forward, operands, problem.options()).y().shape;
+    operands.y = TensorDesc::packed(problem.dtype(), shape, result_layout_.value_or(Layout::nchw));
+    problem = Problem(Pass::forward, operands, problem.options());
+  } catch (const InvalidArgument&) {
+    return nullptr;
+  }
+  return std::make_shared<EagerCall>(device_, std::move(passes), is_strict_);
 }
 
 void EagerCall::note_picks() {

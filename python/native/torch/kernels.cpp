@@ -11,10 +11,16 @@ constexpr std::size_t most_calls = 4096;
 Kernels* process_kernels = nullptr;
 
 // Calls with equal keys differ only in their tensors' contents, and in addresses that are aligned
-// alike.
+// alike. With `layout_of_x`, they may also differ in the spatial sizes of x.
 class CallKey {
  public:
-  CallKey(const libtorch::Arguments& arguments, const Inputs& inputs) {
+  CallKey(const libtorch::Arguments& arguments, Inputs inputs,
+          std::optional<Layout> layout_of_x = {}) {
+    if (layout_of_x) {
+      add_each(-1, *layout_of_x, inputs[0].shape.size());
+      inputs[0].shape = inputs[0].shape.first(2);
+      inputs[0].strides = {};
+    }
     for (const auto& [shape, strides, dtype, device_type, device_index, address] : inputs) {
       add(shape);
       add(strides);
@@ -130,20 +136,50 @@ bool Kernels::covers(const libtorch::Arguments& arguments, const Inputs& inputs)
 std::shared_ptr<EagerCall> Kernels::call_for(const libtorch::Arguments& arguments,
                                              const Inputs& inputs) {
   const CallKey key(arguments, inputs);
-  std::unique_lock lock(state_mutex);
-  if (const auto known = calls_.find(key.bytes()); known != calls_.end()) return known->second;
-  const bool is_full = calls_.size() >= most_calls;
-  lock.unlock();
-  if (is_full) forget();
+  std::shared_ptr<EagerCall> call = find(key.bytes());
+  if (call) return call;
+  call = new_call(arguments, inputs);
+  keep(key.bytes(), call);
+  return call;
+}
+
+// Python takes a tenth of a millisecond, since each convolution drives its code out of the caches.
+// On a GPU it also starts to compile a new size's gradients, and so is not left out.
+std::shared_ptr<EagerCall> Kernels::new_call(const libtorch::Arguments& arguments,
+                                             const Inputs& inputs) {
+  const std::optional<Layout> layout =
+      arguments.mask || !inputs[0].is_on_cpu() ? std::nullopt : layout_of_resizable(inputs[0]);
+  if (!layout) return describe(arguments);
+  const CallKey layer(arguments, inputs, layout);
+  std::shared_ptr<EagerCall> call = find(layer.bytes());
+  if (call) call = call->resized(inputs[0]);
+  if (call) return call;
+  call = describe(arguments);
+  if (call->serves_other_sizes()) keep(layer.bytes(), call);
+  return call;
+}
+
+std::shared_ptr<EagerCall> Kernels::describe(const libtorch::Arguments& arguments) {
   std::shared_ptr<EagerCall> call;
   interpreter_.call([&] {
-    const nb::callable& describe = arguments.mask ? describe_backward_ : describe_forward_;
-    call = nb::cast<std::shared_ptr<EagerCall>>(describe(*interpreter_.to_python(arguments)));
+    const nb::callable& function = arguments.mask ? describe_backward_ : describe_forward_;
+    call = nb::cast<std::shared_ptr<EagerCall>>(function(*interpreter_.to_python(arguments)));
   });
-  lock.lock();
-  calls_.emplace(key.bytes(), call);
-  lock.unlock();
   return call;
+}
+
+std::shared_ptr<EagerCall> Kernels::find(std::string_view key) const {
+  const std::scoped_lock lock(state_mutex);
+  const auto known = calls_.find(key);
+  return known == calls_.end() ? nullptr : known->second;
+}
+
+void Kernels::keep(std::string_view key, const std::shared_ptr<EagerCall>& call) {
+  // They are dropped after the lock.
+  Calls earlier;
+  const std::scoped_lock lock(state_mutex);
+  if (calls_.size() >= most_calls) earlier.swap(calls_);
+  calls_.emplace(key, call);
 }
 
 }  // namespace faltung::python

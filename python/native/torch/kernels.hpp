@@ -41,6 +41,10 @@ class Kernels {
   void note_thread();
   bool covers(const libtorch::Arguments& arguments, const Inputs& inputs);
   std::shared_ptr<EagerCall> call_for(const libtorch::Arguments& arguments, const Inputs& inputs);
+  std::shared_ptr<EagerCall> new_call(const libtorch::Arguments& arguments, const Inputs& inputs);
+  std::shared_ptr<EagerCall> describe(const libtorch::Arguments& arguments);
+  std::shared_ptr<EagerCall> find(std::string_view key) const;
+  void keep(std::string_view key, const std::shared_ptr<EagerCall>& call);
 
   Exchange exchange_;
   Interpreter interpreter_;
