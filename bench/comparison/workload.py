@@ -66,10 +66,13 @@ _BUILDERS = {"sd_vae": _sd_vae, "wan_vae": _wan_vae, "hifigan": _hifigan, "dynun
 SUITE = [*_BUILDERS, "resnet50", "efficientnet_b0", "convnext_tiny"]
 # PyTorch has no channels-last format for their 1-D layers.
 ONE_LAYOUT = {"hifigan"}
+# At a GPU's sizes, PyTorch's side takes minutes on a CPU, and tens of gigabytes.
+_CPU_SHAPES = {"sd_vae": [1, 4, 32, 32], "wan_vae": [1, 16, 2, 15, 26]}
 
 
 def build(name: str, device: str) -> Model:
-    return _BUILDERS[name]() if name in _BUILDERS else _of_timm(name, device)
+    model = _BUILDERS[name]() if name in _BUILDERS else _of_timm(name, device)
+    return replace(model, shape=_CPU_SHAPES.get(name, model.shape)) if device == "cpu" else model
 
 
 def _in_layout(tensor: Tensor, layout: str) -> Tensor:
