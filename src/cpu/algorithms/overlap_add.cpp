@@ -118,6 +118,12 @@ class OverlapAddPlan final : public Executable {
                   : static_cast<const Real*>(tensors.bias)[channel * geometry_.bias_stride];
           Real* const line = static_cast<Real*>(tensors.out) + number * to.outer +
                              channel * to.channel + z * to.space[0] + y * to.space[1];
+          if (epilogue_.beta == 0 && epilogue_.activation == Activation::none) {
+            // The compiler vectorizes this loop.
+            for (Index at = 0; at < row.count; ++at)
+              line[(first + at) * to.space[2]] = Real(epilogue_.alpha * sums[at] + bias);
+            return;
+          }
           for (Index at = 0; at < row.count; ++at)
             finish(epilogue_, sums[at], bias, line[(first + at) * to.space[2]]);
         });
