@@ -21,6 +21,8 @@ class HostKernelTest : public ScriptedTest {
         *static_cast<float*>(tensors.out) += error;
         ScriptedBackend::spend(microseconds * 1e-6);
         ++host_runs;
+        const std::span x(static_cast<const float*>(tensors.x), bound.x().element_count());
+        had_negative_x.push_back(std::ranges::min(x) < 0);
       };
     };
     return {.host = std::make_shared<HostKernel>(HostKernel{name, bind})};
@@ -33,6 +35,7 @@ class HostKernelTest : public ScriptedTest {
   static Candidate rival_of(const ChoicePtr& choice) { return choice->rival.value_or(Candidate()); }
 
   int host_runs = 0;
+  std::vector<bool> had_negative_x;
 };
 
 TEST_F(HostKernelTest, TheFasterOneRunsAndTheOtherIsItsRival) {
@@ -69,6 +72,15 @@ TEST_F(HostKernelTest, ItHasToPassTheCheck) {
   EXPECT_EQ(choice->candidate.algorithm, "own");
   EXPECT_THAT(rival_of(choice).reason, HasSubstr("failed the check"));
   EXPECT_NEAR(rival_of(choice).seconds.value_or(0), 50e-6, 1e-9);
+}
+
+TEST_F(HostKernelTest, ACpuTimesAfterAReluAndChecksWithBothSigns) {
+  start();
+  choice_for(with_host(150, 0, "only timed"));
+  EXPECT_THAT(had_negative_x,
+              testing::AllOf(testing::Not(testing::IsEmpty()), testing::Each(false)));
+  choice_for(with_host(50, 0, "also checked"), "x=4x1x80 w=1x1x3");
+  EXPECT_THAT(had_negative_x, testing::Contains(true));
 }
 
 TEST_F(HostKernelTest, ItsErrorLeavesTheEnginesPick) {

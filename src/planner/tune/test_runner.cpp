@@ -13,6 +13,7 @@ namespace {
 
 // Apart from the small seeds that people give to Plan::verify, so that it sees other data.
 constexpr std::uint64_t test_seed = 0x7ace5eed;
+constexpr std::string_view typical = "typical";
 // Tensors so small that this many sets fit the cache are likely to be there in a model too.
 constexpr std::size_t most_sets = 8;
 // Each draw is a run, and a filter gradient with a handful of outputs can still be a long one.
@@ -60,6 +61,12 @@ void TestRunner::make_room(std::size_t workspace_bytes) {
 
 Work TestRunner::work_of(const Executable& plan, bool prepares_filter) {
   make_room(plan.workspace_bytes());
+  // The guards of a CPU's transforms have least to do on uniform data, which would flatter them.
+  if (context_.backend.device() == Device::cpu() && test_tensors_.filling() != typical) {
+    test_tensors_.refill(typical, [](const OperandEntry& entry, std::int64_t elements) {
+      return Pattern::typical(entry.desc.dtype, entry.operand, elements, test_seed);
+    });
+  }
   try {
     if (!rotation_)
       rotation_.emplace(context_.backend, heap_, test_tensors_).outgrow_cache(most_sets);
@@ -83,7 +90,7 @@ Verdict TestRunner::verdict_on(const Executable& plan) {
   const std::int64_t draws = draws_for(test_tensors_.problem());
   Verdict verdict;
   for (std::int64_t draw = 0; draw < draws; ++draw) {
-    if (draws > 1) {
+    if (draws > 1 || test_tensors_.filling() == typical) {
       checker_.reset();
       test_tensors_.redraw(test_seed + draw);
     }

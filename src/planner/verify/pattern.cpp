@@ -52,6 +52,16 @@ Pattern Pattern::integers(DType dtype, Operand operand, std::int64_t elements, s
   return {dtype, std::move(values)};
 }
 
+Pattern Pattern::typical(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed) {
+  std::vector<double> values = random(DType::f64, operand, elements, seed).values_;
+  for (double& value : values) {
+    // The logistic distribution's quantile.
+    value = std::log((1 + value + 0x1p-20) / (1 - value)) / 8;
+    if (operand == Operand::x) value = std::max(value, 0.0);
+  }
+  return {dtype, std::move(values)};
+}
+
 Pattern Pattern::constant(DType dtype, std::int64_t elements, double value) {
   return {dtype, std::vector(std::min(elements, periods[0]), value)};
 }

@@ -19,6 +19,8 @@ class Pattern {
   /// The same, times `largest` and rounded to integers.
   static Pattern integers(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed,
                           double largest);
+  /// As in a network: bell-shaped, and for x after a ReLU.
+  static Pattern typical(DType dtype, Operand operand, std::int64_t elements, std::uint64_t seed);
   static Pattern constant(DType dtype, std::int64_t elements, double value);
   static Pattern not_a_number(DType dtype, std::int64_t elements);
 
