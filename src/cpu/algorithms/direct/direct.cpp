@@ -56,7 +56,8 @@ class Direct final : public EstimatedAlgorithm {
     if (problem.pass() != Pass::backward_filter) {
       const bool is_planar = result.stride[x_axis] == 1;
       const Index step = correlation.along(x_axis).image_step;
-      if (is_planar ? step <= most_pixel_step : step == 1 && channels <= most_narrow_channels) {
+      const Index narrowest = step == 1 ? channels : channels * result.size[group_axis];
+      if (step <= most_pixel_step && (is_planar || narrowest <= most_narrow_channels)) {
         offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, from_dy));
       }
       return offer;
