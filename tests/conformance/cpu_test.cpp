@@ -135,6 +135,7 @@ TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
            {"indirect", "streaming", "x=1x112x4x7 w=112x1x2x2 groups=112 pad=1 layout=nhwc"},
            {"direct", "lanes=pixels", "x=2x3x7x75 w=8x3x3x7 stride=2 pad=3"},
            {"direct", "lanes=pixels", "x=1x2x170 w=7x2x4 stride=4 dilation=6 pad=30:-2"},
+           {"direct", "lanes=pixels", "x=2x2x5x71 w=2x2x3x5 stride=1x3 pad=2 layout=nhwc"},
            {"overlap_add", "planes", "backward_data x=2x3x9x8 w=20x3x3x3 stride=2 pad=1"},
            {"overlap_add", "planes",
             "backward_data x=1x4x5x4x6 w=32x2x2x2x3 groups=2 dilation=2 layout=nhwc"},
@@ -148,6 +149,26 @@ TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
          {"", " bias=1 beta=1 activation=relu6", " alpha=-2 beta=3 activation=silu flip=1"})
       all.check(Problem::parse(text + epilogue), 0);
     EXPECT_GE(all.runs_of(algorithm), 3) << text;
+  }
+}
+
+// Rows end inside a vector or with one, and the last pixels of x may meet no tap.
+TEST_P(SimdTarget, AFilterGradientWithLanesAlongThePixels) {
+  for (const std::string layer :
+       {"x=2x4x301 w=4x1x7 groups=4 pad=3", "x=2x2x3x66 w=3x2x2x3", "x=3x1x6x75 w=2x1x3x4 stride=2",
+        "x=1x4x3x4x90 w=4x2x2x2x3 groups=2 stride=1x2x3 dilation=1x1x2 pad=1x0x5 flip=1",
+        "x=1x1x40 w=1x1x3 pad=0:-7"}) {
+    const std::string text = "backward_filter " + layer;
+    const auto offered = only("direct")[0]->offer(Problem::parse(text)).configs;
+    EXPECT_EQ(std::ranges::count(offered, "lanes=pixels", &Config::name), 1) << text;
+    for (const double cache : {4096.0, cpu::task_cache_bytes()}) {
+      Registry registry;
+      registry.push_back(cpu::make_direct(cache));
+      Harness all(*backend, std::move(registry), Coverage::all);
+      for (const char* rest : {"", " layout=nhwc alpha=-2 beta=3", " dtype=bf16", " dtype=f64"})
+        all.check(Problem::parse(text + rest), 0);
+      EXPECT_GE(all.runs_of("direct"), 4) << text;
+    }
   }
 }
 

@@ -13,7 +13,11 @@ GradientPlan::GradientPlan(Correlation correlation, const Toolkit& tools, const 
       pieces_(pieces),
       slices_(std::min(pieces, ceil_div(blocks.size[x_axis], blocks.block[x_axis]))) {
   blocks_.size[x_axis] = blocks_.block[x_axis] = 1;
-  const double elements = tile_elements(filter_window(0).count, filter_arrangement(tools.lanes));
+  // The epilogue takes whole vectors.
+  const auto vector = static_cast<double>(tools.vector());
+  const double elements =
+      vector *
+      std::ceil(tile_elements(filter_window(0).count, filter_arrangement(tools.lanes)) / vector);
   finishing_room_ = team.own.reserve(elements, tools.real_bytes);
   sum_elements_ = static_cast<Index>(elements);
   sums_ = slices_ == 1 ? team.own.reserve(elements, tools.real_bytes)

@@ -30,6 +30,7 @@ class Toolkit {
   Index bundle() const { return lanes == Lanes::groups ? vector() : 1; }
   /// The result channels in one vector.
   Index channels_per_vector() const { return lanes == Lanes::channels ? vector() : 1; }
+  Index pixels_per_vector() const { return lanes == Lanes::pixels ? vector() : 1; }
 
   /// For a task's tiles. The filters of narrow groups are small, and leave them more of the cache.
   double tile_bytes() const { return (lanes == Lanes::groups ? 1.5 : 1) * cache_bytes; }

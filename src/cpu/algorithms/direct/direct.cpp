@@ -53,15 +53,17 @@ class Direct final : public EstimatedAlgorithm {
             config_of("lanes=groups,wide,large", Lanes::groups, true, from_dy, large_tile_factor));
       }
     }
+    const Index step = correlation.along(x_axis).image_step;
     if (problem.pass() != Pass::backward_filter) {
       const bool is_planar = result.stride[x_axis] == 1;
-      const Index step = correlation.along(x_axis).image_step;
       const Index narrowest = step == 1 ? channels : channels * result.size[group_axis];
       if (step <= most_pixel_step && (is_planar || narrowest <= most_narrow_channels)) {
         offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, from_dy));
       }
       return offer;
     }
+    if (step <= most_pixel_step && channels <= most_narrow_channels)
+      offer.configs.push_back(config_of("lanes=pixels", Lanes::pixels, true, false));
     // It pads dy with zeros, and sums in another order when a NaN in x could meet them.
     if (problem.options().math.allow_transforms &&
         std::ranges::max(problem.options().stride) == 1 && image.size[channel_axis] > channels) {

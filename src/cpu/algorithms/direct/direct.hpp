@@ -17,7 +17,7 @@ struct DirectRecipe {
 /// Forward and backward-data.
 PlanEstimate estimate_direct_sweep(const DirectRecipe& recipe);
 
-/// Backward-filter, with lanes along the channels or the groups.
+/// Backward-filter.
 PlanEstimate estimate_direct_gradient(const DirectRecipe& recipe);
 
 }  // namespace faltung::cpu

@@ -2,9 +2,9 @@
 // with its halo, and every tap reads that tile at an offset of its own.
 #include "algorithm/preparing_plan.hpp"
 #include "cpu/algorithms/direct/direct.hpp"
+#include "cpu/algorithms/direct/row_phases.hpp"
 #include "cpu/tiling/blocking.hpp"
 #include "cpu/tiling/costs.hpp"
-#include "cpu/tiling/halo.hpp"
 #include "cpu/tiling/tasks.hpp"
 
 namespace faltung::cpu {
@@ -15,6 +15,7 @@ struct Sweep : DirectRecipe {
   explicit Sweep(const DirectRecipe& recipe)
       : DirectRecipe(recipe),
         halo(correlation, tools.lanes),
+        row_phases(halo, tools.lanes),
         channels(correlation.shapes.image.size[channel_axis]),
         strip(tools.strip_for(correlation.shapes.result.size[channel_axis])),
         phases(correlation.phase_count()) {
@@ -32,18 +33,15 @@ struct Sweep : DirectRecipe {
     BlockingLimits limits{.bytes = tools.tile_bytes(), .threads = threads};
     for (const Axis axis : spatial_axes)
       size[axis] = ceil_div(size[axis], correlation.along(axis).period);
-    limits.grain[x_axis] = pixels_per_vector();
+    limits.grain[x_axis] = tools.pixels_per_vector();
     limits.grain[group_axis] = tools.bundle();
     limits.grain[channel_axis] = strip;
     limits.most[group_axis] = most_groups;
-    size[x_axis] = round_up(size[x_axis], pixels_per_vector());
+    size[x_axis] = round_up(size[x_axis], tools.pixels_per_vector());
     blocks =
         choose_blocking(size, limits, [&](const Coordinates& block) { return appraise(block); });
   }
 
-  Index pixels_per_vector() const { return tools.lanes == Lanes::pixels ? tools.vector() : 1; }
-  // Lanes need neighbours, so under a stride each row of a tile is sorted into this many phases.
-  Index row_phases() const { return tools.lanes == Lanes::pixels ? halo.per_result(x_axis) : 1; }
   Index strips() const { return ceil_div(blocks.size[channel_axis], strip); }
   Index bundles() const { return blocks.size[group_axis] / tools.bundle(); }
 
@@ -93,9 +91,7 @@ struct Sweep : DirectRecipe {
   }
 
   double image_elements(const Coordinates& block) const {
-    Coordinates size = image_window({.count = block}, 0).count;
-    size[x_axis] = round_up(size[x_axis], row_phases());
-    return tile_elements(size, halo.arrangement());
+    return row_phases.elements(image_window({.count = block}, 0).count);
   }
 
   double sum_elements(const Coordinates& block) const {
@@ -105,7 +101,7 @@ struct Sweep : DirectRecipe {
   }
 
   Appraisal appraise(const Coordinates& block) const {
-    const double pixels = pixels_in(block) / double(pixels_per_vector());
+    const double pixels = pixels_in(block) / double(tools.pixels_per_vector());
     const double results = double(block[channel_axis]) / double(tools.channels_per_vector());
     const double share = visible_share(block);
     const double steps = share * double(stage) * double(taps) / double(phases);
@@ -118,11 +114,9 @@ struct Sweep : DirectRecipe {
     const double per_phase =
         200 + 2 * (pixels + steps) + repeats * (50 + product) + cycles_to_stream(filter_bytes);
     const Parties& shapes = correlation.shapes;
-    // Vectors take every other element, and larger steps go one by one.
-    const double sorting = row_phases() == 1 ? 0 : row_phases() == 2 ? 0.25 : 1;
-    const double per_stage =
-        double(phases) * per_phase + sorting * image_elements(block) +
-        share * cycles_to_move(shapes.image, image_window({.count = block}, 0).count);
+    const Coordinates image = image_window({.count = block}, 0).count;
+    const double per_stage = double(phases) * per_phase + row_phases.cycles_to_sort(image) +
+                             share * cycles_to_move(shapes.image, image);
     return {double(channels) / double(stage) * per_stage +
                 cycles_to_move(shapes.result, correlation.all_phases({.count = block}).count),
             (image_elements(block) + sum_elements(block)) * double(tools.real_bytes) +
@@ -130,6 +124,7 @@ struct Sweep : DirectRecipe {
   }
 
   Halo halo;
+  RowPhases row_phases;
   Index channels;
   Index strip;
   Index phases;
@@ -237,31 +232,9 @@ class SweepPlan final : public PreparingPlan, private Sweep {
     return sums;
   }
 
-  Volume load_in_phases(const Volume& tensor, Window window, Pointer room) const {
-    const Index step = window.step[x_axis];
-    window.count[x_axis] = round_up(window.count[x_axis], row_phases());
-    const Volume tile = make_tile(room, window.count, halo.arrangement());
-    Volume part = tile;
-    part.size[x_axis] = window.count[x_axis] /= row_phases();
-    window.step[x_axis] *= row_phases();
-    for (Index phase = 0; phase < row_phases(); ++phase, window.first[x_axis] += step) {
-      tools.packer.load(tensor, window, part);
-      part.data = part.data + part.size[x_axis];
-    }
-    return tile;
-  }
-
-  // Moves steps from the first tap of their row to their own, in such a tile.
-  void add_taps_in_phases(std::span<Offsets> steps, Index taps, Index row_size) const {
-    for (Index tap = 0; tap < taps; ++tap) {
-      const Index place = tap * halo.per_tap(x_axis);
-      const Index offset = place % row_phases() * (row_size / row_phases()) + place / row_phases();
-      for (Index at = tap; at < std::ssize(steps); at += taps) steps[at].to += offset;
-    }
-  }
-
   Volume load_image(const Volume& tensor, const Window& window, void* scratch) const {
-    if (row_phases() > 1) return load_in_phases(tensor, window, image_.in(scratch));
+    if (row_phases.count() > 1)
+      return row_phases.load(tools.packer, tensor, window, image_.in(scratch));
     // A tensor's strides may crowd its lines into a few sets of the cache, which matters little
     // only if each is used a few times in a row and no more.
     const bool may_stay = halo.is_planar() ? blocks.block[channel_axis] <= 6 : taps == 1;
@@ -300,10 +273,10 @@ class SweepPlan final : public PreparingPlan, private Sweep {
                 const Window& visible, bool accumulates, void* scratch) const {
     const bool swaps = tools.lanes == Lanes::pixels;
     const auto over_pixels = [&](Axis axis) {
-      const Index together = axis == x_axis ? pixels_per_vector() : 1;
+      const Index together = axis == x_axis ? tools.pixels_per_vector() : 1;
       const Index count = sums.size[axis] / together;
       if (count == 1) return Loop{};
-      const Index step = halo.per_result(axis) / (axis == x_axis ? row_phases() : 1);
+      const Index step = halo.per_result(axis) / (axis == x_axis ? row_phases.count() : 1);
       return Loop{count, together * step * image.stride[axis], together * sums.stride[axis]};
     };
     const auto pixels = list_offsets(
@@ -330,7 +303,7 @@ class SweepPlan final : public PreparingPlan, private Sweep {
         filter = filter + visible.first[axis] * in_filter;
         loop.count = std::min(phase.taps, visible.count[axis]);
         loop.from *= loop.count > 1 ? halo.per_tap(axis) : 0;
-        if (axis == x_axis && row_phases() > 1) loop.from = 0;
+        if (axis == x_axis && row_phases.count() > 1) loop.from = 0;
         in_filter *= phase.taps;
       }
       if (swaps) std::swap(loop.from, loop.to);
@@ -338,8 +311,8 @@ class SweepPlan final : public PreparingPlan, private Sweep {
     auto* const table = step_table_.in(scratch).as<Offsets>();
     const auto steps = list_offsets(table, {over_steps[channel_axis], over_steps[z_axis],
                                             over_steps[y_axis], over_steps[x_axis]});
-    if (row_phases() > 1)
-      add_taps_in_phases({table, steps.size()}, over_steps[x_axis].count, image.size[x_axis]);
+    if (row_phases.count() > 1)
+      row_phases.add_taps({table, steps.size()}, &Offsets::to, over_steps[x_axis].count, image);
 
     Multiplication job{start, filter, sums.data, pixels, results, steps, accumulates};
     job.repeats = {sums.size[group_axis] / tools.bundle(),
