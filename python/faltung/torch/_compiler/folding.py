@@ -35,7 +35,7 @@ def scales_results(step: Step, dtype: torch.dtype) -> bool:
 
 
 def has_wide_bias(step: Step, dtype: torch.dtype) -> bool:
-    """On a CPU. A rounded bias is wrong by the same amount in all pixels, which no mean evens out."""
+    """On a CPU. A rounded bias has the same error in all pixels, which no mean evens out."""
     return dtype != torch.float32 and bool(step.terms)
 
 

@@ -181,7 +181,7 @@ class Program:
     ) -> _native.StreamingStep:
         foldings, places = [], []
         for at in steps:
-            w, place, bias, scale = filters[at]
+            w, place, bias, scale, _ = filters[at]
             step = self._recipe.steps[at]
             folding, numbers = folding_of(step, weights, None if scale else w, self._dtype)
             foldings.append(folding)
