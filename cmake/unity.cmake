@@ -1,7 +1,8 @@
-# Most of a build's time goes into reading the same headers for each file. By default each source is a
-# translation unit, and the largest headers of other libraries are precompiled. FALTUNG_UNITY=ON joins
-# the sources of each folder instead. COARSE is for checks: it also takes in subfolders and the Highway
-# kernels, for the baseline SIMD target alone.
+# Most of a build's time goes into reading the same headers for each file, so the sources of each folder
+# are joined. With FALTUNG_UNITY=OFF each source is a translation unit, and the largest headers of other
+# libraries are precompiled. COARSE is for checks: it also takes in subfolders and the Highway kernels,
+# for the baseline SIMD target alone.
+set(FALTUNG_UNITY ON CACHE STRING "Join sources into larger translation units: ON, OFF or COARSE")
 if(FALTUNG_UNITY STREQUAL COARSE)
   add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 endif()
