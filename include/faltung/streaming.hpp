@@ -213,6 +213,8 @@ struct Folding {
   /// For a convolution that takes w as it is. `folded` is then the packed f32 scale of its
   /// epilogue, and the bias has the type of w.
   bool leaves_filter = false;
+  /// The bias is f32 whatever the filter's type. A rounded one has the same error in all pixels.
+  bool has_wide_bias = false;
 };
 
 /// A GPU folds a dozen filters in one launch. Their addresses follow each other.

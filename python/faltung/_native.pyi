@@ -135,7 +135,7 @@ def plan_mean(engine: Engine, device: str, x: _Desc, y: _Desc, /) -> StreamingPl
 def plan_foldings(
     engine: Engine,
     device: str,
-    foldings: Sequence[tuple[_Desc, _Desc, Sequence[_Term], bool, int, Sequence[int], bool]],
+    foldings: Sequence[tuple[_Desc, _Desc, Sequence[_Term], bool, int, Sequence[int], bool, bool]],
     /,
 ) -> StreamingPlan: ...
 def sequence_gains(problems: Sequence[str], /) -> bool: ...

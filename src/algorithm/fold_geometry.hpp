@@ -77,6 +77,7 @@ struct FoldGeometry {
   int upsample[3] = {1, 1, 1};
   int is_upsampled = 0;
   int leaves_filter = 0;
+  int has_wide_bias = 0;
   FoldStrides from;
   FoldStrides to;
 };

@@ -98,6 +98,7 @@ FoldGeometry fold_geometry_of(const Folding& folding) {
   geometry.inputs = folding.is_transposed ? first : int(w[1]);
   geometry.channels = geometry.outputs * int(folding.groups);
   geometry.leaves_filter = folding.leaves_filter ? 1 : 0;
+  geometry.has_wide_bias = folding.has_wide_bias ? 1 : 0;
   const TensorDesc& folded = folding.leaves_filter ? folding.w : folding.folded;
   for (int axis = 2; axis < w.size(); ++axis) {
     geometry.taps[axis + 3 - w.size()] = int(w[axis]);

@@ -49,7 +49,7 @@ inline Dims as_one_image(const TensorDesc& x) {
 /// Whether each element of y follows from the same one of x alone.
 bool is_elementwise(const ImageMap& map);
 
-inline DType bias_type_of(const Folding& folding) {
+inline DType folded_type_of(const Folding& folding) {
   return (folding.leaves_filter ? folding.w : folding.folded).dtype;
 }
 

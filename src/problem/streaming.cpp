@@ -278,13 +278,16 @@ class StreamingTable {
     const std::int64_t channels = folding.is_transposed ? w[1] * folding.groups : w[0];
     for (const ChannelTerm& term : folding.terms) add_term(term, channels);
     const TensorDesc& folded = folding.folded;
+    const auto add_bias = [&](DType of_filter) {
+      const DType type = folding.has_wide_bias ? DType::f32 : of_filter;
+      add("the folded bias", {type, channels, 1, int(size_of(type))}, 1, 1, true);
+    };
     if (folding.leaves_filter) {
       add("the scale", folded, 1, 1, true);
       expect_tensor("the scale", folded, DType::f32, channels);
       if (!is_packed(folded, Layout::nchw) || folded_shape(folding) != w)
         reject("got a scale with gaps or an upsampling, expected neither when the filter is left");
-      const DType type = folding.w.dtype;
-      return add("the folded bias", {type, channels, 1, int(size_of(type))}, 1, 1, true);
+      return add_bias(folding.w.dtype);
     }
     add_filter("the folded filter", folded, true);
     expect_tensor("the folded filter", folded, folded.dtype, folded_shape(folding));
@@ -292,7 +295,7 @@ class StreamingTable {
       reject("the folded filter has strides {}, expected an address for each element",
              to_string(folded.strides));
     }
-    add("the folded bias", {folded.dtype, channels, 1, int(size_of(folded.dtype))}, 1, 1, true);
+    add_bias(folded.dtype);
   }
 };
 

@@ -235,6 +235,22 @@ TEST_P(Streaming, AFoldCanLeaveTheFilter) {
   EXPECT_THAT(bias.values(), testing::ElementsAre(0.5, 0.5, 1));
 }
 
+TEST_P(Streaming, AFoldCanKeepItsBiasInF32) {
+  const TensorDesc w = image_of_shape(DType::bf16, {2, 8, 1});
+  const TensorDesc vector = TensorDesc::packed(DType::bf16, 2);
+  const Folding folding{.w = w,
+                        .folded = w,
+                        .terms = {{ChannelTerm::Kind::add, vector, 0x1p-12}},
+                        .has_wide_bias = true};
+  const Values weights = place_random(w);
+  place(vector, {1, 2});
+  const GuardedTensor& folded = place(w);
+  const GuardedTensor& bias = place(TensorDesc::packed(DType::f32, 2));
+  run(std::vector{folding});
+  EXPECT_EQ(folded.values(), weights);
+  EXPECT_THAT(bias.values(), testing::ElementsAre(1 + 0x1p-12, 2 + 0x1p-12));
+}
+
 // A folded filter is right if its convolution equals the steps that it stands for.
 Values convolved(const Dims& image, const Values& x, const Dims& filter, const Values& w,
                  const Options& options, bool is_transposed) {

@@ -170,9 +170,12 @@ class BlockCase {
 
 class BlockHarness {
  public:
-  BlockHarness(std::unique_ptr<Backend> backend, Registry registry) : backend_(std::move(backend)) {
-    std::erase_if(registry,
-                  [](const auto& one) { return one->is_vendors() || one->name() == "fft"; });
+  /// Of the algorithms on NVIDIA's libraries, it runs only the one named `library`.
+  BlockHarness(std::unique_ptr<Backend> backend, Registry registry, std::string_view library = "")
+      : backend_(std::move(backend)) {
+    std::erase_if(registry, [&](const auto& one) {
+      return (one->is_vendors() || one->name() == "fft") && one->name() != library;
+    });
     for (const auto& one : registry) algorithms_.push_back(one.get());
     bench_ = std::make_unique<Workbench>(*backend_, std::move(registry));
   }
@@ -343,6 +346,28 @@ TEST_P(GpuWholeBlocks, OwnKernelsOnEachFusedPart) {
   }
   for (const char* name : {"grouped", "thin", "depthwise", "toeplitz"})
     EXPECT_GT(harness->runs_of(name), 0) << name;
+}
+
+TEST_P(GpuWholeBlocks, AScaleAndABiasInF32) {
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  harness = std::make_unique<BlockHarness>(std::move(backend), std::move(registry), "cudnn");
+  const std::string kind =
+      std::array{"dtype=bf16", "dtype=f16", "dtype=f16 beta=1", "dtype=bf16 beta=1"}.at(GetParam());
+  for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
+           {"dense", "x=2x32x11x30 w=72x32x3x3 pad=1"},
+           {"pointwise", "x=2x72x10x12 w=264x72x1x1"},
+           {"grouped", "x=2x32x11x30 w=32x8x3x3 groups=4 pad=1"},
+           {"thin", "x=2x3x20x24 w=40x3x3x3"},
+           {"depthwise", "x=2x24x20x24 w=24x1x3x3 groups=24 pad=1"},
+           {"cudnn", "x=2x64x11x30 w=64x64x3x3 pad=1"}}) {
+    const int runs = harness->runs_of(name);
+    harness->check(
+        Problem::parse(fmt::format(
+            "{} {} layout=nhwc scale=1 scale_dtype=f32 bias=1 bias_dtype=f32 activation=relu", text,
+            kind)),
+        GetParam(), name);
+    EXPECT_GT(harness->runs_of(name), runs) << text;
+  }
 }
 
 TEST_P(GpuWholeBlocks, OwnKernelsOnTheBlocksOfTraining) {

@@ -1,13 +1,17 @@
 """Inference in bf16 on a CPU. The kernels run on any, whether or not they would gain there."""
 
-import copy
-
 import faltung.torch
 import pytest
 import timm
 import torch
 from faltung.torch._compiler.devices import TRAITS
-from test_torch_compiler_gpu import Decoder, InvertedBottleneck, compiled, expect_as_near_as_pytorch
+from test_torch_compiler_gpu import (
+    Decoder,
+    InvertedBottleneck,
+    compiled,
+    expect_as_near_as_pytorch,
+    expect_no_shared_error,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -62,15 +66,4 @@ def test_a_classifier_runs_on_indirect():
 @pytest.mark.parametrize("groups", [1, 32])
 @pytest.mark.parametrize("casts", [False, True])
 def test_a_folded_norm_adds_no_error_that_all_pixels_share(groups, casts):
-    norm = torch.nn.BatchNorm2d(32)
-    for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-        values.uniform_(0.5, 2)
-    model = torch.nn.Sequential(torch.nn.Conv2d(32, 32, 3, groups=groups, bias=False), norm).eval()
-    x = torch.randn(1, 32, 64, 64).to(torch.bfloat16, memory_format=torch.channels_last)
-    model, x = (model, x.float()) if casts else (model.bfloat16(), x)
-    exact = copy.deepcopy(model).double()(x.double())
-    with torch.autocast("cpu", torch.bfloat16, casts):
-        error, pytorchs = compiled(model)(x) - exact, model(x) - exact
-    assert error.norm() <= pytorchs.norm()
-    # A bias in bf16 would leave about half of the error in each channel's mean.
-    assert error.mean((2, 3)).std() < 0.1 * error.std()
+    expect_no_shared_error("cpu", groups, casts)

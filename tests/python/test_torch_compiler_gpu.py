@@ -58,6 +58,21 @@ def expect_as_near_as_pytorch(result, model, x):
     assert (result - exact).norm() <= 1.1 * (own - exact).norm() + 2e-6 * exact.norm()
 
 
+def expect_no_shared_error(device, groups, casts, **settings):
+    norm = nn.BatchNorm2d(32)
+    for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        values.uniform_(0.5, 2)
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, groups=groups, bias=False), norm).eval().to(device)
+    x = torch.randn(1, 32, 64, 64).to(device, torch.bfloat16, memory_format=torch.channels_last)
+    model, x = (model, x.float()) if casts else (model.bfloat16(), x)
+    exact = copy.deepcopy(model).double()(x.double())
+    with torch.autocast(device, torch.bfloat16, casts):
+        error, pytorchs = compiled(model, **settings)(x) - exact, model(x) - exact
+    assert error.norm() <= pytorchs.norm()
+    # A bias in bf16 would leave about half of the error in each channel's mean.
+    assert error.mean((2, 3)).std() < 0.1 * error.std()
+
+
 def fused():
     summary = faltung.torch.summary()
     assert not summary.unfused
@@ -84,6 +99,14 @@ def test_a_decoder_is_no_further_from_float64_than_in_pytorch(gpu_or_stand_in, k
         "dilated.1": "leaky_relu before it, bias, residual",
         "head.1": "instance norm before it, bias",
     }
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_folded_norm_adds_no_error_that_all_pixels_share(gpu_or_stand_in, groups, casts, freezes):
+    expect_no_shared_error(gpu_or_stand_in, groups, casts, options={"freezing": freezes})
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "autocast", "cuda graphs"])

@@ -119,6 +119,7 @@ class BlockGenerator {
     }
     if (dtype_ == DType::f64) return;
     if (chance(35)) operands_.scale = coefficients(output[1], any_type());
+    if (operands_.scale && operands_.bias) operands_.bias = coefficients(output[1], any_type());
     if (is_packed(plain_output, Layout::nhwc) && chance(35)) return add_saved(output);
     if (chance(35)) {
       options_.norm = {static_cast<NormKind>(1 + below(3)), 1e-3, chance(50) ? 1 : 2.5};
@@ -161,6 +162,10 @@ std::vector<std::pair<std::string, std::string>> training_blocks() {
       {"pointwise", "backward_data x=3x200x9x11 w=72x200x1x1" + after + "gelu"},
       {"pointwise", "backward_data x=9x72x50x41 w=16x72x1x1" + residual},
       {"pointwise", "backward_filter x=5x136x19x11 w=40x136x1x1" + before + "hardswish"},
+      {"pointwise", "x=5x72x19x11 w=264x72x1x1 bias=1 statistics=8" + sample + "silu"},
+      {"pointwise", "x=70x16x20x13 w=40x16x1x1" + statistics + sample + "relu"},
+      {"pointwise", "backward_data x=70x136x9x15 w=24x136x1x1 beta=1" + instance + "leaky_relu"},
+      {"pointwise", "backward_filter x=37x136x6x8 w=40x136x1x1" + sample + "relu"},
       {"dense", "x=5x48x5x6 w=72x48x3x3 pad=1" + statistics + before + "relu"},
       {"dense", "x=2x32x5x9x20 w=32x32x3x3x3 pad=1 bias=1 statistics=32" + sample + "leaky_relu"},
       {"dense", "backward_data x=5x72x7x7 w=32x72x3x3 pad=1" + residual},
@@ -176,6 +181,10 @@ std::vector<std::pair<std::string, std::string>> training_blocks() {
       {"thin", "x=3x3x30x34 w=40x3x3x3 stride=2 pad=1" + statistics},
       {"thin", "backward_data x=2x32x6x9x16 w=3x32x1x1x1" + instance + "leaky_relu"},
       {"thin", "backward_filter x=2x32x6x9x16 w=3x32x1x1x1" + sample + "leaky_relu"},
+      {"thin", "x=3x40x21x34 w=6x40x3x3 pad=1" + statistics + before + "relu"},
+      {"thin", "x=3x8x21x34 w=40x8x3x3 pad=1 statistics=5" + sample + "silu"},
+      {"thin", "backward_data x=3x4x22x34 w=32x4x3x3 pad=1 stride=2 beta=1" + instance + "relu"},
+      {"thin", "backward_filter x=3x6x21x34 w=40x6x3x3 pad=1" + before + "relu"},
       {"depthwise", "x=9x40x30x33 w=40x1x3x3 groups=40 pad=1" + statistics + before + "silu"},
       {"depthwise", "x=2x328x9x12 w=328x1x5x5 groups=328 pad=2 stride=2 statistics=8"},
       {"depthwise",

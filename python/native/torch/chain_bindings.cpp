@@ -15,8 +15,8 @@ using PlaceFields = std::array<std::size_t, 3>;
 // The type's name, the shape, the strides and the alignment.
 using DescFields = std::tuple<std::string, Integers, Integers, int>;
 using TermFields = std::tuple<std::string, std::optional<DescFields>, double>;
-using FoldingFields =
-    std::tuple<DescFields, DescFields, std::vector<TermFields>, bool, std::int64_t, Integers, bool>;
+using FoldingFields = std::tuple<DescFields, DescFields, std::vector<TermFields>, bool,
+                                 std::int64_t, Integers, bool, bool>;
 
 ChainPlace place_from(const PlaceFields& fields) { return {fields[0], fields[1], fields[2]}; }
 
@@ -37,10 +37,11 @@ std::optional<TensorDesc> desc_from(const std::optional<DescFields>& fields) {
 }
 
 Folding folding_from(const FoldingFields& fields) {
-  const auto& [w, folded, terms, is_transposed, groups, upsample, leaves_filter] = fields;
+  const auto& [w, folded, terms, is_transposed, groups, upsample, leaves_filter, has_wide_bias] =
+      fields;
   Folding folding{
-      desc_from(w), desc_from(folded), {}, is_transposed, groups, dims_from("upsample", upsample),
-      leaves_filter};
+      desc_from(w),  desc_from(folded), {}, is_transposed, groups, dims_from("upsample", upsample),
+      leaves_filter, has_wide_bias};
   for (const auto& [kind, values, number] : terms) {
     folding.terms.push_back(
         {enum_named<ChannelTerm::Kind>("a term", kind, {"add", "sub", "mul", "div", "root"}),

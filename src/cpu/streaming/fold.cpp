@@ -45,10 +45,14 @@ float sum_of_sources(const FoldTask& task, const void* w, int first, const int (
 }
 
 template <class To>
-void fold_channel(const FoldTask& task, int channel, const void* w, void* result, To* bias) {
+void fold_channel(const FoldTask& task, int channel, const void* w, void* result, void* bias) {
   const FoldGeometry& geometry = task.geometry;
   const ChannelMap map = map_of_channel(task.terms, channel);
-  bias[channel] = narrow_to<To>(map.shift);
+  if (geometry.has_wide_bias != 0) {
+    static_cast<float*>(bias)[channel] = float(map.shift);
+  } else {
+    static_cast<To*>(bias)[channel] = narrow_to<To>(map.shift);
+  }
   if (geometry.leaves_filter != 0) {
     static_cast<float*>(result)[channel] = float(map.scale);
     return;
@@ -84,9 +88,7 @@ void run_fold_task(FoldTask task, Addresses& rest) {
   const bool is_large = Index{geometry.channels} * geometry.inputs >= least_weights_for_threads;
 #pragma omp parallel for schedule(static) num_threads(team_size()) if (is_large)
   for (int channel = 0; channel < geometry.channels; ++channel) {
-    visit_element(task.to, [&]<class To>(To) {
-      fold_channel(task, channel, w, folded, static_cast<To*>(bias));
-    });
+    visit_element(task.to, [&]<class To>(To) { fold_channel<To>(task, channel, w, folded, bias); });
   }
 }
 
@@ -98,7 +100,7 @@ StreamingPass plan_pass(const std::vector<Folding>& foldings) {
     FoldTask& task = tasks.emplace_back(FoldTask{fold_geometry_of(folding),
                                                  {},
                                                  static_cast<StoredAs>(folding.w.dtype),
-                                                 bias_type_of(folding)});
+                                                 folded_type_of(folding)});
     for (const ChannelTerm& term : folding.terms) task.terms.push_back(fold_term_of(term));
   }
   return {0, [tasks](Addresses addresses, void* /*workspace*/, Stream /*stream*/) {

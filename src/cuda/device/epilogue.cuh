@@ -155,6 +155,9 @@ void finish(const Epilogue& epilogue, Real sum, const Element* bias, Element& ou
   out = Element(epilogue.activation == Activation::relu ? rectify(result) : result);
 }
 
+template <class Element, EpilogueKind Kind>
+using BiasType = typename Choice<Kind.has_wide_bias != 0, float, Element>::Type;
+
 template <class Real>
 struct ChannelTerms {
   /// With alpha.
@@ -176,7 +179,7 @@ class EpilogueOp {
   Real slope() const { return Real(arguments_.epilogue.slope); }
 
   Real bias_of(int channel) const {
-    const auto* biases = static_cast<const Element*>(arguments_.bias);
+    const auto* biases = static_cast<const BiasType<Element, Kind>*>(arguments_.bias);
     return biases == nullptr ? Real(0) : Real(biases[channel * arguments_.bias_stride]);
   }
 

@@ -79,6 +79,7 @@ struct EpilogueKind {
   /// As the sums leave their registers.
   int activation = 0;
   int has_scale = 0;
+  int has_wide_bias = 0;
   /// The rest is done as a finished tile leaves shared memory.
   int has_addend = 0;
   int norm = 0;

@@ -89,7 +89,7 @@ StreamingPass plan_pass(Gpu& gpu, const std::vector<Folding>& foldings) {
   std::vector<FoldLaunch> launches;
   for (const Folding& folding : foldings) {
     const std::string function = fmt::format("fold_filters<{}, {}>", device_type(folding.w.dtype),
-                                             device_type(bias_type_of(folding)));
+                                             device_type(folded_type_of(folding)));
     if (launches.empty() || launches.back().function != function ||
         launches.back().jobs == most_fold_jobs ||
         launches.back().blocks >= most_blocks_before_a_job) {

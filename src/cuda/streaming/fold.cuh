@@ -136,7 +136,11 @@ void fold_filters(const FoldArguments& arguments) {
   if (threadIdx.x < row_count) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);
-    static_cast<To*>(job.bias)[channel] = To(static_cast<float>(map.shift));
+    if (geometry.has_wide_bias != 0) {
+      static_cast<float*>(job.bias)[channel] = static_cast<float>(map.shift);
+    } else {
+      static_cast<To*>(job.bias)[channel] = To(static_cast<float>(map.shift));
+    }
     if (geometry.leaves_filter != 0)
       static_cast<float*>(job.folded)[channel] = static_cast<float>(map.scale);
     const auto start_in = [&](const FoldStrides& strides) {

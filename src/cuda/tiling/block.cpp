@@ -68,6 +68,7 @@ void add_tiled_epilogue(const Problem& problem, TiledBlock& block) {
       options.beta != 0 ? 1 : 0,
       activates_last ? 0 : int(options.activation),
       parts.scale ? 1 : 0,
+      parts.wide_bias ? 1 : 0,
       parts.addend ? 1 : 0,
       int(options.norm.kind),
       activates_last ? int(options.activation) : 0,

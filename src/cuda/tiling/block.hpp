@@ -18,7 +18,8 @@ inline constexpr BlockParts staged_parts{.input_activation = true,
                                          .addend = true,
                                          .norm = true,
                                          .statistics = true,
-                                         .activation_gradient = true};
+                                         .activation_gradient = true,
+                                         .wide_bias = true};
 
 /// Its arguments have no addresses.
 struct TiledBlock {

@@ -7,7 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.torch._compiler.folding import has_wide_bias, needs_folding, scales_results
+from faltung.torch._compiler.folding import (
+    bias_type_of,
+    epilogue_of,
+    has_wide_bias,
+    leaves_filter,
+    needs_folding,
+    scales_results,
+)
 from faltung.torch._compiler.memory import Place, aligned
 from faltung.torch._compiler.steps import Recipe, Step
 from faltung.torch._geometry import Operand
@@ -88,7 +95,8 @@ def filters_of_each_call(
 ) -> Filters:
     """Those that need it are folded a few at a time, into the shared bytes that no value has then.
 
-    They lie from the end downwards. One without room stays as it is, and its results are scaled.
+    They lie from the end downwards. One without room, or in a half type, stays as it is, and its
+    results are scaled.
     """
     shapes, first_weight = [one.shape for one in weights], shared.base + 1
     by_step: dict[int, Filter] = {}
@@ -102,12 +110,17 @@ def filters_of_each_call(
         by_step[at] = Filter(Operand.of(-1, weights[number]), Place(first_weight + number), bias)
         if not needs_folding(step, weights, dtype):
             continue
+        by_step[at] = by_step[at]._replace(has_wide_bias=has_wide_bias(step, dtype))
+        if ready := epilogue_of(step, weights, dtype):
+            scale, bias = (Place(first_weight + ready[one]) for one in (0, -1))
+            by_step[at] = by_step[at]._replace(bias=bias, scale=scale)
+            continue
         w = with_inputs_last(step.filter_shape(shapes), step.geometry.transposed)
-        one = _Folded(
-            w, *(aligned(count * dtype.itemsize) for count in (math.prod(w.shape), channels))
-        )
-        if value_ends[at] + one.bytes > end and _may_leave_filter(
-            step, weights[number], results[at].shape, dtype
+        bias_bytes = aligned(channels * bias_type_of(step, dtype).itemsize)
+        one = _Folded(w, aligned(math.prod(w.shape) * dtype.itemsize), bias_bytes)
+        if leaves_filter(step, weights[number], dtype) or (
+            value_ends[at] + one.bytes > end
+            and _may_leave_filter(step, weights[number], results[at].shape, dtype)
         ):
             one = one._replace(w=None, filter_bytes=aligned(channels * torch.float32.itemsize))
         folded[at] = one
@@ -125,7 +138,6 @@ def filters_of_each_call(
         folds.setdefault(first, []).append(at)
         cached, offset = cached + read, offset - one.bytes
         place, bias = (shared._replace(offset=offset + skip) for skip in (0, one.filter_bytes))
-        by_step[at] = (
-            Filter(one.w, place, bias) if one.w else by_step[at]._replace(bias=bias, scale=place)
-        )
+        given = by_step[at]._replace(bias=bias)
+        by_step[at] = given._replace(w=one.w, place=place) if one.w else given._replace(scale=place)
     return Filters(by_step, folds, end if folds else 0)

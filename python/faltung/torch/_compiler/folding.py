@@ -24,19 +24,45 @@ def vector_of(weight: Tensor) -> Any:
     return Operand.packed(0, [weight.numel()]).described(weight.dtype)
 
 
+def epilogue_of(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> list[int]:
+    """The numbers of any scale and of the bias, if the terms are those of an epilogue as it is."""
+    kinds = [term.kind for term in step.all_terms() if term.constant == 0]
+    number, *vectors = step.weights()
+    channels = step.channels([one.shape for one in weights])
+    is_ready = (
+        kinds in (["add"], ["mul", "add"])
+        and len(kinds) == len(step.terms) == len(vectors)
+        and weights[number].dtype == dtype
+        and has_wide_bias(step, dtype)
+        and not step.upsample
+        and all(weights[one].dtype == torch.float32 for one in vectors)
+        and all(weights[one].numel() == channels for one in vectors)
+    )
+    return vectors if is_ready else []
+
+
 def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
     has_casts = any(weights[number].dtype != dtype for number in step.weights())
     return step.kind == "convolution" and bool(step.terms or step.upsample or has_casts)
 
 
 def scales_results(step: Step, dtype: torch.dtype) -> bool:
-    """On a CPU, so that a filter in a half type has the values that it has in PyTorch."""
+    """So that a filter in a half type has the values that it has in PyTorch."""
     return dtype != torch.float32 and step.has_factors() and not step.upsample
 
 
 def has_wide_bias(step: Step, dtype: torch.dtype) -> bool:
-    """On a CPU. A rounded bias has the same error in all pixels, which no mean evens out."""
+    """A rounded bias has the same error in all pixels, which no mean evens out."""
     return dtype != torch.float32 and bool(step.terms)
+
+
+def bias_type_of(step: Step, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if has_wide_bias(step, dtype) else dtype
+
+
+def leaves_filter(step: Step, w: Tensor, dtype: torch.dtype) -> bool:
+    """On a GPU. A filter that has to be cast takes its scale first, and so is rounded just once."""
+    return has_wide_bias(step, dtype) and w.dtype == dtype and not step.upsample
 
 
 def folding_of(
@@ -56,15 +82,19 @@ def folding_of(
     result = folded.described(dtype) if folded else scale.described(torch.float32)
     geometry = is_transposed, step.geometry.groups, step.upsample or (1,)
     given = Operand.of(0, w).described(w.dtype)
-    return (given, result, described, *geometry, folded is None), step.weights()
+    forms = folded is None, has_wide_bias(step, dtype)
+    return (given, result, described, *geometry, *forms), step.weights()
 
 
 def fold_into(step: Step, weights: Sequence[Tensor], w: Tensor, bias: Tensor) -> None:
-    """A `w` with one axis takes the scale of the results."""
+    """A `w` with one axis takes the scale of the results. The bias is of `bias_type_of`."""
     given = list(weights)
     for number in step.weights():
         given[number] = readable(weights[number], number not in step.weights()[1:])
-    folding, numbers = folding_of(step, given, Operand.of(0, w) if w.dim() > 1 else None, w.dtype)
+    if w.dim() > 1:
+        folding, numbers = folding_of(step, given, Operand.of(0, w), w.dtype)
+    else:
+        folding, numbers = folding_of(step, given, None, given[step.weights()[0]].dtype)
     addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
     plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
     fold = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
@@ -76,14 +106,12 @@ def fold_on_cpu(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """A contiguous filter, a bias and any scale of the results, in memory of their own."""
     shapes, number = [one.shape for one in weights], step.weights()[0]
-    # The engine gives a bias the type of its filter.
-    folded_type = torch.float32 if has_wide_bias(step, dtype) else dtype
     given = weights[number].detach()
-    w = given.new_empty(step.filter_shape(shapes), dtype=folded_type)
-    bias = w.new_empty(step.channels(shapes))
+    w = given.new_empty(step.filter_shape(shapes), dtype=dtype)
+    bias = w.new_empty(step.channels(shapes), dtype=bias_type_of(step, dtype))
     if not scales_results(step, dtype):
         fold_into(step, weights, w, bias)
-        return w.to(dtype), bias, None
+        return w, bias, None
     scale = torch.empty_like(bias)
     fold_into(step, [*weights[:number], w.copy_(given), *weights[number + 1 :]], scale, bias)
-    return w.to(dtype), bias, scale
+    return w, bias, scale

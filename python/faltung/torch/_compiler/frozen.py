@@ -16,7 +16,13 @@ from faltung.torch._compiler.block import Block
 from faltung.torch._compiler.chains import is_argument, with_numbers
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.filters import with_inputs_last
-from faltung.torch._compiler.folding import fold_into, needs_folding
+from faltung.torch._compiler.folding import (
+    bias_type_of,
+    fold_into,
+    has_wide_bias,
+    leaves_filter,
+    needs_folding,
+)
 from faltung.torch._compiler.nodes import type_of
 from faltung.torch._compiler.steps import PixelNorm, Step
 
@@ -26,13 +32,14 @@ class _Fold(NamedTuple):
     dtype: torch.dtype
 
     def new_results(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """The filter, or else the scale of the results, and the bias."""
         like = weights[self.step.weights()[0]]
-        w = with_inputs_last(like.shape, self.step.geometry.transposed)
         channels = self.step.channels([one.shape for one in weights])
-        return [
-            like.new_empty_strided(w.shape, w.strides, dtype=self.dtype),
-            like.new_empty(channels, dtype=self.dtype),
-        ]
+        bias = like.new_empty(channels, dtype=bias_type_of(self.step, self.dtype))
+        if leaves_filter(self.step, like, self.dtype):
+            return [torch.empty_like(bias), bias]
+        w = with_inputs_last(like.shape, self.step.geometry.transposed)
+        return [like.new_empty_strided(w.shape, w.strides, dtype=self.dtype), bias]
 
 
 class _Kept(NamedTuple):
@@ -72,7 +79,14 @@ class FrozenFilters:
                     inputs[-1].meta["val"] = example
                     self.examples.append(example)
                 folds[fold] = inputs[-2:]
-            (block.filter, block.bias), block.terms = folds[fold], []
+            first, bias = folds[fold]
+            block.bias, block.terms = None, [("add", bias, 0.0)]
+            if first.meta["val"].dim() == 1:
+                block.terms.insert(0, ("mul", first, 0.0))
+            elif has_wide_bias(step, dtype):
+                block.filter = first
+            else:
+                block.filter, block.bias, block.terms = first, bias, []
         self._folds = list(folds)
         # One compiled graph serves all models of a class, so these go by the weights' addresses.
         self._kept: dict[tuple[int, ...], _Kept] = {}

@@ -245,7 +245,8 @@ std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu) {
                                                       .scale = true,
                                                       .statistics = true,
                                                       .activation_gradient = true,
-                                                      .bias_gradient = true});
+                                                      .bias_gradient = true,
+                                                      .wide_bias = true});
 }
 
 }  // namespace faltung::cuda

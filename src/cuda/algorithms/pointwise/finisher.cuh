@@ -15,6 +15,7 @@ class PointwiseFinisher {
   static constexpr EpilogueKind kind = Shape.epilogue_kind;
   static constexpr bool is_gradient = kind.saved_tensors != 0;
   static constexpr bool has_statistics = kind.has_statistics();
+  static constexpr bool is_by_sample = Shape.finishes_by_sample != 0;
   static constexpr int columns = Shape.columns;
   static constexpr int run = 16 / sizeof(Element);
   static constexpr int piece = panel_width / sizeof(Element);
@@ -39,15 +40,18 @@ class PointwiseFinisher {
   /// With the block's first job.
   __forceinline__ void begin(const Job& job) const {
     if constexpr (is_gradient) {
-      for (int column = thread(); column < job.columns.end - job.columns.first;
-           column += warpgroup_threads) {
-        const auto norm = SavedNorm<1>::load(arguments_.saved, 0, job.columns.first + column);
-        table()[column] = norm.means.at[0];
-        table()[columns + column] = norm.scales.at[0];
-        table()[2 * columns + column] = norm.shifts.at[0];
-      }
+      if constexpr (!is_by_sample) fill_table(job);
       prefetch(job);
     }
+  }
+
+  /// With each job, if it goes by sample.
+  __forceinline__ void begin_again(const Job& job) {
+    sync_warpgroup(warpgroup_);
+    if constexpr (is_gradient) fill_table(job);
+    rows_ = 0;
+#pragma unroll
+    for (auto& total : totals_) total = {};
   }
 
   /// Brings what a job will read as far as the L2 cache, two threads to a row.
@@ -110,7 +114,8 @@ class PointwiseFinisher {
     rows_ += rows < 0 ? 0 : smaller(rows, warpgroup_rows);
   }
 
-  /// With any of the block's jobs. The warps' totals meet in the memory of the piece.
+  /// With any of the block's jobs, or by sample with each. The warps' totals meet in the memory of
+  /// the piece.
   __forceinline__ void leave(const Job& job) const {
     constexpr int warps = warpgroup_threads / warp_size;
     auto* const of_warps =
@@ -125,8 +130,8 @@ class PointwiseFinisher {
                                                                   own.products[i % Totals::kept]};
     }
     sync_warpgroup(warpgroup_);
-    const Index slot =
-        blockIdx.x / arguments_.column_tiles.value * pointwise_warpgroups + warpgroup_;
+    const Index tile = is_by_sample ? job.row_tile : blockIdx.x / arguments_.column_tiles.value;
+    const Index slot = tile * pointwise_warpgroups + warpgroup_;
     for (int column = thread(); column < job.columns.end - job.columns.first;
          column += warpgroup_threads) {
       Moments total{};
@@ -136,7 +141,7 @@ class PointwiseFinisher {
         total = {total.sum + one.at[0], total.squares + one.at[1]};
       }
       const float pivot = has_statistics && rows_ > 0 ? table()[column] : 0;
-      arguments_.moments.at(0, job.columns.first + column, slot) =
+      arguments_.moments.at(is_by_sample ? job.sample : 0, job.columns.first + column, slot) =
           moments_around(pivot, rows_, total.sum, total.squares);
     }
   }
@@ -158,6 +163,17 @@ class PointwiseFinisher {
     constexpr int offset = Shape.output_bytes();
     constexpr int floats = Shape.finisher_floats();
     return reinterpret_cast<float*>(memory_ + offset) + warpgroup_ * floats;
+  }
+
+  __forceinline__ void fill_table(const Job& job) const {
+    for (int column = thread(); column < job.columns.end - job.columns.first;
+         column += warpgroup_threads) {
+      const auto norm =
+          SavedNorm<1>::load(arguments_.saved, job.sample, job.columns.first + column);
+      table()[column] = norm.means.at[0];
+      table()[columns + column] = norm.scales.at[0];
+      table()[2 * columns + column] = norm.shifts.at[0];
+    }
   }
 
   __forceinline__ Vector<float, run> in_table(int first) const {

@@ -53,13 +53,14 @@ class PointwiseOutput {
 
   /// This thread's part. They arrive while the products run.
   __forceinline__ Biases fetch_biases(const Job& job) const {
-    const auto* data = static_cast<const Element*>(arguments_.bias);
+    using Bias = BiasType<Element, Shape.epilogue_kind>;
+    const auto* data = static_cast<const Bias*>(arguments_.bias);
     Biases biases;
     int column = job.columns.first + static_cast<int>(threadIdx.x % warpgroup_threads);
 #pragma unroll
     for (float (&own)[terms] : biases.at) {
       const bool present = data != nullptr && column < job.columns.end;
-      own[0] = Vector<Element, 1>::load(data + column * arguments_.bias_stride, present).at[0];
+      own[0] = Vector<Bias, 1>::load(data + column * arguments_.bias_stride, present).at[0];
       if constexpr (terms > 1)
         own[1] = read_coefficient(arguments_.scale, 0, smaller(column, job.columns.end - 1), 1);
       column += warpgroup_threads;

@@ -48,8 +48,11 @@ class PointwisePlan final : public Executable {
     if (layout.a_tiles) map_a_ = gpu.mapper_for(*layout.a_tiles);
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
     if (layout.shape.epilogue_kind.has_moments == 0) return;
-    totals_.emplace(
-        totals_of_sweep(gpu, c, 1, blocks_ / arguments_.column_tiles.value * pointwise_warpgroups));
+    const bool is_by_sample = layout.shape.finishes_by_sample != 0;
+    const Index tiles =
+        is_by_sample ? arguments_.sample_tiles.value : blocks_ / arguments_.column_tiles.value;
+    totals_.emplace(totals_of_sweep(gpu, c, is_by_sample ? c.out.image.batch : 1,
+                                    tiles * pointwise_warpgroups));
   }
 
   std::size_t workspace_bytes() const override { return totals_ ? totals_->moment_bytes() : 0; }
@@ -99,6 +102,14 @@ Problem with_turned_filter(const Problem& problem) {
   return with_filter(problem, w);
 }
 
+bool tiles_by_sample(const Correlation& c) {
+  return !c.is_gradient() && (c.block.is_per_sample || c.block.prologue_kind.is_per_sample != 0);
+}
+
+int sample_pixels_of(const Correlation& c, const Matrices& matrices) {
+  return matrices.a.argument.walks[c.is_gradient() ? 1 : 0].count / c.in.image.batch;
+}
+
 struct PointwiseParams {
   int columns;
   int buffers;
@@ -137,8 +148,9 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
   bool is_narrow(const Sheet& sheet) const { return sheet.run * sheet.spread * bytes() < 16; }
 
   int tile_count(int columns) const {
-    return ceil_div(all_columns(), columns) *
-           ceil_div(matrices_.a.argument.walks[0].count, pointwise_rows);
+    const int samples = tiles_by_sample(c_) ? c_.in.image.batch : 1;
+    return ceil_div(all_columns(), columns) * samples *
+           ceil_div(matrices_.a.argument.walks[0].count / samples, pointwise_rows);
   }
 
   /// As few as finish the jobs in as few turns.
@@ -186,7 +198,8 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
                          .has_gaps = gaps.empty() ? 0 : 1,
                          .epilogue_kind = c_.epilogue_kind(),
                          .prologue = prologue,
-                         .prologue_channels = has_table ? all_rounds() * depth() : 0};
+                         .prologue_channels = has_table ? all_rounds() * depth() : 0,
+                         .finishes_by_sample = c_.block.is_per_sample ? 1 : 0};
     shape.a.is_mapped = a_tiles() ? 1 : 0;
     shape.b.is_mapped = b_tiles(columns) ? 1 : 0;
     shape.a.uses_l1 = has_short_rows(a) ? 1 : 0;
@@ -260,6 +273,9 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     arguments.a = matrices_.a.argument;
     arguments.b = matrices_.b.argument;
     arguments.d = matrices_.d.argument;
+    const int sample_pixels = sample_pixels_of(c_, matrices_);
+    arguments.sample_pixels = divisor_of(sample_pixels);
+    arguments.sample_tiles = divisor_of(ceil_div(sample_pixels, pointwise_rows));
     arguments.bias_stride = geometry_of(problem_).bias_stride;
     arguments.scale = coefficients_of(desc_of(problem_, Operand::scale));
     arguments.alpha = float(problem_.options().alpha);
@@ -297,8 +313,8 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     const EpilogueKind& kind = shape.epilogue_kind;
     const int moved =
         shape.writes_partials != 0 ? 4 : bytes() * (1 + kind.has_beta + kind.saved_tensors);
-    const double writing =
-        shape.columns * (moved * 5 * slowness(shape.d) + 2 * kind.has_moments) + 400;
+    const double writing = shape.columns * (moved * 5 * slowness(shape.d) + 2 * kind.has_moments) +
+                           (shape.tiles_by_sample() ? 1200 : 400);
     return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
   }
 
@@ -321,8 +337,16 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
 std::string refusal_of_block(const Problem& problem, const Correlation& c,
                              const Matrices& matrices) {
   const PrologueKind& prologue = c.block.prologue_kind;
-  if (prologue.is_per_sample != 0 || c.block.is_per_sample)
-    return "it does not tell the samples apart";
+  const int pixels = sample_pixels_of(c, matrices);
+  const auto cuts_runs = [&](const Sheet& sheet) {
+    return sheet.is_turned != 0 && pixels % sheet.run != 0;
+  };
+  if (tiles_by_sample(c) && (cuts_runs(matrices.a.sheet) || cuts_runs(matrices.d.sheet)))
+    return "it tells samples apart only between whole runs of pixels";
+  if (const int fragment = 32 / c.element_bytes(); c.is_gradient() && prologue.is_per_sample != 0 &&
+                                                   c.in.image.batch > 1 && pixels % fragment != 0)
+    return fmt::format("its gradient tells samples apart if their pixels are a multiple of {}",
+                       fragment);
   const int inputs = matrices.a.argument.walks[c.is_gradient() ? 0 : 1].count;
   if (prologue.coefficient_bytes != 0 && (inputs != c.fan_in || inputs > most_prologue_channels))
     return fmt::format("its input scale and shift are for up to {} channels under one tap",
@@ -373,7 +397,8 @@ std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu) {
                                                       .input_affine = true,
                                                       .scale = true,
                                                       .statistics = true,
-                                                      .activation_gradient = true});
+                                                      .activation_gradient = true,
+                                                      .wide_bias = true});
 }
 
 }  // namespace faltung::cuda

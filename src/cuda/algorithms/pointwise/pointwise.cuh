@@ -42,7 +42,7 @@ class PointwiseBuffer {
 
   /// While one warpgroup waits for its products, the other reads its a.
   __forceinline__ void add_to(WgmmaSums& sums, int first_row, int first,
-                              const PointwisePrologue<Element, Shape>& prologue) const {
+                              PointwisePrologue<Element, Shape>& prologue) const {
     constexpr int steps = depth / (2 * chunk);
     Bits<16> a[steps];
 #pragma unroll
@@ -107,7 +107,7 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
   constexpr bool has_gaps = Shape.has_gaps != 0;
 #pragma unroll 1
   for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
-    const Job job(arguments, number, int{Shape.columns});
+    const Job job = Job::at<Shape>(arguments, number);
     Span sum = job.sum;
     Span columns = job.columns;
 #pragma unroll 1
@@ -152,19 +152,20 @@ void pointwise(const PointwiseArguments& arguments) {
     const int first_row =
         warpgroup * warpgroup_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
     PointwiseOutput<Element, Shape> output(arguments, warpgroup, memory + all_buffers_bytes);
-    output.finisher().begin({arguments, blockIdx.x, shape.columns});
+    output.finisher().begin(Job::at<Shape>(arguments, blockIdx.x));
     typename PointwiseOutput<Element, Shape>::Biases biases{};
     int fetched_column = -1;
 #pragma unroll 1
     for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
-      const Job job(arguments, number, shape.columns);
+      const Job job = Job::at<Shape>(arguments, number);
+      if constexpr (Shape.finishes_by_sample != 0) output.finisher().begin_again(job);
       // A short job would wait for them, behind the stores of the one before.
       if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
       fetched_column = job.columns.first;
-      prologue.begin(job, first_row);
+      prologue.begin(job, warpgroup, first_row);
       if constexpr (Shape.epilogue_kind.saved_tensors != 0) {
         if (number + gridDim.x < arguments.jobs)
-          output.finisher().prefetch({arguments, number + gridDim.x, shape.columns});
+          output.finisher().prefetch(Job::at<Shape>(arguments, number + gridDim.x));
       } else if constexpr (Shape.epilogue_kind.has_beta != 0) {
         output.prefetch_old(job);
       }
@@ -178,10 +179,13 @@ void pointwise(const PointwiseArguments& arguments) {
       pin<Shape.columns>(sums);
       if (shape.writes_partials != 0) admit_next_kernel();
       output.write(job, sums, biases);
+      if constexpr (Shape.epilogue_kind.has_moments != 0 && Shape.finishes_by_sample != 0)
+        output.finisher().leave(job);
     }
     if constexpr (Shape.epilogue_kind.has_moments != 0) {
       admit_next_kernel();
-      output.finisher().leave({arguments, blockIdx.x, shape.columns});
+      if constexpr (Shape.finishes_by_sample == 0)
+        output.finisher().leave(Job::at<Shape>(arguments, blockIdx.x));
     }
   }
 }

@@ -53,7 +53,17 @@ struct PointwiseShape {
   PrologueKind prologue = {};
   /// Where a's channels run along the sum, a table holds the scales and shifts of this many.
   int prologue_channels = 0;
+  /// Whether the finisher starts anew with each job, since it tells the samples apart.
+  int finishes_by_sample = 0;
 
+  /// Then each warpgroup has a table of its own, and fills it for each sample.
+  constexpr bool has_table_by_sample() const {
+    return prologue_channels != 0 && prologue.is_per_sample != 0;
+  }
+  /// Whether the rows of a job are all of one sample.
+  constexpr bool tiles_by_sample() const {
+    return finishes_by_sample != 0 || has_table_by_sample();
+  }
   constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
   constexpr int b_bytes() const {
     return padded_to(columns, b.is_turned != 0 ? 64 : 8) * panel_width;
@@ -74,7 +84,8 @@ struct PointwiseShape {
   }
   constexpr int shared_bytes() const {
     return barrier_bytes + panel_alignment + all_buffers_bytes() + output_bytes() +
-           pointwise_warpgroups * 4 * finisher_floats() + 8 * prologue_channels;
+           pointwise_warpgroups * 4 * finisher_floats() +
+           8 * prologue_channels * (has_table_by_sample() ? pointwise_warpgroups : 1);
   }
 };
 
@@ -100,6 +111,9 @@ struct PointwiseArguments {
   MatrixArgument d;
   Divisor column_tiles;
   Divisor row_tiles;
+  /// For a shape that tells the samples apart: the pixels and the row tiles of each.
+  Divisor sample_pixels;
+  Divisor sample_tiles;
   unsigned jobs;
   int split_depth;
   Index partial_stride;
@@ -116,7 +130,7 @@ struct PointwiseArguments {
   int gaps[most_gaps];
   PrologueArguments prologue;
   SavedArguments saved;
-  /// A slot for each warpgroup of the blocks that have the channel.
+  /// A slot for each warpgroup of the blocks that have the channel, or of a sample's row tiles.
   MomentArray moments;
 };
 

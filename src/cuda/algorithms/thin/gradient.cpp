@@ -19,7 +19,10 @@ class ThinGradient final : public KernelFamilyOf<ThinGradientParams, ThinLayout>
  public:
   ThinGradient(const Problem& problem, const Correlation& correlation, const GpuLimits& limits,
                bool is_swapped)
-      : Thin(correlation, limits, true), problem_(problem), is_swapped_(is_swapped) {}
+      : Thin(correlation, limits, true,
+             !is_swapped && correlation.block.prologue_kind.coefficient_bytes != 0),
+        problem_(problem),
+        is_swapped_(is_swapped) {}
 
   Naming naming() const override { return {"tile={}x{}x{}x{},sums={}x{},crews={},buffers={}"}; }
 
@@ -54,7 +57,7 @@ class ThinGradient final : public KernelFamilyOf<ThinGradientParams, ThinLayout>
     shape.is_swapped = is_swapped_ ? 1 : 0;
     shape.stage.warps = k_slices * shape.row_warps();
     shape.stage.buffers = params.buffers;
-    shape.stage.out.prologue = c.block.prologue_kind;
+    (is_swapped_ ? shape.stage.out : shape.stage.in).prologue = c.block.prologue_kind;
     if (shape.stage.warps > most_warps || shape.pixels() % (2 * chunk()) != 0) return std::nullopt;
     const int loading = shape.stage.out.copies_directly(bytes) ? 44 : 72;
     const Block block{
@@ -102,16 +105,15 @@ class ThinGradient final : public KernelFamilyOf<ThinGradientParams, ThinLayout>
 FamilyOffer thin_gradient(const Problem& problem, const Correlation& correlation,
                           const GpuLimits& limits) {
   const bool has_thin_x = correlation.fan_in <= correlation.fan_out;
-  const BlockParts parts = block_parts(problem);
-  if (has_thin_x ? parts.has_prologue() : correlation.block.prologue_kind.moves_pixels())
-    return "its gradient takes a prologue only on many channels, and none that moves pixels";
+  if (correlation.block.prologue_kind.moves_pixels())
+    return "its gradient takes no prologue that moves pixels";
   if (has_thin_x) return std::make_unique<ThinGradient>(problem, correlation, limits, false);
   if (std::ranges::any_of(correlation.axes, [](const Window& one) { return one.stride > 1; }))
     return "a strided filter gradient needs few channels in x";
   // The sum then runs over the pixels of x, and meets zeros around dy.
   if (!correlation.math.allow_transforms)
     return "with few channels in dy, it needs allow_transforms";
-  if (parts.bias_gradient) return "with few channels in dy, it has no side outputs";
+  if (block_parts(problem).bias_gradient) return "with few channels in dy, it has no side outputs";
   Correlation swapped = correlation;
   reverse(swapped);
   return std::make_unique<ThinGradient>(problem, swapped, limits, true);

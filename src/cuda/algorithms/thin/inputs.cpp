@@ -15,7 +15,7 @@ struct ThinInputsParams {
 class ThinInputs final : public KernelFamilyOf<ThinInputsParams, ThinLayout>, Thin {
  public:
   ThinInputs(const Correlation& correlation, const GpuLimits& limits)
-      : Thin(correlation, limits, true) {}
+      : Thin(correlation, limits, true, correlation.block.prologue_kind.coefficient_bytes != 0) {}
 
   Naming naming() const override { return {"tile={}x{}x{}x{},sums={}x{},warps={}"}; }
 
@@ -40,6 +40,7 @@ class ThinInputs final : public KernelFamilyOf<ThinInputsParams, ThinLayout>, Th
       return std::nullopt;
     ThinShape& shape = *begun;
     shape.stage.warps = params.warps;
+    shape.stage.in.prologue = c.block.prologue_kind;
     const int table_size = shape.steps(bytes) * 2 * chunk() / shape.run;
     const int passes = ceil_div(shape.pixels(), 16 * shape.row_tiles * shape.stage.warps);
     // The compiler keeps the weights of a few steps from pass to pass.

@@ -25,7 +25,8 @@ struct ThinOutputsParams {
 class ThinOutputs final : public KernelFamilyOf<ThinOutputsParams, ThinLayout>, Thin {
  public:
   ThinOutputs(const Correlation& correlation, const GpuLimits& limits)
-      : Thin(correlation, limits, false), unfolded_(correlation) {}
+      : Thin(correlation, limits, false, correlation.epilogue_kind().finishes_tiles()),
+        unfolded_(correlation) {}
 
   Naming naming() const override { return {"tile={}x{}x{}x{},patch={}x{},channels={},rows={}"}; }
 
@@ -115,8 +116,10 @@ class ThinOutputs final : public KernelFamilyOf<ThinOutputsParams, ThinLayout>, 
     if (!c.math.allow_transforms && shape.has_zero_weights()) return std::nullopt;
     const int planes = c.out.image.channels;
     const auto in = lay_out_tile(c.in, {inputs, channels, channels, column_step, true, chunk()});
-    const auto out = lay_out_tile(c.out, {outputs, planes, planes, outputs[3], false, chunk()});
-    if (!in || !out) return std::nullopt;
+    const bool holds_pixels = shape.epilogue_kind.finishes_tiles();
+    const auto out =
+        lay_out_tile(c.out, {outputs, planes, planes, outputs[3], holds_pixels, chunk()});
+    if (!in || !out || !can_finish(c, *out, 1)) return std::nullopt;
     shape.stage = {*in, *out};
     shape.stage.in.prologue = c.block.prologue_kind;
     return shape;
@@ -135,8 +138,7 @@ class ThinOutputs final : public KernelFamilyOf<ThinOutputsParams, ThinLayout>, 
                        copies * Cost{4, 8, 0, 16 * warp_size} + Cost{100} +
                        steps(shape) * shape.reach() * input;
     return rounds(shape) * round +
-           (1 + shape.epilogue_kind.has_beta) *
-               moving_cost(c.out, shape.stage.out, threads, false) +
+           shape.epilogue_kind.passes() * moving_cost(c.out, shape.stage.out, threads, false) +
            Cost{100 + 40 * rows + columns * (50 + 20 * rows), 8 * rows * columns};
   }
 
@@ -155,7 +157,9 @@ class ThinOutputs final : public KernelFamilyOf<ThinOutputsParams, ThinLayout>, 
     plain.stage.in.channels = shape.stage.in.channels;
     return plan_sweep(
         gpu, correlation(), tiling,
-        {"algorithms/thin/outputs.cuh", instance_of("thin_outputs", dtype, shape), estimate},
+        with_moments_by_tile(
+            {"algorithms/thin/outputs.cuh", instance_of("thin_outputs", dtype, shape), estimate},
+            tiling, shape.stage.warps),
         Packing{instance_of("thin_outputs_filter", dtype, plain), packed_words(shape), 4});
   }
 

@@ -187,7 +187,7 @@ void thin_outputs(const SweepArguments& arguments) {
                     {channel, channels, 0, thin_channels}, memory);
   };
   look_ahead(arguments);
-  if constexpr (Shape.epilogue_kind.has_beta != 0) tiles_from(0).out.load_old(arguments.old_offset);
+  start_epilogue<Shape.epilogue_kind>(arguments, tiles_from(0).out);
   Product product(memory);
   const auto* packed = reinterpret_cast<const Bits<8>*>(weights);
   const auto add_rounds = [&]<bool SkipsZeros> {
@@ -213,7 +213,7 @@ void thin_outputs(const SweepArguments& arguments) {
   }
   product.finish(EpilogueOp<Element, Shape.epilogue_kind>(arguments), memory + Both::in_size);
   __syncthreads();
-  tiles_from(0).out.store();
+  store_outputs<Shape.epilogue_kind>(arguments, tiles_from(0).out);
 }
 
 /// Brings a filter of any strides into the order that `thin_outputs` reads, a thread for each word.

@@ -38,21 +38,21 @@ FamilyOffer thin_for(const Problem& problem, const GpuLimits& limits) {
   const bool upsamples =
       std::ranges::any_of(c->axes, [](const Window& window) { return window.upsample > 1; });
   if (c->fan_in == channels && !upsamples) {
-    if (block_parts(problem).has_prologue()) return "with few input channels, it takes no prologue";
+    if (c->block.prologue_kind.moves_pixels())
+      return "with few input channels, it takes no prologue that moves pixels";
     return thin_inputs(*c, limits);
   }
-  if (c->epilogue_kind().finishes_tiles())
-    return "it gives sums and gradients only from few input channels";
   if (c->fan_out <= most) return thin_outputs(*c, limits);
   return "strided backward-data needs few channels in x";
 }
 
 }  // namespace
 
-Thin::Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs)
+Thin::Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs,
+           bool needs_channels)
     : c_(std::move(correlation)), limits_(limits) {
   ImageLayout& thin = has_thin_inputs ? c_.in : c_.out;
-  if (!can_fold(c_, thin)) return;
+  if (needs_channels || !can_fold(c_, thin)) return;
   folded_ = std::exchange(thin.image.channels, 1);
   thin.image.space[2] *= folded_;
   thin.image.strides.space[2] = 1;
@@ -134,7 +134,8 @@ std::unique_ptr<const Algorithm> make_thin(Gpu& gpu) {
                                                       .scale = true,
                                                       .statistics = true,
                                                       .activation_gradient = true,
-                                                      .bias_gradient = true});
+                                                      .bias_gradient = true,
+                                                      .wide_bias = true});
 }
 
 }  // namespace faltung::cuda

@@ -20,7 +20,8 @@ struct ThinInputTile {
 
 class Thin {
  public:
-  Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs);
+  /// Unless a block `needs_channels` of the thin image, those are folded into its rows.
+  Thin(Correlation correlation, const GpuLimits& limits, bool has_thin_inputs, bool needs_channels);
 
  protected:
   /// It lacks its warps.

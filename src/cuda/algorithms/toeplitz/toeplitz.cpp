@@ -86,8 +86,9 @@ double Toeplitz::conflicts_of(const ToeplitzShape& shape) const {
 }
 
 std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu) {
-  return std::make_unique<RankedAlgorithm>(gpu, "toeplitz", toeplitz_for,
-                                           BlockParts{.scale = true, .bias_gradient = true});
+  return std::make_unique<RankedAlgorithm>(
+      gpu, "toeplitz", toeplitz_for,
+      BlockParts{.scale = true, .bias_gradient = true, .wide_bias = true});
 }
 
 }  // namespace faltung::cuda
