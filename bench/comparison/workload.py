@@ -52,11 +52,36 @@ def _dynunet() -> Model:
     return Model(module, module, [2, 1, 128, 128, 128], "training")
 
 
+def _segresnet() -> Model:
+    from monai.networks.nets import SegResNet
+
+    module = SegResNet(3, 32, 4, 3)
+    return Model(module, module, [1, 4, 128, 128, 128], "training")
+
+
+def _deeplab() -> Model:
+    from torchvision.models.segmentation import deeplabv3_resnet50
+
+    module = deeplabv3_resnet50(weights_backbone=None)
+    return Model(module, lambda x: module(x)["out"], [8, 3, 512, 512], "training")
+
+
+def _fcos() -> Model:
+    from torchvision.models.detection import fcos_resnet50_fpn
+
+    module = fcos_resnet50_fpn(weights_backbone=None)
+
+    def predict(x: Tensor) -> Tensor:
+        return torch.cat(list(module.head(list(module.backbone(x).values())).values()), -1)
+
+    return Model(module, predict, [8, 3, 640, 640], "training")
+
+
 def _of_timm(name: str, device: str) -> Model:
     import timm
 
     if not timm.is_model(name):
-        raise ValueError(f"the model is {name!r}, expected one of {', '.join(SUITE)} or of timm's")
+        raise ValueError(f"the model is {name!r}, expected one of {', '.join(_BUILDERS)} or of timm's")
     module = timm.create_model(name)
     batch = 128 if device == "cuda" else 4
     return Model(module, module, [batch, *module.pretrained_cfg["input_size"]], "training")
@@ -64,6 +89,7 @@ def _of_timm(name: str, device: str) -> Model:
 
 _BUILDERS = {"sd_vae": _sd_vae, "wan_vae": _wan_vae, "hifigan": _hifigan, "dynunet": _dynunet}
 SUITE = [*_BUILDERS, "resnet50", "efficientnet_b0", "convnext_tiny"]
+_BUILDERS |= {"segresnet": _segresnet, "deeplabv3": _deeplab, "fcos": _fcos}
 # PyTorch has no channels-last format for their 1-D layers.
 ONE_LAYOUT = {"hifigan"}
 # At a GPU's sizes, PyTorch's side takes minutes on a CPU, and tens of gigabytes.
