@@ -81,7 +81,9 @@ def _of_timm(name: str, device: str) -> Model:
     import timm
 
     if not timm.is_model(name):
-        raise ValueError(f"the model is {name!r}, expected one of {', '.join(_BUILDERS)} or of timm's")
+        raise ValueError(
+            f"the model is {name!r}, expected one of {', '.join(_BUILDERS)} or of timm's"
+        )
     module = timm.create_model(name)
     batch = 128 if device == "cuda" else 4
     return Model(module, module, [batch, *module.pretrained_cfg["input_size"]], "training")

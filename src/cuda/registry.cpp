@@ -31,18 +31,23 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   Registry registry;
   registry.push_back(make_depthwise(gpu));
   registry.push_back(make_toeplitz(gpu));
+  registry.push_back(make_banded(gpu));
   registry.push_back(make_grouped(gpu));
   registry.push_back(make_thin(gpu));
   registry.push_back(make_dense(gpu));
+  registry.push_back(make_stacked(gpu));
   registry.push_back(make_pointwise(gpu));
   registry.push_back(make_gemv(gpu));
   registry.push_back(make_implicit_gemm(gpu));
+  registry.push_back(make_implicit_mma(gpu));
+  registry.push_back(make_overlap_add(gpu));
   registry.push_back(make_fft(gpu, library));
   registry.push_back(make_channel_sums(gpu));
   registry.push_back(make_simple(gpu));
   add_rewrites(
       registry, [&gpu](const CopySpec& spec) { return plan_copy(gpu, spec); },
       gpu.limits().rates.bytes / 2, version_with({}));
+  registry.push_back(make_fold());
   registry.push_back(make_split_bias());
   add_split_forms(registry, {[&gpu](const StreamingOp& op) { return plan_on(gpu, op); },
                              gpu.limits().rates.bytes, version_with({})});

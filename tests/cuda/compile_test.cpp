@@ -12,6 +12,7 @@
 #include "cuda/streaming/streaming.hpp"
 #include "runtime/background.hpp"
 #include "support/expectations.hpp"
+#include "support/gpu_layers.hpp"
 #include "support/named_algorithm.hpp"
 #include "support/random_block.hpp"
 #include "support/tier.hpp"
@@ -80,6 +81,11 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"grouped", "forward x=1x8x8x8 w=8x8x3x3 input_activation=leaky_relu dtype=bf16"},
            {"simple", "forward x=1x8x8x8 w=8x8x3x3 input_activation=gelu dtype=bf16"},
            {"gemv", "forward x=2x24x1x1 w=5x24x1x1 bias=1 activation=silu dtype=bf16"},
+           {"banded", "forward x=1x8x8x8 w=8x1x3x3 groups=8 dtype=bf16 layout=nhwc beta=1"},
+           {"banded", "backward_filter x=1x8x8x8 w=8x1x3x3 groups=8 dtype=f16 layout=nhwc"},
+           {"implicit_mma", "forward x=1x8x8x8 w=8x8x3x3 pad=1 dtype=f16"},
+           {"overlap_add", "backward_data x=1x2x64 w=8x2x24 stride=5"},
+           {"fold", "forward x=1x1x64 w=8x1x16 stride=8"},
            {"split_bias", "backward_filter x=1x8x8x8 w=8x8x3x3 bias=1"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
     const Algorithm& algorithm = test::named(registry, name);
@@ -87,6 +93,12 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
     algorithm.plan(problem, algorithm.offer(problem).configs.at(0),
                    {2, std::make_shared<NoPlan>()});
     ++plans[algorithm.name()];
+  }
+  if (GetParam() == 90) {
+    const Algorithm& stacked = test::named(registry, "stacked");
+    const Problem problem = Problem::parse("x=1x16x8x8 w=16x16x3x3 dtype=bf16");
+    stacked.plan(problem, stacked.offer(problem).configs.at(0), {});
+    ++plans[stacked.name()];
   }
   gpu.load(inspection_kernel());
   const TensorDesc image = TensorDesc::packed(DType::bf16, {2, 16, 9, 9}, Layout::nhwc);
@@ -98,7 +110,8 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   plan_pass(gpu, std::vector{Folding{image, image}});
   // A new algorithm or kernel file has to get a problem in a list above.
   const auto is_due = [](const std::string& name) {
-    return GetParam() == 90 || !testing::Value(name, testing::ContainsRegex("dense|pointwise"));
+    return GetParam() == 90 ||
+           !testing::Value(name, testing::ContainsRegex("dense|stacked|pointwise"));
   };
   for (const auto& algorithm : registry)
     EXPECT_EQ(plans[algorithm->name()] > 0, is_due(std::string(algorithm->name())))
@@ -173,6 +186,23 @@ TEST_F(GpuCompiler, BlocksOfTraining) {
     ASSERT_FALSE(offer.configs.empty()) << text << ": " << offer.refusal;
     if (number++ % 5 == 0 || test::is_huge_tier())
       algorithm.plan(problem, offer.configs.front(), {});
+  }
+  for (const std::string& source : gpu.sources)
+    EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;
+}
+
+TEST_F(GpuCompiler, PinnedLayersHaveTheirConfigs) {
+  CollectingGpu gpu;
+  const Registry registry = gpu.algorithms();
+  for (const auto& [name, fields, config_name] : test::pinned_layers()) {
+    for (const char* kind : {" dtype=bf16 layout=nhwc", " allow_tf32=1"}) {
+      const Problem problem = Problem::parse(std::string(fields) + kind);
+      if (name == "banded" && problem.dtype() == DType::f32) continue;
+      const Algorithm& algorithm = test::named(registry, name);
+      const std::optional<Config> config = algorithm.find_config(problem, config_name);
+      EXPECT_TRUE(config) << fields << kind;
+      if (config && test::is_huge_tier()) algorithm.plan(problem, *config, {});
+    }
   }
   for (const std::string& source : gpu.sources)
     EXPECT_FALSE(compile_kernel(source, 90).empty()) << source;

@@ -174,6 +174,13 @@ std::vector<std::pair<std::string, std::string>> training_blocks() {
       {"dense", "backward_filter x=3x48x13x20 w=40x48x3x3 pad=1" + before + "relu"},
       {"dense",
        "backward_filter x=2x16x3x9x20 x2=2x24x3x9x20 w=32x40x3x3x3 pad=1" + sample + "silu"},
+      {"stacked", "x=2x16x9x17x20 x2=2x16x9x17x20 w=32x32x3x3x3 pad=1 bias=1 statistics=32" +
+                      sample + "leaky_relu"},
+      {"stacked", "backward_data x=2x32x9x17x20 w=16x32x3x3x3 pad=1" + instance + "leaky_relu"},
+      {"stacked",
+       "x=9x16x12x13 w=24x16x3x3 pad=1 pad_mode=reflect addend=1 norm=layer" + statistics},
+      {"banded", "x=3x24x13x20 w=24x1x5x5 groups=24 pad=2 scale=1 bias=1 bias_dtype=f32"},
+      {"banded", "backward_filter x=3x24x13x20 w=24x1x5x5 groups=24 pad=2 bias=1"},
       {"grouped", "x=3x32x300 w=32x8x5 groups=4 pad=2" + statistics + before + "relu6"},
       {"grouped", "backward_data x=3x24x9x14 w=24x4x3x3 groups=6 pad=1" + after + "gelu_tanh"},
       {"grouped",

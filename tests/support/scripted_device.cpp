@@ -35,6 +35,7 @@ class ScriptedPlan final : public Executable {
             {}, {})),
         filter_bytes_(problem.w().element_count() * size_of(problem.dtype())),
         is_wrong_(scripted.is_wrong(problem)),
+        size_(scripted.size(problem)),
         scripted_(std::move(scripted)),
         call_log_(call_log) {}
 
@@ -64,7 +65,7 @@ class ScriptedPlan final : public Executable {
     }
     if (is_wrong_) *static_cast<float*>(tensors.out) += 1;
     const std::scoped_lock lock(call_log_.mutex);
-    ScriptedBackend::spend(scripted_.microseconds * 1e-6 *
+    ScriptedBackend::spend(scripted_.microseconds * 1e-6 * size_ *
                            scripted_.noise(call_log_.runs[scripted_.name]++));
     ScriptedBackend::spend(scripted_.delay_microseconds * 1e-6);
     delayed_seconds += scripted_.delay_microseconds * 1e-6;
@@ -79,6 +80,7 @@ class ScriptedPlan final : public Executable {
   ExecutablePtr bias_;
   std::size_t filter_bytes_;
   bool is_wrong_;
+  double size_;
   ScriptedConfig scripted_;
   CallLog& call_log_;
 };

@@ -37,6 +37,7 @@ class ScriptedBackend final : public Backend {
   /// Larger allocations fail although the memory seems free.
   std::atomic<std::size_t> largest_block = std::numeric_limits<std::size_t>::max();
   std::size_t cache_bytes = 0;
+  double flops = 1e12;
   bool forbids_tf32 = false;
   /// Without it, the first call on a problem tunes.
   std::optional<WorkSize> largest_race = {};
@@ -56,7 +57,7 @@ class ScriptedBackend final : public Backend {
   MemoryStatus memory_status() const override;
   bool allows_tf32() const override { return !forbids_tf32; }
   double bytes_per_second() const override { return 1e12; }
-  double flops_per_second() const override { return 1e12; }
+  double flops_per_second() const override { return flops; }
   std::size_t cache_bytes_to_defeat() const override { return cache_bytes; }
   void* allocate(std::size_t bytes, Stream stream) override;
   void release(void* memory) noexcept override;
@@ -114,6 +115,8 @@ struct ScriptedConfig {
   std::optional<float> bias_error = {};
   /// Multiplies the time of its runs, which it counts from 0.
   std::function<double(int run)> noise = [](int) { return 1.0; };
+  /// Multiplies it too, for each problem.
+  std::function<double(const Problem&)> size = [](const Problem&) { return 1.0; };
   /// What other programs add to each run, which the device notices.
   double delay_microseconds = 0;
   /// An algorithm has that of its first config.

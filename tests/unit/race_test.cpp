@@ -160,6 +160,24 @@ TEST_F(RaceTest, ASlowCandidateRunsOnce) {
   EXPECT_EQ(call_log.runs["glacial"], 1);
 }
 
+TEST_F(RaceTest, AVendorsSlowKernelRunsOnlyOnPartsOfTheProblem) {
+  const auto by_batch = [](const Problem& problem) { return double(problem.x().shape[0]) / 128; };
+  script = {{.name = "vendor", .microseconds = 19e6, .size = by_batch}, {"own", 1000}};
+  start();
+  backend->flops = 1e6;
+  const double before = backend->now();
+  EXPECT_EQ(call(shape(8, "", 128), {.tuning_seconds = 1e9}), "own");
+  EXPECT_LT(backend->now() - before, 19.0 / 4);
+}
+
+TEST_F(RaceTest, AVendorsKernelThatIsAsSlowOnPartsOfTheProblemStillRaces) {
+  script = {{"own", 5000}, {"vendor", 4000}};
+  start();
+  backend->flops = 1e6;
+  EXPECT_EQ(call(shape(8, "", 128)), "vendor");
+  EXPECT_EQ(call_log.plans["vendor"], 3);
+}
+
 TEST_F(RaceTest, ACandidateOutOfReachOfTheFinalGetsThreeSamples) {
   script = {{"best", 1000}, {"close", 1200}, {"behind", 1300}};
   call();

@@ -18,12 +18,16 @@ namespace faltung::cuda {
 std::unique_ptr<const Algorithm> make_simple(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_depthwise(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_toeplitz(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_banded(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_grouped(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_thin(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_stacked(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_gemv(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_implicit_gemm(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_implicit_mma(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_overlap_add(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_channel_sums(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_fft(Gpu& gpu, const FftLibrary& library);
 std::unique_ptr<const Algorithm> make_cublaslt(Gpu& gpu, const MatmulLibrary& library);

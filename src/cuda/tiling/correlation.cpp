@@ -16,7 +16,7 @@ namespace {
 constexpr Index most_step = Index{1} << 13;
 constexpr double most_tiles = 0x1p30;
 
-bool fits_int_positions(const Geometry& g) {
+bool fits_int_positions(const Geometry& g, Index most_weights) {
   const auto fits = [](const SpatialAxis& a) {
     return std::max({a.in, a.out, a.taps, std::abs(a.pad)}) < most_position &&
            std::max(a.stride, a.dilation) < most_step &&
@@ -24,7 +24,7 @@ bool fits_int_positions(const Geometry& g) {
   };
   double weights = double(g.groups) * double(g.in_channels) * double(g.out_channels);
   for (const SpatialAxis& axis : g.axes) weights *= double(axis.taps);
-  return std::ranges::all_of(g.axes, fits) && weights < double(most_position) &&
+  return std::ranges::all_of(g.axes, fits) && weights < double(most_weights) &&
          g.batch < most_position && has_int_strides(g.x) && has_int_strides(g.y);
 }
 
@@ -132,10 +132,10 @@ Correlation without_idle_taps(Correlation c) {
   return c;
 }
 
-CorrelationOffer offer_correlation(const Problem& problem) {
+CorrelationOffer offer_correlation(const Problem& problem, Index most_weights) {
   if (const auto reason = refusal_to_convolve(problem)) return *reason;
   Geometry g = geometry_of(problem);
-  if (!fits_int_positions(g)) return "the problem is too large for 32-bit positions";
+  if (!fits_int_positions(g, most_weights)) return "the problem is too large for 32-bit positions";
   const TiledBlock block = tiled_block_of(problem);
   if (!block.prologue_kind.moves_pixels() && block.epilogue_kind.has_addend == 0) flatten_planes(g);
   Correlation c{problem.pass(),

@@ -82,7 +82,7 @@ Correlation without_idle_taps(Correlation c);
 /// A correlation, or the reason that the problem has none.
 using CorrelationOffer = std::variant<Correlation, std::string>;
 
-CorrelationOffer offer_correlation(const Problem& problem);
+CorrelationOffer offer_correlation(const Problem& problem, Index most_weights = most_position);
 
 inline bool is_pointwise(const SpatialAxis& axis) {
   return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.in == axis.out;

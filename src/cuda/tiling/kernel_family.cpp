@@ -33,7 +33,7 @@ std::optional<ConfigNumbers> numbers_named(const Naming& naming, std::string_vie
   for (std::size_t index = 0; index < count_numbers(naming); ++index) {
     at = std::find_if(at, end, [](char letter) { return letter >= '0' && letter <= '9'; });
     at = std::from_chars(at, end, numbers.at(index)).ptr;
-    if (numbers.at(index) < 1 || numbers.at(index) > most_config_number) return std::nullopt;
+    if (numbers.at(index) < 1 || numbers.at(index) > naming.most_number) return std::nullopt;
   }
   numbers.at(count_numbers(naming)) = at == end ? 0 : 1;
   return name_of(naming, numbers) == name ? std::optional(numbers) : std::nullopt;
@@ -89,7 +89,7 @@ Offer RankedAlgorithm::make_offer(const Problem& problem) const {
     std::vector<std::pair<double, ConfigNumbers>> all;
     for (const ConfigNumbers& numbers : candidates) {
       const std::optional<CostEstimate> estimate = family.estimate_of(numbers);
-      if (estimate && std::ranges::max(numbers) <= most_config_number)
+      if (estimate && std::ranges::max(numbers) <= family.naming().most_number)
         all.emplace_back(seconds_of(*estimate, bytes, limits), numbers);
     }
     std::ranges::sort(all);

@@ -18,15 +18,15 @@
 
 namespace faltung::cuda {
 
-/// The numbers in a config's name, each from 1 to most_config_number, then 1 if it has the suffix.
+/// The numbers in a config's name, each from 1 to Naming::most_number, then 1 if it has the suffix.
 using ConfigNumbers = std::array<int, 11>;
-inline constexpr int most_config_number = 1 << 17;
 
 /// How a family's configs are called.
 struct Naming {
   /// Such as "tile={}x{}".
   std::string_view pattern;
   std::string_view suffix = {};
+  int most_number = 1 << 17;
 };
 
 /// The configs of one kernel template, for one problem.

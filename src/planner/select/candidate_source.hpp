@@ -11,6 +11,12 @@
 
 namespace faltung {
 
+/// A candidate's plan for a part of the problem, which has that share of the work.
+struct SmallRun {
+  double share;
+  ExecutablePtr plan;
+};
+
 /// A candidate on its way through a selection.
 struct CandidateState {
   CandidateRecord record;
@@ -22,6 +28,9 @@ struct CandidateState {
   /// In its algorithm's offer, from 1.
   std::size_t place = 1;
   ExecutablePtr plan = nullptr;
+  /// Until they have run, and then what they say of a whole run, if that is long.
+  std::vector<SmallRun> small_runs = {};
+  double extrapolated_seconds = 0;
 
   bool is_in() const { return record.outcome <= Outcome::timed; }
   bool is_waiting() const { return record.outcome == Outcome::untimed; }

@@ -10,6 +10,8 @@ namespace {
 
 // A candidate whose optimistic estimate is this many times the best time is not run.
 constexpr double hopeless_ratio = 2;
+// The same for an estimate from parts of the problem, which waves of blocks can double.
+constexpr double extrapolated_ratio = 8;
 // An algorithm lists its best first, so this many in a row this far behind speak for the rest.
 constexpr int most_laggards = 5;
 constexpr double laggard_ratio = 4;
@@ -62,6 +64,10 @@ std::string PruningPolicy::reason_it_cannot_win(const CandidateState& candidate)
   if (const double ratio = candidate.config.least_seconds / best_seconds; ratio > hopeless_ratio) {
     return fmt::format("not timed: estimated at {:.0f} times the pick or more", ratio);
   }
+  if (const double ratio = candidate.extrapolated_seconds / best_seconds;
+      ratio > extrapolated_ratio) {
+    return fmt::format("not timed: parts of the problem put it at {:.0f} times the pick", ratio);
+  }
   const std::size_t bytes = candidate.record.workspace_bytes;
   if (double(bytes) / bytes_per_second > hopeless_ratio * best_seconds + 100e-6) {
     return fmt::format("not timed: filling its {} bytes of workspace outlasts the pick", bytes);
@@ -70,7 +76,14 @@ std::string PruningPolicy::reason_it_cannot_win(const CandidateState& candidate)
 }
 
 std::string PruningPolicy::reason_to_skip(const CandidateState& candidate) const {
-  if (request.mode == Select::exhaustive || std::isinf(best_seconds)) return "";
+  if (request.mode == Select::exhaustive) return "";
+  if (std::isinf(best_seconds)) {
+    const auto goes_first = [&](const CandidateState& other) {
+      const double seconds = std::max(other.likely_seconds, other.extrapolated_seconds);
+      return other.is_waiting() && extrapolated_ratio * seconds < candidate.extrapolated_seconds;
+    };
+    return std::ranges::any_of(candidates, goes_first) ? "not timed: others promise far more" : "";
+  }
   if (std::string reason = reason_it_cannot_win(candidate); !reason.empty()) return reason;
   int laggards = 0;
   bool is_first_of_its_precision = true;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "planner/select/rankings.hpp"
 #include "planner/tune/compiler_pool.hpp"
 #include "planner/tune/handover.hpp"
 #include "planner/tune/slices.hpp"
+#include "planner/tune/small_runs.hpp"
 #include "planner/tune/timing.hpp"
 #include "runtime/parallel.hpp"
 
@@ -115,8 +117,14 @@ PruningPolicy Race::pruning() {
 }
 
 void Race::plan(CandidateState& candidate) {
-  if (!candidate.plan) attempt(candidate, [&] { candidate.make_plan(problem_); });
+  const bool is_new = !candidate.plan;
+  if (is_new) attempt(candidate, [&] { candidate.make_plan(problem_); });
   candidate.hold_to(request_.workspace_limit);
+  if (is_new && candidate.is_waiting() && request_.mode != Select::exhaustive &&
+      candidates_.size() > 1) {
+    candidate.small_runs =
+        plan_small_runs(candidate, problem_, context_.backend, request_.workspace_limit);
+  }
 }
 
 bool Race::time_wave(TestRunner& runner) {
@@ -144,6 +152,11 @@ void Race::time_planned(const std::vector<CandidateState*>& wave, TestRunner& ru
     if (!candidate->plan || !now.reason_to_skip(*candidate).empty()) continue;
     const double start = context_.backend.now();
     attempt(*candidate, [&] {
+      if (const auto runs = std::exchange(candidate->small_runs, {}); !runs.empty()) {
+        candidate->extrapolated_seconds =
+            extrapolate(runs, runner, context_.backend, now.best_seconds);
+        if (!now.reason_to_skip(*candidate).empty()) return;
+      }
       const Timing timing =
           race_time(context_.backend, runner.work_of(*candidate->plan, request_.prepares_filter),
                     now.best_seconds);

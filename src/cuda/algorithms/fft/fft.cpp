@@ -13,6 +13,7 @@ namespace faltung::cuda {
 namespace {
 
 constexpr int least_fft_taps = 16;
+constexpr int most_fft_length = 1 << 26;
 // The kernels count reals in ints.
 constexpr double most_reals = 0x1p31 - 1;
 
@@ -39,21 +40,20 @@ class FftFamily final : public KernelFamilyOf<FftParams, FftLayout> {
         library_(library),
         limits_(limits) {}
 
-  Naming naming() const override { return {"lengths={}x{}x{}"}; }
+  Naming naming() const override { return {"lengths={}x{}x{}", {}, most_fft_length}; }
 
   bool has_kernels_per_config() const override { return false; }
 
   // One tile for the whole image, and tiles of a few times the filter.
   std::vector<FftParams> configs() const override {
     std::vector<FftParams> all;
-    for (const Index spans : {2, 4, 8, most_config_number}) {
+    for (const Index spans : {2, 4, 8, most_fft_length}) {
       FftParams& params = all.emplace_back();
       for (int axis = 0; axis < 3; ++axis) {
         const Window& window = c_.axes.at(axis);
         const Index span = window.position(0, window.taps - 1) + 1;
         const int whole = window.position(c_.out.image.space[axis] - 1, window.taps - 1) + 1;
-        const auto tile =
-            std::bit_ceil(unsigned(std::min<Index>(spans * span, most_config_number)));
+        const auto tile = std::bit_ceil(unsigned(std::min<Index>(spans * span, most_fft_length)));
         params.lengths.at(axis) =
             window.taps == 1 ? 1 : std::min(int(tile), fast_length_from(whole));
       }

@@ -1,5 +1,5 @@
-// The arguments of the matrix product on the CUDA cores. It knows no pass: rows, columns and terms
-// are numbers whose digits lead to places in the tensors.
+// The arguments of the matrix products that gather their factors. They know no pass: rows, columns
+// and terms are numbers whose digits lead to places in the tensors.
 #pragma once
 
 #include "cuda/device/arguments.hpp"
@@ -55,6 +55,8 @@ struct GemmArguments {
   void* partial_sums;
   GemmIndex rows;
   GemmIndex terms;
+  /// Its `image` is where each column starts in the second factor.
+  GemmIndex column_places;
   Divisor columns;
   Divisor groups;
   GemmStrides column_strides;
@@ -66,6 +68,9 @@ struct GemmArguments {
   int terms_per_split;
   /// Whether neighbouring threads write neighbouring columns.
   int writes_along_columns;
+  /// Unless this is 0, `partial_sums` takes the place of the output, and has this many sums for
+  /// each split.
+  unsigned bare_sums;
   Epilogue epilogue;
 };
 

@@ -2,35 +2,9 @@
 // sums go in short chains with a compensated total, so their error does not grow with their length.
 #pragma once
 
-#include "cuda/algorithms/implicit_gemm/arguments.hpp"
-#include "cuda/device/epilogue.cuh"
-#include "cuda/device/place.cuh"
+#include "cuda/algorithms/implicit_gemm/places.cuh"
 
 namespace faltung::cuda {
-
-__forceinline__ GemmPlace place_at(const GemmIndex& index, unsigned number) {
-  GemmPlace place = index.origin;
-#pragma unroll
-  for (const GemmDigit& digit : index.digits) {
-    const int value = take(number, digit.extent);
-    place.image += value * digit.step.image;
-    place.other += value * digit.step.other;
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) place.space[axis] += value * digit.step.space[axis];
-  }
-  return place;
-}
-
-template <class Element, class Real>
-__forceinline__ void finish_product(const GemmArguments& arguments, int group, unsigned row_offset,
-                                    int column, Real sum) {
-  const auto* bias = static_cast<const Element*>(arguments.bias);
-  if (bias != nullptr)
-    bias += int(group * arguments.group_strides.bias + column * arguments.column_strides.bias);
-  const unsigned offset =
-      row_offset + group * arguments.group_strides.out + column * arguments.column_strides.out;
-  finish(arguments.epilogue, sum, bias, static_cast<Element*>(arguments.out)[int(offset)]);
-}
 
 template <class Element, GemmShape Shape>
 class GemmBlock {
@@ -51,20 +25,20 @@ class GemmBlock {
   };
 
  public:
-  __forceinline__ explicit GemmBlock(const GemmArguments& arguments) : arguments_(arguments) {
-    unsigned rest = blockIdx.x;
-    first_column_ = take(rest, arguments.column_tiles) * shape.columns;
-    first_row_ = take(rest, arguments.row_tiles) * shape.rows;
-    group_ = take(rest, arguments.groups);
-    split_ = static_cast<int>(rest);
-    const int earlier = split_ * arguments.terms_per_split;
-    terms_ = smaller(arguments.terms_per_split, arguments.terms.count - earlier);
+  __forceinline__ explicit GemmBlock(const GemmArguments& arguments)
+      : arguments_(arguments), tile_(arguments) {
     // Rows past the end repeat the last, and are not written.
     for (int row = thread(); row < shape.rows; row += threads) {
       GemmPlace place =
-          place_at(arguments.rows, smaller(first_row_ + row, arguments.rows.count - 1));
-      place.image += group_ * arguments.group_strides.image;
+          place_at(arguments.rows, smaller(tile_.first_row + row, arguments.rows.count - 1));
+      place.image += tile_.group * arguments.group_strides.image;
       keep(row, place);
+    }
+#pragma unroll
+    for (int i = 0; i < second_loads; ++i) {
+      const int column =
+          smaller(tile_.first_column + SecondSlot(i).line, arguments.column_places.count - 1);
+      columns_[i] = place_at(arguments.column_places, column).image;
     }
     list_terms(0);
     __syncthreads();
@@ -77,7 +51,7 @@ class GemmBlock {
     do {
       // Its slots are those of the chain before this one, whose last loads preceded a barrier.
       list_terms(first + gemm_chain);
-      const int end = smaller(terms_, first + gemm_chain);
+      const int end = smaller(tile_.terms, first + gemm_chain);
 #pragma unroll 1
       for (int term = first; term < end; term += gemm_depth) {
         Real* const stage = reals() + term / gemm_depth % 2 * stage_reals;
@@ -88,28 +62,14 @@ class GemmBlock {
       }
       add_to_totals(sums, first == 0);
       first += gemm_chain;
-    } while (first < terms_);
+    } while (first < tile_.terms);
     __syncthreads();
   }
 
   __forceinline__ void write() const {
-    const int rows = arguments_.rows.count;
-    const auto columns = static_cast<int>(arguments_.columns.value);
-    const bool along_columns = arguments_.writes_along_columns != 0;
-#pragma unroll 2
-    for (unsigned number = thread(); number < shape.rows * shape.columns; number += threads) {
-      const int row = along_columns ? number / shape.columns : number % shape.rows;
-      const int column = along_columns ? number % shape.columns : number / shape.rows;
-      if (first_row_ + row >= rows || first_column_ + column >= columns) continue;
-      const Real sum = totals()[column * row_pitch + row];
-      if (arguments_.splits == 1) {
-        finish_product<Element>(arguments_, group_, others()[row], first_column_ + column, sum);
-      } else {
-        const int matrix = split_ * arguments_.groups.value + group_;
-        const Index line = Index{matrix} * columns + first_column_ + column;
-        static_cast<Real*>(arguments_.partial_sums)[line * rows + first_row_ + row] = sum;
-      }
-    }
+    tile_.template write<Element, threads>(arguments_, others(), [](int row, int column) {
+      return totals()[column * row_pitch + row];
+    });
   }
 
  private:
@@ -131,9 +91,10 @@ class GemmBlock {
   static __forceinline__ int slot_of(unsigned term) { return shape.rows + term % (2 * gemm_chain); }
 
   __forceinline__ void list_terms(int first) const {
-    for (int term = first + thread(); term < smaller(terms_, first + gemm_chain); term += threads) {
-      GemmPlace place = place_at(arguments_.terms, split_ * arguments_.terms_per_split + term);
-      place.other += group_ * arguments_.group_strides.second;
+    for (int term = first + thread(); term < smaller(tile_.terms, first + gemm_chain);
+         term += threads) {
+      GemmPlace place = place_at(arguments_.terms, tile_.first_term + term);
+      place.other += tile_.group * arguments_.group_strides.second;
       keep(slot_of(term), place);
     }
   }
@@ -165,7 +126,7 @@ class GemmBlock {
       const ImageSlot at(i);
       const Source row = sources()[at.line];
       const Source term = sources()[slot + at.term];
-      bool present = at.term < terms_ - first;
+      bool present = at.term < tile_.terms - first;
 #pragma unroll
       for (int axis = 3 - shape.padded_axes; axis < 3; ++axis)
         present &= is_inside(row.space[axis] + term.space[axis], arguments_.space[axis]);
@@ -175,10 +136,10 @@ class GemmBlock {
 #pragma unroll
     for (int i = 0; i < second_loads; ++i) {
       const SecondSlot at(i);
-      const int column = smaller(first_column_ + at.line, int(arguments_.columns.value) - 1);
-      const unsigned offset = others()[slot + at.term] + column * arguments_.column_strides.second;
-      second_[i] = load_global<sizeof(Element)>(
-          static_cast<const Element*>(arguments_.second) + int(offset), at.term < terms_ - first);
+      const unsigned offset = others()[slot + at.term] + columns_[i];
+      second_[i] =
+          load_global<sizeof(Element)>(static_cast<const Element*>(arguments_.second) + int(offset),
+                                       at.term < tile_.terms - first);
     }
   }
 
@@ -244,11 +205,9 @@ class GemmBlock {
   }
 
   const GemmArguments& arguments_;
-  int first_row_;
-  int first_column_;
-  int group_;
-  int split_;
-  int terms_;
+  GemmTile<shape.rows, shape.columns> tile_;
+  /// Where this thread's columns start in the second factor.
+  unsigned columns_[second_loads];
   Bits<sizeof(Element)> image_[image_loads];
   Bits<sizeof(Element)> second_[second_loads];
 };

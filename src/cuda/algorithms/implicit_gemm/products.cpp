@@ -10,12 +10,6 @@ namespace {
 
 unsigned wrapped(Index offset) { return static_cast<unsigned>(offset); }
 
-void set_digit(GemmIndex& index, int digit, int extent, Index image_step, Index other_step) {
-  index.digits[digit] = {divisor_of(std::max(extent, 1)),
-                         {wrapped(image_step), wrapped(other_step)}};
-  index.count *= extent;
-}
-
 // Neighbouring numbers are then neighbours in the image.
 void sort_digits(GemmIndex& index) {
   std::ranges::stable_sort(index.digits, {}, [](const GemmDigit& digit) {
@@ -64,6 +58,8 @@ GemmArguments product_of(const Correlation& c, const std::array<int, 3>& first) 
     for (GemmStrides* strides : {&product.column_strides, &product.group_strides})
       std::swap(strides->second, strides->out);
   }
+  product.column_places.count = 1;
+  set_digit(product.column_places, 0, c.fan_out, product.column_strides.second, 0);
   product.epilogue = c.epilogue;
   return product;
 }
@@ -78,7 +74,27 @@ bool meets_padding(const GemmArguments& product, int axis) {
   return first < 0 || last >= product.space[axis];
 }
 
+// The offset of one row or term, from that of the first.
+unsigned offset_in(const GemmIndex& index, unsigned number, unsigned GemmPlace::* tensor) {
+  unsigned offset = 0;
+  for (const GemmDigit& digit : index.digits) {
+    offset += number % digit.extent.value * digit.step.*tensor;
+    number /= digit.extent.value;
+  }
+  return offset;
+}
+
 }  // namespace
+
+void set_digit(GemmIndex& index, int digit, int extent, Index image_step, Index other_step) {
+  index.digits[digit] = {divisor_of(std::max(extent, 1)),
+                         {wrapped(image_step), wrapped(other_step)}};
+  index.count *= extent;
+}
+
+const GemmArguments& longest_of(const std::vector<GemmArguments>& products) {
+  return *std::ranges::max_element(products, {}, [](const auto& one) { return one.terms.count; });
+}
 
 std::vector<GemmArguments> products_of(const Correlation& c) {
   const auto phases = [&](int axis) {
@@ -104,13 +120,26 @@ int count_padded_axes(const Correlation& c, const std::vector<GemmArguments>& pr
   return 0;
 }
 
-unsigned offset_in(const GemmIndex& index, unsigned number, unsigned GemmPlace::* tensor) {
-  unsigned offset = 0;
-  for (const GemmDigit& digit : index.digits) {
-    offset += number % digit.extent.value * digit.step.*tensor;
-    number /= digit.extent.value;
-  }
-  return offset;
+std::array<GemmLoads, 2> choose_loads(const GemmArguments& product, int element_bytes, int depth) {
+  const auto choose = [&](const GemmIndex& lines, unsigned GemmPlace::* term_step) {
+    const auto sectors_of = [&](unsigned terms) {
+      std::array<unsigned, warp_size> sectors{};
+      for (unsigned lane = 0; lane < warp_size; ++lane) {
+        sectors.at(lane) = (offset_in(lines, lane / terms, &GemmPlace::image) +
+                            offset_in(product.terms, lane % terms, term_step)) /
+                           (sector_bytes / element_bytes);
+      }
+      std::ranges::sort(sectors);
+      return double(std::ranges::unique(sectors).begin() - sectors.begin());
+    };
+    const double along_lines = sectors_of(1);
+    const double along_terms = sectors_of(depth);
+    // Along lines a thread keeps its row, which saves instructions.
+    return 1.5 * along_terms < along_lines ? GemmLoads{true, along_terms}
+                                           : GemmLoads{false, along_lines};
+  };
+  return {choose(product.rows, &GemmPlace::image),
+          choose(product.column_places, &GemmPlace::other)};
 }
 
 }  // namespace faltung::cuda
