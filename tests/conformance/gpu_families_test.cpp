@@ -22,6 +22,7 @@ class Family : public testing::TestWithParam<int> {
       if (layer.algorithm != name) continue;
       const Problem problem =
           Problem::parse(fmt::format("{} {}", layer.fields, kinds.at(GetParam())));
+      if (problem.dtype() == DType::f32 && !takes_f32(name, layer.fields)) continue;
       SCOPED_TRACE(fmt::format("{} {}", to_string(problem), layer.config));
       if (algorithm.offer(problem).refusal.ends_with("sm_90")) GTEST_SKIP() << "it needs sm_90";
       const std::optional<Config> config = algorithm.find_config(problem, layer.config);

@@ -12,6 +12,7 @@
 #include "cuda/cuda.hpp"
 #include "support/block_reference.hpp"
 #include "support/expectations.hpp"
+#include "support/gpu_layers.hpp"
 #include "support/random_block.hpp"
 #include "support/simd_target.hpp"
 #include "support/tier.hpp"
@@ -374,10 +375,7 @@ TEST_P(GpuWholeBlocks, OwnKernelsOnTheBlocksOfTraining) {
   const std::string kind =
       std::array{"dtype=bf16", "dtype=f16", "allow_tf32=1", "dtype=bf16 alpha=2"}.at(GetParam());
   for (const auto& [family, text] : training_blocks()) {
-    // With channels last, pointwise has no filter gradient in f32.
-    const bool lacks_f32 =
-        family == "banded" || (family == "pointwise" && text.starts_with("backward_filter"));
-    if (GetParam() == 2 && lacks_f32) continue;
+    if (GetParam() == 2 && !takes_f32(family, text)) continue;
     const int runs = harness->runs_of(family);
     harness->check(Problem::parse(fmt::format("{} {} layout=nhwc", text, kind)), GetParam(),
                    family);

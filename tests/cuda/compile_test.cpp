@@ -67,6 +67,10 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
       }
     }
   }
+  const auto is_due = [](const std::string& name) {
+    return GetParam() == 90 ||
+           !testing::Value(name, testing::ContainsRegex("banded|dense|stacked|pointwise"));
+  };
   // These reach several algorithms each, so one type and one algorithm keep the test short.
   for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
            {"thin", "forward x=1x3x8x8 w=16x3x3x3 dtype=bf16"},
@@ -83,22 +87,19 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
            {"gemv", "forward x=2x24x1x1 w=5x24x1x1 bias=1 activation=silu dtype=bf16"},
            {"banded", "forward x=1x8x8x8 w=8x1x3x3 groups=8 dtype=bf16 layout=nhwc beta=1"},
            {"banded", "backward_filter x=1x8x8x8 w=8x1x3x3 groups=8 dtype=f16 layout=nhwc"},
+           {"stacked", "forward x=1x16x8x8 w=16x16x3x3 dtype=bf16"},
+           {"stacked", "backward_filter x=1x16x4x8x8 w=8x16x2x3x3 dtype=f16"},
            {"implicit_mma", "forward x=1x8x8x8 w=8x8x3x3 pad=1 dtype=f16"},
            {"overlap_add", "backward_data x=1x2x64 w=8x2x24 stride=5"},
            {"fold", "forward x=1x1x64 w=8x1x16 stride=8"},
            {"split_bias", "backward_filter x=1x8x8x8 w=8x8x3x3 bias=1"},
            {"relayout", "forward x=1x64x8x8 w=64x64x1x1 dtype=bf16"}}) {
+    if (!is_due(name)) continue;
     const Algorithm& algorithm = test::named(registry, name);
     const Problem problem = Problem::parse(text);
     algorithm.plan(problem, algorithm.offer(problem).configs.at(0),
                    {2, std::make_shared<NoPlan>()});
     ++plans[algorithm.name()];
-  }
-  if (GetParam() == 90) {
-    const Algorithm& stacked = test::named(registry, "stacked");
-    const Problem problem = Problem::parse("x=1x16x8x8 w=16x16x3x3 dtype=bf16");
-    stacked.plan(problem, stacked.offer(problem).configs.at(0), {});
-    ++plans[stacked.name()];
   }
   gpu.load(inspection_kernel());
   const TensorDesc image = TensorDesc::packed(DType::bf16, {2, 16, 9, 9}, Layout::nhwc);
@@ -109,10 +110,6 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   plan_pass(gpu, LayerNormGradient{image, image, image});
   plan_pass(gpu, std::vector{Folding{image, image}});
   // A new algorithm or kernel file has to get a problem in a list above.
-  const auto is_due = [](const std::string& name) {
-    return GetParam() == 90 ||
-           !testing::Value(name, testing::ContainsRegex("dense|stacked|pointwise"));
-  };
   for (const auto& algorithm : registry)
     EXPECT_EQ(plans[algorithm->name()] > 0, is_due(std::string(algorithm->name())))
         << algorithm->name();
@@ -197,7 +194,7 @@ TEST_F(GpuCompiler, PinnedLayersHaveTheirConfigs) {
   for (const auto& [name, fields, config_name] : test::pinned_layers()) {
     for (const char* kind : {" dtype=bf16 layout=nhwc", " allow_tf32=1"}) {
       const Problem problem = Problem::parse(std::string(fields) + kind);
-      if (name == "banded" && problem.dtype() == DType::f32) continue;
+      if (problem.dtype() == DType::f32 && !test::takes_f32(name, fields)) continue;
       const Algorithm& algorithm = test::named(registry, name);
       const std::optional<Config> config = algorithm.find_config(problem, config_name);
       EXPECT_TRUE(config) << fields << kind;

@@ -12,6 +12,12 @@ struct PinnedLayer {
   std::string_view config;
 };
 
+/// With channels last and TF32.
+inline bool takes_f32(std::string_view algorithm, std::string_view fields) {
+  return algorithm != "banded" && !(fields.starts_with("backward_filter") &&
+                                    (algorithm == "stacked" || algorithm == "pointwise"));
+}
+
 inline std::vector<PinnedLayer> pinned_layers() {
   return {
       {"stacked", "x=2x16x37x18x20 w=24x16x3x3x3 pad=1 bias=1 activation=relu",
@@ -21,6 +27,13 @@ inline std::vector<PinnedLayer> pinned_layers() {
       {"stacked", "x=19x16x30x10 w=64x16x3x3 pad=1", "tile=8x1x1x8,channels=16,teams=2,columns=64"},
       {"stacked", "x=1x20x7x150 w=9x20x5x2 pad=-1x1",
        "tile=1x1x1x64,channels=32,teams=2,columns=16"},
+      {"stacked", "backward_filter x=2x40x7x18x20 w=40x40x3x3x3 pad=1",
+       "tile=1x2x8x16,channels=32,teams=2,columns=32"},
+      {"stacked",
+       "backward_filter x=1x19x9x9x26 w=9x19x2x3x3 pad=0x0x3 dilation=1x2x3 beta=1 flip=1",
+       "tile=1x4x8x8,channels=24,teams=2,columns=16"},
+      {"stacked", "backward_filter x=3x32x3x8x32 w=32x32x3x3x3 pad=3x1x1",
+       "tile=1x2x4x32,channels=32,teams=3,columns=32"},
       {"banded", "forward x=3x40x23x19 w=40x1x7x7 groups=40 pad=3 bias=1 activation=gelu",
        "tile=2x12x24,channels=32"},
       {"banded", "backward_data x=9x24x3x6x14 w=24x1x1x5x3 groups=24 pad=1x0x4 dilation=1x1x2",
@@ -31,7 +44,7 @@ inline std::vector<PinnedLayer> pinned_layers() {
       {"banded", "backward_filter x=8x16x6x14 w=16x1x3x8 groups=16 pad=4x1",
        "tile=8x12x16,channels=16"},
       {"banded", "backward_filter x=11x48x150 w=48x1x31 groups=48 pad=15",
-       "tile=1x9x128,channels=24"},
+       "tile=1x9x128,channels=48"},
       {"implicit_mma", "forward x=3x70x11x9 w=140x35x3x3 groups=2 pad=1 bias=1 beta=1",
        "tile=128x128"},
       {"implicit_mma", "forward x=2x32x12x16 w=72x32x4x1 pad=2x0", "tile=128x64,unsplit"},

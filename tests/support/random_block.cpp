@@ -179,6 +179,8 @@ std::vector<std::pair<std::string, std::string>> training_blocks() {
       {"stacked", "backward_data x=2x32x9x17x20 w=16x32x3x3x3 pad=1" + instance + "leaky_relu"},
       {"stacked",
        "x=9x16x12x13 w=24x16x3x3 pad=1 pad_mode=reflect addend=1 norm=layer" + statistics},
+      {"stacked",
+       "backward_filter x=2x16x5x9x20 x2=2x16x5x9x20 w=32x32x3x3x3 pad=1" + sample + "leaky_relu"},
       {"banded", "x=3x24x13x20 w=24x1x5x5 groups=24 pad=2 scale=1 bias=1 bias_dtype=f32"},
       {"banded", "backward_filter x=3x24x13x20 w=24x1x5x5 groups=24 pad=2 bias=1"},
       {"grouped", "x=3x32x300 w=32x8x5 groups=4 pad=2" + statistics + before + "relu6"},

@@ -52,9 +52,14 @@ class Pipeline {
  public:
   /// The block has to synchronise after this.
   static __forceinline__ void begin(int producers, int warpgroups) {
+    begin_with_threads(producers * warpgroup_threads, warpgroups * warpgroup_threads);
+  }
+
+  /// For as many as commit and release each buffer.
+  static __forceinline__ void begin_with_threads(int producers, int consumers) {
     if (threadIdx.x >= Buffers) return;
-    full(threadIdx.x).expect(producers * warpgroup_threads);
-    empty(threadIdx.x).expect(warpgroups * warpgroup_threads);
+    full(threadIdx.x).expect(producers);
+    empty(threadIdx.x).expect(consumers);
   }
 
   /// Each gives the number of the buffer.
@@ -74,6 +79,13 @@ class Pipeline {
   __forceinline__ void producer_commit() { full(advance()).arrive(); }
   __forceinline__ void producer_commit_once_copied() { full(advance()).arrive_with_copies(); }
   __forceinline__ void consumer_release() { empty(advance()).arrive(); }
+  /// One lane does it for its warp.
+  __forceinline__ void warp_release() {
+    MBarrier& barrier = empty(advance());
+    __syncwarp();
+    if (lane_number() == 0) barrier.arrive();
+  }
+  __forceinline__ void skip() { advance(); }
 
  private:
   static __forceinline__ MBarrier& full(unsigned slot) { return shared_memory<MBarrier>()[slot]; }

@@ -45,6 +45,14 @@ class TileFinisher {
   }
 
   __forceinline__ void store() {
+    store_pixels();
+    store_moments();
+  }
+
+  /// For another tile of the same channels and images.
+  __forceinline__ void move_to(int axis, int position) { corner_.space[axis] = position; }
+
+  __forceinline__ void store_pixels() {
 #pragma unroll 1
     for (int first = 0; first < pixels; first += batch * rows) {
       Pixel own[batch];
@@ -54,7 +62,12 @@ class TileFinisher {
 #pragma unroll
       for (const Pixel& pixel : own) finish(pixel);
     }
-    if constexpr (Kind.has_moments != 0) store_moments();
+  }
+
+  /// Of the pixels since the last call. A slot has `tiles` tiles along the `long_axis`.
+  __forceinline__ void store_moments(int long_axis = 0, int tiles = 1) {
+    if constexpr (Kind.has_moments != 0) leave_moments(long_axis, tiles);
+    sums_ = {};
   }
 
  private:
@@ -124,7 +137,7 @@ class TileFinisher {
     }
   }
 
-  __forceinline__ void store_moments() {
+  __forceinline__ void leave_moments(int long_axis, int tiles) {
     using Totals = LaneTotals<run, lanes>;
     constexpr SharedTile tile = Shape;
     if constexpr (Kind.has_statistics()) {
@@ -138,7 +151,7 @@ class TileFinisher {
     Index slot = threadIdx.x % Threads / warp_size;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
-      slot += corner_.space[axis] / tile.space[axis] * slots;
+      slot += corner_.space[axis] / (tile.space[axis] * (axis == long_axis ? tiles : 1)) * slots;
       slots *= arguments_.tiling.space[axis].value;
     }
 #pragma unroll

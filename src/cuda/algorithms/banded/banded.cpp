@@ -16,7 +16,9 @@ namespace {
 constexpr int least_banded_taps = 9;
 // The products of one row of inputs. Their sums and factors fill the registers.
 constexpr int most_banded_products = 7;
-constexpr int most_banded_channels = 64;
+constexpr int most_banded_channels = 48;
+constexpr int most_banded_stages = 8;
+constexpr int other_banded_registers = 44;
 // So many products in a row keep a gradient's bound.
 constexpr int most_banded_rows = 1024;
 
@@ -89,22 +91,28 @@ class Banded final : public KernelFamilyOf<BandedParams, BandedLayout> {
       return std::nullopt;
     }
     const EpilogueKind kind = c_.epilogue_kind();
-    const BandedShape shape{
+    BandedShape shape{
         {c_.window(0, 1, 1), c_.window(1, rows, 1), c_.window(2, width, c_.axes[2].taps)},
         images,
         channels,
         banded_steps_of(c_),
-        c_.is_gradient() ? 1 : kind.has_beta,
+        most_banded_stages,
         kind};
     const int height = c_.axes[1].taps;
     const int products = height * shape.steps;
     const int held = c_.is_gradient() ? 16 * products + 8 * height : 16 * height + 8 * products;
-    const Block block{shape.threads(), held + 80,
-                      c_.is_gradient() ? shape.gradient_bytes() : shape.sweep_bytes()};
+    if (held + other_banded_registers > shape.consumer_registers()) return std::nullopt;
+    // The warpgroups' register budgets rely on this number of blocks.
+    const int blocks = shape.warpgroups() == 1 ? 2 : 1;
+    const auto block_of = [&] {
+      return Block{shape.threads(), shape.mean_registers(), shape.shared_bytes()};
+    };
+    while (shape.stages > 2 && resident_blocks(block_of(), limits_) < blocks) --shape.stages;
+    const Block block = block_of();
     const int channel_tiles = ceil_div(c_.groups, channels);
     const auto tiling = c_.tiling(shape.axes, channel_tiles, images);
-    // A mover has a bit for each of a thread's chunks.
-    if (!tiling || resident_blocks(block, limits_) == 0 || images * shape.input_strips() > 64 ||
+    // A mover keeps an offset for each of a thread's chunks.
+    if (!tiling || resident_blocks(block, limits_) < blocks || images * shape.input_strips() > 32 ||
         !reaches(c_.in.image, shape) || !reaches(c_.out.image, shape)) {
       return std::nullopt;
     }
@@ -113,11 +121,11 @@ class Banded final : public KernelFamilyOf<BandedParams, BandedLayout> {
     const double inputs = images * shape.input_strips() / 8.0;
     const double outputs =
         images * shape.strips() / 8.0 * (c_.is_gradient() ? 1 : 1 + kind.has_beta);
-    const double sectors = channels % 16 == 0 ? 1 : 1.4;
-    const Cost chunk{7, 4 + sectors * std::max(8.0, 256.0 / channels), 0, 512 * sectors};
-    const Cost row = (inputs + outputs) * chunk + Cost{70.0 + 24 * shape.steps + 4 * products,
-                                                       16.0 + 32 * shape.steps,
-                                                       8 * products * cycles_per_chunk, 0, 0.1};
+    const Cost chunk{7, 4 + 256.0 / channels, 0, channels % 16 == 0 ? 512.0 : 640.0};
+    const Cost of_warp = (inputs + outputs) * chunk + Cost{60.0 + 24 * shape.steps + 4 * products,
+                                                           16.0 + 32 * shape.steps,
+                                                           8 * products * cycles_per_chunk, 0, 0.1};
+    const Cost row = double(shape.warps()) * warp_size / shape.threads() * of_warp;
     const double halo = (height - 1) * (rows < c_.out.image.space[1] ? 0.9 : 0.5);
     CostEstimate estimate{double(tiling->count), block,
                           (rows + halo) * row + Cost{600, 200, 0, 0, 2}};
@@ -152,6 +160,7 @@ FamilyOffer banded_for(const Problem& problem, const GpuLimits& limits) {
   const auto* c = std::get_if<Correlation>(&offered);
   if (c == nullptr) return std::get<std::string>(offered);
   if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
+  if (limits.architecture != 90) return "it needs the barriers and register budgets of sm_90";
   if (c->fan_in * c->fan_out > 1) return "a group has more than one input or output channel";
   if (!c->math.allow_transforms) return "it multiplies by zeros, which needs allow_transforms";
   if (c->in.channel_run() < 8 || c->out.channel_run() < 8)

@@ -65,7 +65,7 @@ class BandedGradient {
   __forceinline__ bool add_diagonals(float* memory, float* totals) const {
     constexpr BandedShape shape = Shape;
     constexpr Window width = shape.axes[2];
-    const auto warp = static_cast<int>(threadIdx.x / warp_size);
+    const auto warp = static_cast<int>(consumer_thread() / warp_size);
     memory += warp * shape.sum_floats();
     float all = 0;
 #pragma unroll
@@ -105,44 +105,21 @@ class BandedGradient {
 
 /// False if the zeros around dy may have turned a total into NaN.
 template <class Element, BandedShape Shape>
-__forceinline__ bool multiply_gradient_rows(const GradientArguments& arguments,
-                                            const BandedTile<Shape>& tile, int rows,
-                                            float* totals) {
-  constexpr BandedShape shape = Shape;
-  constexpr int height = shape.axes[1].taps;
-  const InputMover<Element, Shape> x(arguments.x, tile.in);
-  const OutputMover<Element, Shape> dy(arguments.dy, tile.out);
-  // Rows in the padding below the image add nothing.
-  const int in_image = smaller(rows + height - 1, arguments.x.space[1] - tile.in.space[1]);
-  const int end = in_image > rows ? in_image : rows;
-  const auto stage_of = [&](unsigned row) {
-    return shared_memory<char>() + row % banded_stages * shape.stage_bytes();
-  };
-  const auto start = [&](int row) {
-    if (row < end) {
-      const int own = tile.in.space[1] + row;
-      x.load(stage_of(row), own, is_inside(own, arguments.x.space[1]));
-      dy.load(stage_of(row) + shape.input_bytes(), tile.out.space[1] + row, row < rows);
-    }
-    commit_copies();
-  };
-#pragma unroll 1
-  for (int row = 0; row < banded_stages - 1; ++row) start(row);
+__forceinline__ bool multiply_gradient_rows(RowPipeline<Shape>& pipeline, int end, float* totals) {
+  constexpr int height = Shape.axes[1].taps;
   BandedGradient<Element, Shape> gradient;
 #pragma unroll 1
   for (int first = 0; first < end; first += height) {
 #pragma unroll
     for (int turn = 0; turn < height; ++turn) {
       if (first + turn >= end) break;
-      wait_for_copies<banded_stages - 2>();
-      __syncthreads();
-      gradient.add_row(turn, stage_of(first + turn));
-      start(first + turn + banded_stages - 1);
+      gradient.add_row(turn, pipeline.stage(pipeline.consumer_wait()));
+      pipeline.warp_release();
     }
   }
   admit_next_kernel();
-  __syncthreads();
-  return gradient.add_diagonals(shared_memory<float>(), totals);
+  sync_consumers<Shape>();
+  return gradient.add_diagonals(reinterpret_cast<float*>(pipeline.stage(0)), totals);
 }
 
 /// The same on the CUDA cores and without those zeros. A thread has one row of a channel's filter.
@@ -154,8 +131,8 @@ __forceinline__ void sum_gradient_rows_plainly(const GradientArguments& argument
   constexpr Window width = shape.axes[2];
   constexpr unsigned strips = shape.images * shape.strips();
   const Image& dy = arguments.dy;
-  const auto channel = static_cast<int>(threadIdx.x % shape.channels);
-  const auto down = static_cast<int>(threadIdx.x / shape.channels);
+  const auto channel = static_cast<int>(consumer_thread() % shape.channels);
+  const auto down = static_cast<int>(consumer_thread() / shape.channels);
   if (down >= shape.axes[1].taps || tile.out.channel + channel >= dy.channels) return;
   float sums[width.taps] = {};
 #pragma unroll 2
@@ -182,22 +159,13 @@ __forceinline__ void sum_gradient_rows_plainly(const GradientArguments& argument
     totals[channel * (shape.taps() + 1) + down * width.taps + tap] = sums[tap];
 }
 
-/// Each tile gives a partial of its own.
 template <class Element, BandedShape Shape>
-void banded_gradient(const GradientArguments& arguments) {
+__forceinline__ void write_totals(const GradientArguments& arguments, const BandedTile<Shape>& tile,
+                                  unsigned partial, const float* totals) {
   constexpr BandedShape shape = Shape;
-  unsigned partial = blockIdx.x;
-  const int channel_tile = take(partial, arguments.tiling.channels);
-  const BandedTile<Shape> tile(partial, channel_tile, arguments.tiling);
-  const int rows = smaller(shape.axes[1].tile, arguments.dy.space[1] - tile.out.space[1]);
-  float* const totals = shared_memory<float>() + shape.gradient_totals_offset() / 4;
-  const bool is_sound = multiply_gradient_rows<Element, Shape>(arguments, tile, rows, totals);
-  if (__syncthreads_or(is_sound ? 0 : 1) != 0) {
-    sum_gradient_rows_plainly<Element, Shape>(arguments, tile, rows, totals);
-    __syncthreads();
-  }
   const Partials& partials = arguments.partials;
-  for (unsigned at = threadIdx.x; at < shape.channels * (shape.taps() + 1); at += shape.threads()) {
+  for (unsigned at = consumer_thread(); at < shape.channels * (shape.taps() + 1);
+       at += shape.warps() * warp_size) {
     const int channel = tile.out.channel + static_cast<int>(at / (shape.taps() + 1));
     const unsigned tap = at % (shape.taps() + 1);
     if (channel >= arguments.dy.channels) break;
@@ -210,6 +178,42 @@ void banded_gradient(const GradientArguments& arguments) {
                              channel * partials.bias_stride, totals[at]);
     }
   }
+}
+
+/// Each tile gives a partial of its own.
+template <class Element, BandedShape Shape>
+void banded_gradient(const GradientArguments& arguments) {
+  unsigned partial = blockIdx.x;
+  const int channel_tile = take(partial, arguments.tiling.channels);
+  const BandedTile<Shape> tile(partial, channel_tile, arguments.tiling);
+  const int rows = smaller(Shape.axes[1].tile, arguments.dy.space[1] - tile.out.space[1]);
+  // Rows in the padding below the image add nothing.
+  const int in_image =
+      smaller(rows + Shape.axes[1].taps - 1, arguments.x.space[1] - tile.in.space[1]);
+  const int end = in_image > rows ? in_image : rows;
+  const auto move = [&](RowPipeline<Shape>& pipeline) {
+    const InputMover<Element, Shape> x(arguments.x, tile.in);
+    const OutputMover<Element, Shape> dy(arguments.dy, tile.out);
+#pragma unroll 1
+    for (int row = 0; row < end; ++row) {
+      char* const stage = pipeline.stage(pipeline.producer_acquire());
+      const int own = tile.in.space[1] + row;
+      x.load(stage, own, is_inside(own, arguments.x.space[1]));
+      dy.load(stage + Shape.input_bytes(), tile.out.space[1] + row, row < rows);
+      pipeline.producer_commit_once_copied();
+    }
+  };
+  RowPipeline<Shape>::run(move, [&](RowPipeline<Shape>& pipeline) {
+    auto* const totals = pipeline.template after_flag<float>();
+    if (!multiply_gradient_rows<Element, Shape>(pipeline, end, totals))
+      atomicMin(&pipeline.flag(), 0);
+    sync_consumers<Shape>();
+    if (pipeline.flag() == 0) {
+      sum_gradient_rows_plainly<Element, Shape>(arguments, tile, rows, totals);
+      sync_consumers<Shape>();
+    }
+    write_totals<Element, Shape>(arguments, tile, partial, totals);
+  });
 }
 
 }  // namespace faltung::cuda

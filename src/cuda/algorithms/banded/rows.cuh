@@ -5,18 +5,10 @@
 #include "cuda/algorithms/banded/shape.hpp"
 #include "cuda/device/epilogue.cuh"
 #include "cuda/device/fragments.cuh"
+#include "cuda/device/pipeline.cuh"
 #include "cuda/device/place.cuh"
 
 namespace faltung::cuda {
-
-/// Closes a group of copies.
-__forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Until only that many of this thread's groups are on their way.
-template <int Pending>
-__forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
 
 /// The corners of a block's outputs and inputs.
 template <BandedShape Shape>
@@ -32,12 +24,51 @@ struct BandedTile {
   Place in;
 };
 
+/// Among those that multiply.
+__forceinline__ unsigned consumer_thread() { return threadIdx.x - warpgroup_threads; }
+
+template <BandedShape Shape>
+__forceinline__ void sync_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Shape.warps() * warp_size) : "memory");
+}
+
+/// One thread's place in the pipeline of rows.
+template <BandedShape Shape>
+struct RowPipeline : Pipeline<Shape.stages> {
+  /// Runs `move(pipeline)` or `multiply(pipeline)`. The flag starts as the largest int.
+  template <class Move, class Multiply>
+  static __forceinline__ void run(const Move& move, const Multiply& multiply) {
+    RowPipeline::begin_with_threads(warpgroup_threads, Shape.warps());
+    if (threadIdx.x == 0) flag() = 0x7fffffff;
+    __syncthreads();
+    RowPipeline pipeline;
+    if (warpgroup_number() == 0) {
+      give_up_registers<mover_registers>();
+      move(pipeline);
+      finish_own_copies();
+    } else {
+      take_registers<Shape.consumer_registers()>();
+      if (consumer_thread() < Shape.warps() * warp_size) multiply(pipeline);
+    }
+  }
+
+  static __forceinline__ char* stage(unsigned slot) {
+    return shared_memory<char>() + barrier_bytes + slot * Shape.stage_bytes();
+  }
+  static __forceinline__ int& flag() { return shared_memory<int>()[Shape.flag_offset() / 4]; }
+  template <class Value>
+  static __forceinline__ Value* after_flag() {
+    return reinterpret_cast<Value*>(&flag() + 4);
+  }
+};
+
 /// Each thread moves the same chunks of every row. The first `Width` pixels of `Strips` count.
 template <class Element, BandedShape Shape, int Strips, int Width>
 class RowMover {
   static constexpr int chunks = Shape.channels / 8;
   static constexpr int units = Shape.images * Strips * strip_length * chunks;
-  static constexpr int threads = Shape.threads();
+  static constexpr int threads =
+      warpgroup_threads / (chunks * strip_length) * chunks * strip_length;
   static constexpr int own_units = parts_of(units, threads);
 
  public:
@@ -92,10 +123,11 @@ class RowMover {
 
  private:
   static __forceinline__ bool exists(int own) {
-    return (own + 1) * threads <= units || threadIdx.x + own * threads < units;
+    return threadIdx.x < smaller(threads, units - own * threads) ||
+           smaller(threads, units - own * threads) == warpgroup_threads;
   }
 
-  // A block has eight strips of threads, so each keeps its place in a strip.
+  // The threads make up whole strips, so each keeps its place in a strip.
   __forceinline__ int shared_offset(int own) const {
     constexpr int step = threads / chunks / strip_length * Shape.strip_bytes();
     return shared_offset_ + own * step;
@@ -127,7 +159,7 @@ __forceinline__ int offset_of_strip(int number) {
   unsigned image = smaller(number, shape.images * shape.strips() - 1);
   const int strip = take(image, shape.strips());
   return (static_cast<int>(image) * Pitch + strip) * shape.strip_bytes() +
-         static_cast<int>(threadIdx.x / warp_size) * 2 * warp_channels;
+         static_cast<int>(consumer_thread() / warp_size) * 2 * warp_channels;
 }
 
 /// A word for each of four channels, with its values at two places.

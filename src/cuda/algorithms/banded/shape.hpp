@@ -1,7 +1,7 @@
 // What the banded kernels know when they compile.
 #pragma once
 
-#include "cuda/device/window.hpp"
+#include "cuda/device/warpgroup.hpp"
 
 namespace faltung::cuda {
 
@@ -9,8 +9,7 @@ namespace faltung::cuda {
 inline constexpr int strip_length = 8;
 inline constexpr int product_strips = 16;
 inline constexpr int warp_channels = 4;
-/// The rows that are on their way from memory, with the one in use.
-inline constexpr int banded_stages = 8;
+inline constexpr int mover_registers = 40;
 
 struct BandedShape {
   static constexpr const char* name = "BandedShape";
@@ -20,11 +19,18 @@ struct BandedShape {
   int channels = 8;
   /// The products along a row, each over 16 inputs.
   int steps = 1;
-  /// Whether a stage holds a row of outputs too: dy, or what beta multiplies.
-  int loads_outputs = 0;
+  int stages = 2;
   EpilogueKind epilogue_kind = {};
 
-  constexpr int threads() const { return channels / warp_channels * warp_size; }
+  /// One warpgroup moves rows, and these warps multiply.
+  constexpr int warps() const { return channels / warp_channels; }
+  constexpr int warpgroups() const { return parts_of(warps(), 4); }
+  constexpr int threads() const { return (1 + warpgroups()) * warpgroup_threads; }
+  /// With one of those, two blocks share a multiprocessor.
+  constexpr int mean_registers() const { return warpgroups() == 2 ? 168 : 128; }
+  constexpr int consumer_registers() const {
+    return (mean_registers() + (mean_registers() - mover_registers) / warpgroups()) / 8 * 8;
+  }
   constexpr int taps() const { return axes[1].taps * axes[2].taps; }
   constexpr int strips() const { return axes[2].tile / strip_length; }
   constexpr int input_strips() const { return strips() + 2 * steps - 1; }
@@ -34,22 +40,18 @@ struct BandedShape {
   constexpr int strip_bytes() const { return strip_length * pixel_bytes() + 16; }
   constexpr int input_bytes() const { return images * input_strips() * strip_bytes(); }
   constexpr int output_bytes() const { return images * strips() * strip_bytes(); }
-  constexpr int stage_bytes() const { return input_bytes() + loads_outputs * output_bytes(); }
+  /// A stage has a row of each. That of outputs holds dy, or else any old ones and then the new.
+  constexpr int stage_bytes() const { return input_bytes() + output_bytes(); }
 
-  /// After the stages come two rows of outputs, and the weights.
-  constexpr int sweep_bytes() const {
-    return banded_stages * stage_bytes() + 2 * output_bytes() + 2 * taps() * channels;
-  }
-  /// The floats of one channel's sums, before their diagonals are added up.
+  /// The floats of one channel's sums, before their diagonals are added up. Those take the place of
+  /// the stages.
   constexpr int sum_floats() const { return axes[1].taps * steps * 16 * strip_length; }
-  /// The totals of each weight and the bias come last.
-  constexpr int gradient_totals_offset() const {
-    const int sums = 4 * (threads() / warp_size) * sum_floats();
-    return sums > banded_stages * stage_bytes() ? sums : banded_stages * stage_bytes();
+  /// Then come a flag, and the weights or the totals of each weight and the bias.
+  constexpr int flag_offset() const {
+    const int sums = 4 * warps() * sum_floats();
+    return barrier_bytes + (sums > stages * stage_bytes() ? sums : stages * stage_bytes());
   }
-  constexpr int gradient_bytes() const {
-    return gradient_totals_offset() + 4 * (taps() + 1) * channels;
-  }
+  constexpr int shared_bytes() const { return flag_offset() + 16 + 4 * (taps() + 1) * channels; }
 };
 
 }  // namespace faltung::cuda

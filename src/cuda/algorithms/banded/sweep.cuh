@@ -24,7 +24,7 @@ class BandedSweep {
       : epilogue_op_(arguments) {
     constexpr Window width = Shape.axes[2];
     const int lane = lane_number();
-    const int own = static_cast<int>(threadIdx.x / warp_size) * warp_channels;
+    const int own = static_cast<int>(consumer_thread() / warp_size) * warp_channels;
 #pragma unroll
     for (int i = 0; i < warp_channels; ++i)
       terms_[i] =
@@ -54,7 +54,7 @@ class BandedSweep {
 
   /// Adds a row of inputs, the `turn`th of each `height`, and finishes the row of outputs that it
   /// ends. False if those are not all finite.
-  __forceinline__ bool add_row(int turn, const char* stage, char* out) {
+  __forceinline__ bool add_row(int turn, char* stage) {
     clear_slot(turn);
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
@@ -74,7 +74,7 @@ class BandedSweep {
                                bands_[row][i] + 2 * step);
       }
     }
-    return finish(sums_[(turn + 1) % height], stage + Shape.input_bytes(), out);
+    return finish(sums_[(turn + 1) % height], stage + Shape.input_bytes());
   }
 
  private:
@@ -84,8 +84,7 @@ class BandedSweep {
   }
 
   // An input that is not finite reaches all eight outputs of its strip.
-  __forceinline__ bool finish(const float (&sums)[warp_channels][4], const char* old,
-                              char* out) const {
+  __forceinline__ bool finish(const float (&sums)[warp_channels][4], char* out) const {
     float total = 0;
 #pragma unroll
     for (const auto& own : sums) total += own[0] + own[2];
@@ -94,7 +93,7 @@ class BandedSweep {
       constexpr int strips = Shape.images * Shape.strips();
       const int offset = outputs_[place / 2] + place % 2 * pixel_bytes;
       Four values{};
-      if constexpr (has_beta) values = Four::of(load_shared<8>(old + offset));
+      if constexpr (has_beta) values = Four::of(load_shared<8>(out + offset));
 #pragma unroll
       for (int i = 0; i < warp_channels; ++i)
         values.at[i] = epilogue_op_(sums[i][place], values.at[i], terms_[i]);
@@ -113,66 +112,86 @@ class BandedSweep {
   float sums_[height][warp_channels][4] = {};
 };
 
-/// Writes the tile's `rows`, unless the zeros around a band turn one into NaN. It gives the number
-/// of those that it has written.
+/// The rows of inputs that a tile goes through, from the first under it.
+template <BandedShape Shape>
+struct RowSpan {
+  static constexpr int halo = Shape.axes[1].taps - 1;
+
+  // Those in the padding above the image add nothing.
+  __forceinline__ RowSpan(const BandedTile<Shape>& tile, const Image& out)
+      : first(tile.in.space[1] < 0 ? smaller(-tile.in.space[1], halo) : 0),
+        end(smaller(Shape.axes[1].tile, out.space[1] - tile.out.space[1]) + halo) {}
+
+  int first;
+  int end;
+};
+
+/// A stage that comes back has a finished row. From the flag's row on, those are not stored.
 template <class Element, BandedShape Shape>
-__forceinline__ int multiply_rows(const SweepArguments& arguments, const BandedTile<Shape>& tile,
-                                  int rows, Element* weights) {
+__forceinline__ void move_rows(const SweepArguments& arguments, const BandedTile<Shape>& tile,
+                               RowPipeline<Shape>& pipeline) {
   constexpr BandedShape shape = Shape;
-  constexpr int height = shape.axes[1].taps;
-  char* const stages = shared_memory<char>();
-  char* const finished = stages + banded_stages * shape.stage_bytes();
+  const RowSpan<Shape> rows(tile, arguments.out);
   const InputMover<Element, Shape> in(arguments.in, tile.in);
   const OutputMover<Element, Shape> out(arguments.out, tile.out);
-  // Rows count from the first under the tile. Those in the padding above it add nothing.
-  const int end = rows + height - 1;
-  const int first = tile.in.space[1] < 0 ? smaller(-tile.in.space[1], height - 1) : 0;
-  const auto stage_of = [&](unsigned row) {
-    return stages + row % banded_stages * shape.stage_bytes();
-  };
-  const auto start = [&](int row) {
-    if (row < end) {
-      const int own = tile.in.space[1] + row;
-      in.load(stage_of(row), own, is_inside(own, arguments.in.space[1]));
-      if constexpr (Shape.loads_outputs != 0) {
-        out.load(stage_of(row) + shape.input_bytes(), tile.out.space[1] + row - (height - 1),
-                 row >= height - 1, arguments.old_offset);
-      }
-    }
-    commit_copies();
-  };
 #pragma unroll 1
-  for (int row = first; row < first + banded_stages - 1; ++row) start(row);
-#pragma unroll 4
-  for (unsigned at = threadIdx.x; at < shape.taps() * shape.channels; at += shape.threads()) {
+  for (int row = rows.first; row < rows.end + shape.stages; ++row) {
+    char* const stage = pipeline.stage(pipeline.producer_acquire());
+    const int done = row - shape.stages - rows.halo;
+    if (done >= 0 && done < *static_cast<volatile int*>(&pipeline.flag()))
+      out.store(stage + shape.input_bytes(), tile.out.space[1] + done);
+    if (row >= rows.end) {
+      pipeline.skip();
+      continue;
+    }
+    const int own = tile.in.space[1] + row;
+    in.load(stage, own, is_inside(own, arguments.in.space[1]));
+    if constexpr (Shape.epilogue_kind.has_beta != 0) {
+      out.load(stage + shape.input_bytes(), tile.out.space[1] + row - rows.halo, row >= rows.halo,
+               arguments.old_offset);
+    }
+    pipeline.producer_commit_once_copied();
+  }
+}
+
+/// Lowers the flag to the first row of outputs that the zeros around a band may have turned into
+/// NaN.
+template <class Element, BandedShape Shape>
+__forceinline__ void multiply_rows(const SweepArguments& arguments, const BandedTile<Shape>& tile,
+                                   RowPipeline<Shape>& pipeline, Element* weights) {
+  constexpr BandedShape shape = Shape;
+  constexpr unsigned count = shape.taps() * shape.channels;
+  constexpr int threads = shape.warps() * warp_size;
+  Bits<2> loaded[parts_of(count, threads)];
+#pragma unroll
+  for (int i = 0; i < parts_of(count, threads); ++i) {
+    const unsigned at = consumer_thread() + i * threads;
     const int channel = tile.out.channel + static_cast<int>(at / shape.taps());
     const Index offset =
         offset_of_weight<Shape>(arguments.filter, channel, 0, 0, at % shape.taps());
-    store_shared<2>(weights + at % shape.taps() * shape.channels + at / shape.taps(),
-                    load_global<2>(static_cast<const Element*>(arguments.filter.data) + offset,
-                                   channel < arguments.out.channels));
+    loaded[i] = load_global<2>(static_cast<const Element*>(arguments.filter.data) + offset,
+                               at < count && channel < arguments.out.channels);
   }
-  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < parts_of(count, threads); ++i) {
+    const unsigned at = consumer_thread() + i * threads;
+    if (at < count)
+      store_shared<2>(weights + at % shape.taps() * shape.channels + at / shape.taps(), loaded[i]);
+  }
+  sync_consumers<Shape>();
   BandedSweep<Element, Shape> sweep(arguments, tile.out.channel, weights);
-  bool is_sound = true;
-  int row = first;
-  // False once the tile has ended, or has to go on plainly.
+  const RowSpan<Shape> rows(tile, arguments.out);
+  int row = rows.first;
   const auto take_turn = [&]<int Turn>(const auto& next) __attribute__((always_inline)) -> bool {
-    const int done = row - height;
-    wait_for_copies<banded_stages - 2>();
-    if (__syncthreads_or(is_sound || done < 0 ? 0 : 1) != 0) return false;
-    if (row < end)
-      is_sound = sweep.add_row(Turn, stage_of(row), finished + row % 2U * shape.output_bytes());
-    if (done >= 0)
-      out.store(finished + (row + 1) % 2U * shape.output_bytes(), tile.out.space[1] + done);
-    start(row + banded_stages - 1);
-    if (row++ == end) return false;
-    if constexpr (Turn + 1 < height) return next.template operator()<Turn + 1>(next);
+    const bool is_sound = sweep.add_row(Turn, pipeline.stage(pipeline.consumer_wait()));
+    if (!is_sound && row >= rows.halo) atomicMin(&pipeline.flag(), row - rows.halo);
+    pipeline.warp_release();
+    if (++row == rows.end) return false;
+    if constexpr (Turn < RowSpan<Shape>::halo) return next.template operator()<Turn + 1>(next);
     return true;
   };
   while (take_turn.template operator()<0>(take_turn)) {
   }
-  return row - height;
 }
 
 /// The same on the CUDA cores and without those zeros, with a strip of one channel to a thread.
@@ -185,13 +204,13 @@ __forceinline__ void sum_rows_plainly(const SweepArguments& arguments,
   constexpr auto activation = static_cast<Activation>(shape.epilogue_kind.activation);
   const Image& out = arguments.out;
   const EpilogueOp<Element, Shape.epilogue_kind> epilogue_op(arguments);
-  const int channel = static_cast<int>(threadIdx.x % shape.channels);
+  const int channel = static_cast<int>(consumer_thread() % shape.channels);
   if (tile.out.channel + channel >= out.channels) return;
   const auto terms = epilogue_op.terms_of(tile.out.channel + channel);
   constexpr unsigned strips = shape.images * shape.strips();
 #pragma unroll 1
-  for (unsigned job = first_row * strips + threadIdx.x / shape.channels; job < rows * strips;
-       job += shape.threads() / shape.channels) {
+  for (unsigned job = first_row * strips + consumer_thread() / shape.channels; job < rows * strips;
+       job += shape.warps() * warp_size / shape.channels) {
     const auto row = static_cast<int>(job / strips);
     const Place at = place_in_banded_tile<Shape>(tile.out, job % strips, row, channel);
     if (at.image >= out.batch) continue;
@@ -221,17 +240,19 @@ __forceinline__ void sum_rows_plainly(const SweepArguments& arguments,
 
 template <class Element, BandedShape Shape>
 void banded(const SweepArguments& arguments) {
-  constexpr BandedShape shape = Shape;
   unsigned number = blockIdx.x;
   const int channel_tile = take(number, arguments.tiling.channels);
   const BandedTile<Shape> tile(number, channel_tile, arguments.tiling);
-  const int rows = smaller(shape.axes[1].tile, arguments.out.space[1] - tile.out.space[1]);
-  auto* const weights =
-      shared_memory<Element>() + shape.sweep_bytes() / 2 - shape.taps() * shape.channels;
-  const int written = multiply_rows<Element, Shape>(arguments, tile, rows, weights);
-  if (written == rows) return;
-  finish_own_copies();
-  sum_rows_plainly<Element, Shape>(arguments, tile, written, rows, weights);
+  RowPipeline<Shape>::run(
+      [&](RowPipeline<Shape>& pipeline) { move_rows<Element, Shape>(arguments, tile, pipeline); },
+      [&](RowPipeline<Shape>& pipeline) {
+        auto* const weights = pipeline.template after_flag<Element>();
+        multiply_rows<Element, Shape>(arguments, tile, pipeline, weights);
+        sync_consumers<Shape>();
+        const int rows = RowSpan<Shape>(tile, arguments.out).end - RowSpan<Shape>::halo;
+        if (pipeline.flag() < rows)
+          sum_rows_plainly<Element, Shape>(arguments, tile, pipeline.flag(), rows, weights);
+      });
 }
 
 }  // namespace faltung::cuda

@@ -8,8 +8,9 @@
 
 namespace faltung::cuda {
 
-/// One thread's place in the pipeline. Each buffer has `Size` elements.
-template <class Element, DenseShape Shape, int Size>
+/// One thread's place in the pipeline. Each buffer has `Size` elements. With `Alternates`, the
+/// producer warpgroups fill whole buffers in turn, so that one works while the other waits.
+template <class Element, DenseShape Shape, int Size, bool Alternates = false>
 class TilePipeline {
   static constexpr int buffers = Shape.buffers;
 
@@ -18,7 +19,7 @@ class TilePipeline {
   template <class Load, class Compute>
   static __forceinline__ void run(const Load& load, const Compute& compute) {
     constexpr DenseShape shape = Shape;
-    Pipeline<buffers>::begin(shape.producers(), shape.warpgroups);
+    Pipeline<buffers>::begin(Alternates ? 1 : shape.producers(), shape.warpgroups);
     constexpr int run = 16 / sizeof(Element);
     for (unsigned at = threadIdx.x * run; at < buffers * Size; at += shape.threads() * run)
       store_shared<16>(buffer(0) + at, {});
@@ -28,6 +29,7 @@ class TilePipeline {
     const int warpgroup = warpgroup_number() - shape.producers();
     if (warpgroup < 0) {
       give_up_registers<Shape.producer_registers()>();
+      pipeline.turn_ = warpgroup + shape.producers();
       load(pipeline);
     } else {
       take_registers<Shape.consumer_registers()>();
@@ -39,6 +41,10 @@ class TilePipeline {
 
   template <class Write>
   __forceinline__ void fill(const Write& write) {
+    if constexpr (Alternates && Shape.producers() > 1) {
+      turn_ ^= 1;
+      if (turn_ == 0) return stages_.skip();
+    }
     write(buffer(stages_.producer_acquire()));
     finish_own_copies();
     publish_to_products();
@@ -58,6 +64,7 @@ class TilePipeline {
   }
 
   Pipeline<buffers> stages_;
+  int turn_ = 0;
 };
 
 /// Where a tile's inputs and outputs start, but for their channels.

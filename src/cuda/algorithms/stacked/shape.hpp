@@ -1,4 +1,4 @@
-// What the stacked kernel knows when it compiles.
+// What the stacked kernels know when they compile.
 #pragma once
 
 #include "cuda/algorithms/dense/shape.hpp"
@@ -13,8 +13,9 @@ inline constexpr int across_width = 2;
 struct StackedShape {
   static constexpr const char* name = "StackedShape";
 
-  /// Of the convolution within a plane. Its input tile is the block's, and its windows and its
-  /// output tile are a warpgroup's. Its columns are the output channels of one tap.
+  /// Of the convolution within a plane. Its columns are the output channels of one tap. In a sweep,
+  /// its input tile is the block's, and its windows and its output tile are a warpgroup's. The
+  /// window along the planes has those whose moments are added up together.
   DenseShape plane;
   /// Along which the planes follow each other, and the filter's taps on it.
   int axis = 0;
@@ -40,6 +41,12 @@ struct StackedShape {
   constexpr int weight_chunks() const { return rounds * plane.steps() * 2 * columns(); }
   /// After the buffers come the output tiles, the weights, and two floats for each channel.
   constexpr int weights_and_terms_bytes() const { return 16 * weight_chunks() + 8 * plane.columns; }
+
+  /// A gradient's rows. Its last warpgroup has the products that the others leave.
+  constexpr int gradient_eights() const { return plane.in.channels / 8 * plane.taps(); }
+  constexpr int last_gradient_products() const {
+    return parts_of(gradient_eights(), 8) - (plane.warpgroups - 1) * plane.products;
+  }
 };
 
 /// The same for the kernel that packs the filter.

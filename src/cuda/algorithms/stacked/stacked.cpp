@@ -1,10 +1,6 @@
-// The host side of stacked.cuh.
-#include <algorithm>
-#include <numeric>
+#include "cuda/algorithms/stacked/stacked.hpp"
 
-#include "cuda/algorithms/dense/dense.hpp"
-#include "cuda/algorithms/stacked/shape.hpp"
-#include "problem/checked.hpp"
+#include <algorithm>
 
 namespace faltung::cuda {
 namespace {
@@ -13,152 +9,7 @@ constexpr int least_stacked_inputs = 16;
 constexpr int least_stacked_outputs = 8;
 // With more, `dense` fills its products, and the weights outgrow shared memory.
 constexpr int most_stacked_channels = 128;
-constexpr int most_stacked_columns = 256;
-// Those of a round are unrolled.
-constexpr int most_stacked_products = 144;
-// Besides its sums, a thread needs these registers to store a plane.
-constexpr int storing_registers = 44;
-
-int stacked_axis_of(const Correlation& c) { return c.axes[0].taps > 1 ? 0 : 1; }
-
-Correlation within_a_plane(Correlation c) {
-  const int axis = stacked_axis_of(c);
-  c.axes.at(axis).taps = 1;
-  c.pads.at(axis) = 0;
-  return c;
-}
-
-// The tile of a config is that of a warpgroup, and its columns are the output channels of a block.
-class Stacked final : public Dense {
- public:
-  Stacked(const Correlation& correlation, const GpuLimits& limits)
-      : Dense(within_a_plane(correlation), limits),
-        whole_(correlation),
-        axis_(stacked_axis_of(correlation)) {}
-
-  Naming naming() const override { return {"tile={}x{}x{}x{},channels={},teams={},columns={}"}; }
-
-  std::vector<DenseParams> configs() const override {
-    const int depth = 2 * chunk();
-    std::vector<DenseParams> all;
-    for (const int products : {1, 2, 3}) {
-      const int width = 8 * products;
-      for (const Extents tile : {Extents{8, 1, 1, width}, {1, 1, 8, width}, {1, 1, 1, 8 * width}}) {
-        for (const int rounds : {1, 2, 4}) {
-          for (const int most : {32, 64}) {
-            const int channels = round_up(ceil_div(whole_.fan_in, rounds), depth);
-            const int columns =
-                round_up(ceil_div(whole_.fan_out, ceil_div(whole_.fan_out, most)), 8);
-            for (const int warpgroups : {2, 3})
-              all.push_back({tile, channels, warpgroups, columns});
-          }
-        }
-      }
-    }
-    return all;
-  }
-
- private:
-  static int across_of(int images, int rows) {
-    if (images > 1) return across_images;
-    return rows > 1 ? across_rows : across_width;
-  }
-
-  StackedShape stacked_shape_of(const DenseShape& plane) const {
-    return {plane, axis_, whole_.axes.at(axis_).taps,
-            across_of(plane.out.images, plane.out.space[1]),
-            ceil_div(whole_.fan_in, plane.in.channels)};
-  }
-
-  std::optional<DenseShape> plane_shape_of(const DenseParams& params) const {
-    const Correlation& c = correlation();
-    const auto [images, depth, rows, width] = params.tile;
-    const int across = across_of(images, rows);
-    const int product_width = across == across_width ? warpgroup_rows : 8;
-    if (std::max(images, rows) > 8 || images * rows * product_width != warpgroup_rows ||
-        std::min(images, rows) > 1 || depth > 1 || width % product_width != 0 ||
-        (across == across_rows && axis_ == 1) || params.warpgroups >= resident_warpgroups ||
-        params.channels % (2 * chunk()) != 0 || params.columns % 8 != 0) {
-      return std::nullopt;
-    }
-    DenseParams of_block = params;
-    of_block.tile.at(across == across_images ? 0 : across + 1) *= params.warpgroups;
-    std::optional<DenseShape> shape = begin_shape(of_block);
-    const auto out = lay_out_tile(
-        c.out,
-        {params.tile, params.columns, std::gcd(c.fan_out, params.columns), width, true, chunk()});
-    if (!shape || !out || !can_finish(c, *out, 1)) return std::nullopt;
-    shape->out = *out;
-    shape->columns = params.columns;
-    shape->products = width / product_width;
-    for (int axis = 0; axis < 3; ++axis) shape->axes[axis].tile = params.tile.at(axis + 1);
-    return shape;
-  }
-
-  std::optional<DenseLayout> layout_of(const DenseParams& params) const override {
-    std::optional<DenseShape> plane = plane_shape_of(params);
-    if (!plane) return std::nullopt;
-    const StackedShape shape = stacked_shape_of(*plane);
-    if (shape.columns() > most_stacked_columns ||
-        plane->steps() * plane->products > most_stacked_products ||
-        plane->products * shape.columns() / 2 + storing_registers > plane->consumer_registers()) {
-      return std::nullopt;
-    }
-    const int channel_tiles = ceil_div(whole_.fan_out, plane->columns);
-    const auto block = fit_buffers(*plane, plane->in.size,
-                                   plane->warpgroups * plane->out.size +
-                                       shape.weights_and_terms_bytes() / whole_.element_bytes());
-    const auto tiling = whole_.tiling(plane->axes, channel_tiles, plane->out.images);
-    if (!block || !tiling) return std::nullopt;
-
-    Index planes = ceil_div(whole_.out.image.batch, plane->in.images);
-    for (int axis = 0; axis < 3; ++axis) {
-      const bool is_shared = shape.across != across_images && shape.across == axis;
-      planes *= ceil_div<Index>(tiling->space[axis].value, is_shared ? plane->warpgroups : 1);
-    }
-    const Index slots = Index{resident_blocks(*block, limits())} * limits().multiprocessors;
-    const Index share = ceil_div(planes, std::max<Index>(slots / channel_tiles, 1));
-    const double ranges = 1 + double(share - 1) / whole_.out.image.space[axis_];
-    const double weight_bytes = 16.0 * shape.weight_chunks();
-    const CostEstimate estimate{
-        double(ceil_div(planes, share) * channel_tiles), *block,
-        (double(share) + ranges * (shape.taps - 1) * 0.75) * plane_cost(shape) +
-            Cost{300, 0, 0, weight_bytes * warp_size / block->threads, 4},
-        packing_seconds(weight_bytes * channel_tiles, limits())};
-    return {{*plane, *tiling, estimate}};
-  }
-
-  Cost plane_cost(const StackedShape& shape) const {
-    const Correlation& c = correlation();
-    const DenseShape& plane = shape.plane;
-    const int columns = shape.columns();
-    const double instructions = ceil_div(columns, 128);
-    const Cost product{4 * instructions, 4 * instructions + columns / 16.0, columns / 8.0};
-    const double sums = plane.products * columns / 2.0;
-    const Cost writing =
-        plane.epilogue_kind.passes() * moving_cost(c.out, plane.out, warpgroup_threads, false);
-    const Cost loading = moving_cost(c.in, plane.in, plane.producers() * warpgroup_threads, true);
-    return mean_cost(plane, shape.rounds * (loading + Cost{40}),
-                     shape.rounds * plane.steps() * plane.products * product + writing +
-                         Cost{100 + sums + 3 * sums / shape.taps, sums / shape.taps / 2});
-  }
-
-  ExecutablePtr plan_layout(Gpu& gpu, const DenseLayout& layout) const override {
-    const auto& [plane, tiling, estimate] = layout;
-    const StackedShape shape = stacked_shape_of(plane);
-    StackedFilter filter{{}, axis_, plane.columns, shape.rounds * plane.in.channels};
-    for (int axis = 0; axis < 3; ++axis) filter.axes[axis].taps = whole_.axes.at(axis).taps;
-    return plan_sweep(gpu, whole_, tiling,
-                      with_moments_by_tile({"algorithms/stacked/stacked.cuh",
-                                            instance_of("stacked", whole_.dtype, shape), estimate},
-                                           tiling, warpgroup_threads / warp_size),
-                      Packing{instance_of("stacked_filter", whole_.dtype, filter),
-                              Index{4} * shape.weight_chunks() * tiling.channels.value, 4});
-  }
-
-  Correlation whole_;
-  int axis_;
-};
+constexpr int most_stacked_taps = 125;
 
 FamilyOffer stacked_for(const Problem& problem, const GpuLimits& limits) {
   CorrelationOffer offered = offer_correlation(problem);
@@ -166,7 +17,6 @@ FamilyOffer stacked_for(const Problem& problem, const GpuLimits& limits) {
   if (c == nullptr) return std::get<std::string>(offered);
   if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
   if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
-  if (c->is_gradient()) return "it has no filter gradient";
   if (c->groups > 1 || c->fan_in < least_stacked_inputs || c->fan_out < least_stacked_outputs ||
       std::max(c->fan_in, c->fan_out) > most_stacked_channels) {
     return fmt::format("it takes one group, of {} to {} channels", least_stacked_inputs,
@@ -176,12 +26,20 @@ FamilyOffer stacked_for(const Problem& problem, const GpuLimits& limits) {
   const Window& stacked = c->axes.at(stacked_axis_of(*c));
   if (std::ranges::any_of(c->axes, skips) || stacked.taps == 1 || stacked.dilation > 1)
     return "it needs stride 1, and undilated taps along the depth or the height";
-  if (c->taps() > most_stacked_products)
-    return fmt::format("it takes up to {} taps", most_stacked_products);
-  return std::make_unique<Stacked>(*c, limits);
+  if (c->taps() > most_stacked_taps)
+    return fmt::format("it takes up to {} taps", most_stacked_taps);
+  if (c->is_gradient()) return stacked_gradient(problem, *c, limits);
+  return stacked_sweep(*c, limits);
 }
 
 }  // namespace
+
+Correlation within_a_plane(Correlation c) {
+  const int axis = stacked_axis_of(c);
+  c.axes.at(axis).taps = 1;
+  c.pads.at(axis) = 0;
+  return c;
+}
 
 std::unique_ptr<const Algorithm> make_stacked(Gpu& gpu) {
   const std::initializer_list<std::string_view> uses{"cuda/algorithms/dense/"};

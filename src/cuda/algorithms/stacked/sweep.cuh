@@ -19,35 +19,42 @@ struct PlaneRange {
   int end;
 };
 
-/// The blocks with the same output channels share the planes of all tiles evenly.
+/// Blocks share the planes of all tiles evenly. Where the grid allows it, those of a row of tiles
+/// go through the same planes together, so that the L2 cache serves the lines that they share.
 template <StackedShape Shape>
 class PlaneRanges {
   static constexpr int axis = Shape.axis;
 
  public:
   __forceinline__ explicit PlaneRanges(const SweepArguments& arguments) : arguments_(arguments) {
-    const unsigned channel_tiles = arguments.tiling.channels.value;
-    const Index planes = Index{tiles_along(0)} * tiles_along(1) * tiles_along(2) * image_tiles();
-    const unsigned shares = gridDim.x / channel_tiles;
-    const unsigned share = blockIdx.x / channel_tiles;
-    next_ = static_cast<unsigned>(planes * share / shares);
-    end_ = static_cast<unsigned>(planes * (share + 1) / shares);
+    unsigned shares = gridDim.x / arguments.tiling.channels.value;
+    unsigned share = blockIdx.x / arguments.tiling.channels.value;
+    Index stretches = Index{tiles_along(0)} * tiles_along(1) * image_tiles();
+    if (shares % tiles_along(2) == 0) {
+      column_ = take(share, tiles_along(2));
+      shares /= tiles_along(2);
+    } else {
+      stretches *= tiles_along(2);
+    }
+    next_ = static_cast<unsigned>(stretches * share / shares);
+    end_ = static_cast<unsigned>(stretches * (share + 1) / shares);
   }
 
   __forceinline__ bool has_more() const { return next_ < end_; }
 
   __forceinline__ PlaneRange take_next() {
     constexpr StackedShape shape = Shape;
+    constexpr int stretch = shape.plane.axes[axis].tile;
     unsigned rest = next_;
-    PlaneRange range{};
-    range.first = take(rest, arguments_.tiling.space[axis]);
-    range.end = smaller(tiles_along(axis), range.first + static_cast<int>(end_ - next_));
-    next_ += range.end - range.first;
+    const int first = take(rest, arguments_.tiling.space[axis]);
+    const int end = smaller(tiles_along(axis), first + static_cast<int>(end_ - next_));
+    next_ += end - first;
+    PlaneRange range{{}, first * stretch, smaller(end * stretch, arguments_.out.space[axis])};
 #pragma unroll
     for (int other = 2; other >= 0; --other) {
       if (other == axis) continue;
-      range.corner.space[other] =
-          take(rest, tiles_along(other)) * shape.plane.axes[other].tile * warpgroups_along(other);
+      const int tile = other == 2 && column_ >= 0 ? column_ : take(rest, tiles_along(other));
+      range.corner.space[other] = tile * shape.plane.axes[other].tile * warpgroups_along(other);
     }
     range.corner.image = static_cast<int>(rest) * shape.plane.in.images;
     return range;
@@ -71,6 +78,8 @@ class PlaneRanges {
   }
 
   const SweepArguments& arguments_;
+  /// The tile along the width, if the block keeps it.
+  int column_ = -1;
   unsigned next_;
   unsigned end_;
 };
@@ -188,7 +197,7 @@ class StackedSums {
 
 template <class Element, StackedShape Shape, class Tiles>
 __forceinline__ void load_planes(const SweepArguments& arguments, Tiles& pipeline) {
-  using In = TileMover<Element, Shape.plane.in, Shape.plane.producers() * warpgroup_threads>;
+  using In = TileMover<Element, Shape.plane.in, warpgroup_threads>;
   constexpr StackedShape shape = Shape;
   for (PlaneRanges<Shape> ranges(arguments); ranges.has_more();) {
     const PlaneRange range = ranges.take_next();
@@ -233,6 +242,39 @@ __forceinline__ void load_weights(const SweepArguments& arguments, int channel_t
   sync_warpgroups<warpgroups>();
 }
 
+/// Stores a warpgroup's planes of one range.
+template <class Element, StackedShape Shape,
+          bool Finishes = Shape.plane.epilogue_kind.finishes_tiles()>
+struct PlaneStorer {
+  __forceinline__ PlaneStorer(const SweepArguments& /*arguments*/, const Place& /*corner*/,
+                              bool /*has_outputs*/, const Element* /*smem*/) {}
+  __forceinline__ void store(const auto& mover, int /*end*/) const { mover.store(); }
+};
+
+/// It keeps the sums for the moments over several planes.
+template <class Element, StackedShape Shape>
+class PlaneStorer<Element, Shape, true> {
+ public:
+  __forceinline__ PlaneStorer(const SweepArguments& arguments, const Place& corner,
+                              bool has_outputs, const Element* smem)
+      : finisher_(
+            arguments, corner,
+            has_outputs ? smaller(corner.channel + Shape.plane.columns, arguments.out.channels) : 0,
+            smem) {}
+
+  __forceinline__ void store(const auto& mover, int end) {
+    constexpr int axis = Shape.axis;
+    constexpr int stretch = Shape.plane.axes[axis].tile;
+    const int plane = mover.corner().space[axis];
+    finisher_.move_to(axis, plane);
+    finisher_.store_pixels();
+    if ((plane + 1) % stretch == 0 || plane + 1 == end) finisher_.store_moments(axis, stretch);
+  }
+
+ private:
+  TileFinisher<Element, Shape.plane.out, Shape.plane.epilogue_kind, warpgroup_threads> finisher_;
+};
+
 template <class Element, StackedShape Shape, class Tiles>
 __forceinline__ void multiply_planes(const SweepArguments& arguments, Tiles& pipeline,
                                      int warpgroup) {
@@ -258,6 +300,7 @@ __forceinline__ void multiply_planes(const SweepArguments& arguments, Tiles& pip
     side += warpgroup * (across == across_images ? 8 : shape.plane.axes[across].tile);
     const bool has_outputs =
         side < (across == across_images ? arguments.out.batch : arguments.out.space[across]);
+    PlaneStorer<Element, Shape> storer(arguments, corner, has_outputs, out);
 #pragma unroll 1
     for (int plane = range.first; plane < range.end + shape.taps - 1; ++plane) {
       corner.space[shape.axis] = plane - (shape.taps - 1);
@@ -282,7 +325,7 @@ __forceinline__ void multiply_planes(const SweepArguments& arguments, Tiles& pip
         }
         sums.finish(EpilogueOp<Element, kind>(arguments), terms, out);
         sync_warpgroup(warpgroup);
-        store_outputs<kind>(arguments, mover());
+        storer.store(mover(), range.end);
       }
       sums.move_up();
     }
@@ -292,7 +335,7 @@ __forceinline__ void multiply_planes(const SweepArguments& arguments, Tiles& pip
 
 template <class Element, StackedShape Shape>
 void stacked(const SweepArguments& arguments) {
-  using Tiles = TilePipeline<Element, Shape.plane, Shape.plane.in.size>;
+  using Tiles = TilePipeline<Element, Shape.plane, Shape.plane.in.size, true>;
   Tiles::run([&](Tiles& pipeline) { load_planes<Element, Shape>(arguments, pipeline); },
              [&](Tiles& pipeline, int warpgroup) {
                multiply_planes<Element, Shape>(arguments, pipeline, warpgroup);
