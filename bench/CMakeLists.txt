@@ -10,6 +10,9 @@ target_link_libraries(faltung_bench_scaling PRIVATE faltung_commands faltung_int
 add_executable(faltung_bench_data data.cpp)
 target_link_libraries(faltung_bench_data PRIVATE faltung_commands faltung_internals)
 
+add_executable(faltung_bench_floors floors.cpp)
+target_link_libraries(faltung_bench_floors PRIVATE faltung_commands faltung_internals)
+
 add_executable(faltung_bench_streaming streaming.cpp)
 target_link_libraries(faltung_bench_streaming PRIVATE faltung::faltung faltung_internals)
 

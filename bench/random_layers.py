@@ -16,6 +16,7 @@ TAPS = {
     2: [1, 1, 2, 3, 3, 3, 4, 5, 7, 11],
     3: [1, 2, 3, 3, 5],
 }
+PASSES = ["forward", "backward_data", "backward_filter"]
 WIDE_SIDES = {1: 200_000, 2: 600, 3: 100}
 # A pass then takes some milliseconds on a CPU.
 LEAST_PRODUCTS, MOST_PRODUCTS, MOST_ELEMENTS = 3e6, 6e8, 4e6
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument(
         "--scale", type=int, choices=[1, 10, 100], default=1, help="of the work and the tensors"
     )
+    parser.add_argument("--mixed", action="store_true", help="one pass and layout for each layer")
     arguments = parser.parse_args()
     pick = random.Random(arguments.seed)
     draw = draw_wide if arguments.wide else draw_usual
@@ -105,7 +107,9 @@ def main() -> None:
     while len(layers) < arguments.count:
         if layer := text_of(draw(pick), arguments.scale):
             layers[layer] = None
-    print(*layers, sep="\n")
+    for layer in layers:
+        direction, layout = pick.choice(PASSES), pick.choice(["nchw", "nhwc"])
+        print(f"{direction} {layer} layout={layout}" if arguments.mixed else layer)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,13 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "conformance/harness.hpp"
 #include "cuda/cuda.hpp"
 #include "support/expectations.hpp"
 #include "support/gpu_layers.hpp"
+#include "support/host_tensor.hpp"
 #include "support/named_algorithm.hpp"
 
 namespace faltung::test {
@@ -43,6 +46,8 @@ TEST_P(Family, OwnKernelsOnBandsWithChannelsLast) {
          "dtype=f16 layout=nhwc alpha=2 beta=1 filter=hwio"});
 }
 
+TEST_P(Family, OwnKernelsOnPatchesWithABorder) { check("pointwise", tensor_core_kinds); }
+
 TEST_P(Family, OwnKernelsOnEveryTileThatGathers) { check("implicit_mma", tensor_core_kinds); }
 
 TEST_P(Family, OwnKernelsOnOverlappingPatches) {
@@ -59,6 +64,50 @@ TEST(GpuFft, AFilterOfOverAHundredThousandTaps) {
   Harness harness(*backend, std::move(registry));
   harness.check_by_sample(Problem::parse("x=1x1x140100 w=1x1x140000"), 0);
   EXPECT_EQ(harness.runs_of("fft"), 1);
+}
+
+// gemv lets the next kernel start long before it has written its results.
+TEST(GpuCudnn, WaitsForTheKernelThatWritesItsBias) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  const Problem sum = Problem::parse("x=1x8192x1x1 w=64x8192x1x1 dtype=bf16");
+  const Problem layer = Problem::parse("x=1x64x8x8 w=64x64x3x3 bias=1 dtype=bf16 layout=nhwc");
+  const auto filled = [&](const TensorDesc& desc, double value) {
+    return GuardedTensor(*backend, desc, Values(desc.element_count(), value),
+                         GuardedTensor::Edge::end);
+  };
+  const GuardedTensor inputs = filled(sum.x(), 1);
+  const GuardedTensor weights = filled(sum.w(), 0x1p-12);
+  const GuardedTensor x = filled(layer.x(), 0);
+  const GuardedTensor w = filled(layer.w(), 0);
+  const Algorithm& gemv = named(registry, "gemv");
+  const ExecutablePtr writer = gemv.plan(sum, gemv.offer(sum).configs.at(0), {});
+  const Algorithm& cudnn = named(registry, "cudnn");
+  std::set<std::string> engines;
+  for (const Config& config : cudnn.offer(layer).configs) {
+    const std::string engine = config.name.substr(0, config.name.find('_'));
+    if (engines.contains(engine)) continue;
+    ExecutablePtr plan;
+    try {
+      plan = cudnn.plan(layer, config, {});
+    } catch (const Error&) {
+      continue;
+    }
+    engines.insert(engine);
+    const GuardedTensor bias = filled(sum.y(), 0);
+    const GuardedTensor y = filled(layer.y(), 0);
+    const Memory workspace(*backend, plan->workspace_bytes());
+    const Tensors tensors{.x = x.data(), .w = w.data(), .bias = bias.data(), .out = y.data()};
+    plan->run(tensors, workspace.data(), {});
+    const Work both = [&](Stream stream) {
+      writer->run({.x = inputs.data(), .w = weights.data(), .out = bias.data()}, nullptr, stream);
+      plan->run(tensors, workspace.data(), stream);
+    };
+    backend->synchronize_all();
+    backend->record_as_calls(both, backend->own_stream())();
+    EXPECT_THAT(y.values(), testing::Each(2)) << config.name;
+  }
+  EXPECT_FALSE(engines.empty());
 }
 
 }  // namespace

@@ -109,6 +109,20 @@ def test_a_folded_norm_adds_no_error_that_all_pixels_share(gpu_or_stand_in, grou
     expect_no_shared_error(gpu_or_stand_in, groups, casts, options={"freezing": freezes})
 
 
+@pytest.mark.usefixtures("without_inductor")
+def test_cudnn_sees_the_scales_that_the_same_call_has_folded(gpu):
+    faltung.torch.configure(select="heuristic", algorithm="cudnn")
+    model = nn.Sequential(nn.Conv2d(256, 256, 3, bias=False), nn.BatchNorm2d(256), nn.ReLU())
+    model = model.eval().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.rand(4, 256, 9, 9).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    fast = compiled(model)
+    for _ in range(4):
+        model[1].running_var.uniform_(0.1, 4)
+        # Both kernels are queued by the time that this ends.
+        torch.cuda._sleep(10_000_000)
+        expect_as_near_as_pytorch(fast(x), model, x)
+
+
 @pytest.mark.parametrize("kind", ["bfloat16", "autocast", "cuda graphs"])
 def test_frozen_filters_are_folded_once_and_after_a_change(
     gpu_or_stand_in, kind, monkeypatch, request

@@ -31,6 +31,7 @@ struct Driver {
   FALTUNG_IMPORT(cuMemFree);
   FALTUNG_IMPORT(cuMemGetInfo);
   FALTUNG_IMPORT(cuMemcpyAsync);
+  FALTUNG_IMPORT(cuMemsetD8Async);
   FALTUNG_IMPORT(cuPointerGetAttributes);
   FALTUNG_IMPORT(cuStreamCreate);
   FALTUNG_IMPORT(cuStreamDestroy);

@@ -132,7 +132,8 @@ void fold_filters(const FoldArguments& arguments) {
     const unsigned row_bytes = job.row_runs.value * fold_run * sizeof(From);
     prefetch(static_cast<const char*>(job.w) + Index{first} * row_bytes, row_count * row_bytes);
   }
-  in_turn<From>(job.w);
+  // It lets no kernel start early, since NVIDIA's may take their weights for constants.
+  once_written<From>(job.w);
   if (threadIdx.x < row_count) {
     const int channel = first + static_cast<int>(threadIdx.x);
     const ChannelMap map = map_of_channel(job, channel);

@@ -121,7 +121,7 @@ class Banded final : public KernelFamilyOf<BandedParams, BandedLayout> {
     const double inputs = images * shape.input_strips() / 8.0;
     const double outputs =
         images * shape.strips() / 8.0 * (c_.is_gradient() ? 1 : 1 + kind.has_beta);
-    const Cost chunk{7, 4 + 256.0 / channels, 0, channels % 16 == 0 ? 512.0 : 640.0};
+    const Cost chunk{7, 4 + 256.0 / channels, 0, channels % 16 == 0 ? 512.0 : 900.0};
     const Cost of_warp = (inputs + outputs) * chunk + Cost{60.0 + 24 * shape.steps + 4 * products,
                                                            16.0 + 32 * shape.steps,
                                                            8 * products * cycles_per_chunk, 0, 0.1};

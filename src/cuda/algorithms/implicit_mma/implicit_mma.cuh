@@ -264,7 +264,7 @@ template <class Element, MmaShape Shape>
 void implicit_mma(const GemmArguments& arguments) {
   MmaBlock<Element, Shape> block(arguments);
   block.multiply();
-  admit_next_kernel();
+  if (arguments.splits > 1 || arguments.bare_sums != 0) admit_next_kernel();
   block.write();
 }
 

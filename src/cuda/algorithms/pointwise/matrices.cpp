@@ -134,10 +134,10 @@ std::string matrix_refusal(const Problem& problem, const Geometry& g) {
       !fits_int_offsets(problem.y()))
     return "the problem is too large for 32-bit positions";
   const auto covers = [](const SpatialAxis& a) {
-    return a.in == a.out * a.stride && (a.taps == 1 || a.taps == a.stride);
+    return a.in >= a.out * a.stride && (a.taps == 1 || a.taps == a.stride);
   };
   if (problem.pass() == Pass::backward_data && !std::ranges::all_of(g.axes, covers))
-    return "its backward-data needs an image of whole strides, and one tap or all in each";
+    return "its backward-data needs a whole stride for each output, and one tap or all in it";
   return "";
 }
 

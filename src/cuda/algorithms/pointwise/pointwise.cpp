@@ -3,6 +3,7 @@
 
 #include "algorithm/rewrites/staged_plan.hpp"
 #include "algorithm/streaming.hpp"
+#include "cuda/algorithms/pointwise/borders.hpp"
 #include "cuda/algorithms/pointwise/matrices.hpp"
 #include "cuda/tiling/kernel_family.hpp"
 #include "cuda/tiling/plans.hpp"
@@ -322,6 +323,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, c_, layout);
     if (layout.shape.writes_partials != 0)
       return plan_partials(gpu, problem_, layout.estimate.splits, plan);
+    plan = with_borders(gpu, inner_, plan);
     if (inner_ == problem_) return plan;
     return plan_staged(problem_, inner_, plan, std::bind_front(plan_copy, std::ref(gpu)));
   }
