@@ -136,7 +136,9 @@ class _Planner:
                     Operand.packed(0, shape)._replace(alignment=one.alignment) for one in (x, y)
                 )
             terms = [("mul", None, task.number)] * (task.number != 1)
-            foldings.append((x.described(given), y.described(wanted), terms, False, 1, (1,), False))
+            foldings.append(
+                (x.described(given), y.described(wanted), terms, False, 1, (1,), False, False)
+            )
             addresses += [*places, Place(spare, 4 * words)]
             words += y.shape[0]
         self._layouts.append((Operand.packed(0, [words]), torch.float32))
