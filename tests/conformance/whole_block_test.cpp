@@ -171,12 +171,9 @@ class BlockCase {
 
 class BlockHarness {
  public:
-  /// Of the algorithms on NVIDIA's libraries, it runs only the one named `library`.
-  BlockHarness(std::unique_ptr<Backend> backend, Registry registry, std::string_view library = "")
-      : backend_(std::move(backend)) {
-    std::erase_if(registry, [&](const auto& one) {
-      return (one->is_vendors() || one->name() == "fft") && one->name() != library;
-    });
+  BlockHarness(std::unique_ptr<Backend> backend, Registry registry) : backend_(std::move(backend)) {
+    std::erase_if(registry,
+                  [](const auto& one) { return one->is_vendors() || one->name() == "fft"; });
     for (const auto& one : registry) algorithms_.push_back(one.get());
     bench_ = std::make_unique<Workbench>(*backend_, std::move(registry));
   }
@@ -350,8 +347,6 @@ TEST_P(GpuWholeBlocks, OwnKernelsOnEachFusedPart) {
 }
 
 TEST_P(GpuWholeBlocks, AScaleAndABiasInF32) {
-  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  harness = std::make_unique<BlockHarness>(std::move(backend), std::move(registry), "cudnn");
   const std::string kind =
       std::array{"dtype=bf16", "dtype=f16", "dtype=f16 beta=1", "dtype=bf16 beta=1"}.at(GetParam());
   for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
@@ -360,7 +355,7 @@ TEST_P(GpuWholeBlocks, AScaleAndABiasInF32) {
            {"grouped", "x=2x32x11x30 w=32x8x3x3 groups=4 pad=1"},
            {"thin", "x=2x3x20x24 w=40x3x3x3"},
            {"depthwise", "x=2x24x20x24 w=24x1x3x3 groups=24 pad=1"},
-           {"cudnn", "x=2x64x11x30 w=64x64x3x3 pad=1"}}) {
+           {"stacked", "x=2x16x11x30 w=24x16x3x3 pad=1"}}) {
     const int runs = harness->runs_of(name);
     harness->check(
         Problem::parse(fmt::format(

@@ -64,7 +64,8 @@ def expect_no_shared_error(device, groups, casts, **settings):
         values.uniform_(0.5, 2)
     model = nn.Sequential(nn.Conv2d(32, 32, 3, groups=groups, bias=False), norm).eval().to(device)
     x = torch.randn(1, 32, 64, 64).to(device, torch.bfloat16, memory_format=torch.channels_last)
-    model, x = (model, x.float()) if casts else (model.bfloat16(), x)
+    # A model that was saved in bf16 loses nothing in PyTorch's casts.
+    model, x = (model.bfloat16().float(), x.float()) if casts else (model.bfloat16(), x)
     exact = copy.deepcopy(model).double()(x.double())
     with torch.autocast(device, torch.bfloat16, casts):
         error, pytorchs = compiled(model, **settings)(x) - exact, model(x) - exact
@@ -110,11 +111,12 @@ def test_a_folded_norm_adds_no_error_that_all_pixels_share(gpu_or_stand_in, grou
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_cudnn_sees_the_scales_that_the_same_call_has_folded(gpu):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cudnn_sees_what_the_same_call_has_folded(gpu, dtype):
     faltung.torch.configure(select="heuristic", algorithm="cudnn")
     model = nn.Sequential(nn.Conv2d(256, 256, 3, bias=False), nn.BatchNorm2d(256), nn.ReLU())
-    model = model.eval().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
-    x = torch.rand(4, 256, 9, 9).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    model = model.eval().to("cuda", dtype, memory_format=torch.channels_last)
+    x = torch.rand(4, 256, 9, 9).to("cuda", dtype, memory_format=torch.channels_last)
     fast = compiled(model)
     for _ in range(4):
         model[1].running_var.uniform_(0.1, 4)

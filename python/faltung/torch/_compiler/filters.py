@@ -11,7 +11,7 @@ from faltung.torch._compiler.folding import (
     bias_type_of,
     epilogue_of,
     has_wide_bias,
-    leaves_filter,
+    keeps_terms_apart,
     needs_folding,
     scales_results,
 )
@@ -30,8 +30,9 @@ class Filter(NamedTuple):
     place: Place
     bias: Place | None
     scale: Place | None = None
-    """Where the fold leaves the filter as it is."""
+    """Where the terms stay out of the filter."""
     has_wide_bias: bool = False
+    is_copy: bool = False
 
 
 class Filters(NamedTuple):
@@ -43,13 +44,14 @@ class Filters(NamedTuple):
 
 class _Folded(NamedTuple):
     w: Operand | None
-    """None where the fold gives a scale for the results."""
+    """None where the filter stays as it is."""
     filter_bytes: int
+    scale_bytes: int
     bias_bytes: int
 
     @property
     def bytes(self) -> int:
-        return self.filter_bytes + self.bias_bytes
+        return self.filter_bytes + self.scale_bytes + self.bias_bytes
 
 
 def kept_filters(
@@ -82,7 +84,11 @@ def with_inputs_last(shape: Sequence[int], is_transposed: bool) -> Operand:
 
 def _may_leave_filter(step: Step, w: Tensor, result: Sequence[int], dtype: torch.dtype) -> bool:
     """A folded copy of any other is smaller than the norm's result, which PyTorch holds."""
-    return 2 * w.numel() >= math.prod(result) and w.dtype == dtype and not step.upsample
+    return (
+        2 * w.numel() >= math.prod(result)
+        and w.dtype == dtype == torch.float32
+        and not step.upsample
+    )
 
 
 def filters_of_each_call(
@@ -95,8 +101,8 @@ def filters_of_each_call(
 ) -> Filters:
     """Those that need it are folded a few at a time, into the shared bytes that no value has then.
 
-    They lie from the end downwards. One without room, or in a half type, stays as it is, and its
-    results are scaled.
+    They lie from the end downwards. In a half type, or without room for a copy, the terms stay out
+    of the filter, and the results are scaled.
     """
     shapes, first_weight = [one.shape for one in weights], shared.base + 1
     by_step: dict[int, Filter] = {}
@@ -117,12 +123,14 @@ def filters_of_each_call(
             continue
         w = with_inputs_last(step.filter_shape(shapes), step.geometry.transposed)
         bias_bytes = aligned(channels * bias_type_of(step, dtype).itemsize)
-        one = _Folded(w, aligned(math.prod(w.shape) * dtype.itemsize), bias_bytes)
-        if leaves_filter(step, weights[number], dtype) or (
-            value_ends[at] + one.bytes > end
-            and _may_leave_filter(step, weights[number], results[at].shape, dtype)
+        one = _Folded(w, aligned(math.prod(w.shape) * dtype.itemsize), 0, bias_bytes)
+        lacks_room = value_ends[at] + one.bytes > end
+        if keeps_terms_apart(step, dtype) or (
+            lacks_room and _may_leave_filter(step, weights[number], results[at].shape, dtype)
         ):
-            one = one._replace(w=None, filter_bytes=aligned(channels * torch.float32.itemsize))
+            one = one._replace(scale_bytes=aligned(channels * torch.float32.itemsize))
+            if weights[number].dtype == dtype:
+                one = one._replace(w=None, filter_bytes=0)
         folded[at] = one
         end = max(end, value_ends[at] + one.bytes)
 
@@ -137,7 +145,9 @@ def filters_of_each_call(
             first, cached, offset = at, 0, end
         folds.setdefault(first, []).append(at)
         cached, offset = cached + read, offset - one.bytes
-        place, bias = (shared._replace(offset=offset + skip) for skip in (0, one.filter_bytes))
-        given = by_step[at]._replace(bias=bias)
-        by_step[at] = given._replace(w=one.w, place=place) if one.w else given._replace(scale=place)
+        skips = 0, one.filter_bytes, one.filter_bytes + one.scale_bytes
+        place, scale, bias = (shared._replace(offset=offset + skip) for skip in skips)
+        by_step[at] = by_step[at]._replace(bias=bias, scale=scale if one.scale_bytes else None)
+        if one.w:
+            by_step[at] = by_step[at]._replace(w=one.w, place=place, is_copy=True)
     return Filters(by_step, folds, end if folds else 0)

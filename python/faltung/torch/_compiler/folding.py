@@ -33,8 +33,7 @@ def epilogue_of(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> li
         kinds in (["add"], ["mul", "add"])
         and len(kinds) == len(step.terms) == len(vectors)
         and weights[number].dtype == dtype
-        and has_wide_bias(step, dtype)
-        and not step.upsample
+        and keeps_terms_apart(step, dtype)
         and all(weights[one].dtype == torch.float32 for one in vectors)
         and all(weights[one].numel() == channels for one in vectors)
     )
@@ -46,11 +45,6 @@ def needs_folding(step: Step, weights: Sequence[Tensor], dtype: torch.dtype) -> 
     return step.kind == "convolution" and bool(step.terms or step.upsample or has_casts)
 
 
-def scales_results(step: Step, dtype: torch.dtype) -> bool:
-    """So that a filter in a half type has the values that it has in PyTorch."""
-    return dtype != torch.float32 and step.has_factors() and not step.upsample
-
-
 def has_wide_bias(step: Step, dtype: torch.dtype) -> bool:
     """A rounded bias has the same error in all pixels, which no mean evens out."""
     return dtype != torch.float32 and bool(step.terms)
@@ -60,9 +54,13 @@ def bias_type_of(step: Step, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if has_wide_bias(step, dtype) else dtype
 
 
-def leaves_filter(step: Step, w: Tensor, dtype: torch.dtype) -> bool:
-    """On a GPU. A filter that has to be cast takes its scale first, and so is rounded just once."""
-    return has_wide_bias(step, dtype) and w.dtype == dtype and not step.upsample
+def keeps_terms_apart(step: Step, dtype: torch.dtype) -> bool:
+    """The filter is then at most cast, so that it has the values that it has in PyTorch."""
+    return has_wide_bias(step, dtype) and not step.upsample
+
+
+def scales_results(step: Step, dtype: torch.dtype) -> bool:
+    return keeps_terms_apart(step, dtype) and step.has_factors()
 
 
 def folding_of(
@@ -70,7 +68,7 @@ def folding_of(
 ) -> tuple[Any, list[int]]:
     """Also gives the numbers of the weights that it reads, in order. They must be readable.
 
-    Without `folded` it leaves the filter, and gives the scale of an epilogue.
+    Without `folded` it leaves the filter, and gives the scale of an epilogue and a bias in f32.
     """
     w, terms = weights[step.weights()[0]], step.all_terms()
     described = [
@@ -82,7 +80,7 @@ def folding_of(
     result = folded.described(dtype) if folded else scale.described(torch.float32)
     geometry = is_transposed, step.geometry.groups, step.upsample or (1,)
     given = Operand.of(0, w).described(w.dtype)
-    forms = folded is None, has_wide_bias(step, dtype)
+    forms = folded is None, folded is None or has_wide_bias(step, dtype)
     return (given, result, described, *geometry, *forms), step.weights()
 
 
@@ -91,10 +89,7 @@ def fold_into(step: Step, weights: Sequence[Tensor], w: Tensor, bias: Tensor) ->
     given = list(weights)
     for number in step.weights():
         given[number] = readable(weights[number], number not in step.weights()[1:])
-    if w.dim() > 1:
-        folding, numbers = folding_of(step, given, Operand.of(0, w), w.dtype)
-    else:
-        folding, numbers = folding_of(step, given, None, given[step.weights()[0]].dtype)
+    folding, numbers = folding_of(step, given, Operand.of(0, w) if w.dim() > 1 else None, w.dtype)
     addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
     plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
     fold = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
@@ -113,5 +108,5 @@ def fold_on_cpu(
         fold_into(step, weights, w, bias)
         return w, bias, None
     scale = torch.empty_like(bias)
-    fold_into(step, [*weights[:number], w.copy_(given), *weights[number + 1 :]], scale, bias)
-    return w, bias, scale
+    fold_into(step, weights, scale, bias)
+    return w.copy_(given), bias, scale

@@ -3,6 +3,7 @@
 That happens around the graph, so that Inductor's CUDA graphs see them as they see parameters.
 """
 
+import itertools
 import weakref
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +20,7 @@ from faltung.torch._compiler.filters import with_inputs_last
 from faltung.torch._compiler.folding import (
     bias_type_of,
     fold_into,
-    has_wide_bias,
-    leaves_filter,
+    keeps_terms_apart,
     needs_folding,
 )
 from faltung.torch._compiler.nodes import type_of
@@ -32,14 +32,30 @@ class _Fold(NamedTuple):
     dtype: torch.dtype
 
     def new_results(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """The filter, or else the scale of the results, and the bias."""
+        """The filter unless it stays as it is, any scale of the results, and the bias."""
         like = weights[self.step.weights()[0]]
         channels = self.step.channels([one.shape for one in weights])
-        bias = like.new_empty(channels, dtype=bias_type_of(self.step, self.dtype))
-        if leaves_filter(self.step, like, self.dtype):
-            return [torch.empty_like(bias), bias]
-        w = with_inputs_last(like.shape, self.step.geometry.transposed)
-        return [like.new_empty_strided(w.shape, w.strides, dtype=self.dtype), bias]
+        results = [like.new_empty(channels, dtype=bias_type_of(self.step, self.dtype))]
+        if is_apart := keeps_terms_apart(self.step, self.dtype):
+            results.append(torch.empty_like(results[0]))
+        if like.dtype != self.dtype or not is_apart:
+            w = with_inputs_last(like.shape, self.step.geometry.transposed)
+            results.append(like.new_empty_strided(w.shape, w.strides, dtype=self.dtype))
+        return results[::-1]
+
+    def fill(self, weights: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        *cast, first, bias = results
+        fold_into(self.step, weights, first, bias)
+        for w in cast:
+            w.copy_(weights[self.step.weights()[0]].detach())
+
+    def rewrite(self, block: Block, results: Sequence[Node]) -> None:
+        *cast, first, bias = results
+        if keeps_terms_apart(self.step, self.dtype):
+            block.filter, block.bias = next(iter(cast), block.filter), None
+            block.terms = [("mul", first, 0.0), ("add", bias, 0.0)]
+        else:
+            block.filter, block.bias, block.terms = first, bias, []
 
 
 class _Kept(NamedTuple):
@@ -73,21 +89,15 @@ class FrozenFilters:
             if not needs_folding(step, values, dtype):
                 continue
             if (fold := _Fold(step, dtype)) not in folds:
-                for example in fold.new_results(values):
+                examples = fold.new_results(values)
+                for example in examples:
                     with graph.inserting_after(inputs[-1]):
                         inputs.append(graph.placeholder(f"folded_{len(inputs)}"))
                     inputs[-1].meta["val"] = example
-                    self.examples.append(example)
-                folds[fold] = inputs[-2:]
-            first, bias = folds[fold]
-            block.bias, block.terms = None, [("add", bias, 0.0)]
-            if first.meta["val"].dim() == 1:
-                block.terms.insert(0, ("mul", first, 0.0))
-            elif has_wide_bias(step, dtype):
-                block.filter = first
-            else:
-                block.filter, block.bias, block.terms = first, bias, []
-        self._folds = list(folds)
+                self.examples += examples
+                folds[fold] = inputs[-len(examples) :]
+            fold.rewrite(block, folds[fold])
+        self._folds = {fold: len(results) for fold, results in folds.items()}
         # One compiled graph serves all models of a class, so these go by the weights' addresses.
         self._kept: dict[tuple[int, ...], _Kept] = {}
 
@@ -104,8 +114,9 @@ class FrozenFilters:
         # A capture folds only once it is replayed.
         is_captured = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
         results = kept.results if kept else [r for f in self._folds for r in f.new_results(weights)]
-        for at, fold in enumerate(self._folds):
-            fold_into(fold.step, weights, *results[2 * at : 2 * at + 2])
+        rest = iter(results)
+        for fold, count in self._folds.items():
+            fold.fill(weights, list(itertools.islice(rest, count)))
         if not is_captured:
             for device in {one.device for one in results if one.is_cuda}:
                 # The next call may be on another stream.

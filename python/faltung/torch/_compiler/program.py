@@ -1,7 +1,7 @@
 """A chain for one set of input shapes: its problems for the engine, and its memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
@@ -79,7 +79,7 @@ class Program:
         for at, step in enumerate(recipe.steps):
             tensors = [tensor_of(one, slicing.of(at)) for one in (*step.inputs, len(inputs) + at)]
             if at in filters.folds:
-                steps.append(self._fold(filters.folds[at], filters.by_step, weights))
+                steps += self._folds(filters.folds[at], filters.by_step, weights)
             if step.kind == "convolution":
                 is_fused = any(at in one for one in sequences)
                 steps.append(self._convolution(step, tensors, filters.by_step[at], is_fused))
@@ -176,22 +176,28 @@ class Program:
             layer.tally("block"),
         )
 
-    def _fold(
+    def _folds(
         self, steps: Sequence[int], filters: dict[int, Filter], weights: Sequence[Tensor]
-    ) -> _native.StreamingStep:
-        foldings, places = [], []
-        for at in steps:
-            w, place, bias, scale, _ = filters[at]
-            step = self._recipe.steps[at]
-            folding, numbers = folding_of(step, weights, None if scale else w, self._dtype)
-            foldings.append(folding)
-            places += [
-                *(Place(self._first_weight + one) for one in numbers),
-                scale or place,
-                bias or place,
-            ]
-        plan = _native.plan_foldings(self._engine._native, str(self._device), foldings)
-        return _native.StreamingStep(plan, places)
+    ) -> Iterator[_native.StreamingStep]:
+        """Filters come first, since the cast of one leaves zeros in the place of its bias."""
+        for gives_scales in (False, True):
+            foldings, places = [], []
+            for at in steps:
+                w, place, bias, scale, _, is_copy = filters[at]
+                if not (scale if gives_scales else is_copy):
+                    continue
+                step = self._recipe.steps[at]
+                if scale and not gives_scales:
+                    step = step._replace(bias=None, terms=())
+                folding, numbers = folding_of(
+                    step, weights, None if gives_scales else w, self._dtype
+                )
+                foldings.append(folding)
+                places += [Place(self._first_weight + one) for one in numbers]
+                places += [(gives_scales and scale) or place, bias or place]
+            if foldings:
+                plan = _native.plan_foldings(self._engine._native, str(self._device), foldings)
+                yield _native.StreamingStep(plan, places)
 
     def _streaming(
         self, step: Step, tensors: Sequence[_Placed], weights: Sequence[Tensor]
