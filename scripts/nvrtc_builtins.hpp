@@ -29,6 +29,7 @@ int __ffs(int);
 int __syncthreads_or(int);
 void __syncwarp();
 unsigned atomicAdd(unsigned*, unsigned);
+int atomicMin(int*, int);
 double fabs(double);
 double fmax(double, double);
 double rint(double);

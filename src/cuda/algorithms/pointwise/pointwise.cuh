@@ -128,8 +128,54 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
 }
 
 template <class Element, PointwiseShape Shape>
-void pointwise(const PointwiseArguments& arguments) {
+__forceinline__ void multiply_pointwise_jobs(const PointwiseArguments& arguments,
+                                             Pipeline<Shape.buffers>& pipeline, char* memory,
+                                             int warpgroup,
+                                             PointwisePrologue<Element, Shape>& prologue) {
   using Buffer = PointwiseBuffer<Element, Shape>;
+  constexpr int all_buffers_bytes = Shape.all_buffers_bytes();
+  const int first_row =
+      warpgroup * warpgroup_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
+  PointwiseOutput<Element, Shape> output(arguments, warpgroup, memory + all_buffers_bytes);
+  output.finisher().begin(Job::at<Shape>(arguments, blockIdx.x));
+  typename PointwiseOutput<Element, Shape>::Biases biases{};
+  int fetched_column = -1;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+    const Job job = Job::at<Shape>(arguments, number);
+    if constexpr (Shape.finishes_by_sample != 0) output.finisher().begin_again(job);
+    // A short job would wait for them, behind the stores of the one before.
+    if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
+    fetched_column = job.columns.first;
+    prologue.begin(job, warpgroup, first_row);
+    if constexpr (Shape.epilogue_kind.saved_tensors != 0) {
+      if (number + gridDim.x < arguments.jobs)
+        output.finisher().prefetch(Job::at<Shape>(arguments, number + gridDim.x));
+    } else if constexpr (Shape.epilogue_kind.has_beta != 0) {
+      output.prefetch_old(job);
+    }
+    WgmmaSums sums;
+    pin<Shape.columns>(sums);
+#pragma unroll 1
+    for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
+      Buffer(memory, pipeline.consumer_wait(), first).add_to(sums, first_row, first, prologue);
+      pipeline.consumer_release();
+    }
+    pin<Shape.columns>(sums);
+    if (Shape.writes_partials != 0) admit_next_kernel();
+    output.write(job, sums, biases);
+    if constexpr (Shape.epilogue_kind.has_moments != 0 && Shape.finishes_by_sample != 0)
+      output.finisher().leave(job);
+  }
+  if constexpr (Shape.epilogue_kind.has_moments != 0) {
+    admit_next_kernel();
+    if constexpr (Shape.finishes_by_sample == 0)
+      output.finisher().leave(Job::at<Shape>(arguments, blockIdx.x));
+  }
+}
+
+template <class Element, PointwiseShape Shape>
+void pointwise(const PointwiseArguments& arguments) {
   constexpr PointwiseShape shape = Shape;
   constexpr int all_buffers_bytes = shape.all_buffers_bytes();
   Pipeline<Shape.buffers> pipeline;
@@ -149,44 +195,7 @@ void pointwise(const PointwiseArguments& arguments) {
     load_pointwise_jobs<Element, Shape>(arguments, pipeline, memory);
   } else {
     take_registers<200>();
-    const int first_row =
-        warpgroup * warpgroup_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
-    PointwiseOutput<Element, Shape> output(arguments, warpgroup, memory + all_buffers_bytes);
-    output.finisher().begin(Job::at<Shape>(arguments, blockIdx.x));
-    typename PointwiseOutput<Element, Shape>::Biases biases{};
-    int fetched_column = -1;
-#pragma unroll 1
-    for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
-      const Job job = Job::at<Shape>(arguments, number);
-      if constexpr (Shape.finishes_by_sample != 0) output.finisher().begin_again(job);
-      // A short job would wait for them, behind the stores of the one before.
-      if (job.columns.first != fetched_column) biases = output.fetch_biases(job);
-      fetched_column = job.columns.first;
-      prologue.begin(job, warpgroup, first_row);
-      if constexpr (Shape.epilogue_kind.saved_tensors != 0) {
-        if (number + gridDim.x < arguments.jobs)
-          output.finisher().prefetch(Job::at<Shape>(arguments, number + gridDim.x));
-      } else if constexpr (Shape.epilogue_kind.has_beta != 0) {
-        output.prefetch_old(job);
-      }
-      WgmmaSums sums;
-      pin<Shape.columns>(sums);
-#pragma unroll 1
-      for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
-        Buffer(memory, pipeline.consumer_wait(), first).add_to(sums, first_row, first, prologue);
-        pipeline.consumer_release();
-      }
-      pin<Shape.columns>(sums);
-      if (shape.writes_partials != 0) admit_next_kernel();
-      output.write(job, sums, biases);
-      if constexpr (Shape.epilogue_kind.has_moments != 0 && Shape.finishes_by_sample != 0)
-        output.finisher().leave(job);
-    }
-    if constexpr (Shape.epilogue_kind.has_moments != 0) {
-      admit_next_kernel();
-      if constexpr (Shape.finishes_by_sample == 0)
-        output.finisher().leave(Job::at<Shape>(arguments, blockIdx.x));
-    }
+    multiply_pointwise_jobs<Element, Shape>(arguments, pipeline, memory, warpgroup, prologue);
   }
 }
 
