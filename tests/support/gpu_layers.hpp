@@ -45,7 +45,7 @@ inline std::vector<PinnedLayer> pinned_layers() {
        "tile=8x12x16,channels=16"},
       {"banded", "backward_filter x=11x48x150 w=48x1x31 groups=48 pad=15",
        "tile=1x9x128,channels=48"},
-      {"pointwise", "backward_data x=3x4x23x30 w=24x4x4x4 stride=4 beta=1 activation=relu",
+      {"pointwise", "backward_data x=3x4x23x34 w=24x4x4x4 stride=4 beta=1 activation=relu",
        "columns=64,buffers=3"},
       {"pointwise", "backward_data x=2x8x5x10x7 w=16x8x2x1x3 stride=2x2x3", "columns=48,buffers=3"},
       {"implicit_mma", "forward x=3x70x11x9 w=140x35x3x3 groups=2 pad=1 bias=1 beta=1",
