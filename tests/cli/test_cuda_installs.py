@@ -11,8 +11,8 @@ DRIVER_12_0 = """
     cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventQuery cuEventRecordWithFlags
     cuEventSynchronize cuFuncSetAttribute cuGetErrorString cuGraphDestroy cuGraphExecDestroy
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphRetainUserObject cuInit cuLaunchKernelEx
-    cuLaunchHostFunc
-    cuMemAlloc_v2 cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyAsync cuModuleGetFunction cuModuleLoadData
+    cuLaunchHostFunc cuMemAlloc_v2 cuMemFree_v2 cuMemGetInfo_v2 cuMemcpyAsync cuMemsetD8Async
+    cuModuleGetFunction cuModuleLoadData
     cuModuleUnload cuPointerGetAttributes cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2
     cuStreamEndCapture cuStreamGetCaptureInfo_v2 cuStreamSynchronize
     cuThreadExchangeStreamCaptureMode cuUserObjectCreate cuUserObjectRelease
