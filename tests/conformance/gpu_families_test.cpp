@@ -29,7 +29,7 @@ class Family : public testing::TestWithParam<int> {
       SCOPED_TRACE(fmt::format("{} {}", to_string(problem), layer.config));
       if (algorithm.offer(problem).refusal.ends_with("sm_90")) GTEST_SKIP() << "it needs sm_90";
       const std::optional<Config> config = algorithm.find_config(problem, layer.config);
-      ASSERT_TRUE(config);
+      if (!config) FAIL() << "it is not offered. " << algorithm.offer(problem).refusal;
       EXPECT_EQ(find_fault(*backend, problem, *algorithm.plan(problem, *config, {}), seed++), "");
     }
   }
