@@ -65,5 +65,20 @@ TEST_P(LongSums, OfEqualTermsKeepTheBound) {
 
 INSTANTIATE_TEST_SUITE_P(On, LongSums, OnEachDevice::all(), OnEachDevice::name_of);
 
+TEST(CpuConformance, DotProductsOfUpToMillionsOfTerms) {
+  const auto backend = cpu::make_backend();
+  Registry registry = cpu::make_registry();
+  std::erase_if(registry, [](const auto& one) { return one->name() != "indirect"; });
+  Harness harness(*backend, std::move(registry));
+  for (const char* text : {"forward x=1x2000000x1 w=1x2000000x1",
+                           "forward x=2x9000x5x9 w=2x9000x7x9 pad=1x4 stride=5 bias=1 beta=1",
+                           "backward_data x=1x2x2 w=300001x2x2 pad=1 layout=nhwc"}) {
+    const auto before = harness.runs_of("indirect");
+    // Its turn is that of Data::level.
+    harness.check(Problem::parse(text), 2);
+    EXPECT_GT(harness.runs_of("indirect"), before) << text;
+  }
+}
+
 }  // namespace
 }  // namespace faltung::test

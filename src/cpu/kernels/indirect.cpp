@@ -1,5 +1,6 @@
 #include "cpu/kernels/indirect.hpp"
 
+#include <optional>
 #include <utility>
 
 #include "problem/checked.hpp"
@@ -123,6 +124,7 @@ void activate_all(const IndirectOutput& output) {
 
 constexpr int dot_rows = strip_vectors == 4 ? 6 : 4;
 constexpr int most_dot_columns = strip_vectors == 4 ? 4 : 3;
+constexpr Index most_dot_chains = most_chain / 2;
 
 // Four sums of lanes share their shuffles.
 template <int Count>
@@ -208,6 +210,9 @@ void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead
   for (Index pixel = pixels.first; pixel < end; pixel += Rows) {
     const Index rows = std::min<Index>(Rows, end - pixel);
     HWY_ALIGN float totals[round_up(Rows * Columns, 4)] = {};
+    // The totals are a chain too, and those of a longer sum go on in f64.
+    std::optional<std::array<double, std::size_t{Rows} * Columns>> earlier;
+    Index chains = 0;
     for (Index tap = 0; tap < input.taps; tap += chain_taps) {
       for (Index channel = 0; channel < tap_stride; channel += chain_channels) {
         dot_tile<Rows, Columns>(
@@ -218,8 +223,13 @@ void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead
              input.zeros},
             {pixel, rows}, filter + first * column_stride + tap * tap_stride, tap_stride,
             column_stride, ahead, totals);
+        if (++chains % most_dot_chains != 0) continue;
+        if (!earlier) earlier.emplace();
+        for (int at = 0; at < Rows * Columns; ++at) (*earlier)[at] += std::exchange(totals[at], 0);
       }
     }
+    for (int at = 0; earlier && at < Rows * Columns; ++at)
+      totals[at] = static_cast<float>((*earlier)[at] + totals[at]);
     const auto alpha = static_cast<float>(output.epilogue.alpha);
     const auto beta = static_cast<float>(output.epilogue.beta);
     for (Index row = 0; row < rows; ++row) {

@@ -72,8 +72,7 @@ std::string refusal_to_slide(const Correlation& correlation) {
 // Chains are half full at least, and their sums are one more chain.
 constexpr Index most_staged_terms = most_chain * most_chain / 2;
 
-// A sum may be spread over that many lanes.
-std::string refusal_to_multiply(const Correlation& correlation, Index lanes = 1) {
+std::string refusal_to_multiply(const Correlation& correlation, Form form = Form::usual) {
   if (correlation.pass == Pass::backward_filter)
     return "it has backward-filter only for depthwise layers";
   const Index taps = taps_of(correlation);
@@ -87,8 +86,8 @@ std::string refusal_to_multiply(const Correlation& correlation, Index lanes = 1)
       (shapes.result.size[channel_axis] > 1 && shapes.result.stride[channel_axis] != 1))
     return "the channels of a pixel do not adjoin";
   const bool is_paired = correlation.dtype == DType::bf16;
-  if (taps > most_taps ||
-      taps * channels > (is_paired ? most_paired_terms : most_staged_terms * lanes))
+  const Index most_terms = is_paired ? most_paired_terms : most_staged_terms;
+  if (taps > most_taps || (form != Form::dots && taps * channels > most_terms))
     return "a result sums too many terms";
   return "";
 }
@@ -109,11 +108,8 @@ bool suits_dots(const Correlation& correlation) {
 bool needs_dots(const Problem& problem) {
   if (problem.dtype() != DType::f32 || block_parts(problem).scale) return false;
   const Correlation correlation(problem);
-  const Index lanes =
-      std::min(indirect_kernels().lanes, correlation.shapes.image.size[channel_axis]);
   return !refusal_to_multiply(correlation).empty() &&
-         refusal_to_multiply(correlation, ceil_div<Index>(lanes, 2)).empty() &&
-         suits_dots(correlation);
+         refusal_to_multiply(correlation, Form::dots).empty() && suits_dots(correlation);
 }
 
 bool suits_single_taps(const Correlation& correlation) {
@@ -147,8 +143,11 @@ class Indirect final : public EstimatedAlgorithm {
   static std::optional<Problem> relaid(const Problem& problem) {
     if (refusal_of_indirect(problem).empty()) return std::nullopt;
     std::optional<Problem> inner = with_channels_last(problem);
+    if (!inner) return std::nullopt;
+    // Only `implicit_gemm` would take those sums otherwise, and that copies far more.
     const bool is_taken =
-        inner && !is_depthwise(Correlation(*inner)) && refusal_of_indirect(*inner).empty();
+        needs_dots(*inner) || (repays_copies(problem) && !is_depthwise(Correlation(*inner)) &&
+                               refusal_of_indirect(*inner).empty());
     return is_taken ? inner : std::nullopt;
   }
 

@@ -143,15 +143,18 @@ std::optional<Problem> with_channels_last(const Problem& problem) {
   const Index batch = problem.x().shape[0];
   const double copied = copied_per_sample(problem);
   const double bytes = copied * sizeof(float);
-  if (copied == 0 || bytes > most_sample_bytes ||
-      problem.flops() / 2 < least_products_per_copy * copied * double(batch))
-    return std::nullopt;
+  if (copied == 0 || bytes > most_sample_bytes) return std::nullopt;
   Index samples = std::clamp(static_cast<Index>(usual_slice_bytes / bytes), Index{1}, batch);
   while (batch % samples != 0) --samples;
   Operands operands = operands_of(problem);
   operands.x = slice_of(problem.x(), samples);
   operands.y = slice_of(problem.y(), samples);
   return Problem(problem.pass(), operands, problem.options());
+}
+
+bool repays_copies(const Problem& problem) {
+  return problem.flops() / 2 >=
+         least_products_per_copy * copied_per_sample(problem) * double(problem.x().shape[0]);
 }
 
 PlanEstimate estimate_relayout(const Problem& problem, const Problem& inner,

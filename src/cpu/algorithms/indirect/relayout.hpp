@@ -8,8 +8,11 @@
 
 namespace faltung::cpu {
 
-/// The problem of the copies, if its sums are long enough to repay them.
+/// The problem of the copies, if it needs any and a sample is not too large.
 std::optional<Problem> with_channels_last(const Problem& problem);
+
+/// Whether it has enough products for each element that is copied.
+bool repays_copies(const Problem& problem);
 
 /// `inner` is that problem, and `of_inner` makes a PreparingPlan.
 PlanEstimate estimate_relayout(const Problem& problem, const Problem& inner,
