@@ -132,6 +132,8 @@ TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
            {"indirect", "by_tap", "backward_data x=3x19x9x9 w=16x19x5x5 stride=2 layout=nhwc"},
            {"indirect", "by_tap", "x=1x16x4 w=48x16x3 pad=9 dilation=2 layout=nhwc"},
            {"overlap_add", "", "backward_data x=2x3x9x4 w=8x3x8x2 layout=nhwc"},
+           {"overlap_add", "", "backward_data x=2x1x150 w=9x1x80 stride=2 pad=3"},
+           {"overlap_add", "", "backward_data x=2x4x7x21 w=16x2x7x3 groups=2 layout=nhwc"},
            {"indirect", "streaming", "x=1x112x4x7 w=112x1x2x2 groups=112 pad=1 layout=nhwc"},
            {"direct", "lanes=pixels", "x=2x3x7x75 w=8x3x3x7 stride=2 pad=3"},
            {"direct", "lanes=pixels", "x=1x2x170 w=7x2x4 stride=4 dilation=6 pad=30:-2"},

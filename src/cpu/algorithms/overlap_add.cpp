@@ -20,6 +20,9 @@ namespace {
 // A task sums this many results of a row.
 constexpr Index overlap_piece = 2048;
 
+// So few would leave the lanes of other algorithms empty.
+constexpr Index most_overlap_channels = 15;
+
 // The pixels of dy whose patches reach the positions from `first` to `last`.
 Range patches_over(const SpatialAxis& axis, Index first, Index last) {
   const Index reach = (axis.taps - 1) * axis.dilation;
@@ -58,16 +61,14 @@ Problem with_planes(const Problem& problem) {
           {.groups = problem.options().groups, .math = problem.options().math}};
 }
 
-// A few channels would leave the lanes of other algorithms empty.
 bool suits_planes(const Problem& problem) {
-  constexpr Index most_channels = 15;
   // They are written and read once more than dy is.
   constexpr double most_planes_per_channel = 1.5;
   constexpr double most_bytes = 16 << 20;
   const Geometry geometry = geometry_of(problem);
   const Index planes = problem.w().element_count() / problem.w().shape[0];
   const double share = double(planes) / double(geometry.out_channels);
-  return geometry.in_channels <= most_channels && planes > geometry.in_channels &&
+  return geometry.in_channels <= most_overlap_channels && planes > geometry.in_channels &&
          !scatters_patches(problem) && share <= most_planes_per_channel &&
          share * double(problem.y().element_count()) * double(size_of(problem.dtype())) <=
              most_bytes &&
@@ -220,15 +221,17 @@ class OverlapAdd final : public Algorithm {
     if (size_of(problem.dtype()) < sizeof(float))
       return refuse("a half type would be rounded twice");
     Offer offer;
-    const auto add = [&](const char* name, const Problem& inner) {
-      const double elements =
-          double(inner.x().element_count()) + 2 * double(problem.x().element_count());
+    const auto add = [&](const char* name, const Problem& inner, Index run) {
+      constexpr double cycles_per_run = 6;
+      const double cycles = double(inner.x().element_count()) * (1 + cycles_per_run / double(run)) +
+                            2 * double(problem.x().element_count());
       offer.configs.push_back(
-          estimated({.name = name, .parts = {inner}}, elements / threads_for(problem)));
+          estimated({.name = name, .parts = {inner}}, cycles / threads_for(problem)));
     };
     const std::string reason = refusal_by_size(problem);
-    if (reason.empty()) add("", without_overlap(problem));
-    if (suits_planes(problem)) add("planes", with_planes(problem));
+    const SpatialAxis width = geometry_of(problem).axes[2];
+    if (reason.empty()) add("", without_overlap(problem), width.taps);
+    if (suits_planes(problem)) add("planes", with_planes(problem), width.out);
     return offer.configs.empty() ? refuse(reason) : offer;
   }
 
@@ -247,6 +250,11 @@ class OverlapAdd final : public Algorithm {
     constexpr double most_overlap = 32;
     constexpr double most_filters = 2;
     constexpr double most_useful_share = 0.5;
+    // Or, for a few channels, that many bytes.
+    constexpr double most_patch_bytes = 32 << 20;
+    constexpr Index least_row_taps = 16;
+    // With fewer in each element of a patch, adding the patches outweighs the product.
+    constexpr Index least_terms = 8;
     const Geometry geometry = geometry_of(problem);
     double overlap = 1;
     auto pixels = static_cast<double>(geometry.batch);
@@ -262,6 +270,12 @@ class OverlapAdd final : public Algorithm {
     // Other algorithms would spend their time on sorting the filter's taps by phase, or on padding.
     if ((has_phases || useful_share <= most_useful_share) &&
         pixels <= most_filters * double(geometry.out_channels))
+      return "";
+    const double patch_bytes = pixels * double(problem.w().element_count()) /
+                               double(geometry.out_channels) * double(size_of(problem.dtype()));
+    if (geometry.in_channels <= most_overlap_channels && geometry.out_channels >= least_terms &&
+        patch_bytes <= most_patch_bytes &&
+        (useful_share <= most_useful_share || geometry.axes[2].taps >= least_row_taps))
       return "";
     if (geometry.axes[2].stride < least_stride_)
       return fmt::format("the stride along the last axis is below {}", least_stride_);
