@@ -134,6 +134,8 @@ TEST_P(SimdTarget, EachConfigForAKindOfLayer) {
            {"overlap_add", "", "backward_data x=2x3x9x4 w=8x3x8x2 layout=nhwc"},
            {"overlap_add", "", "backward_data x=2x1x150 w=9x1x80 stride=2 pad=3"},
            {"overlap_add", "", "backward_data x=2x4x7x21 w=16x2x7x3 groups=2 layout=nhwc"},
+           {"overlap_add", "", "backward_data x=2x5x9x22 w=8x5x9x1 stride=2 layout=nhwc"},
+           {"overlap_add", "", "backward_data x=2x3x720 w=8x3x17 stride=3 pad=5:-2 layout=nhwc"},
            {"indirect", "streaming", "x=1x112x4x7 w=112x1x2x2 groups=112 pad=1 layout=nhwc"},
            {"direct", "lanes=pixels", "x=2x3x7x75 w=8x3x3x7 stride=2 pad=3"},
            {"direct", "lanes=pixels", "x=1x2x170 w=7x2x4 stride=4 dilation=6 pad=30:-2"},
@@ -293,6 +295,11 @@ TEST(CpuConformance, PartitionsAndOverlappingPatches) {
   }
   harness.check(Problem::parse("x=1x1x20000 w=1x1x5 bias=1"), 0);
   harness.check(Problem::parse("backward_data x=2x2x5003 w=3x2x47 stride=20 pad=9 bias=1"), 0);
+  for (const char* padding : {"same", "full", "causal", "70"}) {
+    harness.check(Problem::parse(fmt::format(
+                      "backward_data x=1x3x2x40 w=8x3x2x16 stride=2 layout=nhwc pad={}", padding)),
+                  0);
+  }
   for (const char* name : {"partition", "overlap_add"})
     EXPECT_GT(harness.runs_of(name), 25) << name;
 }

@@ -3,6 +3,8 @@
 // are then added where they overlap.
 #include <fmt/core.h>
 
+#include <cstdlib>
+#include <limits>
 #include <optional>
 
 #include "cpu/algorithms/algorithms.hpp"
@@ -29,6 +31,32 @@ Range patches_over(const SpatialAxis& axis, Index first, Index last) {
   const Index begin = std::max<Index>(0, ceil_div(first + axis.pad - reach, axis.stride));
   const Index end = std::min(axis.out, floor_div(last + axis.pad, axis.stride) + 1);
   return {begin, end - begin};
+}
+
+// With channels last, a row of pixels counts as a longer row of one channel, which is added faster.
+Problem with_channels_in_rows(const Problem& problem) {
+  TensorDesc x = problem.x();
+  TensorDesc w = problem.w();
+  Options options = problem.options();
+  const int last = x.shape.size() - 1;
+  const Index channels = x.shape[1];
+  const auto has_rows = [&](const TensorDesc& desc) {
+    return desc.strides[1] == 1 && (desc.shape[last] == 1 || desc.strides[last] == channels);
+  };
+  if (channels == 1 || options.groups > 1 || options.flip || problem.bias() ||
+      options.dilation[last - 2] > 1 || !has_rows(x) || !has_rows(w))
+    return problem;
+  for (TensorDesc* desc : {&x, &w}) {
+    desc->shape[last] *= std::exchange(desc->shape[1], 1);
+    desc->strides[last] = 1;
+  }
+  for (Dims* dims : {&options.stride, &options.padding.before, &options.padding.after}) {
+    std::int64_t& pixels = (*dims)[last - 2];
+    // The limit of any problem.
+    if (std::abs(pixels) > std::numeric_limits<std::int32_t>::max() / channels) return problem;
+    pixels *= channels;
+  }
+  return {Pass::backward_data, {x, w, problem.y()}, options};
 }
 
 // Its patches lie side by side.
@@ -229,9 +257,12 @@ class OverlapAdd final : public Algorithm {
           estimated({.name = name, .parts = {inner}}, cycles / threads_for(problem)));
     };
     const std::string reason = refusal_by_size(problem);
-    const SpatialAxis width = geometry_of(problem).axes[2];
-    if (reason.empty()) add("", without_overlap(problem), width.taps);
-    if (suits_planes(problem)) add("planes", with_planes(problem), width.out);
+    if (reason.empty()) {
+      const Problem rows = with_channels_in_rows(problem);
+      add("", without_overlap(rows), geometry_of(rows).axes[2].taps);
+    }
+    if (suits_planes(problem))
+      add("planes", with_planes(problem), geometry_of(problem).axes[2].out);
     return offer.configs.empty() ? refuse(reason) : offer;
   }
 
@@ -239,9 +270,10 @@ class OverlapAdd final : public Algorithm {
                      const std::vector<ExecutablePtr>& parts) const override {
     const Problem& inner = config.parts.front();
     const bool has_planes = !config.name.empty();
+    const Problem outer = has_planes ? problem : with_channels_in_rows(problem);
     if (problem.dtype() == DType::f64)
-      return std::make_shared<OverlapAddPlan<double>>(problem, inner, parts.front(), has_planes);
-    return std::make_shared<OverlapAddPlan<float>>(problem, inner, parts.front(), has_planes);
+      return std::make_shared<OverlapAddPlan<double>>(outer, inner, parts.front(), has_planes);
+    return std::make_shared<OverlapAddPlan<float>>(outer, inner, parts.front(), has_planes);
   }
 
  private:
