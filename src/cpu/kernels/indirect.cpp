@@ -124,7 +124,6 @@ void activate_all(const IndirectOutput& output) {
 
 constexpr int dot_rows = strip_vectors == 4 ? 6 : 4;
 constexpr int most_dot_columns = strip_vectors == 4 ? 4 : 3;
-constexpr Index most_dot_chains = most_chain / 2;
 
 // Four sums of lanes share their shuffles.
 template <int Count>
@@ -197,6 +196,26 @@ HWY_INLINE void dot_tile(const IndirectInput& input, Range pixels, const float* 
   add_lanes(sums, totals);
 }
 
+// The totals of chains are a chain too, so those of a long sum go on in f64.
+template <int Count>
+class EarlierChains {
+ public:
+  HWY_INLINE void take_if_full(float* totals) {
+    if (++chains_ % (most_chain / 2) != 0) return;
+    if (!sums_) sums_.emplace();
+    for (double& sum : *sums_) sum += std::exchange(*totals++, 0);
+  }
+
+  HWY_INLINE void add_to(float* totals) const {
+    if (!sums_) return;
+    for (const double sum : *sums_) *totals++ += static_cast<float>(sum);
+  }
+
+ private:
+  Index chains_ = 0;
+  std::optional<std::array<double, Count>> sums_;
+};
+
 // The result channels from `first` on, of some pixels.
 template <int Rows, int Columns>
 void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead& given_ahead) {
@@ -210,9 +229,7 @@ void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead
   for (Index pixel = pixels.first; pixel < end; pixel += Rows) {
     const Index rows = std::min<Index>(Rows, end - pixel);
     HWY_ALIGN float totals[round_up(Rows * Columns, 4)] = {};
-    // The totals are a chain too, and those of a longer sum go on in f64.
-    std::optional<std::array<double, std::size_t{Rows} * Columns>> earlier;
-    Index chains = 0;
+    EarlierChains<Rows * Columns> earlier;
     for (Index tap = 0; tap < input.taps; tap += chain_taps) {
       for (Index channel = 0; channel < tap_stride; channel += chain_channels) {
         dot_tile<Rows, Columns>(
@@ -223,13 +240,10 @@ void dot_columns(const IndirectDots& given, Range pixels, Index first, Lookahead
              input.zeros},
             {pixel, rows}, filter + first * column_stride + tap * tap_stride, tap_stride,
             column_stride, ahead, totals);
-        if (++chains % most_dot_chains != 0) continue;
-        if (!earlier) earlier.emplace();
-        for (int at = 0; at < Rows * Columns; ++at) (*earlier)[at] += std::exchange(totals[at], 0);
+        earlier.take_if_full(totals);
       }
     }
-    for (int at = 0; earlier && at < Rows * Columns; ++at)
-      totals[at] = static_cast<float>((*earlier)[at] + totals[at]);
+    earlier.add_to(totals);
     const auto alpha = static_cast<float>(output.epilogue.alpha);
     const auto beta = static_cast<float>(output.epilogue.beta);
     for (Index row = 0; row < rows; ++row) {
