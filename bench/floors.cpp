@@ -66,9 +66,11 @@ int run_floors(int argc, char** argv) {
   app.add_option("--teraflops", teraflops, "Of a matrix product in that type")
       ->required()
       ->check(CLI::PositiveNumber);
+  std::string kernels;
+  app.add_option("--kernels", kernels, "A folder that keeps compiled kernels for the next run");
   CLI11_PARSE(app, argc, argv);
 
-  EngineContext engine({.store = {.folder = ""}});
+  EngineContext engine({.store = {.folder = kernels}});
   auto [backend, registry] = cuda::open_device(0, engine.store_cache);
   std::erase_if(registry, [](const auto& one) { return one->is_vendors(); });
   Workspace workspace(*backend, *backend, {});

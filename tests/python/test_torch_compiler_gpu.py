@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from faltung.torch._compiler import frozen, stateless
 from faltung.torch._compiler.operator import problems_so_far
+from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
 from torch import nn
 
 ON_HOST = [torch.profiler.ProfilerActivity.CPU]
@@ -307,6 +308,47 @@ def test_padding_modes_are_fused(gpu_or_stand_in, mode):
     x = torch.rand(2, 8, 9, 12, device=gpu_or_stand_in, dtype=torch.bfloat16)
     expect_as_near_as_pytorch(compiled(model, dynamic=False)(x), model, x)
     assert fused() == {"0": f"{mode} padding, bias, relu"}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1, 16, 7, 7), (3, 16, 14, 15)])
+def test_a_gate_begins_a_pointwise_block(gpu_or_stand_in, dtype, shape):
+    model = InvertedResidual(16, 16, exp_ratio=6, act_layer=nn.SiLU, se_layer=SqueezeExcite)
+    model = model.eval().to(gpu_or_stand_in, dtype)
+    x = torch.randn(shape, device=gpu_or_stand_in, dtype=dtype)
+    expect_as_near_as_pytorch(compiled(model)(x), model, x)
+    assert fused()["conv_pwl"] == "gate before it, batch norm, residual"
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_upsampling_is_folded_only_where_that_adds_no_error(gpu_or_stand_in, has_bias):
+    layers = nn.Conv2d(8, 64, 1), nn.Upsample(scale_factor=2), nn.Conv2d(64, 64, 3, bias=has_bias)
+    model = nn.Sequential(*layers).to(gpu_or_stand_in, torch.bfloat16)
+    x = torch.randn(1, 8, 20, 20, device=gpu_or_stand_in, dtype=torch.bfloat16)
+    result = compiled(model)(x)
+    # On a CPU, PyTorch adds the bias before it rounds.
+    if gpu_or_stand_in == "cuda" or not has_bias:
+        expect_as_near_as_pytorch(result, model, x)
+    assert fused()["2"].startswith("upsampling")
+    assert any("w=64x64x4x4" in one for one in problems_so_far()) == has_bias
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_workspace_lies_in_the_memory_that_large_images_have_left(gpu):
+    faltung.torch.configure(select="heuristic", algorithm="dense")
+    sides = (16, 64, 3, 1), (64, 64, 3, 1), (64, 256, 3, 4), (256, 256, 3, 1)
+    model = nn.Sequential(*(nn.Conv2d(*one) for one in sides))
+    model = model.to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.rand(1, 16, 132, 132).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    fast = compiled(model)
+    expect_as_near_as_pytorch(fast(x), model, x)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    y = fast(x)
+    two_images, last_filter = 2 * 2 * 64 * 130 * 130, model[-1].weight.nbytes
+    assert torch.cuda.max_memory_allocated() - before < two_images + y.nbytes + last_filter / 2
 
 
 class CausalDecoder(nn.Module):

@@ -60,7 +60,19 @@ Chain Chain::with_pick(std::size_t step, const std::optional<Plan>& pick,
     plans.prepared = pick->with_filter(w);
   }
   changed.plans_.at(step) = std::make_shared<const Plans>(std::move(plans));
+  changed.roomy_bytes_ = changed.end_of_workspaces();
   return changed;
+}
+
+std::size_t Chain::end_of_workspaces() const {
+  std::size_t end = 0;
+  for (std::size_t at = 0; at < plans_.size(); ++at) {
+    if (!plans_[at]) continue;
+    const std::optional<Plan>& pick = plans_[at]->pick;
+    const std::optional<std::size_t>& free = convolution(at).free_offset;
+    if (pick && free) end = std::max(end, *free + pick->candidate().workspace_bytes);
+  }
+  return end;
 }
 
 std::size_t Chain::workspace_bytes() const {
@@ -84,11 +96,11 @@ Tensors Chain::Addresses::of(const ConvolutionStep& step) const {
   return tensors;
 }
 
-void Chain::run(const std::vector<std::uintptr_t>& bases, std::uintptr_t workspace) const {
-  const Addresses whole{bases, std::bit_cast<void*>(workspace), exchange_.current_stream(device_)};
+void Chain::run(const std::vector<std::uintptr_t>& bases, SharedBuffer shared) const {
+  const Addresses whole{bases, shared, exchange_.current_stream(device_)};
   run_steps(0, sliced_.begin, whole);
   for (std::size_t slice = 0; slice < sliced_.slices; ++slice)
-    run_steps(sliced_.begin, sliced_.end, {bases, whole.workspace, whole.stream, slice});
+    run_steps(sliced_.begin, sliced_.end, {bases, shared, whole.stream, slice});
   run_steps(sliced_.end, plans_.size(), whole);
 }
 
@@ -98,7 +110,7 @@ void Chain::run_steps(std::size_t begin, std::size_t end, const Addresses& addre
     if (const auto* streaming = std::get_if<StreamingStep>(&steps_->at(at))) {
       operands.clear();
       for (const ChainPlace& place : streaming->places) operands.push_back(addresses.of(place));
-      streaming->plan.run(operands, addresses.workspace, addresses.stream);
+      streaming->plan.run(operands, addresses.shared.workspace(), addresses.stream);
     } else {
       run_convolution(at, addresses);
     }
@@ -130,7 +142,12 @@ void Chain::run_plan(const ConvolutionStep& step, const Plan& plan, Tensors tens
       libtorch::Tensor(tensors.out, output, device_).assign({addresses.of(place), desc, device_});
     }
   }
-  plan.run(tensors, addresses.stream);
+  const std::size_t bytes = plan.candidate().workspace_bytes;
+  if (step.free_offset && bytes > 0 && *step.free_offset + bytes <= addresses.shared.bytes) {
+    plan.run_in(addresses.shared.at(*step.free_offset), bytes, tensors, addresses.stream);
+  } else {
+    plan.run(tensors, addresses.stream);
+  }
 }
 
 void Chain::run_sequence(const Fused& fused, const Addresses& addresses) const {
@@ -141,7 +158,7 @@ void Chain::run_sequence(const Fused& fused, const Addresses& addresses) const {
   void* const out = addresses.of(last).out;
   fused.sequence.run({addresses.of(convolution(begin)).x, biases,
                       last.residual ? addresses.of(last.residual->first) : out, out},
-                     addresses.workspace);
+                     addresses.shared.workspace());
 }
 
 void Chain::note_picks() const {

@@ -27,6 +27,19 @@ struct ConvolutionStep {
   /// What beta multiplies, unless that lies in the output already.
   std::optional<std::pair<ChainPlace, TensorDesc>> residual;
   std::shared_ptr<Tally> tally;
+  /// From where the shared buffer is free during this step, if that is to be its workspace.
+  std::optional<std::size_t> free_offset;
+};
+
+/// The memory of all values that are neither inputs nor outputs.
+struct SharedBuffer {
+  std::uintptr_t address = 0;
+  std::size_t bytes = 0;
+  /// Where the workspace of the sequences and the streaming steps starts.
+  std::size_t workspace_offset = 0;
+
+  void* at(std::size_t offset) const { return std::bit_cast<void*>(address + offset); }
+  void* workspace() const { return at(workspace_offset); }
 };
 
 struct StreamingStep {
@@ -62,11 +75,14 @@ class Chain {
   Chain with_pick(std::size_t step, const std::optional<Plan>& pick, std::uintptr_t filter) const;
   /// That of the sequences and the streaming steps.
   std::size_t workspace_bytes() const;
-  void run(const std::vector<std::uintptr_t>& bases, std::uintptr_t workspace) const;
+  /// A shared buffer of this size also holds the workspace of the picks, so that it adds to the
+  /// peak only what the values leave no room for.
+  std::size_t roomy_bytes() const { return roomy_bytes_; }
+  void run(const std::vector<std::uintptr_t>& bases, SharedBuffer shared) const;
   /// One step of a chain without slices.
   void run_step(std::size_t step, const std::vector<std::uintptr_t>& bases,
                 std::uintptr_t workspace, Stream stream) const {
-    run_steps(step, step + 1, {bases, std::bit_cast<void*>(workspace), stream});
+    run_steps(step, step + 1, {bases, {workspace}, stream});
   }
   std::size_t size() const { return plans_.size(); }
   /// After a wait, brings the tallies up to date in which tuning was pending.
@@ -88,7 +104,7 @@ class Chain {
     Tensors of(const ConvolutionStep& step) const;
 
     const std::vector<std::uintptr_t>& bases;
-    void* workspace;
+    SharedBuffer shared;
     Stream stream;
     std::size_t slice = 0;
   };
@@ -96,6 +112,7 @@ class Chain {
   ConvolutionStep& convolution(std::size_t step) const;
   /// Its place among the sequences, or their count.
   std::size_t sequence_of(std::size_t step) const;
+  std::size_t end_of_workspaces() const;
   void run_steps(std::size_t begin, std::size_t end, const Addresses& addresses) const;
   void run_convolution(std::size_t number, const Addresses& addresses) const;
   void run_plan(const ConvolutionStep& step, const Plan& plan, Tensors tensors,
@@ -108,6 +125,7 @@ class Chain {
   SlicedSteps sliced_;
   std::vector<std::shared_ptr<const Plans>> plans_;
   std::vector<Fused> sequences_;
+  std::size_t roomy_bytes_ = 0;
 };
 
 void bind_chains(nb::module_& module);

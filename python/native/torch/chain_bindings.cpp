@@ -53,12 +53,13 @@ Folding folding_from(const FoldingFields& fields) {
 void make_convolution(ConvolutionStep* self, const Engine& engine, bool prepares_filter,
                       std::string_view text, const std::vector<PlaceFields>& places,
                       const std::optional<std::pair<PlaceFields, DescFields>>& residual,
-                      std::shared_ptr<Tally> tally) {
+                      std::shared_ptr<Tally> tally, std::optional<std::size_t> free_offset) {
   ConvolutionStep step{prepares_filter ? engine.with({.prepares_filter = true}) : engine,
                        Problem::parse(text),
                        places_from(places),
                        {},
-                       std::move(tally)};
+                       std::move(tally),
+                       free_offset};
   if (places.size() != step.problem.operands().size())
     throw InvalidArgument(
         fmt::format("got {} places, expected one for each operand of {}", places.size(), text));
@@ -169,7 +170,7 @@ StreamingPlan plan_foldings(Engine& engine, std::string_view device,
 void bind_steps(nb::module_& module) {
   nb::class_<ConvolutionStep>(module, "ConvolutionStep")
       .def("__init__", make_convolution, "engine"_a, "prepares_filter"_a, "problem"_a, "places"_a,
-           "residual"_a.none(), "tally"_a);
+           "residual"_a.none(), "tally"_a, "free_offset"_a = nb::none());
   const nb::class_<StreamingPlan> opaque(module, "StreamingPlan");
   nb::class_<StreamingStep>(module, "StreamingStep")
       .def("__init__", [](StreamingStep* self, const StreamingPlan& plan,
@@ -210,9 +211,16 @@ void bind_chains(nb::module_& module) {
                               {begin, end, slices}, sequences);
            })
       .def_prop_ro("workspace_bytes", &Chain::workspace_bytes)
+      .def_prop_ro("roomy_bytes", &Chain::roomy_bytes)
       .def("new_picks", &Chain::new_picks, WithoutGil())
       .def("with_pick", &Chain::with_pick, "step"_a, "pick"_a.none(), "filter"_a, WithoutGil())
-      .def("run", &Chain::run, WithoutGil())
+      .def(
+          "run",
+          [](const Chain& chain, const std::vector<std::uintptr_t>& bases,
+             const std::array<std::size_t, 3>& shared) {
+            chain.run(bases, {shared[0], shared[1], shared[2]});
+          },
+          WithoutGil())
       .def("note_picks", &Chain::note_picks, WithoutGil());
   nb::class_<ChainCall>(module, "ChainCall")
       .def("__init__", make_chain_call)

@@ -7,6 +7,7 @@ from faltung.torch._compiler.convolutions import convolution_block, refusal_of
 from faltung.torch._compiler.nodes import VIEWS, are_equal, aten, module_name, shape_of
 from faltung.torch._compiler.norms import streaming_block
 from faltung.torch._compiler.pixel_norms import end_with_norm
+from faltung.torch._compiler.prologues import begin_with_gate
 from faltung.torch._compiler.steps import LEAST_CHANNELS_LAST
 
 
@@ -54,6 +55,9 @@ def find_blocks(graph: Graph) -> tuple[list[Block], dict[str, list[str]]]:
             del claims.results[block.inputs[0]]
             claims.add(before)
         elif block is not None:
+            if before and begin_with_gate(block, before):
+                del claims.results[before.nodes[-1]]
+                blocks.remove(before)
             is_wide = shape_of(block.nodes[-1])[1] >= LEAST_CHANNELS_LAST
             block.step = block.step._replace(has_channels_last=bool(is_wide))
             blocks.append(block)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.devices import TRAITS, types_on
 from faltung.torch._compiler.nodes import (
+    BATCH_NORMS,
     are_equal,
     arguments_of,
     aten,
@@ -35,12 +36,6 @@ _ARITHMETIC = {
     for kind in ("add", "sub", "mul", "div")
     for overload in ("Tensor", "Scalar")
 }
-_BATCH_NORMS = (
-    aten._native_batch_norm_legit_no_training.default,
-    aten._batch_norm_no_update.default,
-    aten.native_batch_norm.default,
-    aten.cudnn_batch_norm.default,
-)
 _MOST_RESIDUALS = 2
 
 
@@ -101,7 +96,7 @@ def _has_room(block: Block, terms: int) -> bool:
 
 
 def _take_batch_norm(block: Block, user: Node) -> bool:
-    if user.target not in _BATCH_NORMS or block.step.betas:
+    if user.target not in BATCH_NORMS or block.step.betas:
         return False
     x, weight, bias, mean, variance, *training, _, eps = arguments_of(user)
     item = only_user(user)

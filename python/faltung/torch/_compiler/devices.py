@@ -23,6 +23,8 @@ class Traits(NamedTuple):
     """Of a pointwise layer whose filter is not prepared, and of a classifier that is a block."""
     fuses_sums: bool
     """Whether its kernels give a norm's sums. The split form of a gradient takes a pass more."""
+    fuses_gates: bool
+    """Whether a pointwise kernel scales as it loads. Else a gate does better to work in place."""
     spells_out_pooling: bool
     """In training, where that gives Inductor's kernels whole vectors to load."""
     inference_types: tuple[torch.dtype, ...] = ()
@@ -33,9 +35,9 @@ class Traits(NamedTuple):
 _CPU_HALF_TYPES = (torch.bfloat16,) if _pytorch.has_avx512_bf16_without_amx() else ()
 
 TRAITS = {
-    "cpu": Traits((torch.float32,), True, False, 0, 4, False, False, _CPU_HALF_TYPES),
+    "cpu": Traits((torch.float32,), True, False, 0, 4, False, False, False, _CPU_HALF_TYPES),
     "cuda": Traits(
-        (torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, 0, True, True
+        (torch.float32, torch.float16, torch.bfloat16), False, True, 4 << 20, 0, True, True, True
     ),
 }
 

@@ -39,7 +39,8 @@ class Filters(NamedTuple):
     by_step: dict[int, Filter]
     folds: dict[int, list[int]]
     """For some steps, those whose filters are folded just before it."""
-    shared_bytes: int
+    ends: Sequence[int]
+    """For each step, the shared bytes that its values and the folded filters take."""
 
 
 class _Folded(NamedTuple):
@@ -52,6 +53,12 @@ class _Folded(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.filter_bytes + self.scale_bytes + self.bias_bytes
+
+    def placed(self, given: Filter, place: Place) -> Filter:
+        scale = place._replace(offset=place.offset + self.filter_bytes)
+        bias = scale._replace(offset=scale.offset + self.scale_bytes)
+        given = given._replace(bias=bias, scale=scale if self.scale_bytes else None)
+        return given._replace(w=self.w, place=place, is_copy=True) if self.w else given
 
 
 def kept_filters(
@@ -72,7 +79,7 @@ def kept_filters(
             )
             scaled = scale if scales_results(step, dtype) else None
             by_step[at] = Filter(w, place, shift, scaled, has_wide_bias(step, dtype))
-    return Filters(by_step, {}, 0)
+    return Filters(by_step, {}, [0] * len(recipe.steps))
 
 
 def with_inputs_last(shape: Sequence[int], is_transposed: bool) -> Operand:
@@ -101,8 +108,8 @@ def filters_of_each_call(
 ) -> Filters:
     """Those that need it are folded a few at a time, into the shared bytes that no value has then.
 
-    They lie from the end downwards. In a half type, or without room for a copy, the terms stay out
-    of the filter, and the results are scaled.
+    In a half type, or without room for a copy, the terms stay out of the filter, and the results
+    are scaled.
     """
     shapes, first_weight = [one.shape for one in weights], shared.base + 1
     by_step: dict[int, Filter] = {}
@@ -135,19 +142,21 @@ def filters_of_each_call(
         end = max(end, value_ends[at] + one.bytes)
 
     folds: dict[int, list[int]] = {}
-    first = cached = offset = 0
+    first = cached = room = 0
     for at, one in folded.items():
         read = weights[recipe.steps[at].weights()[0]].nbytes
-        if (
-            offset - one.bytes < max(value_ends[first : at + 1])
-            or cached + read > _MOST_FOLDED_BYTES
-        ):
-            first, cached, offset = at, 0, end
+        if room - one.bytes < max(value_ends[first : at + 1]) or cached + read > _MOST_FOLDED_BYTES:
+            first, cached, room = at, 0, end
         folds.setdefault(first, []).append(at)
-        cached, offset = cached + read, offset - one.bytes
-        skips = 0, one.filter_bytes, one.filter_bytes + one.scale_bytes
-        place, scale, bias = (shared._replace(offset=offset + skip) for skip in skips)
-        by_step[at] = by_step[at]._replace(bias=bias, scale=scale if one.scale_bytes else None)
-        if one.w:
-            by_step[at] = by_step[at]._replace(w=one.w, place=place, is_copy=True)
-    return Filters(by_step, folds, end if folds else 0)
+        cached, room = cached + read, room - one.bytes
+
+    ends = list(value_ends)
+    for first, steps in folds.items():
+        offset = max(value_ends[first : steps[-1] + 1])
+        # The first to run lies highest, so that each frees its bytes for later steps' workspace.
+        for at in reversed(steps):
+            one = folded[at]
+            by_step[at] = one.placed(by_step[at], shared._replace(offset=offset))
+            offset += one.bytes
+            ends[first : at + 1] = [offset] * (at + 1 - first)
+    return Filters(by_step, folds, ends)

@@ -93,7 +93,7 @@ def fold_into(step: Step, weights: Sequence[Tensor], w: Tensor, bias: Tensor) ->
     addresses = [one.data_ptr() for one in (*map(given.__getitem__, numbers), w, bias)]
     plan = _native.plan_foldings(engine()._native, str(w.device), [folding])
     fold = _native.StreamingStep(plan, list(map(Place, range(len(addresses)))))
-    _native.Chain(EXCHANGE, str(w.device), [fold], 0, 0, 1, []).run(addresses, 0)
+    _native.Chain(EXCHANGE, str(w.device), [fold], 0, 0, 1, []).run(addresses, (0, 0, 0))
 
 
 def fold_on_cpu(

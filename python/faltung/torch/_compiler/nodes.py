@@ -12,6 +12,12 @@ from faltung.torch._compiler.devices import types_on
 from faltung.torch._compiler.steps import Function
 
 aten = torch.ops.aten
+BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten._batch_norm_no_update.default,
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+)
 
 VIEWS = (aten.view.default, aten._unsafe_view.default)
 _PLAIN_FUNCTIONS = {

@@ -82,14 +82,16 @@ class Program:
                 steps += self._folds(filters.folds[at], filters.by_step, weights)
             if step.kind == "convolution":
                 is_fused = any(at in one for one in sequences)
-                steps.append(self._convolution(step, tensors, filters.by_step[at], is_fused))
+                # On a CPU the engine keeps a buffer, whose pages are mapped already.
+                free = filters.ends[at] if like.is_cuda else None
+                steps.append(self._convolution(step, tensors, filters.by_step[at], is_fused, free))
             else:
                 steps.append(self._streaming(step, tensors, weights))
         sliced, ends = slicing.steps, [(one.start, one.stop) for one in sequences]
         self.unplanned = _native.Chain(
             EXCHANGE, str(self._device), steps, sliced.start, sliced.stop, slicing.slices, ends
         )
-        self._shared_bytes = max(*value_ends, filters.shared_bytes)
+        self._shared_bytes = max(*value_ends, *filters.ends)
         self._bytes = self._shared_bytes + self.unplanned.workspace_bytes
         self._outputs = [values[value] for value in recipe.outputs]
 
@@ -98,11 +100,15 @@ class Program:
     ) -> list[Tensor]:
         like = inputs[0]
         outputs = [like.new_empty_strided(one.shape, one.strides) for one in self._outputs]
-        shared = like.new_empty(self._bytes, dtype=torch.uint8)
+        try:
+            shared = like.new_empty(max(self._bytes, chain.roomy_bytes), dtype=torch.uint8)
+        except torch.OutOfMemoryError:
+            # The engine then falls back to candidates with less workspace.
+            shared = like.new_empty(self._bytes, dtype=torch.uint8)
         for tensor in (*outputs, shared) if like.is_cpu else ():
             _native.prepare_bytes_to_fill(tensor.data_ptr(), tensor.nbytes)
         bases = [*(one.data_ptr() for one in (*inputs, *outputs, shared)), *addresses]
-        chain.run(bases, shared.data_ptr() + self._shared_bytes)
+        chain.run(bases, (shared.data_ptr(), shared.nbytes, self._shared_bytes))
         return outputs
 
     def _gains(self, steps: range, slicing: Slicing, filters: dict[int, Filter]) -> bool:
@@ -141,6 +147,9 @@ class Program:
         if step.join:
             fields.append(f"join={step.join} {tensors[1][0].fields('x2')}")
             places.append(tensors[1][1])
+        if step.is_gated:
+            fields.append(f"input_scale=sample input_scale_dtype={TYPES[self._dtype]}")
+            places.append(tensors[1][1])
         if filter.scale and step.has_factors():
             fields.append("scale=1 scale_dtype=f32")
             places.append(filter.scale)
@@ -156,7 +165,12 @@ class Program:
         return " ".join(fields), places
 
     def _convolution(
-        self, step: Step, tensors: Sequence[_Placed], filter: Filter, is_fused: bool
+        self,
+        step: Step,
+        tensors: Sequence[_Placed],
+        filter: Filter,
+        is_fused: bool,
+        free: int | None,
     ) -> _native.ConvolutionStep:
         x, y_place = tensors[0][0], tensors[-1][1]
         problem, places = self._problem_of(step, tensors, filter)
@@ -174,6 +188,7 @@ class Program:
             places,
             apart[0] if apart else None,
             layer.tally("block"),
+            free,
         )
 
     def _folds(

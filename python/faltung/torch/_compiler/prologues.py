@@ -1,4 +1,4 @@
-"""Finds what lies before a convolution: padding, upsampling, an activation and a join."""
+"""Finds what lies before a convolution: padding, upsampling, an activation, a join or a gate."""
 
 import math
 import operator
@@ -9,6 +9,8 @@ from torch.fx import Node
 from faltung.torch._compiler.block import Block, Claims
 from faltung.torch._compiler.devices import TRAITS
 from faltung.torch._compiler.nodes import (
+    BATCH_NORMS,
+    are_equal,
     arguments_of,
     aten,
     function_of,
@@ -19,6 +21,7 @@ from faltung.torch._compiler.nodes import (
     type_of,
 )
 from faltung.torch._compiler.padding import PADDINGS, padding_of
+from faltung.torch._compiler.steps import Function
 from faltung.torch._compiler.upsampling import upsampling_of
 
 # A strided kernel is less efficient, so the fold has to save multiplies.
@@ -37,6 +40,23 @@ def may_join_for_a_convolution(node: Node) -> bool:
     if user and user.target in PADDINGS:
         user = only_user(user)
     return user is not None and user.target is aten.convolution.default
+
+
+def begin_with_gate(block: Block, gate: Block) -> bool:
+    """Whether a 1x1 convolution has taken in the block before it."""
+    step, gated = block.step, gate.nodes[-1]
+    if step.kind != "convolution" or gate.step.kind != "gate" or only_user(gated) is None:
+        return False
+    is_plain = step.prologue == Function() and not (step.join or step.repeats or step.upsample)
+    is_pointwise = are_equal(shape_of(block.weights()[0])[2:], [1] * len(step.geometry.stride))
+    if not (is_plain and is_pointwise and TRAITS[type_of(gated)[0].type].fuses_gates):
+        return False
+    if gated in (*block.inputs[1:], *block.weights()) or step.geometry.transposed:
+        return False
+    block.step = step._replace(fused=("gate before it", *step.fused), is_gated=True)
+    block.inputs[:1] = gate.inputs
+    block.nodes[:0] = gate.nodes
+    return True
 
 
 def _take_padding(block: Block, claims: Claims) -> None:
@@ -95,6 +115,8 @@ def _fold_upsampling(block: Block, factors: tuple[int, ...]) -> bool:
         return False
     if block.step.padding_mode != "zeros" or not all(isinstance(one, int) for one in taps):
         return False
+    if _fold_adds_a_rounding(block):
+        return False
     before, after = (
         tuple(count - 1 - amount for count, amount in zip(taps, side, strict=True))
         for side in (geometry.padding, block.step.padding_after)
@@ -107,6 +129,14 @@ def _fold_upsampling(block: Block, factors: tuple[int, ...]) -> bool:
     )
     block.fuse("upsampling", geometry=geometry, padding_after=after, upsample=factors)
     return True
+
+
+def _fold_adds_a_rounding(block: Block) -> bool:
+    """Sums of taps are rounded to a half type. That only makes up for a rounding that the block saves:
+    of the filter in its cast, or of the result before its bias or its batch norm."""
+    user = only_user(block.nodes[-1])
+    has_norm = user is not None and user.target in BATCH_NORMS
+    return type_of(block.weights()[0])[1] != torch.float32 and block.bias is None and not has_norm
 
 
 def _take_activation(block: Block, claims: Claims) -> None:

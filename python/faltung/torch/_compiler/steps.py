@@ -61,7 +61,7 @@ class Step(NamedTuple):
     """Of its module. This and `fused` are for the summary."""
     fused: tuple[str, ...] = ()
     inputs: tuple[int, ...] = ()
-    """The image, its second part if it is joined, and then the residuals or the gate."""
+    """The image, its second part or its gate, and then the residuals."""
     has_channels_last: bool = True
     geometry: Geometry = Geometry((), (), (), False, (), 1)
     """Of the folded convolution. Its padding is that before the image."""
@@ -69,6 +69,7 @@ class Step(NamedTuple):
     padding_mode: str = "zeros"
     join: str = ""
     """Along "channels" or "time"."""
+    is_gated: bool = False
     upsample: tuple[int, ...] = ()
     """It is folded into the filter. `repeats` is one that the prologue does."""
     repeats: tuple[int, ...] = ()
