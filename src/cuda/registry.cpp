@@ -37,6 +37,8 @@ Registry make_own_algorithms(Gpu& gpu, const FftLibrary& library) {
   registry.push_back(make_dense(gpu));
   registry.push_back(make_stacked(gpu));
   registry.push_back(make_pointwise(gpu));
+  registry.push_back(make_regions(gpu));
+  registry.push_back(make_dots(gpu));
   registry.push_back(make_gemv(gpu));
   registry.push_back(make_implicit_gemm(gpu));
   registry.push_back(make_implicit_mma(gpu));

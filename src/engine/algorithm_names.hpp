@@ -10,15 +10,13 @@
 namespace faltung {
 
 inline constexpr auto algorithm_names = std::to_array<std::string_view>(
-    {"banded",       "channel_sums",   "cublaslt",       "cudnn",
-     "dense",        "depthwise",      "direct",         "fft",
-     "fold",         "gemv",           "grouped",        "implicit_gemm",
-     "implicit_mma", "indirect",       "overlap_add",    "pad",
-     "partition",    "pointwise",      "relayout",       "repack",
-     "simple",       "split_bias",     "split_epilogue", "split_gradient",
-     "split_norm",   "split_prologue", "split_scale",    "split_statistics",
-     "stacked",      "thin",           "toeplitz",       "whole_fft",
-     "winograd"});
+    {"banded",         "channel_sums", "cublaslt",       "cudnn",        "dense",
+     "depthwise",      "direct",       "dots",           "fft",          "fold",
+     "gemv",           "grouped",      "implicit_gemm",  "implicit_mma", "indirect",
+     "overlap_add",    "pad",          "partition",      "pointwise",    "regions",
+     "relayout",       "repack",       "simple",         "split_bias",   "split_epilogue",
+     "split_gradient", "split_norm",   "split_prologue", "split_scale",  "split_statistics",
+     "stacked",        "thin",         "toeplitz",       "whole_fft",    "winograd"});
 
 /// Throws InvalidArgument.
 void check_algorithm_names(const Pins& pins);

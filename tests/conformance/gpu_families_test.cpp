@@ -48,6 +48,16 @@ TEST_P(Family, OwnKernelsOnBandsWithChannelsLast) {
 
 TEST_P(Family, OwnKernelsOnPatchesWithABorder) { check("pointwise", tensor_core_kinds); }
 
+TEST_P(Family, OwnKernelsOnRegionsWithoutPadding) {
+  check("regions", {"dtype=bf16 layout=nhwc", "dtype=f16 layout=nhwc alpha=2",
+                    "dtype=bf16 layout=nhwc filter=hwio", "allow_tf32=1 layout=nhwc"});
+}
+
+TEST_P(Family, OwnKernelsOnLongDotProducts) {
+  check("dots", {"dtype=bf16", "dtype=f16 layout=nhwc", "dtype=f32 alpha=2",
+                 "dtype=f32 layout=nhwc filter=hwio"});
+}
+
 TEST_P(Family, OwnKernelsOnEveryTileThatGathers) { check("implicit_mma", tensor_core_kinds); }
 
 TEST_P(Family, OwnKernelsOnOverlappingPatches) {
@@ -56,6 +66,22 @@ TEST_P(Family, OwnKernelsOnOverlappingPatches) {
 }
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Family, testing::Range(0, 4));
+
+TEST(GpuRewrites, LargeDepthwiseFiltersGoThroughNchw) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  std::erase_if(registry, [](const auto& one) {
+    return one->name() != "relayout" && one->name() != "toeplitz";
+  });
+  Harness harness(*backend, std::move(registry));
+  for (const std::string pass :
+       {"forward bias=1 activation=relu", "backward_data", "backward_filter"})
+    harness.check(
+        Problem::parse(pass +
+                       " x=2x12x11x19 w=12x1x9x9 groups=12 pad=4 beta=1 dtype=bf16 layout=nhwc"),
+        0);
+  EXPECT_GE(harness.runs_of("relayout"), 3);
+}
 
 TEST(GpuFft, AFilterOfOverAHundredThousandTaps) {
   FALTUNG_SKIP_WITHOUT_GPU();

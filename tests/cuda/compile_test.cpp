@@ -69,13 +69,14 @@ TEST_P(Architecture, KernelsCompileAndFitTheirSharedMemory) {
   }
   const auto is_due = [](const std::string& name) {
     return GetParam() == 90 ||
-           !testing::Value(name, testing::ContainsRegex("banded|dense|stacked|pointwise"));
+           !testing::Value(name, testing::ContainsRegex("banded|dense|stacked|pointwise|regions"));
   };
   // These reach several algorithms each, so one type and one algorithm keep the test short.
   for (const auto& [name, text] : std::vector<std::array<std::string, 2>>{
            {"thin", "forward x=1x3x8x8 w=16x3x3x3 dtype=bf16"},
            {"thin", "backward_data x=1x3x8x8 w=16x3x3x3 stride=2 allow_tf32=1"},
            {"thin", "backward_filter x=1x3x8x8 w=16x3x3x3 dtype=f16 layout=nhwc"},
+           {"regions", "forward x=1x16x8x8 w=16x16x3x3 pad=1 dtype=bf16 layout=nhwc"},
            {"split_epilogue", "forward x=1x8x8x8 w=8x8x3x3 bias=1 activation=gelu beta=1"},
            {"split_prologue", "forward x=1x8x8x8 w=8x8x3x3 input_activation=silu dtype=f16"},
            {"split_scale", "forward x=1x8x8x8 w=8x8x3x3 scale=1 addend=1 beta=1"},
@@ -192,7 +193,7 @@ TEST_F(GpuCompiler, PinnedLayersHaveTheirConfigs) {
   CollectingGpu gpu;
   const Registry registry = gpu.algorithms();
   for (const auto& [name, fields, config_name] : test::pinned_layers()) {
-    for (const char* kind : {" dtype=bf16 layout=nhwc", " allow_tf32=1"}) {
+    for (const char* kind : {" dtype=bf16 layout=nhwc", " allow_tf32=1 layout=nhwc"}) {
       const Problem problem = Problem::parse(std::string(fields) + kind);
       if (problem.dtype() == DType::f32 && !test::takes_f32(name, fields)) continue;
       const Algorithm& algorithm = test::named(registry, name);

@@ -399,6 +399,8 @@ def test_a_large_filter_is_left_and_its_results_are_scaled(gpu_or_stand_in):
 
 @pytest.mark.usefixtures("without_inductor")
 def test_filters_are_folded_into_the_memory_that_large_images_have_left(gpu_or_stand_in):
+    # Workspace would lie in the same buffer.
+    faltung.torch.configure(select="heuristic", workspace_limit=0)
     layers = [(4, 32, 1), (32, 32, 1), (32, 96, 8), *[(96, 96, 1)] * 6]
     blocks = [
         (nn.Conv2d(*one[:2], 3, one[2], 1), nn.BatchNorm2d(one[1]), nn.ReLU()) for one in layers

@@ -14,8 +14,9 @@ struct PinnedLayer {
 
 /// With channels last and TF32.
 inline bool takes_f32(std::string_view algorithm, std::string_view fields) {
-  return algorithm != "banded" && !(fields.starts_with("backward_filter") &&
-                                    (algorithm == "stacked" || algorithm == "pointwise"));
+  return algorithm != "banded" &&
+         !(fields.starts_with("backward_filter") &&
+           (algorithm == "stacked" || algorithm == "pointwise" || algorithm == "regions"));
 }
 
 inline std::vector<PinnedLayer> pinned_layers() {
@@ -48,6 +49,39 @@ inline std::vector<PinnedLayer> pinned_layers() {
       {"pointwise", "backward_data x=3x4x23x34 w=24x4x4x4 stride=4 beta=1 activation=relu",
        "columns=64,buffers=3"},
       {"pointwise", "backward_data x=2x8x5x10x7 w=16x8x2x1x3 stride=2x2x3", "columns=48,buffers=3"},
+      {"regions", "forward x=3x72x13x11 w=40x72x3x3 pad=4 dilation=4 bias=1 beta=1 activation=relu",
+       "columns=40"},
+      {"regions", "forward x=9x16x40x37 w=136x16x3x2 pad=1x9 stride=2x1 dilation=1x3 flip=1",
+       "columns=8"},
+      {"regions", "forward x=1x24x5x6x7 w=16x24x3x3x3 pad=1", "columns=16"},
+      {"regions", "forward x=2x16x300 w=264x16x40 pad=-1 stride=7", "columns=256"},
+      {"regions", "backward_data x=5x136x9x17 w=24x136x3x3 pad=6x2 dilation=6x2 beta=-1",
+       "columns=136"},
+      {"regions", "forward x=3x128x9x11 w=88x128x3x3 pad=3x1 dilation=3x1 flip=1", "columns=48"},
+      {"regions", "backward_data x=3x88x9x11 w=128x88x3x3 pad=1x4 dilation=1x4", "columns=80"},
+      {"regions", "backward_data x=2x16x33 w=32x16x5 pad=-2 dilation=3", "columns=16"},
+      {"regions", "backward_filter x=40x136x9x11 w=24x136x3x3 pad=12x2 dilation=12x2",
+       "columns=24"},
+      {"regions", "backward_filter x=2x16x6x9x8 w=72x16x2x3x3 pad=0x1x1 stride=1x2x1 beta=1 flip=1",
+       "columns=8"},
+      {"regions", "backward_filter x=1x40x7x9 w=16x40x5x4 pad=0x1", "columns=16"},
+      {"dots",
+       "forward x=5x3x31x45 w=3x1x29x40 groups=3 stride=7x3 pad=40x20 bias=1 beta=1 "
+       "activation=gelu",
+       "axis=3,threads=32,lanes=16"},
+      {"dots", "forward x=1x70x4x5x6 w=10x35x2x3x2 groups=2 pad=1x-1x0 dilation=3x1x2 flip=1",
+       "axis=4,threads=256,lanes=64"},
+      {"dots", "backward_data x=3x2x300 w=3x2x90 pad=50 dilation=2 bias=1",
+       "axis=3,threads=64,lanes=64"},
+      {"dots",
+       "backward_filter x=3x10x40x33 w=4x5x7x3 groups=2 stride=2x1 pad=9x1 dilation=3x1 beta=-1 "
+       "flip=1",
+       "axis=2,threads=128,lanes=4"},
+      {"dots",
+       "backward_data x=6x5x45x37 w=5x1x31x11 groups=5 stride=6x3 pad=40x2 dilation=4x2 beta=2",
+       "axis=2,threads=1,lanes=1"},
+      {"dots", "backward_data x=2x6x200 w=20x3x40 groups=2 stride=5 pad=-3 dilation=3",
+       "axis=4,threads=8,lanes=2"},
       {"implicit_mma", "forward x=3x70x11x9 w=140x35x3x3 groups=2 pad=1 bias=1 beta=1",
        "tile=128x128"},
       {"implicit_mma", "forward x=2x32x12x16 w=72x32x4x1 pad=2x0", "tile=128x64,unsplit"},

@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::array convolved_operands{Operand::x, Operand::w, Operand::y};
 constexpr std::int64_t least_relayout_channels = 64;
+constexpr std::int64_t least_relayout_taps = 64;
 
 bool has_bias_or_activation(const Problem& problem) {
   return problem.bias() || problem.options().activation != Activation::none;
@@ -69,17 +70,23 @@ Offer repack(const Problem& problem) {
   return offer_part(to_string(layout), packed_in(layout, problem));
 }
 
-// Transposes into nhwc and back, for the tensor cores' sake.
+// Transposes into the other layout and back, for the tensor cores' sake. They sum over the channels
+// of wide groups, and along the rows of a depthwise layer.
 Offer relayout(const Problem& problem) {
-  if (common_packed_layout(problem) != Layout::nchw) return refuse("it starts from packed nchw");
+  const std::optional<Layout> given = common_packed_layout(problem);
+  if (!given) return refuse("it starts from a packed layout");
   const bool is_tf32 = problem.dtype() == DType::f32 && problem.options().math.allow_tf32;
+  if (size_of(problem.dtype()) != 2 && !is_tf32) return refuse("it pays only on the tensor cores");
   const Dims& filter = problem.w().shape;
-  if ((size_of(problem.dtype()) != 2 && !is_tf32) ||
-      std::min(filter[0] / problem.options().groups, filter[1]) < least_relayout_channels) {
-    return refuse("it pays only for wide groups on the tensor cores");
-  }
-  const Problem part = packed_in(Layout::nhwc, problem);
-  if (common_packed_layout(part) != Layout::nhwc) return refuse("the layouts are the same");
+  const std::int64_t outputs = filter[0] / problem.options().groups;
+  if (given == Layout::nchw && std::min(outputs, filter[1]) < least_relayout_channels)
+    return refuse("from nchw it pays only for wide groups");
+  if (given == Layout::nhwc &&
+      (outputs * filter[1] > 1 || problem.w().element_count() < least_relayout_taps * filter[0]))
+    return refuse("from nhwc it pays only for large depthwise filters");
+  const Layout other = given == Layout::nchw ? Layout::nhwc : Layout::nchw;
+  const Problem part = packed_in(other, problem);
+  if (common_packed_layout(part) != other) return refuse("the layouts are the same");
   return {{Config{.parts = {part}, .is_detour = true}}};
 }
 

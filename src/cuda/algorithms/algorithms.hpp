@@ -24,6 +24,8 @@ std::unique_ptr<const Algorithm> make_thin(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_dense(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_stacked(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_pointwise(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_regions(Gpu& gpu);
+std::unique_ptr<const Algorithm> make_dots(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_gemv(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_implicit_gemm(Gpu& gpu);
 std::unique_ptr<const Algorithm> make_implicit_mma(Gpu& gpu);

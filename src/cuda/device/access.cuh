@@ -19,8 +19,10 @@ __forceinline__ unsigned shared_address(const void* pointer) {
 
 /// The compiler cannot turn a chain of these back into products.
 template <class Element>
-__forceinline__ Element* advanced(Element* pointer, int stride) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(stride), "n"(sizeof(Element)));
+__forceinline__ Element* advanced(Element* pointer, int stride, int steps = 1) {
+  asm("mad.wide.s32 %0, %1, %2, %0;"
+      : "+l"(pointer)
+      : "r"(stride), "r"(steps * int{sizeof(Element)}));
   return pointer;
 }
 
@@ -143,6 +145,15 @@ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/// Waits, and is then true. No load can move out of a branch on it.
+__forceinline__ bool previous_kernel_has_ended() {
+  unsigned has_ended = 1;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : "+r"(has_ended)::"memory");
+#endif
+  return has_ended != 0;
 }
 
 /// Waits for the plan's previous kernel. Loads through the result cannot move ahead of the wait.

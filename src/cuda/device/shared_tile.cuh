@@ -52,7 +52,8 @@ class TileMover {
   /// A transposed unit of several chunks is stored chunk by chunk.
   static constexpr int turned_count = smaller(count, 16 / sizeof(Element));
   static constexpr int turned_bytes = turned_count * sizeof(Element);
-  static constexpr int rounds = parts_of(units, Threads);
+  static constexpr bool has_box = Shape.box_for(Threads).rounds != 0;
+  static constexpr int rounds = has_box ? Shape.box_for(Threads).rounds : parts_of(units, Threads);
   /// Whether all of a thread's units have the same scales and shifts.
   static constexpr bool has_one_affine = Shape.prologue.coefficient_bytes != 0 &&
                                          Threads % (Shape.channels / Shape.channel_run) == 0 &&
@@ -64,7 +65,10 @@ class TileMover {
         corner_(corner),
         channel_end_(smaller(channel_end, image.channels)),
         first_(address_of<Element>(image, corner)),
-        smem_(smem) {}
+        smem_(smem) {
+    // The compiler would else keep each round's offset in a register, from tile to tile.
+    if constexpr (has_box) asm volatile("" : "+r"(thread_));
+  }
 
   __forceinline__ const Place& corner() const { return corner_; }
   __forceinline__ int channel_end() const { return channel_end_; }
@@ -126,7 +130,8 @@ class TileMover {
 
   struct Unit {
     __forceinline__ bool has(int run) const {
-      return is_inside(first_run + (Shape.has_whole_units != 0 ? 0 : run), run_limit);
+      if (count == 1 || Shape.has_whole_units != 0) return is_whole;
+      return is_inside(first_run + run, run_limit);
     }
 
     Element* global;
@@ -135,12 +140,43 @@ class TileMover {
     int shared_step;
     int first_run;
     int run_limit;
+    bool is_whole;
     /// For its coefficients.
     int image;
     int channel;
   };
 
-  static __forceinline__ unsigned thread() { return threadIdx.x % Threads; }
+  /// A unit lies at the sum of the two places. With a box, the second is a constant.
+  struct Turn {
+    Place own;
+    Place round;
+    bool exists;
+  };
+
+  static __forceinline__ Place place_of(const int (&digits)[unit_digits]) {
+    constexpr SharedTile smem = Shape;
+    return {digits[5],
+            (digits[0] + digits[4]) * smem.channel_run,
+            {digits[3], digits[2], digits[1] * smem.column_run}};
+  }
+
+  __forceinline__ Turn turn_in(unsigned round) const {
+    constexpr SharedTile smem = Shape;
+    constexpr UnitBox box = Shape.box_for(Threads);
+    unsigned rest = has_box ? thread_ : round * Threads + thread_;
+    bool exists = has_box ? round < rounds : rest < units;
+    if (has_box && box.lanes < Threads) exists &= thread_ < box.lanes;
+    int own[unit_digits];
+    int first[unit_digits] = {};
+    unroll<unit_digits>([&]<int Digit> {
+      constexpr int all = smem.units_along(Digit);
+      constexpr int extent = has_box ? box.extents[Digit] : all;
+      own[Digit] = take_small(rest, extent);
+      if (has_box) first[Digit] = take(round, parts_of(all, extent)) * extent;
+      if (first[Digit] + extent > all) exists &= own[Digit] < all - first[Digit];
+    });
+    return {place_of(own), place_of(first), exists};
+  }
 
   // Eight lanes with a pair of pixels each meet in the same banks, unless four take theirs in the
   // other order.
@@ -156,54 +192,81 @@ class TileMover {
 
   template <class Move>
   __forceinline__ void for_each_unit(const PrologueArguments& prologue, const Move& move) const {
+    constexpr int whole_rounds = has_box ? 0 : units / Threads;
 #pragma unroll 4
-    for (int round = 0; round < units / Threads; ++round)
-      move(unit_at(round * Threads + thread(), prologue));
-    if (thread() < units % Threads) move(unit_at(units - units % Threads + thread(), prologue));
+    for (int round = 0; round < whole_rounds; ++round) {
+      Turn turn = turn_in(round);
+      turn.exists = true;
+      move(unit_at(turn, prologue));
+    }
+    if (has_box && !turn_in(0).exists) return;
+#pragma unroll
+    for (int round = whole_rounds; round < rounds; ++round) {
+      if (const Turn turn = turn_in(round); turn.exists) move(unit_at(turn, prologue));
+    }
   }
 
   // The host has checked that offsets within a shared tile fit an int.
-  __forceinline__ Unit unit_at(unsigned number, const PrologueArguments& prologue) const {
-    constexpr SharedTile smem = Shape;
-    constexpr int channel_units = smem.channels / smem.channel_run;
-    bool present = true;
-    Place at;
-    if (is_channels_last) at.channel = take_small(number, channel_units) * smem.channel_run;
-    at.space[2] = take_small(number, smem.space[2] / smem.column_run) * smem.column_run;
-    at.space[1] = take_small(number, smem.space[1]);
-    at.space[0] = take_small(number, smem.space[0]);
-    if (!is_channels_last) at.channel = take_small(number, channel_units) * smem.channel_run;
-    if (smem.images > 1) at.image = static_cast<int>(number);
-
+  __forceinline__ Element* global_at(const Turn& turn) const {
     const Strides& strides = image_.strides;
-    const int offset = at.image * int(strides.outer) + at.channel * int(strides.channel) +
-                       at.space[0] * int(strides.space[0]) + at.space[1] * int(strides.space[1]) +
-                       at.space[2] * int(strides.space[2]);
-    const int channel = corner_.channel + at.channel;
-    const int image = corner_.image + at.image;
+    const Place& at = turn.own;
+    Element* global = advanced(
+        first_, at.image * int(strides.outer) + at.channel * int(strides.channel) +
+                    at.space[0] * int(strides.space[0]) + at.space[1] * int(strides.space[1]) +
+                    at.space[2] * int(strides.space[2]));
+    const auto step = [&](int steps, Index stride) {
+      if (steps != 0) global = advanced(global, int(stride), steps);
+    };
+    step(turn.round.image, strides.outer);
+    step(turn.round.channel, strides.channel);
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) step(turn.round.space[axis], strides.space[axis]);
+    return global;
+  }
+
+  __forceinline__ Unit unit_at(const Turn& turn, const PrologueArguments& prologue) const {
+    constexpr SharedTile smem = Shape;
+    const auto sum = [](const Place& a, const Place& b) {
+      return Place{a.image + b.image,
+                   a.channel + b.channel,
+                   {a.space[0] + b.space[0], a.space[1] + b.space[1], a.space[2] + b.space[2]}};
+    };
+    const Place in_image = sum(sum(corner_, turn.own), turn.round);
     const int width = image_.space[2];
-    int column = corner_.space[2] + at.space[2];
-    Element* global = first_ + offset;
-    if (smem.images > 1) present &= image < image_.batch;
+    int column = in_image.space[2];
+    Element* global = global_at(turn);
+    bool present = turn.exists;
+    if (smem.images > 1) present &= in_image.image < image_.batch;
     if constexpr (smem.prologue.moves_pixels()) {
       // A unit is one pixel wide then.
-      const Place padded{
-          image, channel, {corner_.space[0] + at.space[0], corner_.space[1] + at.space[1], column}};
       global = const_cast<Element*>(
-          gathered_address<Element, Shape.prologue>(image_, prologue, padded, present));
+          gathered_address<Element, Shape.prologue>(image_, prologue, in_image, present));
       column = 0;
     } else {
-      present &= is_inside(corner_.space[0] + at.space[0], image_.space[0]);
-      present &= is_inside(corner_.space[1] + at.space[1], image_.space[1]);
+      present &= is_inside(in_image.space[0], image_.space[0]);
+      present &= is_inside(in_image.space[1], image_.space[1]);
     }
-    present &= is_channels_last ? channel < channel_end_ : is_inside(column, width);
+    present &= is_channels_last ? in_image.channel < channel_end_ : is_inside(column, width);
+    const int first_run = is_channels_last ? column : in_image.channel;
     const int limit = is_channels_last ? width : channel_end_;
-    const int shared = offset_in_smem<Shape>(at);
+
+    Place at = sum(turn.own, turn.round);
+    const int offset = offset_in_smem<Shape>(at);
+    Element* const shared =
+        smem.is_linear() ? smem_ + offset_in_smem<Shape>(turn.own) +
+                               (offset_in_smem<Shape>(turn.round) - offset_in_smem<Shape>({}))
+                         : smem_ + offset;
     ++at.space[2];
     int step = is_channels_last ? smem.channel_pitch : smem.pitches[2];
-    if (!is_channels_last && smem.phases[2] > 1) step = offset_in_smem<Shape>(at) - shared;
-    return {global, smem_ + shared, step, is_channels_last ? column : channel, present ? limit : 0,
-            image,  channel};
+    if (!is_channels_last && smem.phases[2] > 1) step = offset_in_smem<Shape>(at) - offset;
+    return {global,
+            shared,
+            step,
+            first_run,
+            present ? limit : 0,
+            bool(present & is_inside(first_run, limit)),
+            in_image.image,
+            in_image.channel};
   }
 
   template <bool IsOperand>
@@ -242,7 +305,7 @@ class TileMover {
   __forceinline__ Affine affine_of_thread(const PrologueArguments& prologue) const {
     if constexpr (!has_one_affine) return {};
     constexpr int runs = Shape.channels / Shape.channel_run;
-    const int channel = corner_.channel + static_cast<int>(thread() % runs) * length;
+    const int channel = corner_.channel + static_cast<int>(thread_ % runs) * length;
     return affine_at(prologue, corner_.image, channel, channel < channel_end_);
   }
 
@@ -263,14 +326,15 @@ class TileMover {
   template <bool IsOperand, int Batch>
   __forceinline__ void load_in_batches(Index offset, const PrologueArguments& prologue) const {
     const Affine own = affine_of_thread(prologue);
-#pragma unroll 1
-    for (unsigned first = thread(); first < units; first += Batch * Threads) {
+    constexpr int unrolled = has_box ? parts_of(rounds, Batch) : 1;
+    if (!turn_in(0).exists) return;
+#pragma unroll unrolled
+    for (unsigned first = 0; has_box ? first < rounds : turn_in(first).exists; first += Batch) {
       Bits<bytes> runs[Batch][count];
       Unit to[Batch];
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        Unit unit = unit_at(first + b * Threads, prologue);
-        if (first + b * Threads >= units) unit.run_limit = 0;
+        Unit unit = unit_at(turn_in(first + b), prologue);
         to[b] = unit;
         unit.global += offset;
 #pragma unroll
@@ -279,7 +343,7 @@ class TileMover {
       }
 #pragma unroll
       for (int b = 0; b < Batch; ++b) {
-        if (first + b * Threads < units) put<IsOperand>(runs[b], to[b], prologue, own);
+        if (turn_in(first + b).exists) put<IsOperand>(runs[b], to[b], prologue, own);
       }
     }
   }
@@ -318,6 +382,7 @@ class TileMover {
   int channel_end_;
   Element* first_;
   Element* smem_;
+  unsigned thread_ = threadIdx.x % Threads;
 };
 
 }  // namespace faltung::cuda

@@ -8,9 +8,14 @@ namespace faltung::cuda {
 
 /// A warp's 16 rows of the sums, laid out as for multiply(). Columns that no product names take no
 /// registers.
-struct WgmmaSums {
-  float at[32][4] = {};
+template <int MostColumns>
+struct SumsOfUpTo {
+  float at[MostColumns / 8][4] = {};
 };
+
+using WgmmaSums = SumsOfUpTo<256>;
+/// The compiler keeps no object of 8 KiB in registers, however little of it is used.
+using NarrowSums = SumsOfUpTo<128>;
 
 /// An operand of squares: 8 rows of 16 bytes, without gaps. A square may start at any row.
 class Squares {
@@ -47,7 +52,7 @@ __forceinline__ void end_products() {
 
 /// Keeps the compiler from moving the sums' other uses past this point, in among the products.
 template <int Columns>
-__forceinline__ void pin(WgmmaSums& sums) {
+__forceinline__ void pin(auto& sums) {
 #pragma unroll
   for (int i = 0; i < Columns / 2; ++i) asm volatile("" : "+f"(sums.at[i / 4][i % 4])::"memory");
 }
@@ -94,7 +99,7 @@ __forceinline__ void start_instruction(float (*d)[4], const Bits<16>& a, unsigne
 /// square runs along the summed axis, or with `IsTurned`, which only two-byte types allow, along
 /// the columns.
 template <class Element, int Columns, bool IsTurned = false>
-__forceinline__ void start_product(WgmmaSums& sums, const Bits<16>& a, const Squares& b,
+__forceinline__ void start_product(auto& sums, const Bits<16>& a, const Squares& b,
                                    unsigned bytes) {
   static_assert(Columns % 8 == 0 && Columns <= 256);
   // One instruction must fit the registers that a thread starts with.

@@ -26,9 +26,11 @@ struct KernelSpec {
   int resident_blocks = 1;
   /// Dynamic shared memory. It must follow from `function`.
   int shared_bytes = 0;
-  /// It waits for the kernel before it itself, and so may start early. One that reads anything
-  /// ahead of that wait must follow a kernel of its own plan.
-  bool starts_early = false;
+  /// Any kernel may start before the one ahead of it has ended, and as a rule first waits for that.
+  /// One that waits itself and reads anything before must follow a kernel of its own plan, or else
+  /// not start early.
+  bool waits_itself = false;
+  bool starts_early = true;
 };
 
 std::string source_of(const KernelSpec& spec);

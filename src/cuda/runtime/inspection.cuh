@@ -2,6 +2,7 @@
 // judges.
 #pragma once
 
+#include "cuda/device/access.cuh"
 #include "cuda/runtime/inspection.hpp"
 
 namespace faltung::cuda {

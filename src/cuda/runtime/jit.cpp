@@ -33,9 +33,9 @@ std::string source_of(const KernelSpec& spec) {
       "#include \"cuda/{}\"\n"
       "using namespace faltung::cuda;\n"
       "extern \"C\" __global__ void __launch_bounds__({}, {})\n"
-      "{}(const __grid_constant__ {} arguments) {{ {}(arguments); }}\n",
+      "{}(const __grid_constant__ {} arguments) {{ {}{}(arguments); }}\n",
       spec.header, spec.threads, spec.resident_blocks, entry_name(spec), spec.arguments_type,
-      spec.function);
+      spec.waits_itself ? "" : "if (previous_kernel_has_ended()) ", spec.function);
 }
 
 KernelKey key_of(const KernelSpec& spec, int architecture) {

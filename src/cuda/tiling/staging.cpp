@@ -45,7 +45,8 @@ Cost moving_cost(const ImageLayout& layout, const SharedTile& smem, int threads,
   const double length = is_last ? smem.channel_run : smem.column_run;
   const double count = is_last ? smem.column_run : smem.channel_run;
   const double words = std::ceil(length * bytes / 4) * count;
-  const double rounds = std::ceil(double(smem.units()) / threads);
+  const int box_rounds = smem.box_for(threads).rounds;
+  const double rounds = box_rounds > 0 ? box_rounds : std::ceil(double(smem.units()) / threads);
 
   double inside = std::min(1.0, double(image.channels) / smem.channels);
   for (int axis = 0; axis < 3; ++axis)
@@ -61,7 +62,7 @@ Cost moving_cost(const ImageLayout& layout, const SharedTile& smem, int threads,
   const bool is_direct = loads && smem.copies_directly(bytes);
   const double shared_accesses = smem.transposes() ? length * std::ceil(count * bytes / 16) : 1;
   const double conflicts = smem.transposes() && !is_last ? length : 1;
-  Cost unit{24 + 3 * count + shared_accesses,
+  Cost unit{(box_rounds > 0 ? 10 + 14 / rounds : 24) + 3 * count + shared_accesses,
             count * std::max(1.0, lines) + std::max(words, shared_accesses) * conflicts};
   if (!is_direct) unit.instructions += words * (bytes == 4 && loads ? 3 : 1);
   const PrologueKind& prologue = smem.prologue;

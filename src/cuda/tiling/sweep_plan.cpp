@@ -53,7 +53,9 @@ class SweepPlan final : public GatedPlan {
                     "SweepArguments",
                     block.threads,
                     resident_blocks(block, gpu.limits()),
-                    block.shared_bytes};
+                    block.shared_bytes,
+                    packing.has_value(),
+                    !packing};
     convolve_ = gpu.load(spec);
     if (c.epilogue_kind().has_moments != 0)
       totals_.emplace(totals_of_sweep(gpu, c, launch.moment_images, launch.moment_slots));

@@ -24,8 +24,11 @@ __forceinline__ void load_filter_tile(const SweepArguments& arguments, Element* 
        first += warpgroup_threads * shape.run) {
     unsigned rest = first;
     int at[3];
-#pragma unroll
-    for (const int axis : shape.order) at[axis] = take(rest, shape.extents[axis]);
+    unroll<3>([&]<int Rank> {
+      constexpr int axis = Shape.order[Rank];
+      constexpr int extent = Shape.extents[axis];
+      at[axis] = take_small(rest, extent);
+    });
     const int out = first_out + at[0];
     const int in = first_in + at[1];
     const bool present = out < fan_out && in < fan_in;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int most_gradient_pixels = 512;
 constexpr int most_gradient_columns = 256;
+constexpr int least_copied_run = 4;
 // Besides its sums and operands, a thread needs these registers.
 constexpr int other_registers = 26;
 
@@ -99,7 +100,10 @@ class DenseGradient final : public Dense {
   bool lay_out_outputs(DenseShape& shape) const {
     const Correlation& c = correlation();
     const Extents tile{shape.in.images, shape.axes[0].tile, shape.axes[1].tile, shape.axes[2].tile};
-    const bool holds_pixels = c.element_bytes() == 2;
+    // The tensor cores read two-byte types either way round, so long runs need no transposing.
+    const bool holds_pixels =
+        c.element_bytes() == 2 && (c.out.has_contiguous_channels() ||
+                                   column_run_of(c.out, false, tile[3]) < least_copied_run);
     const auto out = lay_out_tile(
         c.out, {tile, shape.columns, std::gcd(c.fan_out, shape.columns), tile[3], holds_pixels, 1});
     if (!out) return false;

@@ -63,9 +63,10 @@ class DenseGradient {
 
   __forceinline__ void add_tile(const Element* x, const Element* dy, const Remainder<Shape>& left) {
     constexpr unsigned chunk_bytes = Shape.out.chunk_pitch * sizeof(Element);
-    // Two-byte types have a square's rows across the channels, and floats along the pixels.
-    constexpr unsigned summed_step = is_wide ? chunk_bytes : 8 * 16;
-    const Squares squares(dy, summed_step, is_wide ? 8 * 16 : chunk_bytes);
+    // Whether a square's rows run across the channels, and not along the pixels.
+    constexpr bool is_turned = Shape.out.channel_pitch == 1;
+    constexpr unsigned summed_step = is_turned ? 8 * 16 : chunk_bytes;
+    const Squares squares(dy, summed_step, is_turned ? chunk_bytes : 8 * 16);
     const auto inputs_of = [&](int step) {
       const int lane = lane_number();
       const int pixel = step * depth + (is_wide ? lane % 4 : lane % 8 + lane / 16 * 8);
@@ -92,8 +93,8 @@ class DenseGradient {
 #pragma unroll
       for (int i = 0; i < products; ++i) {
         begin_products();
-        start_product<Element, columns, !is_wide>(sums_[i], operands[i], squares,
-                                                  step * 2 * summed_step);
+        start_product<Element, columns, is_turned>(sums_[i], operands[i], squares,
+                                                   step * 2 * summed_step);
         end_products<1>();
         fetch(inputs, (i + products - 1) % products);
         if (i == 0) inputs = inputs_of(step + 1);

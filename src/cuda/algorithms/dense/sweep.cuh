@@ -46,7 +46,7 @@ class DenseSweep {
 
   __forceinline__ void clear() {
 #pragma unroll
-    for (WgmmaSums& sums : sums_) {
+    for (auto& sums : sums_) {
       sums = {};
       pin<columns>(sums);
     }
@@ -125,7 +125,7 @@ class DenseSweep {
         [&]<int Slot> { weights_[Slot] = load_ahead(weights + Slot * warpgroup_threads); });
   }
 
-  WgmmaSums sums_[phases];
+  typename Choice<(phases > 1), NarrowSums, WgmmaSums>::Type sums_[phases];
   Bits<16> weights_[held];
 };
 

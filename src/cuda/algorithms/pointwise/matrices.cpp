@@ -5,17 +5,10 @@
 
 #include "cuda/tiling/correlation.hpp"
 #include "problem/layout.hpp"
+#include "problem/operands.hpp"
 
 namespace faltung::cuda {
 namespace {
-
-struct Digit {
-  Index extent;
-  Index stride;
-};
-
-/// The fastest first.
-using Digits = std::vector<Digit>;
 
 Digits merged(const Digits& digits) {
   Digits kept;
@@ -29,15 +22,6 @@ Digits merged(const Digits& digits) {
   }
   return kept.empty() ? Digits{{1, 0}} : kept;
 }
-
-/// A tensor by two indices.
-struct Flattened {
-  const TensorDesc& desc;
-  std::array<Digits, 2> indices;
-  Index origin = 0;
-
-  Flattened swapped() const { return {desc, {indices[1], indices[0]}, origin}; }
-};
 
 // 0 unless the index walks through memory in steps of `spread`, with aligned accesses.
 int widest_matrix_run(const Flattened& tensor, int along, int spread,
@@ -53,30 +37,6 @@ int widest_matrix_run(const Flattened& tensor, int along, int spread,
   }
   for (const int gap : gaps) elements = run_dividing(gap, elements);
   return elements / spread;
-}
-
-// With a spread of 2, its run is 0 unless it can move in pairs.
-MatrixView view_of(const Flattened& tensor, int spread = 1, const std::vector<int>& gaps = {}) {
-  const auto distance = [&](int index) {
-    const Index stride = std::abs(tensor.indices.at(index).front().stride);
-    return stride == 0 ? most_position : stride;
-  };
-  const int along = distance(0) < distance(1) ? 0 : 1;
-  MatrixView view{
-      {1 - along, std::max(widest_matrix_run(tensor, along, spread, gaps), 2 - spread), spread},
-      {nullptr, static_cast<int>(tensor.origin), {}}};
-  for (int index = 0; index < 2; ++index) {
-    Walk& walk = view.argument.walks[index];
-    walk.count = 1;
-    int place = 0;
-    for (const auto& [extent, stride] : tensor.indices.at(index)) {
-      if (place < 3) walk.bases[place] = divisor_of(extent);
-      walk.strides[place++] = static_cast<int>(stride);
-      walk.count *= static_cast<int>(extent);
-    }
-    view.sheet.digits[index] = place;
-  }
-  return view;
 }
 
 Digits pixels_of(const Geometry& g, const Strides& strides, bool skips) {
@@ -118,11 +78,6 @@ std::optional<std::vector<int>> gaps_of(const Geometry& g, int axes) {
   return offsets;
 }
 
-bool fits_int_offsets(const TensorDesc& desc) {
-  const Reach reach = reach_of(desc);
-  return std::max(reach.end - reach.begin, desc.element_count()) <= 4 * most_position;
-}
-
 std::string matrix_refusal(const Problem& problem, const Geometry& g) {
   const auto is_apart = [](const SpatialAxis& a) {
     const Index span = (a.taps - 1) * a.dilation + 1;
@@ -142,6 +97,49 @@ std::string matrix_refusal(const Problem& problem, const Geometry& g) {
 }
 
 }  // namespace
+
+MatrixView view_of(const Flattened& tensor, int spread, const std::vector<int>& gaps) {
+  const auto distance = [&](int index) {
+    const Index stride = std::abs(tensor.indices.at(index).front().stride);
+    return stride == 0 ? most_position : stride;
+  };
+  const int along = distance(0) < distance(1) ? 0 : 1;
+  MatrixView view{
+      {1 - along, std::max(widest_matrix_run(tensor, along, spread, gaps), 2 - spread), spread},
+      {nullptr, static_cast<int>(tensor.origin), {}}};
+  for (int index = 0; index < 2; ++index) {
+    Walk& walk = view.argument.walks[index];
+    walk.count = 1;
+    int place = 0;
+    for (const auto& [extent, stride] : tensor.indices.at(index)) {
+      if (place < 3) walk.bases[place] = divisor_of(extent);
+      walk.strides[place++] = static_cast<int>(stride);
+      walk.count *= static_cast<int>(extent);
+    }
+    view.sheet.digits[index] = place;
+  }
+  return view;
+}
+
+bool fits_int_offsets(const TensorDesc& desc) {
+  const Reach reach = reach_of(desc);
+  return std::max(reach.end - reach.begin, desc.element_count()) <= 4 * most_position;
+}
+
+Problem with_filter(const Problem& problem, const TensorDesc& w) {
+  Operands operands = operands_of(problem);
+  operands.w = w;
+  return {problem.pass(), operands, problem.options()};
+}
+
+Problem with_turned_filter(const Problem& problem) {
+  TensorDesc w =
+      TensorDesc::packed(problem.dtype(), problem.w().shape, nearest_layout(problem.x()));
+  const Index outputs = w.shape[0];
+  for (int axis = 0; axis < w.shape.size(); ++axis)
+    w.strides[axis] = axis == 0 ? 1 : w.strides[axis] * outputs;
+  return with_filter(problem, w);
+}
 
 std::variant<Matrices, std::string> offer_matrices(const Problem& problem) {
   const Geometry g = geometry_of(problem);

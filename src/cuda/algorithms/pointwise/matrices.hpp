@@ -20,6 +20,34 @@ struct MatrixView {
   MatrixArgument argument;
 };
 
+struct Digit {
+  Index extent;
+  Index stride;
+};
+
+/// The fastest first.
+using Digits = std::vector<Digit>;
+
+/// A tensor by two indices.
+struct Flattened {
+  const TensorDesc& desc;
+  std::array<Digits, 2> indices;
+  Index origin = 0;
+
+  Flattened swapped() const { return {desc, {indices[1], indices[0]}, origin}; }
+};
+
+/// Its runs stay aligned when they move by any of the `gaps`. With a spread of 2, its run is 0
+/// unless it can move in pairs.
+MatrixView view_of(const Flattened& tensor, int spread = 1, const std::vector<int>& gaps = {});
+
+bool fits_int_offsets(const TensorDesc& desc);
+
+Problem with_filter(const Problem& problem, const TensorDesc& w);
+
+/// The tensor cores read floats only along the sum. Output channels come first then.
+Problem with_turned_filter(const Problem& problem);
+
 /// The rows of d are pixels, or for the filter gradient the elements of a patch.
 struct Matrices {
   MatrixView a;

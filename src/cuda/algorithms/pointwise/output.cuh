@@ -113,7 +113,8 @@ class PointwiseOutput {
     auto* data = static_cast<Stored*>(const_cast<void*>(arguments_.d.data)) +
                  job.split * arguments_.partial_stride;
     piece_.for_each_run(
-        arguments_.d, {job.rows.first + warpgroup_ * warpgroup_rows, job.rows.end},
+        job.matrix<Shape, 2>(arguments_),
+        {job.rows.first + warpgroup_ * warpgroup_rows, job.rows.end},
         {job.columns.first + first, job.columns.end},
         [&](char* shared, int offset, bool present) { move(shared, data + offset, present); });
   }

@@ -4,7 +4,7 @@
 #include "algorithm/rewrites/staged_plan.hpp"
 #include "algorithm/streaming.hpp"
 #include "cuda/algorithms/pointwise/borders.hpp"
-#include "cuda/algorithms/pointwise/matrices.hpp"
+#include "cuda/algorithms/pointwise/product.hpp"
 #include "cuda/tiling/kernel_family.hpp"
 #include "cuda/tiling/plans.hpp"
 #include "cuda/tiling/staging.hpp"
@@ -15,13 +15,8 @@
 namespace faltung::cuda {
 namespace {
 
-constexpr int most_pointwise_columns = 256;
-constexpr int most_pointwise_buffers = 8;
-constexpr int pointwise_registers = 168;
 // Copies of under 16 bytes wait in the L1 cache, which has what shared memory leaves.
 constexpr int most_shared_beside_l1 = 163 * 1024;
-// A shorter split spends most of its time on its partial.
-constexpr int least_split_rounds = 4;
 // An activation's gradient needs the registers of further columns.
 constexpr int most_columns_beside_saved = 128;
 constexpr int most_prologue_channels = 4096;
@@ -45,7 +40,7 @@ class PointwisePlan final : public Executable {
         kernel_(
             gpu.load({"algorithms/pointwise/pointwise.cuh",
                       instance_of("pointwise", problem.dtype(), layout.shape), "PointwiseArguments",
-                      pointwise_threads, 1, layout.shape.shared_bytes()})) {
+                      pointwise_threads, 1, layout.shape.shared_bytes(), true})) {
     if (layout.a_tiles) map_a_ = gpu.mapper_for(*layout.a_tiles);
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
     if (layout.shape.epilogue_kind.has_moments == 0) return;
@@ -61,12 +56,7 @@ class PointwisePlan final : public Executable {
 
   void run(const Tensors& tensors, void* workspace, Stream stream) const override {
     PointwiseArguments arguments = arguments_;
-    arguments.a.data = pass_ == Pass::backward_data ? tensors.dy : tensors.x;
-    arguments.b.data = pass_ == Pass::backward_filter ? tensors.dy : tensors.w;
-    arguments.d.data = tensors.out;
-    arguments.bias = tensors.bias;
-    arguments.scale.data = tensors.scale;
-    arguments.old_offset = old_offset_of(tensors, dtype_);
+    set_addresses(arguments, tensors, pass_, dtype_);
     if (map_a_) arguments.a_map = map_a_(arguments.a.data);
     if (map_b_) arguments.b_map = map_b_(arguments.b.data);
     set_addresses(arguments.prologue, tensors);
@@ -86,22 +76,6 @@ class PointwisePlan final : public Executable {
   TensorMapper map_b_;
   std::optional<MomentTotals> totals_;
 };
-
-Problem with_filter(const Problem& problem, const TensorDesc& w) {
-  Operands operands = operands_of(problem);
-  operands.w = w;
-  return {problem.pass(), operands, problem.options()};
-}
-
-// The tensor cores read floats only along the sum. Output channels come first then.
-Problem with_turned_filter(const Problem& problem) {
-  TensorDesc w =
-      TensorDesc::packed(problem.dtype(), problem.w().shape, nearest_layout(problem.x()));
-  const Index outputs = w.shape[0];
-  for (int axis = 0; axis < w.shape.size(); ++axis)
-    w.strides[axis] = axis == 0 ? 1 : w.strides[axis] * outputs;
-  return with_filter(problem, w);
-}
 
 bool tiles_by_sample(const Correlation& c) {
   return !c.is_gradient() && (c.block.is_per_sample || c.block.prologue_kind.is_per_sample != 0);
@@ -132,9 +106,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
   std::vector<PointwiseParams> configs() const override {
     std::vector<PointwiseParams> all;
     for (const int most : {32, 64, 96, 128, 192, 256}) {
-      // Tiles that meet inside a sector of memory are slow to write.
-      const int tiles = ceil_div(all_columns(), most);
-      const int columns = round_up(ceil_div(all_columns(), tiles), tiles == 1 ? 8 : 16);
+      const int columns = even_columns(all_columns(), most);
       all.push_back({columns, best_buffers(columns)});
     }
     return all;
@@ -146,7 +118,6 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
   int all_columns() const { return matrices_.b.argument.walks[0].count; }
   int depth() const { return panel_width / bytes(); }
   int all_rounds() const { return ceil_div(matrices_.a.argument.walks[1].count, depth()); }
-  bool is_narrow(const Sheet& sheet) const { return sheet.run * sheet.spread * bytes() < 16; }
 
   int tile_count(int columns) const {
     const int samples = tiles_by_sample(c_) ? c_.in.image.batch : 1;
@@ -209,7 +180,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
   }
 
   int best_buffers(int columns) const {
-    const int room = is_narrow(matrices_.a.sheet) || is_narrow(matrices_.b.sheet)
+    const int room = is_narrow(matrices_.a.sheet, bytes()) || is_narrow(matrices_.b.sheet, bytes())
                          ? most_shared_beside_l1
                          : limits_.shared_bytes_per_block;
     // Short jobs mostly write, and loads that run far ahead slow their stores down.
@@ -263,25 +234,17 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     }
     layout.estimate = {double(blocks),
                        {pointwise_threads, pointwise_registers, shape.shared_bytes()},
-                       Cost{.trips = 2} + turns * job_cost(shape, rounds),
+                       Cost{.trips = 2} + turns * job_cost(shape, rounds, bytes()),
                        other_seconds,
                        splits};
     return layout;
   }
 
   PointwiseArguments begin_arguments() const {
-    PointwiseArguments arguments{};
-    arguments.a = matrices_.a.argument;
-    arguments.b = matrices_.b.argument;
-    arguments.d = matrices_.d.argument;
+    PointwiseArguments arguments = arguments_of(problem_, matrices_);
     const int sample_pixels = sample_pixels_of(c_, matrices_);
     arguments.sample_pixels = divisor_of(sample_pixels);
     arguments.sample_tiles = divisor_of(ceil_div(sample_pixels, pointwise_rows));
-    arguments.bias_stride = geometry_of(problem_).bias_stride;
-    arguments.scale = coefficients_of(desc_of(problem_, Operand::scale));
-    arguments.alpha = float(problem_.options().alpha);
-    arguments.beta = float(problem_.options().beta);
-    arguments.slope = float(problem_.options().slope);
     arguments.prologue = c_.block.prologue;
     arguments.saved = c_.block.arguments.saved;
     arguments.gap_count = int(matrices_.gaps.size());
@@ -298,25 +261,6 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     layout.arguments.d = partial.argument;
     layout.arguments.alpha = 1;
     layout.arguments.partial_stride = partial_stride_of(problem_);
-  }
-
-  // Of the block's mean warp. Nothing overlaps the writing.
-  Cost job_cost(const PointwiseShape& shape, int rounds) const {
-    constexpr double warps = double{pointwise_threads} / warp_size;
-    const auto slowness = [&](const Sheet& sheet) {
-      if (sheet.is_mapped != 0) return 0.8;
-      return is_narrow(sheet) ? 1.8 : 1.0;
-    };
-    const double multiplying =
-        std::max(shape.columns, 64) * 4.0 + 100 + 40 * shape.prologue.instructions();
-    const double b_bytes = shape.kept_buffers != 0 ? 0 : shape.b_bytes();
-    const double loading = (shape.a_bytes() * slowness(shape.a) + b_bytes * slowness(shape.b)) / 40;
-    const EpilogueKind& kind = shape.epilogue_kind;
-    const int moved =
-        shape.writes_partials != 0 ? 4 : bytes() * (1 + kind.has_beta + kind.saved_tensors);
-    const double writing = shape.columns * (moved * 5 * slowness(shape.d) + 2 * kind.has_moments) +
-                           (shape.tiles_by_sample() ? 1200 : 400);
-    return {.tensor_cycles = (rounds * std::max(multiplying, loading) + writing) / warps};
   }
 
   ExecutablePtr plan_layout(Gpu& gpu, const PointwiseLayout& layout) const override {
@@ -381,13 +325,8 @@ FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
       problem.x().element_count() != problem.y().element_count() / c->fan_in * c->fan_out)
     return "its strided backward-data has no bias or scale";
   if (std::string reason = refusal_of_block(problem, *c, *matrices); !reason.empty()) return reason;
-  const auto copies = [&](const Sheet& sheet) {
-    return sheet.run * sheet.spread * c->element_bytes() >= 4;
-  };
-  if (!copies(matrices->a.sheet) || !copies(matrices->b.sheet))
-    return "its inputs must lie in aligned runs of four bytes";
-  if (c->element_bytes() == 4 && matrices->b.sheet.is_turned != 0)
-    return "in f32, its second factor must be contiguous along the sum";
+  if (std::string reason = refusal_to_load(*matrices, c->element_bytes()); !reason.empty())
+    return reason;
   return std::make_unique<Pointwise>(problem, inner, *c, std::move(*matrices), limits);
 }
 

@@ -26,6 +26,7 @@ class PointwiseBuffer {
 
  public:
   static constexpr int depth = panel_width / sizeof(Element);
+  using PanelsOfA = Panels<Element, Shape.a, pointwise_rows, depth, slot_bytes, twist>;
 
   /// The pipeline's buffer `slot`, which holds the sum's part from `first`.
   __forceinline__ PointwiseBuffer(char* memory, unsigned slot, unsigned first)
@@ -33,11 +34,14 @@ class PointwiseBuffer {
         b_(memory + Shape.buffers * a_bytes +
            (Shape.kept_buffers != 0 ? first / depth : slot) * b_bytes) {}
 
-  __forceinline__ void load(const PointwiseArguments& arguments, const Job& job, Span sum,
-                            bool is_first_job, MBarrier& barrier) const {
-    a_.load(arguments.a, arguments.a_map, job.rows, sum, barrier);
-    if (Shape.kept_buffers == 0 || is_first_job)
-      b_.load(arguments.b, arguments.b_map, job.columns, sum, barrier);
+  __forceinline__ void load(const PointwiseArguments& arguments, const Job& job,
+                            const typename PanelsOfA::RowOffsets& rows, Span sum, bool is_first_job,
+                            MBarrier& barrier) const {
+    a_.load(job.matrix<Shape, 0>(arguments), arguments.a_map, job.rows, sum, barrier, &rows);
+    if constexpr (Shape.has_regions != 0 && Shape.b.is_mapped != 0) {
+      b_.load_taps(job.matrix<Shape, 1>(arguments), arguments.b_map, job.columns, sum, barrier);
+    } else if (Shape.kept_buffers == 0 || is_first_job)
+      b_.load(job.matrix<Shape, 1>(arguments), arguments.b_map, job.columns, sum, barrier);
   }
 
   /// While one warpgroup waits for its products, the other reads its a.
@@ -95,7 +99,7 @@ class PointwiseBuffer {
     return pair_of(slots.at[0], slots.at[1]);
   }
 
-  Panels<Element, Shape.a, pointwise_rows, depth, slot_bytes, twist> a_;
+  PanelsOfA a_;
   Panels<Element, Shape.b, columns, depth, sizeof(Element)> b_;
 };
 
@@ -106,15 +110,16 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
   using Buffer = PointwiseBuffer<Element, Shape>;
   constexpr bool has_gaps = Shape.has_gaps != 0;
 #pragma unroll 1
-  for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+  for (unsigned number = blockIdx.x; number < arguments.jobs; number = Job::after<Shape>(number)) {
     const Job job = Job::at<Shape>(arguments, number);
+    const auto rows = Buffer::PanelsOfA::offsets_of_rows(job.matrix<Shape, 0>(arguments), job.rows);
     Span sum = job.sum;
     Span columns = job.columns;
 #pragma unroll 1
     while (sum.first < sum.end || (has_gaps && columns.first < columns.end)) {
       if (sum.first < sum.end) {
         Buffer(memory, pipeline.producer_acquire(), sum.first)
-            .load(arguments, job, sum, number == blockIdx.x, pipeline.filling());
+            .load(arguments, job, rows, sum, number == blockIdx.x, pipeline.filling());
         pipeline.producer_commit_once_copied();
       }
       if constexpr (has_gaps) {
@@ -141,7 +146,7 @@ __forceinline__ void multiply_pointwise_jobs(const PointwiseArguments& arguments
   typename PointwiseOutput<Element, Shape>::Biases biases{};
   int fetched_column = -1;
 #pragma unroll 1
-  for (unsigned number = blockIdx.x; number < arguments.jobs; number += gridDim.x) {
+  for (unsigned number = blockIdx.x; number < arguments.jobs; number = Job::after<Shape>(number)) {
     const Job job = Job::at<Shape>(arguments, number);
     if constexpr (Shape.finishes_by_sample != 0) output.finisher().begin_again(job);
     // A short job would wait for them, behind the stores of the one before.
@@ -182,6 +187,9 @@ void pointwise(const PointwiseArguments& arguments) {
   pipeline.begin(1, pointwise_warpgroups);
   // TMA has to see the new barriers.
   if constexpr (shape.a.is_mapped + shape.b.is_mapped != 0) publish_to_products();
+  if (shape.a.is_mapped != 0 && threadIdx.x == 0) prefetch_map(arguments.a_map);
+  if (shape.b.is_mapped != 0 && threadIdx.x == 0) prefetch_map(arguments.b_map);
+  if (!previous_kernel_has_ended()) return;
   char* memory = shared_memory<char>() + barrier_bytes;
   memory += -shared_address(memory) % panel_alignment;
   constexpr int table_offset =

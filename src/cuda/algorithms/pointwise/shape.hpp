@@ -55,6 +55,8 @@ struct PointwiseShape {
   int prologue_channels = 0;
   /// Whether the finisher starts anew with each job, since it tells the samples apart.
   int finishes_by_sample = 0;
+  /// Whether its arguments are RegionArguments.
+  int has_regions = 0;
 
   /// Then each warpgroup has a table of its own, and fills it for each sample.
   constexpr bool has_table_by_sample() const {
@@ -132,6 +134,30 @@ struct PointwiseArguments {
   SavedArguments saved;
   /// A slot for each warpgroup of the blocks that have the channel, or of a sample's row tiles.
   MomentArray moments;
+};
+
+/// A Walk without its strides.
+struct Counting {
+  int count;
+  Divisor bases[3];
+};
+
+/// A box of outputs and a box of taps that meet no padding together. It is a product of its own.
+struct Region {
+  unsigned first_job = 0;
+  Divisor row_tiles = {};
+  int split_depth = 0;
+  /// Of a, b and d.
+  int origins[3];
+  Counting rows;
+  Counting sum;
+};
+
+inline constexpr int most_regions = 27;
+
+/// Those with the longest sums come first.
+struct RegionArguments : PointwiseArguments {
+  Region regions[most_regions];
 };
 
 }  // namespace faltung::cuda
