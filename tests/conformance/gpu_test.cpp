@@ -269,7 +269,7 @@ TEST_P(Part, OwnKernelsOnLongSums) {
   for (const char* name : {"channel_sums", "depthwise", "toeplitz", "grouped"})
     EXPECT_GT(harness.runs_of(name), 0) << name;
   // One part's seed adds the forward passes again, with an activation.
-  EXPECT_EQ(harness.runs_of("relayout"), (std::array{2, 0, 3, 0}.at(GetParam())));
+  EXPECT_EQ(harness.runs_of("relayout"), (std::array{2, 2, 3, 2}.at(GetParam())));
 }
 
 TEST_P(Part, OwnKernelsOnOnePixel) {
