@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <set>
 
 #include "conformance/harness.hpp"
@@ -90,6 +91,40 @@ TEST(GpuFft, AFilterOfOverAHundredThousandTaps) {
   Harness harness(*backend, std::move(registry));
   harness.check_by_sample(Problem::parse("x=1x1x140100 w=1x1x140000"), 0);
   EXPECT_EQ(harness.runs_of("fft"), 1);
+}
+
+TEST(GpuGraphs, EachKernelWaitsForTheOneBeforeIt) {
+  FALTUNG_SKIP_WITHOUT_GPU();
+  auto [backend, registry] = cuda::open_device(0, compiled_kernels());
+  const Problem doubling = Problem::parse("x=2x64x40x40 w=64x64x1x1 dtype=bf16 layout=nhwc");
+  std::vector<ExecutablePtr> plans;
+  std::size_t bytes = 0;
+  for (const char* name : {"simple", "pointwise", "dense", "implicit_mma", "grouped"}) {
+    const Algorithm& algorithm = named(registry, name);
+    const Offer offer = algorithm.offer(doubling);
+    if (offer.configs.empty()) continue;
+    plans.push_back(algorithm.plan(doubling, offer.configs.front(), {}));
+    bytes = std::max(bytes, plans.back()->workspace_bytes());
+  }
+  const auto filled = [&](const TensorDesc& desc, double value) {
+    return GuardedTensor(*backend, desc, Values(desc.element_count(), value),
+                         GuardedTensor::Edge::end);
+  };
+  const GuardedTensor w = filled(doubling.w(), 0x1p-5);
+  const GuardedTensor x = filled(doubling.x(), 1);
+  const GuardedTensor y = filled(doubling.y(), 0);
+  const Memory workspace(*backend, bytes);
+  backend->synchronize_all();
+  backend->record([&](Stream stream) {
+    for (const ExecutablePtr& first : plans) {
+      for (const ExecutablePtr& second : plans) {
+        first->run({.x = x.data(), .w = w.data(), .out = y.data()}, workspace.data(), stream);
+        second->run({.x = y.data(), .w = w.data(), .out = x.data()}, workspace.data(), stream);
+      }
+    }
+  })();
+  EXPECT_GE(plans.size(), 2);
+  EXPECT_THAT(x.values(), testing::Each(std::pow(4.0, plans.size() * plans.size())));
 }
 
 // gemv lets the next kernel start long before it has written its results.

@@ -7,10 +7,6 @@
 
 namespace faltung::cuda {
 
-__forceinline__ void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
 /// Of a map whose rows count along one axis. `barrier` must expect the bytes.
 __forceinline__ void start_tile(void* to, const TensorMap& map, int place, int row,
                                 MBarrier& barrier) {

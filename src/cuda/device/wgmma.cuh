@@ -50,6 +50,11 @@ __forceinline__ void end_products() {
                : "memory");
 }
 
+/// For all batches, which must be closed.
+__forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
 /// Keeps the compiler from moving the sums' other uses past this point, in among the products.
 template <int Columns>
 __forceinline__ void pin(auto& sums) {

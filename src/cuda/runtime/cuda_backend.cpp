@@ -28,10 +28,6 @@ bool host_can_read(const void* address) {
 
 CUdeviceptr device_address(const void* address) { return std::bit_cast<CUdeviceptr>(address); }
 
-bool is_default(Stream stream) {
-  return stream.handle == nullptr || native(stream) == CU_STREAM_LEGACY;
-}
-
 double seconds_between(CUevent start, CUevent stop) {
   float milliseconds = 0;
   check(driver().elapsed_time(&milliseconds, start, stop), "read its clock");

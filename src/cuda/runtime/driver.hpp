@@ -84,6 +84,10 @@ std::mutex& module_mutex() noexcept;
 
 inline CUstream native(Stream stream) { return static_cast<CUstream>(stream.handle); }
 
+inline bool is_default(Stream stream) {
+  return stream.handle == nullptr || native(stream) == CU_STREAM_LEGACY;
+}
+
 /// A device's primary context, which is the one that the CUDA runtime and frameworks use.
 class Context {
  public:

@@ -26,7 +26,7 @@ struct KernelSpec {
   int resident_blocks = 1;
   /// Dynamic shared memory. It must follow from `function`.
   int shared_bytes = 0;
-  /// Any kernel may start before the one ahead of it has ended, and as a rule first waits for that.
+  /// A kernel may start before the one ahead of it has ended, and as a rule first waits for that.
   /// One that waits itself and reads anything before must follow a kernel of its own plan, or else
   /// not start early.
   bool waits_itself = false;

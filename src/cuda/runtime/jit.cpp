@@ -26,6 +26,14 @@ bool can_start_early(const GpuLimits& limits) {
   return limits.architecture >= 90 && version >= 12030;
 }
 
+bool is_capturing(Stream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return !is_default(stream) &&
+         driver().capture_info(native(stream), &status, nullptr, nullptr, nullptr, nullptr) ==
+             CUDA_SUCCESS &&
+         status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
 }  // namespace
 
 std::string source_of(const KernelSpec& spec) {
@@ -63,7 +71,11 @@ Kernel Jit::load(const KernelSpec& spec) {
   shape.blockDimX = spec.threads;
   shape.sharedMemBytes = spec.shared_bytes;
   shape.numAttrs = spec.starts_early && can_start_early_ ? 1 : 0;
-  return [this, function, shape](std::int64_t blocks, const void* arguments, Stream stream) {
+  // Outside a graph the host takes longer to launch than this saves, and a profile would count the
+  // wait as the kernel's time.
+  const bool needs_graph = shape.numAttrs > 0 && !spec.waits_itself;
+  return [this, function, shape, needs_graph](std::int64_t blocks, const void* arguments,
+                                              Stream stream) {
     if (blocks == 0) return;
     CUlaunchAttribute early{};
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -73,6 +85,7 @@ Kernel Jit::load(const KernelSpec& spec) {
     config.hStream = native(stream);
     config.attrs = &early;
     const Context::Scope scope(context_);
+    if (needs_graph && !is_capturing(stream)) config.numAttrs = 0;
     std::array parameters{const_cast<void*>(arguments)};
     check(driver().cuLaunchKernelEx(&config, function, parameters.data(), nullptr),
           "launch a kernel");

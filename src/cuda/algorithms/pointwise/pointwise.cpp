@@ -40,7 +40,7 @@ class PointwisePlan final : public Executable {
         kernel_(
             gpu.load({"algorithms/pointwise/pointwise.cuh",
                       instance_of("pointwise", problem.dtype(), layout.shape), "PointwiseArguments",
-                      pointwise_threads, 1, layout.shape.shared_bytes(), true})) {
+                      pointwise_threads, 1, layout.shape.shared_bytes()})) {
     if (layout.a_tiles) map_a_ = gpu.mapper_for(*layout.a_tiles);
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
     if (layout.shape.epilogue_kind.has_moments == 0) return;

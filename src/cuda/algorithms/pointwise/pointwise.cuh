@@ -44,32 +44,35 @@ class PointwiseBuffer {
       b_.load(job.matrix<Shape, 1>(arguments), arguments.b_map, job.columns, sum, barrier);
   }
 
-  /// While one warpgroup waits for its products, the other reads its a.
-  __forceinline__ void add_to(WgmmaSums& sums, int first_row, int first,
-                              PointwisePrologue<Element, Shape>& prologue) const {
-    constexpr int steps = depth / (2 * chunk);
+  /// Starts the products of one part of the buffer. It waits for them, or with two parts for those
+  /// of the part before. Meanwhile the other warpgroup reads its a.
+  template <int Part>
+  __forceinline__ void add_part(WgmmaSums& sums, int first_row, int first,
+                                PointwisePrologue<Element, Shape>& prologue) const {
+    constexpr int steps = depth / (2 * chunk) / Shape.parts();
+    const auto place_of = [](int step) { return (Part * steps + step) * 2 * chunk; };
     Bits<16> a[steps];
 #pragma unroll
-    for (int step = 0; step < steps; ++step) a[step] = read_a(first_row, 2 * chunk * step);
+    for (int step = 0; step < steps; ++step) a[step] = read_a(first_row, place_of(step));
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
-      prologue.apply(a[step], first + 2 * chunk * step);
+      prologue.apply(a[step], first + place_of(step));
       if constexpr (is_wide) {
 #pragma unroll
         for (unsigned& word : a[step].at) word = round_away_to_tf32(word);
       }
     }
-    publish_to_products();
+    if constexpr (Part == 0 && Shape.b.is_mapped == 0) publish_to_products();
     begin_products();
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
       unroll<parts_of(columns, 128)>([&]<int Half> {
         start_instruction<Element, smaller(128, columns - 128 * Half), b_is_turned>(
             sums.at + 16 * Half, a[step],
-            swizzled_descriptor(b_.at(128 * Half, 2 * chunk * step), depth * panel_width));
+            swizzled_descriptor(b_.at(128 * Half, place_of(step)), depth * panel_width));
       });
     }
-    end_products<0>();
+    end_products<Shape.parts() - 1>();
   }
 
  private:
@@ -133,11 +136,34 @@ __forceinline__ void load_pointwise_jobs(const PointwiseArguments& arguments,
 }
 
 template <class Element, PointwiseShape Shape>
+__forceinline__ void add_products(const Job& job, Pipeline<Shape.buffers>& pipeline, char* memory,
+                                  int first_row, PointwisePrologue<Element, Shape>& prologue,
+                                  WgmmaSums& sums) {
+  using Buffer = PointwiseBuffer<Element, Shape>;
+  constexpr bool runs_on = Shape.parts() > 1;
+  // If products run on, a buffer is released only once those of the next have started.
+  Pipeline<Shape.buffers> ahead = pipeline;
+  pin<Shape.columns>(sums);
+#pragma unroll 1
+  for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
+    const Buffer buffer(memory, (runs_on ? ahead : pipeline).consumer_wait(), first);
+    ahead.skip();
+    buffer.template add_part<0>(sums, first_row, first, prologue);
+    if (!runs_on || first != job.sum.first) pipeline.consumer_release();
+    if constexpr (runs_on) buffer.template add_part<1>(sums, first_row, first, prologue);
+  }
+  if constexpr (runs_on) {
+    wait_for_products();
+    if (job.sum.first < job.sum.end) pipeline.consumer_release();
+  }
+  pin<Shape.columns>(sums);
+}
+
+template <class Element, PointwiseShape Shape>
 __forceinline__ void multiply_pointwise_jobs(const PointwiseArguments& arguments,
                                              Pipeline<Shape.buffers>& pipeline, char* memory,
                                              int warpgroup,
                                              PointwisePrologue<Element, Shape>& prologue) {
-  using Buffer = PointwiseBuffer<Element, Shape>;
   constexpr int all_buffers_bytes = Shape.all_buffers_bytes();
   const int first_row =
       warpgroup * warpgroup_rows + static_cast<int>(threadIdx.x / warp_size % 4) * 16;
@@ -160,13 +186,7 @@ __forceinline__ void multiply_pointwise_jobs(const PointwiseArguments& arguments
       output.prefetch_old(job);
     }
     WgmmaSums sums;
-    pin<Shape.columns>(sums);
-#pragma unroll 1
-    for (int first = job.sum.first; first < job.sum.end; first += Buffer::depth) {
-      Buffer(memory, pipeline.consumer_wait(), first).add_to(sums, first_row, first, prologue);
-      pipeline.consumer_release();
-    }
-    pin<Shape.columns>(sums);
+    add_products(job, pipeline, memory, first_row, prologue, sums);
     if (Shape.writes_partials != 0) admit_next_kernel();
     output.write(job, sums, biases);
     if constexpr (Shape.epilogue_kind.has_moments != 0 && Shape.finishes_by_sample != 0)
@@ -187,9 +207,6 @@ void pointwise(const PointwiseArguments& arguments) {
   pipeline.begin(1, pointwise_warpgroups);
   // TMA has to see the new barriers.
   if constexpr (shape.a.is_mapped + shape.b.is_mapped != 0) publish_to_products();
-  if (shape.a.is_mapped != 0 && threadIdx.x == 0) prefetch_map(arguments.a_map);
-  if (shape.b.is_mapped != 0 && threadIdx.x == 0) prefetch_map(arguments.b_map);
-  if (!previous_kernel_has_ended()) return;
   char* memory = shared_memory<char>() + barrier_bytes;
   memory += -shared_address(memory) % panel_alignment;
   constexpr int table_offset =

@@ -66,6 +66,8 @@ struct PointwiseShape {
   constexpr bool tiles_by_sample() const {
     return finishes_by_sample != 0 || has_table_by_sample();
   }
+  /// In which a buffer is multiplied. Two keep the tensor cores busy, but hold each buffer longer.
+  constexpr int parts() const { return buffers >= 6 && columns > 64 && columns <= 128 ? 2 : 1; }
   constexpr int a_bytes() const { return pointwise_rows * panel_width * a.spread; }
   constexpr int b_bytes() const {
     return padded_to(columns, b.is_turned != 0 ? 64 : 8) * panel_width;

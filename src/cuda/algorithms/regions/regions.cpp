@@ -34,7 +34,7 @@ class RegionPlan final : public Executable {
         blocks_(static_cast<Index>(layout.estimate.blocks)),
         kernel_(gpu.load({"algorithms/pointwise/pointwise.cuh",
                           instance_of("pointwise", dtype_, layout.shape), "RegionArguments",
-                          pointwise_threads, 1, layout.shape.shared_bytes(), true})) {
+                          pointwise_threads, 1, layout.shape.shared_bytes()})) {
     if (layout.b_tiles) map_b_ = gpu.mapper_for(*layout.b_tiles);
   }
 
