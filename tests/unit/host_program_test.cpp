@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <fstream>
 #include <future>
+#include <set>
 #include <thread>
 
 #include "cpu/cpu.hpp"
@@ -167,6 +168,23 @@ TEST_F(ThreadCount, APlanWithItsOwnFilterFollowsIt) {
   std::optional<Plan> plan;
   inside_a_region([&] { plan = engine.plan(problem, host).with_filter(ones.tensors().w); });
   expect_growth_with([&] { plan.value().run({.x = ones.tensors().x, .out = ones.tensors().out}); });
+}
+
+TEST(ThreadPool, NoThreadStartsBetweenLayersOfOtherSizes) {
+  const TeamSizeScope eight(8);
+  Engine engine({.selection = {.mode = Select::heuristic}});
+  const Ones small(engine, Problem::parse("x=1x16x14x14 w=16x16x3x3"), host);
+  const Ones large(engine, Problem::parse("x=1x32x30x30 w=32x32x3x3"), host);
+  const auto threads_after_both = [&] {
+    small.forward(engine);
+    large.forward(engine);
+    std::set<std::filesystem::path> threads;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task"))
+      threads.insert(entry.path());
+    return threads;
+  };
+  const auto before = threads_after_both();
+  EXPECT_THAT(threads_after_both(), testing::IsSubsetOf(before));
 }
 
 TEST(CpuQuota, IsTheLeastOfAnyGroupAboveOursRoundedUp) {

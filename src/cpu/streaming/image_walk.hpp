@@ -16,6 +16,8 @@ namespace faltung::cpu {
 inline constexpr Index streamed_run = 1024;
 /// The cuts do not depend on the threads, so neither do the results.
 inline constexpr Index runs_per_slice = 64;
+/// Smaller images are cut finer, so that many threads have work.
+inline constexpr Index least_slices = 16;
 inline constexpr Index least_values_for_threads = 1 << 15;
 
 struct alignas(line_bytes) Floats : std::array<float, streamed_run> {};
@@ -35,7 +37,8 @@ struct Slice {
 
 class ImageWalk {
  public:
-  explicit ImageWalk(const TensorDesc& x)
+  /// Where the cuts cannot change the results, they may follow the `threads`.
+  explicit ImageWalk(const TensorDesc& x, Index threads = 1)
       : images(x.shape[0]),
         channels(x.shape[1]),
         pixels(x.element_count() / images / channels),
@@ -45,6 +48,11 @@ class ImageWalk {
         moves_(move_kernels(x.dtype, x.dtype)) {
     // Two threads then find the halves that they have written.
     if (channels * pixels >= least_values_for_threads && pixels > 1) slices += slices % 2;
+    const Index values = channels * pixels;
+    while (images * slices < least_slices && values / slices > least_values_for_threads &&
+           2 * slices <= pixels)
+      slices *= 2;
+    slices = std::max(slices, std::min({threads / images, pixels, values / (4 * streamed_run)}));
   }
 
   template <class Work>

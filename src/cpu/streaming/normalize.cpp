@@ -76,7 +76,7 @@ class MomentPass {
 class NormalizePass {
  public:
   explicit NormalizePass(const Normalization& norm)
-      : walk_(norm.x),
+      : walk_(norm.x, team_size()),
         moments_(norm.x, true),
         group_channels_(norm.groups > 0 ? walk_.channels / norm.groups : 0),
         epsilon_(norm.epsilon),

@@ -18,8 +18,11 @@ namespace faltung::cpu {
 /// A thread with too little work takes longer to wake than to finish.
 inline int threads_for(const Problem& problem) {
   constexpr double least_flops_per_thread = 2e5;
-  return static_cast<int>(
-      std::clamp(problem.flops() / least_flops_per_thread, 1.0, double(team_size())));
+  // With a pixel or two, reading the filter takes longer than the arithmetic.
+  constexpr double flops_per_weight = 16;
+  const double flops =
+      std::max(problem.flops(), flops_per_weight * double(problem.w().element_count()));
+  return static_cast<int>(std::clamp(flops / least_flops_per_thread, 1.0, double(team_size())));
 }
 
 /// Hands out parts of a buffer that does not exist yet, each aligned for any vector.
@@ -87,10 +90,11 @@ struct Team {
       ranges[at].next = tasks / count * at + tasks % count * at / count;
       ranges[at].end = tasks / count * (at + 1) + tasks % count * (at + 1) / count;
     }
-#pragma omp parallel num_threads(running)
+    // GNU's OpenMP ends the threads that a smaller team leaves out, and starts them again later.
+#pragma omp parallel num_threads(team_size())
     {
       const int thread = omp_get_thread_num();
-      for (int turn = 0; turn < count; ++turn) {
+      for (int turn = 0; turn < count && thread < running; ++turn) {
         TaskRange& range = ranges[(thread + turn) % count];
         const std::atomic_ref next(range.next);
         while (next.load(std::memory_order_relaxed) < range.end) {
