@@ -132,8 +132,10 @@ def _fold_upsampling(block: Block, factors: tuple[int, ...]) -> bool:
 
 
 def _fold_adds_a_rounding(block: Block) -> bool:
-    """Sums of taps are rounded to a half type. That only makes up for a rounding that the block saves:
-    of the filter in its cast, or of the result before its bias or its batch norm."""
+    """Sums of taps are rounded to a half type, so the block has to save another rounding.
+
+    That is the filter's in its cast, or the result's before its bias or its batch norm.
+    """
     user = only_user(block.nodes[-1])
     has_norm = user is not None and user.target in BATCH_NORMS
     return type_of(block.weights()[0])[1] != torch.float32 and block.bias is None and not has_norm
