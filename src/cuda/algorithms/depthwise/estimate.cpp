@@ -12,7 +12,8 @@ namespace {
 constexpr double most_unrolled_products = 3200;
 constexpr double most_unrolled_loads = 200;
 constexpr double line_bytes = 128;
-constexpr double sector_bytes = 32;
+// Of a sector.
+constexpr double fetched_bytes = 32;
 // With more, the threads' windows outgrow the L1 cache, and each access fetches its sectors anew.
 constexpr int most_cached_taps = 2048;
 
@@ -182,7 +183,7 @@ std::optional<CostEstimate> depthwise_estimate(const Correlation& correlation,
   all_blocks.trips *= cached;
   all_blocks.bytes *= cached;
   if (correlation.taps() > most_cached_taps)
-    all_blocks.bytes = std::max(all_blocks.bytes, sector_bytes * all_blocks.cache_cycles);
+    all_blocks.bytes = std::max(all_blocks.bytes, fetched_bytes * all_blocks.cache_cycles);
   const double packing =
       shape.is_in_place != 0
           ? 0

@@ -114,8 +114,8 @@ double mean_taps(const DotArguments& arguments, const DotAxis& axis) {
 }
 
 double most_taps(const DotAxis& axis) {
-  return std::min(ceil_div<Index>(axis.taps, axis.tap_step.value),
-                  ceil_div<Index>(axis.size / axis.upsample.value, axis.image_step));
+  return double(std::min(ceil_div<Index>(axis.taps, axis.tap_step.value),
+                         ceil_div<Index>(axis.size / axis.upsample.value, axis.image_step)));
 }
 
 struct DotLayout {

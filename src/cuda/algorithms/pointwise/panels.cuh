@@ -38,12 +38,12 @@ class Panels {
   static __forceinline__ RowOffsets offsets_of_rows(const MatrixArgument& matrix, Span first) {
     RowOffsets offsets{};
     if constexpr (keeps_rows) {
-      int row = first.first + threadIdx.x % warpgroup_threads / (panel_width / run_bytes);
+      unsigned row = first.first + threadIdx.x % warpgroup_threads / (panel_width / run_bytes);
 #pragma unroll
       for (unsigned& offset : offsets.at) {
         offset = offset_of<Kind.digits[0]>(matrix.walks[0], row);
         // The compiler would else work them out again in each round, but it repeats no shuffle.
-        offset = __shfl_sync(0xffffffffU, offset, threadIdx.x % warp_size);
+        offset = __shfl_sync(0xffffffffU, offset, static_cast<int>(threadIdx.x % warp_size));
         row += pass;
       }
     }
