@@ -30,7 +30,7 @@ test-huge: configure
 # AddressSanitizer and UBSan. The build is not optimised, so the tests that are slowest there are
 # left to `make test PRESET=sanitize`. LLVM's OpenMP leaks when a team grows, so it gets two threads.
 LONG := *SimdTarget*:*Threads:*.Rewrites:*LongSums*:*HugeSteps*:On/HardShapes*:On/SettingsTest*
-LONG := $(LONG):*ASampledCheck*:*AcceptsRightResults*:*TimedRunsRotate*:*ADetour*:HeapUse.*:ThreadCount.*
+LONG := $(LONG):*ASampledCheck*:*AcceptsRightResults*:*TimedRunsRotate*:*ADetour*:HeapUse.*:ThreadCount.*:ThreadPool.*
 test-memory:
 	@scripts/install-packages build
 	@scripts/install-packages sanitizers
