@@ -94,7 +94,8 @@ def test_a_signal_during_tuning_reaches_the_caller_as_its_own_exception(kind):
         faltung.torch.conv2d(x, w)
         time.sleep(0)
 
-    x, w = torch.ones(4, 64, 56, 56), torch.ones(64, 64, 3, 3)
+    # Tuning has to last far longer than a busy machine takes to deliver the signal.
+    x, w = torch.ones(8, 64, 112, 112), torch.ones(64, 64, 3, 3)
     faltung.torch.configure(select="exhaustive")
     earlier = signal.signal(signal.SIGVTALRM, handle)
     try:
