@@ -60,7 +60,7 @@ Chain Chain::with_pick(std::size_t step, const std::optional<Plan>& pick,
     plans.prepared = pick->with_filter(w);
   }
   changed.plans_.at(step) = std::make_shared<const Plans>(std::move(plans));
-  changed.roomy_bytes_ = changed.end_of_workspaces();
+  changed.bytes_with_workspace_ = changed.end_of_workspaces();
   return changed;
 }
 

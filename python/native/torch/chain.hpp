@@ -77,7 +77,7 @@ class Chain {
   std::size_t workspace_bytes() const;
   /// A shared buffer of this size also holds the workspace of the picks, so that it adds to the
   /// peak only what the values leave no room for.
-  std::size_t roomy_bytes() const { return roomy_bytes_; }
+  std::size_t bytes_with_workspace() const { return bytes_with_workspace_; }
   void run(const std::vector<std::uintptr_t>& bases, SharedBuffer shared) const;
   /// One step of a chain without slices.
   void run_step(std::size_t step, const std::vector<std::uintptr_t>& bases,
@@ -125,7 +125,7 @@ class Chain {
   SlicedSteps sliced_;
   std::vector<std::shared_ptr<const Plans>> plans_;
   std::vector<Fused> sequences_;
-  std::size_t roomy_bytes_ = 0;
+  std::size_t bytes_with_workspace_ = 0;
 };
 
 void bind_chains(nb::module_& module);

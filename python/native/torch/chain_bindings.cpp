@@ -211,7 +211,7 @@ void bind_chains(nb::module_& module) {
                               {begin, end, slices}, sequences);
            })
       .def_prop_ro("workspace_bytes", &Chain::workspace_bytes)
-      .def_prop_ro("roomy_bytes", &Chain::roomy_bytes)
+      .def_prop_ro("bytes_with_workspace", &Chain::bytes_with_workspace)
       .def("new_picks", &Chain::new_picks, WithoutGil())
       .def("with_pick", &Chain::with_pick, "step"_a, "pick"_a.none(), "filter"_a, WithoutGil())
       .def(

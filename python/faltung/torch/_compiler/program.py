@@ -101,7 +101,7 @@ class Program:
         like = inputs[0]
         outputs = [like.new_empty_strided(one.shape, one.strides) for one in self._outputs]
         try:
-            shared = like.new_empty(max(self._bytes, chain.roomy_bytes), dtype=torch.uint8)
+            shared = like.new_empty(max(self._bytes, chain.bytes_with_workspace), dtype=torch.uint8)
         except torch.OutOfMemoryError:
             # The engine then falls back to candidates with less workspace.
             shared = like.new_empty(self._bytes, dtype=torch.uint8)
