@@ -86,12 +86,28 @@ HWY_INLINE void transpose_block(Tag tag, const From* from, Index from_stride, To
   for (int row = 0; row < rows; ++row) store_narrowed(values[row], tag, to + row * to_stride);
 }
 
+// The innermost loop has unit strides. Up to two vectors, as for a pixel of few channels, would not
+// repay a loop of their own.
+template <Index Lanes, class From, class To, class Body>
+HWY_INLINE void for_each_vector(const From* from, To* to, const Slab& slab, const Body& body) {
+  const auto [outer, across, along] = slab;
+  const std::array<BlockedLoop, 3> runs{{{}, {outer}, {across}}};
+  const Index last = along.count - Lanes;
+  if (last == 0) {
+    for_each_block(from, to, runs, body);
+  } else if (last <= Lanes) {
+    for_each_block(from, to, runs, [&](const From* source, To* target) HWY_ATTR {
+      body(source, target);
+      body(source + last, target + last);
+    });
+  } else {
+    for_each_block(from, to, {{{outer}, {across}, {{along.count, 1, 1}, Lanes}}}, body);
+  }
+}
+
 template <class Tag, class From, class To>
 void copy_slab(Tag tag, const From* from, To* to, const Slab& slab) {
-  const auto [outer, across, along] = slab;
-  std::array<BlockedLoop, 3> loops{{{outer}, {across}, {{along.count, 1, 1}, lanes_of<Tag>}}};
-  if (along.count == lanes_of<Tag>) loops = {loops[2], loops[0], loops[1]};
-  for_each_block(from, to, loops, [&](const From* source, To* target) HWY_ATTR {
+  for_each_vector<lanes_of<Tag>>(from, to, slab, [&](const From* source, To* target) HWY_ATTR {
     store_narrowed(load_widened(tag, source), tag, target);
   });
 }
@@ -158,20 +174,31 @@ void move_slab(Pointer from, Pointer to, const Slab& slab) {
     if (slab[2].to == 1 && move_vectors(tag, from.as<From>(), to.as<To>(), slab, TensorSide))
       return;
   }
+  if constexpr (std::is_same_v<From, To> && HWY_TARGET != HWY_SCALAR) {
+    if (slab[2].from == 1 && slab[2].to == 1 && slab[2].count >= 2)
+      return copy_slab(hn::CappedTag<To, 2>(), from.as<From>(), to.as<To>(), slab);
+  }
   std::array<BlockedLoop, 3> loops{{{slab[0]}, {slab[1]}, {slab[2]}}};
   if (loops[2].count < 4 && loops[1].count > loops[2].count) std::swap(loops[1], loops[2]);
   for_each_block(from.as<From>(), to.as<To>(), loops,
                  [](const From* source, To* target) { *target = narrow_to<To>(*source); });
 }
 
+template <class Tag, class Real>
+void clear_vectors(Tag tag, Real* data, const Slab& slab) {
+  if constexpr (lanes_of<Tag> > 1) {
+    if (slab[2].count < lanes_of<Tag>) return clear_vectors(hn::Half<Tag>(), data, slab);
+  }
+  for_each_vector<lanes_of<Tag>>(data, data, slab, [&](const Real*, Real* at) HWY_ATTR {
+    hn::StoreU(hn::Zero(tag), tag, at);
+  });
+}
+
 template <class Real>
 void clear_slab(Pointer /*from*/, Pointer to, const Slab& slab) {
-  using Tag = hn::ScalableTag<Real>;
-  const bool is_long = slab[2].to == 1 && slab[2].count >= lanes_of<Tag>;
   Real* const data = to.as<Real>();
-  if (is_long) {
-    for_each_block(data, data, {{{slab[0]}, {slab[1]}, {slab[2], lanes_of<Tag>}}},
-                   [](const Real*, Real* at) HWY_ATTR { hn::StoreU(hn::Zero(Tag()), Tag(), at); });
+  if (slab[2].to == 1) {
+    clear_vectors(hn::ScalableTag<Real>(), data, slab);
   } else {
     for_each_block(data, data, {{{slab[0]}, {slab[2]}, {slab[1]}}},
                    [](const Real*, Real* at) { *at = 0; });
