@@ -146,14 +146,18 @@ void copy_even_elements(Tag tag, const From* from, To* to, const Slab& slab) {
 // False if the slab does not suit vectors.
 template <class Tag, class From, class To>
 bool move_vectors(Tag tag, const From* from, To* to, const Slab& slab, Index Loop::* tensor_side) {
-  if constexpr (lanes_of<Tag> >= block_lanes<Tag>) {
-    const auto [outer, across, along] = slab;
+  // Shuffles and conversions need whole blocks, which a plain copy does not.
+  constexpr bool has_blocks = lanes_of<Tag> >= block_lanes<Tag>;
+  const auto [outer, across, along] = slab;
+  if constexpr (has_blocks || (std::is_same_v<From, To> && lanes_of<Tag> > 1)) {
     if (along.count < lanes_of<Tag>)
       return move_vectors(hn::Half<Tag>(), from, to, slab, tensor_side);
     if (along.from == 1) {
       copy_slab(tag, from, to, slab);
       return true;
     }
+  }
+  if constexpr (has_blocks) {
     if (across.from == 1 && across.count >= block_lanes<Tag>) {
       transpose_slab(tag, from, to, slab, tensor_side);
       return true;
@@ -173,10 +177,6 @@ void move_slab(Pointer from, Pointer to, const Slab& slab) {
   if constexpr (sizeof(From) + sizeof(To) != 2 + sizeof(double)) {
     if (slab[2].to == 1 && move_vectors(tag, from.as<From>(), to.as<To>(), slab, TensorSide))
       return;
-  }
-  if constexpr (std::is_same_v<From, To> && HWY_TARGET != HWY_SCALAR) {
-    if (slab[2].from == 1 && slab[2].to == 1 && slab[2].count >= 2)
-      return copy_slab(hn::CappedTag<To, 2>(), from.as<From>(), to.as<To>(), slab);
   }
   std::array<BlockedLoop, 3> loops{{{slab[0]}, {slab[1]}, {slab[2]}}};
   if (loops[2].count < 4 && loops[1].count > loops[2].count) std::swap(loops[1], loops[2]);
