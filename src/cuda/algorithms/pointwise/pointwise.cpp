@@ -1,7 +1,6 @@
 // The host side of pointwise.cuh.
 #include <algorithm>
 
-#include "algorithm/rewrites/staged_plan.hpp"
 #include "algorithm/streaming.hpp"
 #include "cuda/algorithms/pointwise/borders.hpp"
 #include "cuda/algorithms/pointwise/product.hpp"
@@ -267,9 +266,7 @@ class Pointwise final : public KernelFamilyOf<PointwiseParams, PointwiseLayout> 
     ExecutablePtr plan = std::make_shared<PointwisePlan>(gpu, inner_, c_, layout);
     if (layout.shape.writes_partials != 0)
       return plan_partials(gpu, problem_, layout.estimate.splits, plan);
-    plan = with_borders(gpu, inner_, plan);
-    if (inner_ == problem_) return plan;
-    return plan_staged(problem_, inner_, plan, std::bind_front(plan_copy, std::ref(gpu)));
+    return after_filter_copy(gpu, problem_, inner_, with_borders(gpu, inner_, plan));
   }
 
   const Problem& problem_;
@@ -311,13 +308,10 @@ std::string refusal_of_block(const Problem& problem, const Correlation& c,
 }
 
 FamilyOffer pointwise_for(const Problem& problem, const GpuLimits& limits) {
-  const CorrelationOffer correlation = offer_correlation(problem);
+  const CorrelationOffer correlation = offer_product(problem, limits);
   const auto* c = std::get_if<Correlation>(&correlation);
   if (c == nullptr) return std::get<std::string>(correlation);
-  if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
-  if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
-  const bool turns_filter = c->pass == Pass::backward_data && c->element_bytes() == 4;
-  const Problem inner = turns_filter ? with_turned_filter(problem) : problem;
+  const Problem inner = with_loadable_filter(problem);
   auto offered = offer_matrices(inner);
   auto* matrices = std::get_if<Matrices>(&offered);
   if (matrices == nullptr) return std::get<std::string>(offered);

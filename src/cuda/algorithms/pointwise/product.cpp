@@ -2,12 +2,35 @@
 
 #include <algorithm>
 
+#include "algorithm/rewrites/staged_plan.hpp"
 #include "algorithm/streaming.hpp"
+#include "cuda/tiling/kernel_family.hpp"
 #include "cuda/tiling/plans.hpp"
+#include "cuda/tiling/staging.hpp"
 #include "problem/checked.hpp"
 #include "problem/operands.hpp"
 
 namespace faltung::cuda {
+
+CorrelationOffer offer_product(const Problem& problem, const GpuLimits& limits) {
+  CorrelationOffer offer = offer_correlation(problem);
+  const auto* c = std::get_if<Correlation>(&offer);
+  if (c == nullptr) return offer;
+  if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
+  if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
+  return offer;
+}
+
+Problem with_loadable_filter(const Problem& problem) {
+  const bool is_turned = problem.pass() == Pass::backward_data && size_of(problem.dtype()) == 4;
+  return is_turned ? with_turned_filter(problem) : problem;
+}
+
+ExecutablePtr after_filter_copy(Gpu& gpu, const Problem& problem, const Problem& inner,
+                                ExecutablePtr plan) {
+  if (inner == problem) return plan;
+  return plan_staged(problem, inner, std::move(plan), std::bind_front(plan_copy, std::ref(gpu)));
+}
 
 int even_columns(int all_columns, int most) {
   // Tiles that meet inside a sector of memory are slow to write.

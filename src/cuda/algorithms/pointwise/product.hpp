@@ -1,7 +1,10 @@
 // What the two hosts of pointwise.cuh share.
 #pragma once
 
+#include "algorithm/algorithm.hpp"
 #include "cuda/algorithms/pointwise/matrices.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/tiling/correlation.hpp"
 #include "cuda/tiling/cost_estimate.hpp"
 
 namespace faltung::cuda {
@@ -11,6 +14,16 @@ inline constexpr int most_pointwise_buffers = 8;
 inline constexpr int pointwise_registers = 168;
 /// A shorter split spends most of its time on its partial.
 inline constexpr int least_split_rounds = 4;
+
+/// Refuses a GPU or a type for which the kernel has no instructions.
+CorrelationOffer offer_product(const Problem& problem, const GpuLimits& limits);
+
+/// The problem, or that with a copy of its filter, which in f32 must be contiguous along the sum.
+Problem with_loadable_filter(const Problem& problem);
+
+/// `plan` is for `inner`, which the above has given.
+ExecutablePtr after_filter_copy(Gpu& gpu, const Problem& problem, const Problem& inner,
+                                ExecutablePtr plan);
 
 /// Of even tiles with up to `most` each.
 int even_columns(int all_columns, int most);

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "algorithm/rewrites/staged_plan.hpp"
 #include "cuda/algorithms/pointwise/product.hpp"
 #include "cuda/algorithms/regions/cuts.hpp"
 #include "cuda/tiling/kernel_family.hpp"
@@ -196,8 +195,7 @@ class RegionFamily final : public KernelFamilyOf<RegionParams, RegionLayout> {
     ExecutablePtr plan = std::make_shared<RegionPlan>(gpu, inner_, layout);
     if (layout.shape.writes_partials != 0)
       return plan_partials(gpu, problem_, layout.estimate.splits, plan);
-    if (inner_ == problem_) return plan;
-    return plan_staged(problem_, inner_, plan, std::bind_front(plan_copy, std::ref(gpu)));
+    return after_filter_copy(gpu, problem_, inner_, plan);
   }
 
   const Problem& problem_;
@@ -208,13 +206,10 @@ class RegionFamily final : public KernelFamilyOf<RegionParams, RegionLayout> {
 };
 
 FamilyOffer regions_for(const Problem& problem, const GpuLimits& limits) {
-  const CorrelationOffer correlation = offer_correlation(problem);
+  const CorrelationOffer correlation = offer_product(problem, limits);
   const auto* c = std::get_if<Correlation>(&correlation);
   if (c == nullptr) return std::get<std::string>(correlation);
-  if (limits.architecture != 90) return "it needs the tensor cores of sm_90";
-  if (std::string reason = tensor_core_refusal(*c, limits); !reason.empty()) return reason;
-  const bool turns_filter = c->pass == Pass::backward_data && c->element_bytes() == 4;
-  const Problem inner = turns_filter ? with_turned_filter(problem) : problem;
+  const Problem inner = with_loadable_filter(problem);
   auto offered = offer_regions(inner);
   auto* regions = std::get_if<Regions>(&offered);
   if (regions == nullptr) return std::get<std::string>(offered);
