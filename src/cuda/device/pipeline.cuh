@@ -79,12 +79,6 @@ class Pipeline {
   __forceinline__ void producer_commit() { full(advance()).arrive(); }
   __forceinline__ void producer_commit_once_copied() { full(advance()).arrive_with_copies(); }
   __forceinline__ void consumer_release() { empty(advance()).arrive(); }
-  /// One lane does it for its warp.
-  __forceinline__ void warp_release() {
-    MBarrier& barrier = empty(advance());
-    __syncwarp();
-    if (lane_number() == 0) barrier.arrive();
-  }
   __forceinline__ void skip() { advance(); }
 
  private:

@@ -17,7 +17,6 @@ constexpr int least_banded_taps = 9;
 // The products of one row of inputs. Their sums and factors fill the registers.
 constexpr int most_banded_products = 7;
 constexpr int most_banded_channels = 48;
-constexpr int most_banded_stages = 8;
 constexpr int other_banded_registers = 44;
 // So many products in a row keep a gradient's bound.
 constexpr int most_banded_rows = 1024;

@@ -114,7 +114,7 @@ __forceinline__ bool multiply_gradient_rows(RowPipeline<Shape>& pipeline, int en
     for (int turn = 0; turn < height; ++turn) {
       if (first + turn >= end) break;
       gradient.add_row(turn, pipeline.stage(pipeline.consumer_wait()));
-      pipeline.warp_release();
+      pipeline.consumer_release();
     }
   }
   admit_next_kernel();
@@ -204,11 +204,11 @@ void banded_gradient(const GradientArguments& arguments) {
     }
   };
   RowPipeline<Shape>::run(move, [&](RowPipeline<Shape>& pipeline) {
-    auto* const totals = pipeline.template after_flag<float>();
+    auto* const totals = pipeline.template after_flags<float>();
     if (!multiply_gradient_rows<Element, Shape>(pipeline, end, totals))
-      atomicMin(&pipeline.flag(), 0);
+      atomicMin(&pipeline.flag(0), 0);
     sync_consumers<Shape>();
-    if (pipeline.flag() == 0) {
+    if (pipeline.flag(0) == 0) {
       sum_gradient_rows_plainly<Element, Shape>(arguments, tile, rows, totals);
       sync_consumers<Shape>();
     }

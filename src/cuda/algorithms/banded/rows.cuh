@@ -35,11 +35,13 @@ __forceinline__ void sync_consumers() {
 /// One thread's place in the pipeline of rows.
 template <BandedShape Shape>
 struct RowPipeline : Pipeline<Shape.stages> {
-  /// Runs `move(pipeline)` or `multiply(pipeline)`. The flag starts as the largest int.
+  static constexpr int unflagged = 0x7fffffff;
+
+  /// Runs `move(pipeline)` or `multiply(pipeline)`. The flags start as the largest int.
   template <class Move, class Multiply>
   static __forceinline__ void run(const Move& move, const Multiply& multiply) {
-    RowPipeline::begin_with_threads(warpgroup_threads, Shape.warps());
-    if (threadIdx.x == 0) flag() = 0x7fffffff;
+    RowPipeline::begin_with_threads(warpgroup_threads, Shape.warps() * warp_size);
+    if (threadIdx.x < Shape.stages) flag(threadIdx.x) = unflagged;
     __syncthreads();
     RowPipeline pipeline;
     if (warpgroup_number() == 0) {
@@ -55,10 +57,12 @@ struct RowPipeline : Pipeline<Shape.stages> {
   static __forceinline__ char* stage(unsigned slot) {
     return shared_memory<char>() + barrier_bytes + slot * Shape.stage_bytes();
   }
-  static __forceinline__ int& flag() { return shared_memory<int>()[Shape.flag_offset() / 4]; }
+  static __forceinline__ int& flag(unsigned slot) {
+    return shared_memory<int>()[Shape.flag_offset() / 4 + slot];
+  }
   template <class Value>
-  static __forceinline__ Value* after_flag() {
-    return reinterpret_cast<Value*>(&flag() + 4);
+  static __forceinline__ Value* after_flags() {
+    return reinterpret_cast<Value*>(&flag(most_banded_stages));
   }
 };
 

@@ -10,6 +10,7 @@ inline constexpr int strip_length = 8;
 inline constexpr int product_strips = 16;
 inline constexpr int warp_channels = 4;
 inline constexpr int mover_registers = 40;
+inline constexpr int most_banded_stages = 8;
 
 struct BandedShape {
   static constexpr const char* name = "BandedShape";
@@ -46,12 +47,14 @@ struct BandedShape {
   /// The floats of one channel's sums, before their diagonals are added up. Those take the place of
   /// the stages.
   constexpr int sum_floats() const { return axes[1].taps * steps * 16 * strip_length; }
-  /// Then come a flag, and the weights or the totals of each weight and the bias.
+  /// Then come a flag for each stage, and the weights or the totals of each weight and the bias.
   constexpr int flag_offset() const {
     const int sums = 4 * warps() * sum_floats();
     return barrier_bytes + (sums > stages * stage_bytes() ? sums : stages * stage_bytes());
   }
-  constexpr int shared_bytes() const { return flag_offset() + 16 + 4 * (taps() + 1) * channels; }
+  constexpr int shared_bytes() const {
+    return flag_offset() + 4 * (most_banded_stages + (taps() + 1) * channels);
+  }
 };
 
 }  // namespace faltung::cuda

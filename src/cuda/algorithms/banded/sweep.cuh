@@ -92,12 +92,14 @@ class BandedSweep {
     for (int place = 0; place < 4; ++place) {
       constexpr int strips = Shape.images * Shape.strips();
       const int offset = outputs_[place / 2] + place % 2 * pixel_bytes;
+      const bool is_in_tile =
+          strips == product_strips || lane_number() / 4 + place / 2 * 8 < strips;
       Four values{};
-      if constexpr (has_beta) values = Four::of(load_shared<8>(out + offset));
+      if (has_beta && is_in_tile) values = Four::of(load_shared<8>(out + offset));
 #pragma unroll
       for (int i = 0; i < warp_channels; ++i)
         values.at[i] = epilogue_op_(sums[i][place], values.at[i], terms_[i]);
-      if (strips == product_strips || lane_number() / 4 + place / 2 * 8 < strips)
+      if (is_in_tile)
         store_shared<8>(out + offset, activated_bits<Shape.epilogue_kind.activation>(
                                           values, epilogue_op_.slope()));
     }
@@ -126,7 +128,7 @@ struct RowSpan {
   int end;
 };
 
-/// A stage that comes back has a finished row. From the flag's row on, those are not stored.
+/// A stage that comes back has a finished row. From the first flagged one on, none is stored.
 template <class Element, BandedShape Shape>
 __forceinline__ void move_rows(const SweepArguments& arguments, const BandedTile<Shape>& tile,
                                RowPipeline<Shape>& pipeline) {
@@ -134,11 +136,14 @@ __forceinline__ void move_rows(const SweepArguments& arguments, const BandedTile
   const RowSpan<Shape> rows(tile, arguments.out);
   const InputMover<Element, Shape> in(arguments.in, tile.in);
   const OutputMover<Element, Shape> out(arguments.out, tile.out);
+  int flagged = pipeline.unflagged;
 #pragma unroll 1
   for (int row = rows.first; row < rows.end + shape.stages; ++row) {
-    char* const stage = pipeline.stage(pipeline.producer_acquire());
+    const unsigned slot = pipeline.producer_acquire();
+    char* const stage = pipeline.stage(slot);
     const int done = row - shape.stages - rows.halo;
-    if (done >= 0 && done < *static_cast<volatile int*>(&pipeline.flag()))
+    if (done >= 0) flagged = smaller(flagged, pipeline.flag(slot));
+    if (done >= 0 && done < flagged)
       out.store(stage + shape.input_bytes(), tile.out.space[1] + done);
     if (row >= rows.end) {
       pipeline.skip();
@@ -154,8 +159,8 @@ __forceinline__ void move_rows(const SweepArguments& arguments, const BandedTile
   }
 }
 
-/// Lowers the flag to the first row of outputs that the zeros around a band may have turned into
-/// NaN.
+/// Lowers a stage's flag to its first row of outputs that the zeros around a band may have turned
+/// into NaN.
 template <class Element, BandedShape Shape>
 __forceinline__ void multiply_rows(const SweepArguments& arguments, const BandedTile<Shape>& tile,
                                    RowPipeline<Shape>& pipeline, Element* weights) {
@@ -183,9 +188,10 @@ __forceinline__ void multiply_rows(const SweepArguments& arguments, const Banded
   const RowSpan<Shape> rows(tile, arguments.out);
   int row = rows.first;
   const auto take_turn = [&]<int Turn>(const auto& next) __attribute__((always_inline)) -> bool {
-    const bool is_sound = sweep.add_row(Turn, pipeline.stage(pipeline.consumer_wait()));
-    if (!is_sound && row >= rows.halo) atomicMin(&pipeline.flag(), row - rows.halo);
-    pipeline.warp_release();
+    const unsigned slot = pipeline.consumer_wait();
+    const bool is_sound = sweep.add_row(Turn, pipeline.stage(slot));
+    if (!is_sound && row >= rows.halo) atomicMin(&pipeline.flag(slot), row - rows.halo);
+    pipeline.consumer_release();
     if (++row == rows.end) return false;
     if constexpr (Turn < RowSpan<Shape>::halo) return next.template operator()<Turn + 1>(next);
     return true;
@@ -246,12 +252,15 @@ void banded(const SweepArguments& arguments) {
   RowPipeline<Shape>::run(
       [&](RowPipeline<Shape>& pipeline) { move_rows<Element, Shape>(arguments, tile, pipeline); },
       [&](RowPipeline<Shape>& pipeline) {
-        auto* const weights = pipeline.template after_flag<Element>();
+        auto* const weights = pipeline.template after_flags<Element>();
         multiply_rows<Element, Shape>(arguments, tile, pipeline, weights);
         sync_consumers<Shape>();
         const int rows = RowSpan<Shape>(tile, arguments.out).end - RowSpan<Shape>::halo;
-        if (pipeline.flag() < rows)
-          sum_rows_plainly<Element, Shape>(arguments, tile, pipeline.flag(), rows, weights);
+        int flagged = rows;
+        for (int slot = 0; slot < Shape.stages; ++slot)
+          flagged = smaller(flagged, pipeline.flag(slot));
+        if (flagged < rows)
+          sum_rows_plainly<Element, Shape>(arguments, tile, flagged, rows, weights);
       });
 }
 
