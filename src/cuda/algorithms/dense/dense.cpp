@@ -98,6 +98,10 @@ std::optional<DenseShape> Dense::begin_shape(const DenseParams& params) const {
   DenseShape shape;
   shape.warpgroups = params.warpgroups;
   shape.epilogue_kind = c_.epilogue_kind();
+  const auto is_copied = [](const ImageLayout& image) {
+    return image.element_bytes == 2 && image.channel_run() == 8;
+  };
+  shape.loads_ahead = c_.is_gradient() && is_copied(c_.in) && is_copied(c_.out) ? 1 : 0;
   SharedTile& smem = shape.in;
   smem = {tile[0], channels};
   smem.prologue = c_.block.prologue_kind;

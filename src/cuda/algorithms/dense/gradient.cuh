@@ -2,10 +2,10 @@
 // Their rows are input channels under a tap, and their columns output channels.
 #pragma once
 
+#include "cuda/algorithms/dense/operand_queue.cuh"
 #include "cuda/algorithms/dense/tile_pipeline.cuh"
 #include "cuda/device/fragments.cuh"
 #include "cuda/device/partials.cuh"
-#include "cuda/device/wgmma.cuh"
 
 namespace faltung::cuda {
 
@@ -36,6 +36,7 @@ template <class Element, DenseShape Shape>
 class DenseGradient {
   static constexpr int products = Shape.products;
   static constexpr int columns = Shape.columns;
+  static constexpr int slots = Shape.operand_slots(products, columns);
   static constexpr int taps = Shape.taps();
   static constexpr int channels = Shape.in.channels;
   static constexpr int eights = channels / 8 * taps;
@@ -67,40 +68,31 @@ class DenseGradient {
     constexpr bool is_turned = Shape.out.channel_pitch == 1;
     constexpr unsigned summed_step = is_turned ? 8 * 16 : chunk_bytes;
     const Squares squares(dy, summed_step, is_turned ? chunk_bytes : 8 * 16);
-    const auto inputs_of = [&](int step) {
-      const int lane = lane_number();
-      const int pixel = step * depth + (is_wide ? lane % 4 : lane % 8 + lane / 16 * 8);
-      return Words<Source, 2>{source_of(x, pixel, left),
-                              is_wide ? source_of(x, pixel + 4, left) : Source{}};
+    constexpr int pixels = is_wide ? 2 : 1;
+    int first_pixel = is_wide ? lane_number() % 4 : lane_number() % 8 + lane_number() / 16 * 8;
+    // The compiler would else keep what follows from it for each step, from tile to tile.
+    if constexpr (slots > products) asm volatile("" : "+r"(first_pixel));
+    // Where the next step's pixels lie. With spare registers, that is looked up a whole step ahead.
+    int places[pixels];
+    Source sources[pixels];
+    const auto look_up = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < pixels; ++i) places[i] = table_[step * depth + first_pixel + 4 * i];
     };
-    Bits<16> operands[products];
-    const auto fetch = [&](const Words<Source, 2>& pixels, int product) {
-      if constexpr (is_wide) {
+    const auto fetch = [&](int step, int product) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          operands[product].at[i] =
-              load_shared<4>(pixels.at[i / 2].at(offsets_[2 * product + i % 2])).at[0];
-      } else {
-        operands[product] = load_matrices<4, true>(pixels.at[0].at(offsets_[product]));
-      }
+      for (int i = 0; i < (product == 0 ? pixels : 0); ++i)
+        sources[i] = source_of(x, places[i], step * depth + first_pixel + 4 * i, left);
+      const Bits<16> operand = operand_of(sources, product);
+      if (product == (slots > products ? 0 : products - 1)) look_up(step + 1);
+      return operand;
     };
-    auto inputs = inputs_of(0);
-#pragma unroll
-    for (int i = 0; i + 1 < products; ++i) fetch(inputs, i);
-#pragma unroll 2
-    for (int step = 0; step < steps; ++step) {
-      // Once a product has started, the one before it is done, and its operand can load.
-#pragma unroll
-      for (int i = 0; i < products; ++i) {
-        begin_products();
-        start_product<Element, columns, is_turned>(sums_[i], operands[i], squares,
-                                                   step * 2 * summed_step);
-        end_products<1>();
-        fetch(inputs, (i + products - 1) % products);
-        if (i == 0) inputs = inputs_of(step + 1);
-      }
-    }
-    end_products<0>();
+    look_up(0);
+    run_products<steps, products, slots>(
+        fetch, [&](int step, int product, const Bits<16>& operand) {
+          start_product<Element, columns, is_turned>(sums_[product], operand, squares,
+                                                     step * 2 * summed_step);
+        });
   }
 
   /// The sums pass through `memory`, so that neighbouring threads write neighbouring weights.
@@ -134,14 +126,26 @@ class DenseGradient {
   };
 
   // A pixel that dy lacks reads the zeros at the end of the table, in every row.
-  __forceinline__ Source source_of(const Element* x, int pixel,
+  __forceinline__ Source source_of(const Element* x, int place, int pixel,
                                    const Remainder<Shape>& left) const {
     constexpr int pixels = Shape.pixels();
-    const auto* first = reinterpret_cast<const char*>(x) + table_[pixel];
-    const bool is_present =
-        (pixels % depth == 0 || pixel < pixels) && left.has(place_in_tile<Shape>(pixel));
+    const auto* first = reinterpret_cast<const char*>(x) + place;
+    bool is_present = left.has(place_in_tile<Shape>(pixel));
+    if (pixels % depth != 0) is_present &= pixel < pixels;
     return {is_present ? first : reinterpret_cast<const char*>(table_ + steps * depth),
             is_present ? 1 : 0};
+  }
+
+  __forceinline__ Bits<16> operand_of(const Source* pixels, int product) const {
+    if constexpr (is_wide) {
+      Bits<16> words;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words.at[i] = load_shared<4>(pixels[i / 2].at(offsets_[2 * product + i % 2])).at[0];
+      return words;
+    } else {
+      return load_matrices<4, true>(pixels[0].at(offsets_[product]));
+    }
   }
 
   template <int First>

@@ -26,13 +26,19 @@ struct DenseShape {
   /// the sums of this many.
   int products = 1;
   EpilogueKind epilogue_kind;
+  /// Whether a gradient's consumers load their operands further ahead. That takes registers and
+  /// shared memory's time from the producers, which can spare them if they only start copies.
+  int loads_ahead = 0;
 
   constexpr int taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
   constexpr int phases() const { return axes[0].upsample * axes[1].upsample * axes[2].upsample; }
   constexpr int pixels() const { return out.images * axes[0].tile * axes[1].tile * axes[2].tile; }
   constexpr int producers() const { return warpgroups == 2 ? 2 : 1; }
   constexpr int threads() const { return (warpgroups + producers()) * warpgroup_threads; }
-  constexpr int producer_registers() const { return warpgroups == 3 ? 104 : 72; }
+  constexpr int producer_registers() const {
+    if (warpgroups != 3) return 72;
+    return loads_ahead != 0 ? 80 : 104;
+  }
   constexpr int consumer_registers() const {
     return mean_registers + (mean_registers - producer_registers()) * producers() / warpgroups;
   }
@@ -47,6 +53,12 @@ struct DenseShape {
     return count;
   }
 
+  /// The operands in registers, of a gradient's warpgroup with that many products.
+  constexpr int operand_slots(int own_products, int own_columns) const {
+    const int least = own_products < 2 ? 2 : own_products;
+    const int room = smaller((consumer_registers() - 32 - own_products * own_columns / 2) / 4, 4);
+    return loads_ahead != 0 && room > least ? room : least;
+  }
   /// A gradient's pixels, in whole products, and one product's more that it loads in vain.
   constexpr int table_size() const { return padded_to(pixels(), 2 * in.chunk) + 2 * in.chunk; }
   /// A gradient's sums leave through shared memory, this many columns at a time.

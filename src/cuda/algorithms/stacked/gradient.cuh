@@ -43,6 +43,9 @@ class StackedGradient {
     constexpr int count = outputs / 2;
     volatile float kept[Shape.taps][Products * count];
     const auto for_each_outside = [&](const auto& use) {
+      // Without this branch, loads that no lane makes would take a fifth of shared memory's time.
+      if (has_plane(0) && has_plane(Shape.taps - 1)) [[likely]]
+        return;
 #pragma unroll
       for (int tap = 0; tap < Shape.taps; ++tap) {
         if (has_plane(tap)) continue;
@@ -83,34 +86,20 @@ class StackedGradient {
   __forceinline__ void multiply(const Element* x, const Element* dy,
                                 const Remainder<Shape.plane>& left) {
     const Squares squares(dy, 8 * 16, chunk_bytes);
-    constexpr int slots = Products < 2 ? 2 : Products;
-    Bits<16> operands[slots];
-    // Products count on from that step. Those past the last step load in vain.
-    const auto fetch = [&](unsigned first, int number) {
+    const auto fetch = [&](int asked, int product) {
       constexpr DenseShape plane = Shape.plane;
-      const unsigned step = smaller(first + number / Products, steps - 1);
+      const unsigned step = smaller(asked, steps - 1);
       const unsigned start =
           step * 16 / width * plane.in.pitches[1] + step * 16 % width * plane.in.pitches[2];
-      operands[number % slots] = load_matrices<4, true>(
-          left.has(own_pixel(step)) ? x + start + offsets_[number % Products] : zeros_);
+      return load_matrices<4, true>(left.has(own_pixel(step)) ? x + start + offsets_[product]
+                                                              : zeros_);
     };
-#pragma unroll
-    for (int number = 0; number + 1 < slots; ++number) fetch(0, number);
     pin_all();
-#pragma unroll 1
-    for (unsigned first = 0; first < steps; first += 2) {
-      // Once a product has started, the one before it is done, and its registers can load.
-#pragma unroll
-      for (int number = 0; number < 2 * Products; ++number) {
-        begin_products();
-        start_product<Element, Shape.columns(), true>(sums_[number % Products],
-                                                      operands[number % slots], squares,
-                                                      (first + number / Products) * 16 * 16);
-        end_products<1>();
-        fetch(first, number + slots - 1);
-      }
-    }
-    end_products<0>();
+    run_products<steps, Products, Shape.plane.operand_slots(Products, Shape.columns())>(
+        fetch, [&](int step, int product, const Bits<16>& operand) {
+          start_product<Element, Shape.columns(), true>(sums_[product], operand, squares,
+                                                        step * 16 * 16);
+        });
     pin_all();
   }
 
