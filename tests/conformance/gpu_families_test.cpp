@@ -68,20 +68,23 @@ TEST_P(Family, OwnKernelsOnOverlappingPatches) {
 
 INSTANTIATE_TEST_SUITE_P(GpuConformance, Family, testing::Range(0, 4));
 
-TEST(GpuRewrites, LargeDepthwiseFiltersGoThroughNchw) {
+void check_relayout(std::string_view inner, std::string_view layer) {
   FALTUNG_SKIP_WITHOUT_GPU();
   auto [backend, registry] = cuda::open_device(0, compiled_kernels());
-  std::erase_if(registry, [](const auto& one) {
-    return one->name() != "relayout" && one->name() != "toeplitz";
-  });
+  std::erase_if(registry,
+                [&](const auto& one) { return one->name() != "relayout" && one->name() != inner; });
   Harness harness(*backend, std::move(registry));
-  for (const std::string pass :
-       {"forward bias=1 activation=relu", "backward_data", "backward_filter"})
-    harness.check(
-        Problem::parse(pass +
-                       " x=2x12x11x19 w=12x1x9x9 groups=12 pad=4 beta=1 dtype=bf16 layout=nhwc"),
-        0);
+  for (const char* pass : {"forward bias=1 activation=relu", "backward_data", "backward_filter"})
+    harness.check(Problem::parse(fmt::format("{} {} beta=1 dtype=bf16", pass, layer)), 0);
   EXPECT_GE(harness.runs_of("relayout"), 3);
+}
+
+TEST(GpuRewrites, LargeDepthwiseFiltersGoThroughNchw) {
+  check_relayout("toeplitz", "x=2x12x11x19 w=12x1x9x9 groups=12 pad=4 layout=nhwc");
+}
+
+TEST(GpuRewrites, NarrowGroupsUnderLargeFiltersGoThroughNhwc) {
+  check_relayout("grouped", "x=2x16x101 w=16x8x65 groups=2 pad=32");
 }
 
 TEST(GpuFft, AFilterOfOverAHundredThousandTaps) {

@@ -13,6 +13,7 @@ namespace {
 constexpr std::array convolved_operands{Operand::x, Operand::w, Operand::y};
 constexpr std::int64_t least_relayout_channels = 64;
 constexpr std::int64_t least_relayout_taps = 64;
+constexpr std::int64_t least_channels_under_many_taps = 8;
 
 bool has_bias_or_activation(const Problem& problem) {
   return problem.bias() || problem.options().activation != Activation::none;
@@ -79,10 +80,12 @@ Offer relayout(const Problem& problem) {
   if (size_of(problem.dtype()) != 2 && !is_tf32) return refuse("it pays only on the tensor cores");
   const Dims& filter = problem.w().shape;
   const std::int64_t outputs = filter[0] / problem.options().groups;
-  if (given == Layout::nchw && std::min(outputs, filter[1]) < least_relayout_channels)
-    return refuse("from nchw it pays only for wide groups");
-  if (given == Layout::nhwc &&
-      (outputs * filter[1] > 1 || problem.w().element_count() < least_relayout_taps * filter[0]))
+  const std::int64_t taps = problem.w().element_count() / filter[0] / filter[1];
+  const std::int64_t channels = std::min(outputs, filter[1]);
+  if (given == Layout::nchw && channels < least_relayout_channels &&
+      (channels < least_channels_under_many_taps || taps < least_relayout_taps))
+    return refuse("from nchw it pays only for wide groups, or under large filters");
+  if (given == Layout::nhwc && (outputs * filter[1] > 1 || taps < least_relayout_taps))
     return refuse("from nhwc it pays only for large depthwise filters");
   const Layout other = given == Layout::nchw ? Layout::nhwc : Layout::nchw;
   const Problem part = packed_in(other, problem);
